@@ -1,0 +1,28 @@
+//! What every test of the workspace shares: visible skips, time-outs and child processes.
+#![forbid(unsafe_code)]
+
+mod needs;
+mod process;
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+pub use needs::{has_file, has_kvm, has_programs};
+pub use process::{Finished, Running, compile_c, run};
+
+/// How long anything in a test may take. Generous, because the lab emulates its processor.
+pub const TIME_LIMIT: Duration = Duration::from_secs(120);
+
+/// Runs `test` on a thread of its own and fails if it outlasts [`TIME_LIMIT`].
+pub fn with_time_limit(test: impl FnOnce() + Send + 'static) {
+    let (running, ended) = mpsc::channel::<()>();
+    let thread = std::thread::spawn(move || {
+        let _running = running;
+        test();
+    });
+    let timed_out = ended.recv_timeout(TIME_LIMIT) == Err(RecvTimeoutError::Timeout);
+    assert!(!timed_out, "no result after {TIME_LIMIT:?}");
+    if let Err(panic) = thread.join() {
+        std::panic::resume_unwind(panic);
+    }
+}

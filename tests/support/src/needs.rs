@@ -1,0 +1,37 @@
+//! Checks for what a test needs from the machine. Each says why when it answers no.
+
+use std::env;
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+
+/// Whether `/dev/kvm` opens. If not, the test must return; under `VERBRING_NEED_KVM` it fails.
+pub fn has_kvm() -> bool {
+    match File::options().read(true).write(true).open("/dev/kvm") {
+        Ok(_) => true,
+        Err(error) => skip(&format!("/dev/kvm: {error}"), "VERBRING_NEED_KVM"),
+    }
+}
+
+/// Whether all of `names` are on `PATH`. If not, the test must return; under `CI` it fails.
+pub fn has_programs(names: &[&str]) -> bool {
+    let path = env::var_os("PATH").unwrap_or_default();
+    names.iter().all(|name| {
+        env::split_paths(&path).any(|folder| folder.join(name).is_file())
+            || skip(&format!("{name} is not installed"), "CI")
+    })
+}
+
+/// Whether `path` exists. If not, the test must return; under `CI` it fails.
+pub fn has_file(path: &str) -> bool {
+    Path::new(path).exists() || skip(&format!("{path} is not installed"), "CI")
+}
+
+fn skip(reason: &str, fatal_under: &str) -> bool {
+    assert!(env::var_os(fatal_under).is_none(), "{reason}");
+    let thread = std::thread::current();
+    let line = format!("SKIPPED {}: {reason}\n", thread.name().unwrap_or("test"));
+    // The test harness swallows `eprintln!` from a test that passes, but not a direct write.
+    let _ = std::io::stderr().write_all(line.as_bytes());
+    false
+}

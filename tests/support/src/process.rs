@@ -1,0 +1,93 @@
+//! Child processes that cannot hang a test or outlive it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus};
+
+use tempfile::NamedTempFile;
+use wait_timeout::ChildExt;
+
+use crate::TIME_LIMIT;
+
+/// A child whose output is being collected. Dropping it kills the child.
+pub struct Running {
+    child: Child,
+    stdout: NamedTempFile,
+    stderr: NamedTempFile,
+}
+
+/// How a child ended, and what it printed.
+#[derive(Debug)]
+pub struct Finished {
+    /// The exit status.
+    pub status: ExitStatus,
+    /// Standard output.
+    pub stdout: String,
+    /// Standard error.
+    pub stderr: String,
+}
+
+impl Running {
+    /// Starts `command`.
+    pub fn start(command: &mut Command) -> Self {
+        let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().expect("a temporary file"));
+        let child = command
+            .stdout(stdout.reopen().expect("the temporary file"))
+            .stderr(stderr.reopen().expect("the temporary file"))
+            .spawn()
+            .unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        Self { child, stdout, stderr }
+    }
+
+    /// The child, for its process id or its standard input.
+    pub fn child(&mut self) -> &mut Child {
+        &mut self.child
+    }
+
+    /// What the child has written to standard output so far.
+    pub fn stdout(&self) -> String {
+        text(&self.stdout)
+    }
+
+    /// Waits for the end, and fails after [`TIME_LIMIT`].
+    pub fn finish(mut self) -> Finished {
+        let status = self.child.wait_timeout(TIME_LIMIT).expect("the child's status");
+        let (stdout, stderr) = (text(&self.stdout), text(&self.stderr));
+        let status = status.unwrap_or_else(|| panic!("timed out:\n{stdout}\n{stderr}"));
+        Finished { status, stdout, stderr }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Finished {
+    /// Fails unless the child succeeded, and returns its standard output.
+    #[track_caller]
+    pub fn success(self) -> String {
+        assert!(self.status.success(), "{}\n{}\n{}", self.status, self.stdout, self.stderr);
+        self.stdout
+    }
+}
+
+/// Runs `command` to its end, and fails after [`TIME_LIMIT`].
+pub fn run(command: &mut Command) -> Finished {
+    Running::start(command).finish()
+}
+
+/// Compiles the C program `source` into `folder`, with warnings as errors.
+pub fn compile_c(source: &Path, folder: &Path, arguments: &[&str]) -> PathBuf {
+    let program = folder.join(source.file_stem().expect("a file name"));
+    let mut compiler = Command::new("cc");
+    compiler.args(["-O2", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"]);
+    run(compiler.arg(&program).arg(source).args(arguments)).success();
+    program
+}
+
+fn text(file: &NamedTempFile) -> String {
+    String::from_utf8_lossy(&fs::read(file.path()).expect("the temporary file")).into_owned()
+}
