@@ -1,0 +1,236 @@
+//! Running one vCPU, which the rest of the runner sees as a thread stopped in ring 3.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use kvm_bindings::{KVM_SYNC_X86_REGS, Msrs, kvm_msr_entry, kvm_regs, kvm_sregs};
+use kvm_ioctls::{SyncReg, VcpuExit, VcpuFd};
+use vmm_sys_util::errno;
+
+use super::fault::{DEBUG, Exception, PAGE_FAULT, UNBACKED, UNSERVED_PORT};
+use super::state::Fpu;
+use super::tables::{
+    self, EXCEPTION_PORT, EXCEPTION_STUBS, STUB_SIZE, STUBS_END, SYSCALL_PORT, SYSCALL_STUB,
+    SYSRET_STUB,
+};
+use crate::memory::Memory;
+use crate::memory::layout::ROOT_TABLE;
+use crate::ports::Ports;
+
+pub const MSR_FS_BASE: u32 = 0xc000_0100;
+pub const MSR_GS_BASE: u32 = 0xc000_0101;
+
+/// The flags that a program can change, and those that are always set for it.
+const USER_FLAGS: u64 = 0x24_0dd5;
+const FIXED_FLAGS: u64 = 0x202;
+const TRAP_FLAG: u64 = 0x100;
+
+/// Why [`Vcpu::run`] returned.
+pub enum Stop {
+    Syscall,
+    /// A host signal arrived.
+    Interrupted,
+    Exception(Exception),
+}
+
+/// How the processor is stopped, which decides how it returns to the program.
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Ring3,
+    /// In ring 0 after `syscall`, as on hardware. PVM stays in ring 3.
+    Syscall,
+    /// In ring 0 after an exception.
+    Exception,
+}
+
+pub struct Vcpu {
+    /// The program's registers.
+    pub regs: kvm_regs,
+    /// The TSC's frequency, if the counter is the host's.
+    pub tsc_khz: Option<u64>,
+    fd: VcpuFd,
+    index: u64,
+    memory: Arc<Memory>,
+    mode: Mode,
+    /// The mode that `syscall` leads to, once one has shown it.
+    syscall_mode: Option<Mode>,
+}
+
+impl Vcpu {
+    pub(super) fn new(fd: VcpuFd, index: u64, memory: Arc<Memory>, tsc_khz: Option<u64>) -> Self {
+        let regs = kvm_regs::default();
+        Self { regs, tsc_khz, fd, index, memory, mode: Mode::Ring3, syscall_mode: None }
+    }
+
+    /// The byte that, once set, makes the current or next [`Self::run`] return `Interrupted`.
+    pub fn interrupt_flag(&mut self) -> *mut u8 {
+        &raw mut self.fd.get_kvm_run().immediate_exit
+    }
+
+    /// Runs the program, and serves its port writes, until it needs the runner.
+    pub fn run(&mut self, ports: &Ports) -> io::Result<Stop> {
+        match self.enter(ports)? {
+            Some(stop) => Ok(stop),
+            None => self.locate_fault(ports),
+        }
+    }
+
+    /// Gives `None` for an access that the host refused.
+    fn enter(&mut self, ports: &Ports) -> io::Result<Option<Stop>> {
+        self.load_registers()?;
+        loop {
+            let port = match self.fd.run() {
+                Ok(VcpuExit::IoOut(port, data)) => {
+                    if let (Some(device), Ok(value)) = (ports.device(port), data.try_into()) {
+                        device.write(port, u32::from_le_bytes(value));
+                        // One port write predicts another, which needs no registers.
+                        self.fd.clear_sync_valid_reg(SyncReg::Register);
+                        continue;
+                    }
+                    port
+                }
+                Ok(VcpuExit::IoIn(..)) => 0,
+                Ok(VcpuExit::MemoryFault { .. }) => return self.save_registers().map(|()| None),
+                Ok(exit) => return Err(io::Error::other(format!("unexpected exit {exit:x?}"))),
+                Err(error) => match error.errno() {
+                    libc::EFAULT => return self.save_registers().map(|()| None),
+                    libc::EINTR | libc::EAGAIN if self.stop_for_signal()? => {
+                        return Ok(Some(Stop::Interrupted));
+                    }
+                    libc::EINTR | libc::EAGAIN => continue,
+                    _ => return Err(error.into()),
+                },
+            };
+            self.save_registers()?;
+            return Ok(Some(match (port, self.regs.rip) {
+                (SYSCALL_PORT, SYSCALL_STUB..=SYSRET_STUB) => {
+                    self.unwind_syscall()?;
+                    Stop::Syscall
+                }
+                (EXCEPTION_PORT, EXCEPTION_STUBS..STUBS_END) => {
+                    Stop::Exception(self.unwind_exception()?)
+                }
+                _ => {
+                    self.complete_port_access()?;
+                    Stop::Exception(Exception { vector: UNSERVED_PORT, ..Exception::default() })
+                }
+            }));
+        }
+    }
+
+    fn load_registers(&mut self) -> io::Result<()> {
+        let mut regs = self.regs;
+        regs.rflags = regs.rflags & USER_FLAGS | FIXED_FLAGS;
+        if self.mode == Mode::Syscall && (regs.rcx, regs.r11) == (regs.rip, regs.rflags) {
+            (regs.rip, regs.rflags) = (SYSRET_STUB, 2);
+        } else if self.mode != Mode::Ring3 {
+            self.edit_special(tables::enter_ring_3)?;
+        }
+        self.mode = Mode::Ring3;
+        self.fd.sync_regs_mut().regs = regs;
+        self.fd.set_sync_dirty_reg(SyncReg::Register);
+        self.fd.set_sync_valid_reg(SyncReg::Register);
+        Ok(())
+    }
+
+    fn save_registers(&mut self) -> io::Result<()> {
+        let synced = self.fd.get_kvm_run().kvm_valid_regs & u64::from(KVM_SYNC_X86_REGS) != 0;
+        self.regs = if synced { self.fd.sync_regs_mut().regs } else { self.fd.get_regs()? };
+        Ok(())
+    }
+
+    /// Tells whether the program can take a signal here. If not, it is one instruction from an exit.
+    fn stop_for_signal(&mut self) -> io::Result<bool> {
+        self.fd.set_kvm_immediate_exit(0);
+        self.save_registers()?;
+        if self.regs.rip == SYSRET_STUB {
+            self.unwind_syscall()?;
+        }
+        Ok(!(SYSCALL_STUB..STUBS_END).contains(&self.regs.rip))
+    }
+
+    /// Lets KVM finish the instruction now, so that it does not do so on other registers later.
+    fn complete_port_access(&mut self) -> io::Result<()> {
+        self.fd.set_kvm_immediate_exit(1);
+        match self.fd.run() {
+            Err(error) if error.errno() != libc::EINTR => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    fn unwind_syscall(&mut self) -> io::Result<()> {
+        self.mode = match self.syscall_mode {
+            Some(mode) => mode,
+            None if self.fd.get_sregs()?.cs.selector & 3 == 3 => Mode::Ring3,
+            None => Mode::Syscall,
+        };
+        self.syscall_mode = Some(self.mode);
+        (self.regs.rip, self.regs.rflags) = (self.regs.rcx, self.regs.r11);
+        Ok(())
+    }
+
+    fn unwind_exception(&mut self) -> io::Result<Exception> {
+        let top = tables::exception_stack_top(self.index);
+        let pushed = |slot: u64| self.memory.system_word(top - 8 * slot).load(Ordering::Relaxed);
+        let vector = (self.regs.rip - EXCEPTION_STUBS) / STUB_SIZE;
+        let error_code = if self.regs.rsp == top - 8 * 6 { pushed(6) } else { 0 };
+        (self.regs.rsp, self.regs.rflags, self.regs.rip) = (pushed(2), pushed(3), pushed(5));
+        self.mode = Mode::Exception;
+        let address = if vector == PAGE_FAULT { Some(self.fd.get_sregs()?.cr2) } else { None };
+        Ok(Exception { vector, error_code, address })
+    }
+
+    /// Repeats a refused instruction, alone, under page tables that show its address.
+    fn locate_fault(&mut self, ports: &Ports) -> io::Result<Stop> {
+        let unlocated = |vector| Stop::Exception(Exception { vector, ..Exception::default() });
+        let memory = self.memory.clone();
+        let step = |root| {
+            self.edit_special(|special| special.cr3 = root)?;
+            self.regs.rflags |= TRAP_FLAG;
+            let stop = self.enter(ports);
+            self.regs.rflags &= !TRAP_FLAG;
+            self.edit_special(|special| special.cr3 = ROOT_TABLE)?;
+            stop
+        };
+        Ok(match memory.with_exact_tables(step) {
+            Err(_) => unlocated(PAGE_FAULT),
+            Ok(stop) => match stop? {
+                None => unlocated(UNBACKED),
+                // Another thread has made the access legal meanwhile.
+                Some(Stop::Exception(Exception { vector: DEBUG, .. })) => Stop::Interrupted,
+                Some(stop) => stop,
+            },
+        })
+    }
+
+    fn edit_special(&self, edit: impl FnOnce(&mut kvm_sregs)) -> io::Result<()> {
+        let mut special = self.fd.get_sregs()?;
+        edit(&mut special);
+        Ok(self.fd.set_sregs(&special)?)
+    }
+
+    pub fn fpu(&self) -> errno::Result<Fpu> {
+        Fpu::save(&self.fd)
+    }
+
+    pub fn set_fpu(&self, fpu: &Fpu) -> errno::Result<()> {
+        fpu.load(&self.fd)
+    }
+
+    pub fn msr(&self, index: u32) -> errno::Result<u64> {
+        let mut msrs = msr_list(&[(index, 0)]);
+        self.fd.get_msrs(&mut msrs)?;
+        Ok(msrs.as_slice()[0].data)
+    }
+
+    pub fn set_msrs(&self, values: &[(u32, u64)]) -> errno::Result<()> {
+        let all = self.fd.set_msrs(&msr_list(values))? == values.len();
+        all.then_some(()).ok_or(errno::Error::new(libc::EPERM))
+    }
+}
+
+fn msr_list(values: &[(u32, u64)]) -> Msrs {
+    let entry = |&(index, data)| kvm_msr_entry { index, data, reserved: 0 };
+    Msrs::from_entries(&values.iter().map(entry).collect::<Vec<_>>()).expect("a short list")
+}

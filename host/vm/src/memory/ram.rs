@@ -1,0 +1,208 @@
+//! The memfd that holds guest RAM, its two views in this process, and KVM's slots.
+//!
+//! The *guest view* has every byte at its guest address and carries the guest's protections, which
+//! bind both the vCPUs and the system calls made for them. The *device view* is never protected.
+//! No Rust reference ever points into either, so remapping them cannot invalidate one.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::Arc;
+
+use kvm_bindings::kvm_userspace_memory_region;
+use kvm_ioctls::VmFd;
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::{Errno, Result};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
+use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
+
+use super::READ_WRITE;
+use super::layout::{LARGE_PAGE, PROBE_TABLES, SYSTEM_START, USER_START};
+use crate::Error;
+
+/// Inaccessible space after the guest view. It stops the kernel when it follows a checked pointer
+/// to a string or structure that runs off the end.
+const GUARD: u64 = LARGE_PAGE;
+
+pub struct Ram {
+    pub vm: VmFd,
+    pub size: u64,
+    /// The device view, from [`USER_START`].
+    pub devices: Arc<MmapRegion>,
+    /// The system area of the guest view.
+    pub system: MmapRegion,
+    probe: MmapRegion,
+    file: Arc<File>,
+    _guest_view: Reservation,
+}
+
+/// Ownership of the host addresses from [`SYSTEM_START`], this many bytes long.
+struct Reservation(usize);
+
+impl Reservation {
+    fn new(end: u64) -> std::result::Result<Self, Error> {
+        let len = (end - SYSTEM_START) as usize;
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED_NOREPLACE;
+        // SAFETY: FIXED_NOREPLACE leaves existing mappings alone.
+        match unsafe { mm::mmap_anonymous(SYSTEM_START as _, len, ProtFlags::empty(), flags) } {
+            Ok(address) if address as u64 == SYSTEM_START => Ok(Self(len)),
+            Ok(_) | Err(Errno::EXIST) => Err(Error::AddressesTaken),
+            Err(error) => Err(Error::MemoryUnavailable(error.into())),
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        // SAFETY: The range is this value's own, and is the last field of `Ram` to be dropped.
+        let _ = unsafe { mm::munmap(SYSTEM_START as _, self.0) };
+    }
+}
+
+impl Ram {
+    pub fn new(vm: VmFd, size: u64) -> std::result::Result<Self, Error> {
+        Self::map(vm, size, Reservation::new(size + GUARD)?).map_err(Error::MemoryUnavailable)
+    }
+
+    fn map(vm: VmFd, size: u64, _guest_view: Reservation) -> io::Result<Self> {
+        // Growing a file past the limit would raise SIGXFSZ instead of failing.
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+        if limit.is_some_and(|limit| limit < size) {
+            return Err(Errno::FBIG.into());
+        }
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = Arc::new(File::from(fs::memfd_create("verbring-ram", flags)?));
+        file.set_len(size)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
+        let offset = FileOffset::from_arc(file.clone(), USER_START);
+        let devices = MmapRegion::from_file(offset, (size - USER_START) as usize);
+        let devices = Arc::new(devices.map_err(io::Error::other)?);
+        advise(&devices, 0, devices.size(), Advice::LinuxDontDump)?;
+
+        let (start, len) = (SYSTEM_START as *mut u8, (USER_START - SYSTEM_START) as usize);
+        let (rights, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED);
+        // SAFETY: The range is reserved for as long as `Ram` lives, and is mapped so just below.
+        let system = unsafe { MmapRegion::build_raw(start, len, rights, flags) };
+        let system = system.map_err(io::Error::other)?;
+        let probe = MmapRegion::new((PROBE_TABLES.end - PROBE_TABLES.start) as usize);
+        let probe = probe.map_err(io::Error::other)?;
+        let ram = Self { vm, size, devices, system, probe, file, _guest_view };
+        ram.restore(&(SYSTEM_START..size))?;
+        ram.protect(&(SYSTEM_START..USER_START), READ_WRITE)?;
+        Ok(ram)
+    }
+
+    fn in_guest_view(&self, range: &Range<u64>) -> (*mut c_void, usize) {
+        assert!(SYSTEM_START <= range.start && range.start <= range.end && range.end <= self.size);
+        (range.start as _, (range.end - range.start) as usize)
+    }
+
+    pub fn protect(&self, range: &Range<u64>, rights: ProtFlags) -> Result<()> {
+        let (start, len) = self.in_guest_view(range);
+        // SAFETY: The range lies in the guest view.
+        unsafe { mm::mprotect(start, len, MprotectFlags::from_bits_retain(rights.bits())) }
+    }
+
+    /// Shows `file` in the guest view in place of what was there.
+    pub fn overlay(
+        &self,
+        range: &Range<u64>,
+        rights: ProtFlags,
+        file: &File,
+        offset: u64,
+    ) -> Result<()> {
+        let (start, len) = self.in_guest_view(range);
+        // SAFETY: The range lies in the guest view, and the advice changes no content.
+        unsafe {
+            mm::mmap(start, len, rights, MapFlags::SHARED | MapFlags::FIXED, file, offset)?;
+            mm::madvise(start, len, Advice::LinuxDontDump)
+        }
+    }
+
+    /// Shows inaccessible RAM in the guest view in place of what was there.
+    pub fn restore(&self, range: &Range<u64>) -> Result<()> {
+        self.overlay(range, ProtFlags::empty(), &self.file, range.start)
+    }
+
+    /// Frees the pages, which then read as zero.
+    pub fn punch(&self, range: &Range<u64>) -> Result<()> {
+        let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        fs::fallocate(&self.file, mode, range.start, range.end - range.start)
+    }
+
+    /// Backs the pages in one step, which is far cheaper than a guest's fault on each.
+    pub fn populate(&self, range: &Range<u64>, write: bool) {
+        let (start, len) = self.in_guest_view(range);
+        // SAFETY: The range lies in the guest view, and the advice changes no content.
+        let _ = unsafe { mm::madvise(start, len, populate_advice(write)) };
+    }
+
+    /// Reads `file` into `range` until either ends, and returns the address reached.
+    pub fn read_file(&self, range: &Range<u64>, file: BorrowedFd, offset: u64) -> Result<u64> {
+        let mut reached = range.start;
+        while reached < range.end {
+            let (start, len) = self.in_guest_view(&(reached..range.end));
+            let position = offset.wrapping_add(reached - range.start) as i64;
+            // SAFETY: The buffer lies in the guest view.
+            match unsafe { libc::pread(file.as_raw_fd(), start, len, position) } {
+                0 => break,
+                -1 => match super::errno(io::Error::last_os_error()) {
+                    Errno::INTR => {}
+                    error => return Err(error),
+                },
+                read => reached += read as u64,
+            }
+        }
+        Ok(reached)
+    }
+
+    /// Gives `range` to KVM as the guest view has it.
+    pub fn add_slot(&self, slot: u32, range: &Range<u64>) -> Result<()> {
+        let (start, len) = self.in_guest_view(range);
+        self.set_slot(slot, range.start, start as u64, len as u64)
+    }
+
+    /// Gives KVM a copy of `tables` at [`PROBE_TABLES`].
+    pub fn add_probe_slot(&self, slot: u32, tables: &[u8]) -> Result<()> {
+        self.probe.as_volatile_slice().write_slice(tables, 0).map_err(|_| Errno::NOMEM)?;
+        self.set_slot(slot, PROBE_TABLES.start, self.probe.as_ptr() as u64, tables.len() as u64)
+    }
+
+    pub fn remove_slot(&self, slot: u32) -> Result<()> {
+        self.set_slot(slot, 0, 0, 0)
+    }
+
+    fn set_slot(&self, slot: u32, guest: u64, host: u64, memory_size: u64) -> Result<()> {
+        let region = kvm_userspace_memory_region {
+            slot,
+            flags: 0,
+            guest_phys_addr: guest,
+            memory_size,
+            userspace_addr: host,
+        };
+        // SAFETY: Slots cover only the guest view and `probe`, which outlive every vCPU.
+        unsafe { self.vm.set_user_memory_region(region) }
+            .map_err(|error| Errno::from_raw_os_error(error.errno()))
+    }
+}
+
+fn populate_advice(write: bool) -> Advice {
+    if write { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead }
+}
+
+/// Backs whole pages of `region`, where the kernel can do so in advance.
+pub fn populate_region(region: &MmapRegion, offset: usize, len: usize, write: bool) -> Result<()> {
+    match advise(region, offset, len, populate_advice(write)) {
+        Err(Errno::INVAL) => Ok(()),
+        result => result,
+    }
+}
+
+fn advise(region: &MmapRegion, offset: usize, len: usize, advice: Advice) -> Result<()> {
+    assert!(offset + len <= region.size());
+    // SAFETY: The range lies in `region`, and no advice given in this module changes content.
+    unsafe { mm::madvise(region.as_ptr().add(offset).cast(), len, advice) }
+}

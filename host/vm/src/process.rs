@@ -1,0 +1,108 @@
+//! What the threads of a running program share, and how they end together.
+
+use std::collections::HashMap;
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStringExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
+
+use parking_lot::Mutex;
+
+use crate::clock::Clocks;
+use crate::cpu::Processors;
+use crate::error::Step;
+use crate::ports::Ports;
+use crate::signal::host::{self, Saved};
+use crate::signal::{Actions, KICK};
+use crate::thread::Thread;
+use crate::{Error, Exit, Guest, Program, Vm, loader};
+
+pub struct Process {
+    pub guest: Guest,
+    pub processors: Processors,
+    pub ports: Ports,
+    pub libraries: HashMap<Vec<u8>, File>,
+    /// What `/proc/self/exe` names.
+    pub executable: CString,
+    pub clocks: Clocks,
+    pub actions: Actions,
+    /// The POSIX timers that the program has created.
+    pub timers: Mutex<Vec<i32>>,
+    ending: AtomicBool,
+    threads: Mutex<Threads>,
+}
+
+#[derive(Default)]
+struct Threads {
+    running: Vec<i32>,
+    handles: Vec<JoinHandle<()>>,
+    outcome: Option<Result<Exit, Error>>,
+}
+
+pub fn run(vm: Vm, program: Program) -> Result<Exit, Error> {
+    let Vm { guest, processors, ports, libraries } = vm;
+    let start = loader::load(&guest.memory, &program)?;
+    let executable =
+        fs::canonicalize(&program.executable.path).step("resolve the program's path")?;
+    let executable =
+        CString::new(executable.into_os_string().into_vec()).step("name the program")?;
+    drop(program);
+    let mut vcpu = processors.take().step("create a vCPU")?;
+    (vcpu.regs.rip, vcpu.regs.rsp) = (start.rip, start.rsp);
+
+    let saved = Saved::take();
+    let process = Arc::new(Process {
+        clocks: Clocks::install(&guest.memory, vcpu.tsc_khz),
+        actions: Actions::inherit(&saved),
+        guest,
+        processors,
+        ports,
+        libraries,
+        executable,
+        timers: Mutex::default(),
+        ending: AtomicBool::new(false),
+        threads: Mutex::default(),
+    });
+    let code = Thread::new(process.clone(), vcpu, saved.mask).run();
+    // A thread records its children before it ends, so an empty list means that all have ended.
+    while let Some(handle) = process.next_handle() {
+        let _ = handle.join();
+    }
+    host::stop_timers(&process.timers.lock());
+    process.threads.lock().outcome.take().unwrap_or(Ok(Exit::Code(code)))
+}
+
+impl Process {
+    pub fn is_ending(&self) -> bool {
+        self.ending.load(Ordering::Acquire)
+    }
+
+    /// Stops every thread. The first outcome is the program's.
+    pub fn end(&self, outcome: Result<Exit, Error>) {
+        let mut threads = self.threads.lock();
+        if !self.ending.swap(true, Ordering::Release) {
+            threads.outcome = Some(outcome);
+            threads.running.iter().for_each(|thread| host::send(*thread, KICK));
+        }
+    }
+
+    pub fn enrol(&self, thread: i32) {
+        self.threads.lock().running.push(thread);
+    }
+
+    pub fn withdraw(&self, thread: i32) {
+        self.threads.lock().running.retain(|other| *other != thread);
+    }
+
+    pub fn add_handle(&self, handle: JoinHandle<()>) {
+        let handles = &mut self.threads.lock().handles;
+        handles.retain(|handle| !handle.is_finished());
+        handles.push(handle);
+    }
+
+    fn next_handle(&self) -> Option<JoinHandle<()>> {
+        self.threads.lock().handles.pop()
+    }
+}

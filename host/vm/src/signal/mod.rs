@@ -1,0 +1,76 @@
+//! The guest's signal actions.
+
+mod delivery;
+mod frame;
+pub mod host;
+
+use libc::{SIGCHLD, SIGCONT, SIGKILL, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
+use parking_lot::Mutex;
+
+pub use self::delivery::ThreadSignals;
+pub use self::frame::{AltStack, FRAME_SPACE};
+pub use self::host::{Action, die_by};
+use self::host::{Disposition, Saved};
+
+/// Interrupts a guest thread when the program ends, so the guest can neither block nor ignore it
+/// on the host. Linux itself never sends it.
+pub const KICK: i32 = libc::SIGSTKFLT;
+/// The host's C library takes this signal over when it starts its first thread.
+const SETXID: i32 = 33;
+
+pub const fn bit(signal: i32) -> u64 {
+    1 << (signal - 1)
+}
+
+/// The host's mask for a thread with this guest mask.
+pub fn host_mask(mask: u64) -> u64 {
+    mask & !bit(KICK)
+}
+
+fn ends_by_default(signal: i32) -> bool {
+    ![SIGCHLD, SIGCONT, SIGURG, SIGWINCH, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU].contains(&signal)
+}
+
+pub struct Actions(Mutex<[Action; 64]>);
+
+impl Actions {
+    /// Takes over the process's signals, as `exec` would leave them.
+    pub fn inherit(saved: &Saved) -> Self {
+        let actions = Self(Mutex::new([Action::default(); 64]));
+        for signal in (1..=64).filter(|signal| ![SIGKILL, SIGSTOP].contains(signal)) {
+            let handler =
+                if saved.inherited_ignore(signal) { libc::SIG_IGN } else { libc::SIG_DFL };
+            actions.swap(signal, Some(Action { handler, ..Action::default() }));
+        }
+        actions
+    }
+
+    /// Returns the action for `signal`, from 1 to 64, and installs `new` if given.
+    pub fn swap(&self, signal: i32, new: Option<Action>) -> Action {
+        let slot = &mut self.0.lock()[signal as usize - 1];
+        let old = *slot;
+        if let Some(new) = new {
+            *slot = new;
+            mirror(signal, &new);
+        }
+        old
+    }
+
+    /// Takes back what starting a host thread may have taken.
+    pub fn reassert(&self) {
+        mirror(SETXID, &self.0.lock()[SETXID as usize - 1]);
+    }
+}
+
+/// Fatal signals are caught too, so that the runner can shut its devices down.
+fn mirror(signal: i32, action: &Action) {
+    let disposition = match action.handler {
+        _ if signal == KICK => Disposition::Catch,
+        libc::SIG_IGN => Disposition::Ignore,
+        libc::SIG_DFL if !ends_by_default(signal) => Disposition::Default,
+        _ => Disposition::Catch,
+    };
+    // With the guest's SA_RESTART, the host kernel decides which calls restart.
+    let shared = (libc::SA_RESTART | libc::SA_NOCLDSTOP | libc::SA_NOCLDWAIT) as u64;
+    host::set_disposition(signal, disposition, action.flags & shared);
+}

@@ -1,0 +1,63 @@
+//! Serving the guest's system calls.
+
+mod control;
+mod files;
+mod forward;
+mod memory;
+mod paths;
+mod poll;
+mod signals;
+mod sockets;
+mod table;
+mod threads;
+
+use std::sync::atomic::Ordering;
+
+use rustix::io::{Errno, Result};
+
+use self::forward::{Arg, Call};
+pub use self::threads::{abandon_robust_mutexes, announce_exit};
+use crate::signal::host::{self, RESTART};
+use crate::thread::Thread;
+
+const SYSCALL_INSTRUCTION_LEN: u64 = 2;
+
+/// A system call as the guest made it.
+#[derive(Clone, Copy)]
+struct Request {
+    number: i64,
+    args: [u64; 6],
+}
+
+enum Service {
+    /// The host kernel serves the call, whose arguments are of these kinds.
+    Forward(&'static [Arg]),
+    /// The same, and the result is a new descriptor.
+    Open(&'static [Arg]),
+    /// The runner serves it.
+    Own(fn(&mut Thread, Request) -> Result<u64>),
+}
+
+/// Serves the call in the thread's registers, and leaves the result there.
+pub fn serve(thread: &mut Thread) {
+    thread.process.guest.syscalls.fetch_add(1, Ordering::Relaxed);
+    let regs = &thread.vcpu.regs;
+    let args = [regs.rdi, regs.rsi, regs.rdx, regs.r10, regs.r8, regs.r9];
+    let request = Request { number: regs.rax as i64, args };
+    let result = match table::service(request.number) {
+        _ if host::is_parked() => Err(RESTART),
+        Some(Service::Forward(kinds)) => forward::forward(thread, request, kinds),
+        Some(Service::Open(kinds)) => Call::new(thread, request, kinds).and_then(Call::open),
+        Some(Service::Own(serve)) => serve(thread, request),
+        None => {
+            tracing::debug!(number = request.number, "unsupported system call");
+            Err(Errno::NOSYS)
+        }
+    };
+    let regs = &mut thread.vcpu.regs;
+    match result {
+        Ok(value) => regs.rax = value,
+        Err(RESTART) => regs.rip = regs.rip.wrapping_sub(SYSCALL_INSTRUCTION_LEN),
+        Err(error) => regs.rax = -i64::from(error.raw_os_error()) as u64,
+    }
+}

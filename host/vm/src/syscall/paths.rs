@@ -1,0 +1,91 @@
+//! Paths that would otherwise show the guest the runner: its executable and its descriptors.
+
+use std::ffi::CString;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use rustix::io::{Errno, Result};
+
+use super::Request;
+use super::forward::Arg::{At, Buf, Int, Path};
+use super::forward::{Call, forward};
+use crate::descriptors::Descriptor;
+use crate::thread::Thread;
+
+/// What follows this process's folder in `/proc`, if `path` leads there.
+fn in_own_folder(path: &[u8]) -> Option<&str> {
+    let path = str::from_utf8(path).ok()?;
+    if let Some(device) = path.strip_prefix("/dev/") {
+        return match device {
+            "stdin" => Some("fd/0"),
+            "stdout" => Some("fd/1"),
+            "stderr" => Some("fd/2"),
+            _ => device.starts_with("fd").then_some(device),
+        };
+    }
+    let (folder, rest) = path.strip_prefix("/proc/")?.split_once('/')?;
+    let own = matches!(folder, "self" | "thread-self") || folder.parse() == Ok(std::process::id());
+    own.then_some(rest)
+}
+
+pub fn is_descriptor_folder(path: &[u8]) -> bool {
+    matches!(in_own_folder(path), Some("fd" | "fd/" | "fdinfo" | "fdinfo/"))
+}
+
+fn own_path(rest: std::fmt::Arguments) -> CString {
+    CString::new(format!("/proc/self/{rest}")).expect("a path has no null byte")
+}
+
+/// The host's name for `path`. A descriptor that it goes through is added to `held`.
+pub fn translate(
+    thread: &Thread,
+    path: CString,
+    held: &mut Vec<Arc<Descriptor>>,
+) -> Result<CString> {
+    let Some(own) = in_own_folder(path.as_bytes()) else { return Ok(path) };
+    match own.split_once('/') {
+        None if own == "exe" => Ok(thread.process.executable.clone()),
+        Some((folder @ ("fd" | "fdinfo"), rest)) => {
+            let (number, rest) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+            let Ok(number) = number.parse() else { return Ok(path) };
+            let descriptor = thread.descriptors().get(number).map_err(|_| Errno::NOENT)?;
+            let path = own_path(format_args!("{folder}/{}{rest}", descriptor.raw()));
+            held.push(descriptor);
+            Ok(path)
+        }
+        _ => Ok(path),
+    }
+}
+
+/// Rewrites a call as its `*at` form, relative to the working directory.
+pub fn relative(number: i64, Request { args: [a, b, c, ..], .. }: Request) -> Request {
+    Request { number, args: [libc::AT_FDCWD as u64, a, b, c, 0, 0] }
+}
+
+pub fn openat(thread: &mut Thread, request: Request) -> Result<u64> {
+    let call = Call::new(thread, request, &[At, Path, Int, Int])?;
+    let flags = request.args[2] as i32;
+    let name = call.path().rsplit(|byte| *byte == b'/').next().unwrap_or_default();
+    match thread.process.libraries.get(name) {
+        // Opening it anew gives each reader a position of its own.
+        Some(library)
+            if flags & (libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC) == libc::O_RDONLY =>
+        {
+            call.with_path(1, own_path(format_args!("fd/{}", library.as_raw_fd())))
+                .with(2, (flags & !libc::O_NOFOLLOW) as u64)
+                .open()
+        }
+        _ => call.open(),
+    }
+}
+
+pub fn readlinkat(thread: &mut Thread, request: Request) -> Result<u64> {
+    let [_, path, buffer, size, ..] = request.args;
+    if in_own_folder(thread.memory().read_path(path)?.as_bytes()) != Some("exe") {
+        return forward(thread, request, &[At, Path, Buf, Int]);
+    }
+    let target = thread.process.executable.as_bytes();
+    let target = &target[..target.len().min(size as usize)];
+    thread.memory().write_bytes(buffer, target)?;
+    Ok(target.len() as u64)
+}

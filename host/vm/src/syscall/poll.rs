@@ -1,0 +1,132 @@
+//! Calls that wait on many descriptors.
+
+use rustix::io::{Errno, Result};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::Request;
+use super::files::descriptor_limit;
+use super::forward::Arg::{Fd, Int, Ptr};
+use super::forward::{Arg, Call};
+use super::signals::with_waiting_mask;
+use crate::signal::host::RESTART;
+use crate::thread::Thread;
+
+#[derive(Clone, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct PollFd {
+    number: i32,
+    events: i16,
+    results: i16,
+}
+
+/// Stands in for a number that the guest has not opened, so that the host reports POLLNVAL.
+const NEVER_OPEN: i32 = i32::MAX;
+
+pub fn poll(thread: &mut Thread, request: Request) -> Result<u64> {
+    poll_with(thread, request, &[Int, Int, Int], None)
+}
+
+pub fn ppoll(thread: &mut Thread, request: Request) -> Result<u64> {
+    with_waiting_mask(thread, request.args[3], |thread, mask| {
+        poll_with(thread, request, &[Int, Int, Ptr, Int, Int], Some(mask))
+    })
+}
+
+fn poll_with(
+    thread: &Thread,
+    request: Request,
+    kinds: &[Arg],
+    mask: Option<&mut u64>,
+) -> Result<u64> {
+    let (address, count) = (request.args[0], u64::from(request.args[1] as u32));
+    let mut guest: Vec<PollFd> = thread.memory().read_array(address, count, descriptor_limit())?;
+    let mut host = guest.clone();
+    let mut call = Call::new(thread, request, kinds)?;
+    for entry in host.iter_mut().filter(|entry| entry.number >= 0) {
+        entry.number = call.hold(entry.number).map_or(NEVER_OPEN, |number| number as i32);
+    }
+    if let Some(mask) = mask {
+        call = call.lend(3, mask).with(4, 8);
+    }
+    let ready = call.lend(0, &mut host[..]).run();
+    guest.iter_mut().zip(&host).for_each(|(guest, host)| guest.results = host.results);
+    if ready != Err(RESTART) {
+        thread.memory().write(address, &guest[..])?;
+    }
+    ready
+}
+
+pub fn select(thread: &mut Thread, request: Request) -> Result<u64> {
+    select_with(thread, request, None)
+}
+
+pub fn pselect6(thread: &mut Thread, request: Request) -> Result<u64> {
+    let mask = if request.args[5] == 0 { 0 } else { thread.memory().read(request.args[5])? };
+    with_waiting_mask(thread, mask, |thread, mask| {
+        select_with(thread, request, Some(&mut [&raw mut *mask as u64, 8]))
+    })
+}
+
+/// A set of descriptors as `select` has it.
+struct Set(Vec<u64>);
+
+impl Set {
+    fn with_room(count: u64) -> Self {
+        Self(vec![0; count.div_ceil(64) as usize])
+    }
+
+    fn has(&self, number: u64) -> bool {
+        self.0[number as usize / 64] & 1 << (number % 64) != 0
+    }
+
+    fn add(&mut self, number: u64) {
+        self.0[number as usize / 64] |= 1 << (number % 64);
+    }
+}
+
+fn select_with(thread: &Thread, request: Request, mask: Option<&mut [u64; 2]>) -> Result<u64> {
+    let count = u64::try_from(request.args[0] as i32).map_err(|_| Errno::INVAL)?;
+    let count = count.min(descriptor_limit());
+    let mut call = Call::new(thread, request, &[Int, Int, Int, Int, Ptr])?;
+    let addresses = &request.args[1..4];
+    let given = || addresses.iter().copied().enumerate().filter(|(_, address)| *address != 0);
+    // Each member as its set, its guest number and its host number.
+    let mut members = Vec::new();
+    for (index, address) in given() {
+        let set = Set(thread.memory().read_array(address, count.div_ceil(64), u64::MAX)?);
+        for number in (0..count).filter(|number| set.has(*number)) {
+            members.push((index, number, call.hold(number as i32)?));
+        }
+    }
+    let host_count = members.iter().map(|(_, _, host)| host + 1).max().unwrap_or(0);
+    let mut host_sets = [host_count; 3].map(Set::with_room);
+    members.iter().for_each(|(index, _, host)| host_sets[*index].add(*host));
+    for (index, set) in host_sets.iter_mut().enumerate() {
+        call = call.lend(1 + index, &mut set.0[..]);
+    }
+    if let Some(mask) = mask {
+        call = call.lend(5, mask);
+    }
+    let ready = call.with(0, host_count).run()?;
+    let mut sets = [count; 3].map(Set::with_room);
+    for (index, number, _) in
+        members.into_iter().filter(|(index, _, host)| host_sets[*index].has(*host))
+    {
+        sets[index].add(number);
+    }
+    given().try_for_each(|(index, address)| thread.memory().write(address, &sets[index].0[..]))?;
+    Ok(ready)
+}
+
+/// Serves `epoll_wait`, `epoll_pwait` and `epoll_pwait2`.
+pub fn epoll_wait(thread: &mut Thread, request: Request) -> Result<u64> {
+    let [_, events, count, _, mask, _] = request.args;
+    thread
+        .memory()
+        .check(events, (count as i32).max(0) as u64 * size_of::<libc::epoll_event>() as u64)?;
+    let mask = if request.number == libc::SYS_epoll_wait { 0 } else { mask };
+    let timeout = if request.number == libc::SYS_epoll_pwait2 { Ptr } else { Int };
+    with_waiting_mask(thread, mask, |thread, mask| {
+        Call::new(thread, request, &[Fd, Ptr, Int, timeout])?.lend(4, mask).with(5, 8).run()
+    })
+}

@@ -1,0 +1,139 @@
+//! Socket calls whose arguments hold further pointers or descriptors.
+
+use std::mem::offset_of;
+
+use rustix::io::{Errno, Result};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::Request;
+use super::forward::Arg::{Buf, Fd, Int, Ptr};
+use super::forward::{Call, IoVec, adopt, check_buffer, forward, read_iovecs};
+use crate::memory::Memory;
+use crate::thread::Thread;
+
+const MAX_CONTROL_LEN: u64 = 1 << 16;
+const SCM_PIDFD: i32 = 4;
+const SO_PEERPIDFD: i32 = 77;
+
+/// The kernel's `struct user_msghdr`.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    name: u64,
+    name_len: u64,
+    buffers: u64,
+    buffer_count: u64,
+    control: u64,
+    control_len: u64,
+    flags: u64,
+}
+
+/// The kernel's `struct cmsghdr`.
+#[derive(FromBytes)]
+#[repr(C)]
+struct ControlHeader {
+    len: usize,
+    level: i32,
+    kind: i32,
+}
+
+/// A message whose parts are checked or copied out of the guest's reach.
+struct Message {
+    guest: Header,
+    buffers: Vec<IoVec>,
+    control: Vec<u8>,
+}
+
+impl Message {
+    fn read(memory: &Memory, address: u64) -> Result<Self> {
+        let guest: Header = memory.read(address)?;
+        let buffers = read_iovecs(memory, guest.buffers, guest.buffer_count)?;
+        let room = if guest.control == 0 { 0 } else { guest.control_len.min(MAX_CONTROL_LEN) };
+        Ok(Self { guest, buffers, control: memory.read_array(guest.control, room, room)? })
+    }
+
+    fn host_header(&mut self, memory: &Memory) -> Result<Header> {
+        Ok(Header {
+            name: check_buffer(memory, self.guest.name, u64::from(self.guest.name_len as u32))?,
+            buffers: self.buffers.as_ptr() as u64,
+            control: if self.control.is_empty() { 0 } else { self.control.as_mut_ptr() as u64 },
+            control_len: self.control.len() as u64,
+            ..self.guest
+        })
+    }
+}
+
+/// Replaces each descriptor in the control messages.
+fn renumber(mut control: &mut [u8], mut replace: impl FnMut(i32) -> Result<i32>) -> Result<()> {
+    while let Ok((header, _)) = ControlHeader::read_from_prefix(control) {
+        let data = control.get_mut(size_of::<ControlHeader>()..header.len).ok_or(Errno::INVAL)?;
+        if header.level == libc::SOL_SOCKET && [libc::SCM_RIGHTS, SCM_PIDFD].contains(&header.kind)
+        {
+            for number in data.as_chunks_mut().0 {
+                *number = replace(i32::from_ne_bytes(*number))?.to_ne_bytes();
+            }
+        }
+        control = control.get_mut(header.len.next_multiple_of(8)..).unwrap_or_default();
+    }
+    Ok(())
+}
+
+pub fn sendmsg(thread: &mut Thread, request: Request) -> Result<u64> {
+    let mut message = Message::read(thread.memory(), request.args[1])?;
+    let mut call = Call::new(thread, request, &[Fd, Int, Int])?;
+    renumber(&mut message.control, |number| Ok(call.hold(number)? as i32))?;
+    call.lend(1, &mut message.host_header(thread.memory())?).run()
+}
+
+pub fn recvmsg(thread: &mut Thread, request: Request) -> Result<u64> {
+    let (memory, address) = (thread.memory(), request.args[1]);
+    let mut message = Message::read(memory, address)?;
+    let mut host = message.host_header(memory)?;
+    let received = Call::new(thread, request, &[Fd, Int, Int])?.lend(1, &mut host).run()?;
+    let control = &mut message.control[..host.control_len as usize];
+    renumber(control, |number| Ok(if number < 0 { number } else { adopt(thread, number, false) }))?;
+    memory.write_bytes(message.guest.control, control)?;
+    memory.write(address + offset_of!(Header, name_len) as u64, &(host.name_len as u32))?;
+    memory
+        .write(address + offset_of!(Header, control_len) as u64, &[host.control_len, host.flags])?;
+    Ok(received)
+}
+
+/// Sends the messages one by one. The resolver uses this for its pair of queries.
+pub fn sendmmsg(thread: &mut Thread, request: Request) -> Result<u64> {
+    const LEN: u64 = size_of::<Header>() as u64;
+    let [socket, first, count, flags, ..] = request.args;
+    let count = u64::from(count as u32).min(libc::UIO_MAXIOV as u64);
+    for index in 0..count {
+        let address = first.wrapping_add(index * (LEN + 8));
+        let one = Request { number: libc::SYS_sendmsg, args: [socket, address, flags, 0, 0, 0] };
+        match sendmsg(thread, one) {
+            Ok(sent) => thread.memory().write(address + LEN, &(sent as u32))?,
+            Err(error) if index == 0 => return Err(error),
+            Err(_) => return Ok(index),
+        }
+    }
+    Ok(count)
+}
+
+/// Serves `setsockopt` and `getsockopt`, except for options that hold pointers or descriptors.
+pub fn option(thread: &mut Thread, request: Request) -> Result<u64> {
+    use libc::{
+        SO_ATTACH_BPF, SO_ATTACH_FILTER, SO_ATTACH_REUSEPORT_CBPF, SO_ATTACH_REUSEPORT_EBPF,
+    };
+    match (request.args[1] as i32, request.args[2] as i32) {
+        (
+            libc::SOL_SOCKET,
+            SO_ATTACH_FILTER
+            | SO_ATTACH_BPF
+            | SO_ATTACH_REUSEPORT_CBPF
+            | SO_ATTACH_REUSEPORT_EBPF
+            | SO_PEERPIDFD,
+        )
+        | (libc::SOL_TCP, libc::TCP_ZEROCOPY_RECEIVE) => Err(Errno::NOPROTOOPT),
+        _ if request.number == libc::SYS_setsockopt => {
+            forward(thread, request, &[Fd, Int, Int, Buf, Int])
+        }
+        _ => forward(thread, request, &[Fd, Int, Int, Ptr, Ptr]),
+    }
+}

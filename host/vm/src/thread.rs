@@ -1,0 +1,88 @@
+//! A guest thread: one host thread that runs one vCPU.
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use crate::Error;
+use crate::cpu::{Stop, Vcpu};
+use crate::descriptors::Descriptors;
+use crate::memory::Memory;
+use crate::process::Process;
+use crate::signal::host::{self, Catching};
+use crate::signal::{ThreadSignals, host_mask};
+use crate::syscall;
+
+pub struct Thread {
+    pub process: Arc<Process>,
+    pub vcpu: Vcpu,
+    pub signals: ThreadSignals,
+    /// The word to clear and wake when the thread ends, or null.
+    pub clear_on_exit: u64,
+    /// The head of the thread's list of robust mutexes, or null.
+    pub robust_list: u64,
+    /// Set by `exit`.
+    pub exit_code: Option<i32>,
+}
+
+impl Thread {
+    pub fn new(process: Arc<Process>, vcpu: Vcpu, mask: u64) -> Self {
+        let signals = ThreadSignals { mask, ..ThreadSignals::default() };
+        Self { process, vcpu, signals, clear_on_exit: 0, robust_list: 0, exit_code: None }
+    }
+
+    pub fn memory(&self) -> &Memory {
+        &self.process.guest.memory
+    }
+
+    pub fn descriptors(&self) -> &Descriptors {
+        &self.process.guest.descriptors
+    }
+
+    /// Runs to the thread's end and returns its code. All signals are blocked before and after.
+    pub fn run(mut self) -> i32 {
+        let id = current_id();
+        let catching = Catching::start(&mut self.vcpu);
+        self.process.enrol(id);
+        host::swap_mask(host_mask(self.signals.mask));
+        // A device that panics must not leave the other threads running.
+        let served = catch_unwind(AssertUnwindSafe(|| self.serve()));
+        if let Err(error) = served.unwrap_or_else(|_| Err(io::Error::other("its thread panicked")))
+        {
+            self.process.end(Err(Error::Host("run a vCPU", error)));
+        }
+        drop(catching);
+        self.process.withdraw(id);
+        let memory = &self.process.guest.memory;
+        syscall::abandon_robust_mutexes(memory, self.robust_list, id);
+        // First, so that whoever joins this thread finds its vCPU free.
+        self.process.processors.give_back(self.vcpu);
+        if !self.process.is_ending() {
+            syscall::announce_exit(memory, self.clear_on_exit);
+        }
+        self.exit_code.unwrap_or(0)
+    }
+
+    fn serve(&mut self) -> io::Result<()> {
+        while self.exit_code.is_none() && !self.process.is_ending() {
+            match self.vcpu.run(&self.process.ports)? {
+                Stop::Syscall => syscall::serve(self),
+                Stop::Exception(exception) => self.deliver_fault(exception),
+                Stop::Interrupted => {}
+            }
+            self.deliver_signals();
+        }
+        Ok(())
+    }
+}
+
+/// The thread id, which is the same for the guest and the host.
+pub fn current_id() -> i32 {
+    rustix::thread::gettid().as_raw_pid()
+}
+
+pub fn from_kvm(error: vmm_sys_util::errno::Error) -> Errno {
+    Errno::from_raw_os_error(error.errno())
+}

@@ -1,0 +1,123 @@
+//! Setting up a VM and running a program in it.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use kvm_ioctls::{IoEventAddress, NoDatamatch};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use vm_memory::GuestMemoryMmap;
+use vmm_sys_util::eventfd::EventFd;
+
+use crate::cpu::Processors;
+use crate::descriptors::Descriptors;
+use crate::error::Step;
+use crate::memory::layout::{GIB, LARGE_PAGE, MAX_MEMORY, MIN_MEMORY};
+use crate::memory::{Mapping, Memory, Place, READ_WRITE, Source};
+use crate::ports::Ports;
+use crate::{Error, Exit, Guest, PortDevice, Program, kvm, process};
+
+/// The size of a guest's address space unless it asks for another. Only pages in use cost memory.
+pub const DEFAULT_MEMORY: u64 = 64 * GIB;
+
+/// A VM that has yet to run its program. A process can have one at a time.
+pub struct Vm {
+    pub(crate) guest: Guest,
+    pub(crate) processors: Processors,
+    pub(crate) ports: Ports,
+    /// Sealed files, by the name that they stand in for.
+    pub(crate) libraries: HashMap<Vec<u8>, File>,
+}
+
+impl Vm {
+    /// Creates a VM with `memory` bytes of address space. Spawns no thread.
+    ///
+    /// The guest inherits every descriptor that lacks `FD_CLOEXEC` at this moment.
+    pub fn new(memory: u64) -> Result<Self, Error> {
+        if memory < MIN_MEMORY {
+            return Err(Error::MemoryTooSmall(memory, MIN_MEMORY));
+        }
+        if memory > MAX_MEMORY {
+            return Err(Error::MemoryTooLarge(memory, MAX_MEMORY));
+        }
+        let kvm = kvm::open()?;
+        let descriptors = Arc::new(Descriptors::inherit().step("list /proc/self/fd")?);
+        let vm = loop {
+            match kvm.create_vm() {
+                Err(error) if error.errno() == libc::EINTR => {}
+                result => break result.step("create a VM")?,
+            }
+        };
+        let memory = Arc::new(Memory::new(vm, memory.next_multiple_of(LARGE_PAGE))?);
+        let processors = Processors::new(&kvm, memory.clone())?;
+        let guest = Guest { memory, descriptors, syscalls: Arc::default() };
+        Ok(Self { guest, processors, ports: Ports::new(), libraries: HashMap::new() })
+    }
+
+    /// The devices' view of guest RAM, which the guest's protections never affect.
+    ///
+    /// Its regions carry their offset into the memfd behind it, which equals their address.
+    pub fn memory(&self) -> GuestMemoryMmap {
+        self.guest.memory.device_view()
+    }
+
+    /// Sets aside `len` zeroed, page-aligned bytes below 4 GiB, and returns their address.
+    ///
+    /// The guest may read and write them, but never maps, unmaps or protects them.
+    pub fn reserve(&mut self, len: u64) -> Result<u64, Error> {
+        let zeroed = Mapping::zeroed(Place::Below4G, len.max(1), READ_WRITE);
+        let mapping = Mapping { source: Source::Reserved, populate: Some(false), ..zeroed };
+        self.guest.memory.map(mapping).map_err(|_| Error::NoRoom(len))
+    }
+
+    /// Lets `device` serve its ports.
+    pub fn attach(&mut self, device: Arc<dyn PortDevice>) -> Result<(), Error> {
+        self.ports.attach(device)
+    }
+
+    /// Makes any write to `port` signal `event`, without leaving the kernel.
+    pub fn attach_eventfd(&mut self, port: u16, event: &EventFd) -> Result<(), Error> {
+        self.ports.claim(&[port])?;
+        let address = IoEventAddress::Pio(port.into());
+        self.guest
+            .memory
+            .vm()
+            .register_ioevent(event, &address, NoDatamatch)
+            .step("attach an eventfd")
+    }
+
+    /// Makes the guest find `content` whenever it opens, for reading only, a path whose last
+    /// component is `file_name`, whether or not such a file exists.
+    pub fn substitute_library(&mut self, file_name: &str, content: &[u8]) -> Result<(), Error> {
+        let seal = || -> io::Result<File> {
+            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+            let mut file = File::from(memfd_create(file_name, flags)?);
+            file.write_all(content)?;
+            fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::SHRINK | SealFlags::GROW)?;
+            Ok(file)
+        };
+        self.libraries.insert(file_name.into(), seal().step("store a library")?);
+        Ok(())
+    }
+
+    /// A handle for devices.
+    pub fn guest(&self) -> Guest {
+        self.guest.clone()
+    }
+
+    /// Runs `program`, and returns once no vCPU runs guest code or is inside a device.
+    ///
+    /// The calling thread becomes the program's first thread and passes on its signal mask.
+    /// Meanwhile the process's signals belong to the guest, so other threads should block them all.
+    pub fn run(self, program: Program) -> Result<Exit, Error> {
+        process::run(self, program)
+    }
+}
+
+impl fmt::Debug for Vm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Vm").field("memory", &self.guest.memory.size()).finish_non_exhaustive()
+    }
+}
