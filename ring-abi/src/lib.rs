@@ -1,0 +1,22 @@
+//! What a verbring guest and its host agree on. `docs/abi.md` states the same as numbered rules.
+#![no_std]
+#![deny(unsafe_code)]
+
+pub mod entry;
+mod errno;
+pub mod handshake;
+#[allow(unsafe_code)]
+mod memory;
+pub mod ports;
+pub mod ring;
+mod sync;
+pub mod validate;
+pub mod verbs;
+
+pub use errno::Errno;
+pub use memory::{Line, Lines};
+
+/// The newest version of the ring and port ABI. A host serves every version up to its own.
+pub const VERSION: u32 = 1;
+
+const _: () = assert!(size_of::<Line>() == 64 && align_of::<Line>() == 64);

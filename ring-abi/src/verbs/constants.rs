@@ -1,0 +1,39 @@
+//! The C enumerations, as plain numbers because a guest may write any value.
+
+macro_rules! enumerations {
+    ($($group:ident { $($name:ident = $value:expr),* $(,)? })*) => {
+        $(pub mod $group { $(pub const $name: u32 = $value;)* })*
+    };
+}
+
+enumerations! {
+    access {
+        LOCAL_WRITE = 1 << 0, REMOTE_WRITE = 1 << 1, REMOTE_READ = 1 << 2, REMOTE_ATOMIC = 1 << 3,
+        MW_BIND = 1 << 4, ZERO_BASED = 1 << 5, ON_DEMAND = 1 << 6, HUGETLB = 1 << 7,
+        OPTIONAL_RANGE = 0x3ff << 20,
+    }
+    qp_attr_mask {
+        STATE = 1 << 0, CUR_STATE = 1 << 1, EN_SQD_ASYNC_NOTIFY = 1 << 2, ACCESS_FLAGS = 1 << 3,
+        PKEY_INDEX = 1 << 4, PORT = 1 << 5, QKEY = 1 << 6, AV = 1 << 7, PATH_MTU = 1 << 8,
+        TIMEOUT = 1 << 9, RETRY_CNT = 1 << 10, RNR_RETRY = 1 << 11, RQ_PSN = 1 << 12,
+        MAX_QP_RD_ATOMIC = 1 << 13, ALT_PATH = 1 << 14, MIN_RNR_TIMER = 1 << 15, SQ_PSN = 1 << 16,
+        MAX_DEST_RD_ATOMIC = 1 << 17, PATH_MIG_STATE = 1 << 18, CAP = 1 << 19, DEST_QPN = 1 << 20,
+    }
+    qp_state { RESET = 0, INIT = 1, RTR = 2, RTS = 3, SQD = 4, SQE = 5, ERR = 6 }
+    qp_type { RC = 2, UC = 3, UD = 4 }
+    send_flags { FENCE = 1 << 0, SIGNALED = 1 << 1, SOLICITED = 1 << 2, INLINE = 1 << 3 }
+    wc_flags { GRH = 1 << 0, WITH_IMM = 1 << 1 }
+    wc_opcode {
+        SEND = 0, RDMA_WRITE = 1, RDMA_READ = 2, COMP_SWAP = 3, FETCH_ADD = 4,
+        RECV = 128, RECV_RDMA_WITH_IMM = 129,
+    }
+    wc_status {
+        SUCCESS = 0, LOC_LEN_ERR = 1, LOC_QP_OP_ERR = 2, LOC_PROT_ERR = 4, WR_FLUSH_ERR = 5,
+        REM_INV_REQ_ERR = 9, REM_ACCESS_ERR = 10, REM_OP_ERR = 11, RETRY_EXC_ERR = 12,
+        RNR_RETRY_EXC_ERR = 13,
+    }
+    wr_opcode {
+        RDMA_WRITE = 0, RDMA_WRITE_WITH_IMM = 1, SEND = 2, SEND_WITH_IMM = 3, RDMA_READ = 4,
+        ATOMIC_CMP_AND_SWP = 5, ATOMIC_FETCH_AND_ADD = 6,
+    }
+}

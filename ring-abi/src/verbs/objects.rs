@@ -1,0 +1,64 @@
+//! The objects that verbs return. `sync` stands for a `pthread_mutex_t` and a `pthread_cond_t`.
+
+super::structures! {
+    ibv_device (664, node_type = 16, name = 24, dev_name = 88) {
+        ops: [u64; 2],
+        node_type: i32,
+        transport_type: i32,
+        name: [u8; 64],
+        dev_name: [u8; 64],
+        dev_path: [u8; 256],
+        ibdev_path: [u8; 256],
+    }
+
+    ibv_context (328, cmd_fd = 264, num_comp_vectors = 272, abi_compat = 320) {
+        device: u64,
+        ops: [u64; 32],
+        cmd_fd: i32,
+        async_fd: i32,
+        num_comp_vectors: i32,
+        _padding: u32,
+        mutex: [u64; 5],
+        abi_compat: u64,
+    }
+
+    ibv_pd (16, handle = 8) { context: u64, handle: u32, _padding: u32 }
+
+    ibv_mr (48, length = 24, lkey = 36, rkey = 40) {
+        context: u64,
+        pd: u64,
+        addr: u64,
+        length: u64,
+        handle: u32,
+        lkey: u32,
+        rkey: u32,
+        _padding: u32,
+    }
+
+    ibv_cq (128, cqe = 28, comp_events_completed = 120) {
+        context: u64,
+        channel: u64,
+        cq_context: u64,
+        handle: u32,
+        cqe: i32,
+        sync: [u64; 11],
+        comp_events_completed: u32,
+        async_events_completed: u32,
+    }
+
+    ibv_qp (160, qp_num = 52, state = 56, events_completed = 152) {
+        context: u64,
+        qp_context: u64,
+        pd: u64,
+        send_cq: u64,
+        recv_cq: u64,
+        srq: u64,
+        handle: u32,
+        qp_num: u32,
+        state: u32,
+        qp_type: u32,
+        sync: [u64; 11],
+        events_completed: u32,
+        _padding: u32,
+    }
+}
