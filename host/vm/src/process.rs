@@ -1,9 +1,7 @@
 //! What the threads of a running program share, and how they end together.
 
 use std::collections::HashMap;
-use std::ffi::CString;
-use std::fs::{self, File};
-use std::os::unix::ffi::OsStringExt;
+use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
@@ -25,7 +23,7 @@ pub struct Process {
     pub ports: Ports,
     pub libraries: HashMap<Vec<u8>, File>,
     /// What `/proc/self/exe` names.
-    pub executable: CString,
+    pub executable: File,
     pub clocks: Clocks,
     pub actions: Actions,
     /// The POSIX timers that the program has created.
@@ -44,11 +42,7 @@ struct Threads {
 pub fn run(vm: Vm, program: Program) -> Result<Exit, Error> {
     let Vm { guest, processors, ports, libraries } = vm;
     let start = loader::load(&guest.memory, &program)?;
-    let executable =
-        fs::canonicalize(&program.executable.path).step("resolve the program's path")?;
-    let executable =
-        CString::new(executable.into_os_string().into_vec()).step("name the program")?;
-    drop(program);
+    let executable = { program }.executable.file;
     let mut vcpu = processors.take().step("create a vCPU")?;
     (vcpu.regs.rip, vcpu.regs.rsp) = (start.rip, start.rsp);
 

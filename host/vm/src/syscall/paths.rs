@@ -1,14 +1,15 @@
 //! Paths that would otherwise show the guest the runner: its executable and its descriptors.
 
 use std::ffi::CString;
+use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use rustix::io::{Errno, Result};
 
 use super::Request;
-use super::forward::Arg::{At, Buf, Int, Path};
-use super::forward::{Call, forward};
+use super::forward::Arg::{At, Int, Path};
+use super::forward::Call;
 use crate::descriptors::Descriptor;
 use crate::thread::Thread;
 
@@ -36,6 +37,10 @@ fn own_path(rest: std::fmt::Arguments) -> CString {
     CString::new(format!("/proc/self/{rest}")).expect("a path has no null byte")
 }
 
+fn path_of(file: &File) -> CString {
+    own_path(format_args!("fd/{}", file.as_raw_fd()))
+}
+
 /// The host's name for `path`. A descriptor that it goes through is added to `held`.
 pub fn translate(
     thread: &Thread,
@@ -44,7 +49,7 @@ pub fn translate(
 ) -> Result<CString> {
     let Some(own) = in_own_folder(path.as_bytes()) else { return Ok(path) };
     match own.split_once('/') {
-        None if own == "exe" => Ok(thread.process.executable.clone()),
+        None if own == "exe" => Ok(path_of(&thread.process.executable)),
         Some((folder @ ("fd" | "fdinfo"), rest)) => {
             let (number, rest) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
             let Ok(number) = number.parse() else { return Ok(path) };
@@ -57,9 +62,12 @@ pub fn translate(
     }
 }
 
-/// Rewrites a call as its `*at` form, relative to the working directory.
-pub fn relative(number: i64, Request { args: [a, b, c, ..], .. }: Request) -> Request {
-    Request { number, args: [libc::AT_FDCWD as u64, a, b, c, 0, 0] }
+pub fn open(
+    thread: &mut Thread,
+    Request { args: [path, flags, mode, ..], .. }: Request,
+) -> Result<u64> {
+    let args = [libc::AT_FDCWD as u64, path, flags, mode, 0, 0];
+    openat(thread, Request { number: libc::SYS_openat, args })
 }
 
 pub fn openat(thread: &mut Thread, request: Request) -> Result<u64> {
@@ -71,21 +79,8 @@ pub fn openat(thread: &mut Thread, request: Request) -> Result<u64> {
         Some(library)
             if flags & (libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC) == libc::O_RDONLY =>
         {
-            call.with_path(1, own_path(format_args!("fd/{}", library.as_raw_fd())))
-                .with(2, (flags & !libc::O_NOFOLLOW) as u64)
-                .open()
+            call.with_path(1, path_of(library)).with(2, (flags & !libc::O_NOFOLLOW) as u64).open()
         }
         _ => call.open(),
     }
-}
-
-pub fn readlinkat(thread: &mut Thread, request: Request) -> Result<u64> {
-    let [_, path, buffer, size, ..] = request.args;
-    if in_own_folder(thread.memory().read_path(path)?.as_bytes()) != Some("exe") {
-        return forward(thread, request, &[At, Path, Buf, Int]);
-    }
-    let target = thread.process.executable.as_bytes();
-    let target = &target[..target.len().min(size as usize)];
-    thread.memory().write_bytes(buffer, target)?;
-    Ok(target.len() as u64)
 }

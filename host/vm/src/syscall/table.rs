@@ -22,7 +22,7 @@ pub(super) fn service(number: i64) -> Option<Service> {
         SYS_fsync | SYS_fdatasync | SYS_syncfs => Forward(&[Fd]),
 
         // Descriptors
-        SYS_open => Own(|thread, request| paths::openat(thread, paths::relative(SYS_openat, request))),
+        SYS_open => Own(paths::open),
         SYS_openat => Own(paths::openat),
         SYS_creat => Open(&[Path, Int]),
         SYS_memfd_create => Open(&[Ptr, Int]),
@@ -50,8 +50,8 @@ pub(super) fn service(number: i64) -> Option<Service> {
         SYS_renameat | SYS_renameat2 | SYS_linkat => Forward(&[At, Path, At, Path, Int]),
         SYS_symlink => Forward(&[Ptr, Path]),
         SYS_symlinkat => Forward(&[Ptr, At, Path]),
-        SYS_readlink => Own(|thread, request| paths::readlinkat(thread, paths::relative(SYS_readlinkat, request))),
-        SYS_readlinkat => Own(paths::readlinkat),
+        SYS_readlink => Forward(&[Path, Buf, Int]),
+        SYS_readlinkat => Forward(&[At, Path, Buf, Int]),
         SYS_getdents64 => Own(files::getdents64),
         SYS_getcwd => Forward(&[Buf, Int]),
         SYS_getxattr | SYS_lgetxattr => Forward(&[Path, Ptr, Buf, Int]),

@@ -1,0 +1,145 @@
+//! The cases of `guests/cases.c`.
+
+use std::fs;
+use std::io::Read;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGPIPE, SIGSEGV, SIGTERM};
+use libtest_mimic::Trial;
+use rustix::process::{Pid, Signal, kill_process};
+use verbring_testing::{Finished, Running, TIME_LIMIT, run, with_time_limit};
+
+use crate::launcher::{LIBRARY, MAILBOX, guest};
+use crate::{guests, kvm_test, kvm_tests};
+
+/// Cases that Linux passes too. They also run natively, which keeps them honest.
+const LIKE_LINUX: &[&str] = &[
+    "fresh_pages_are_zero",
+    "large_mappings_are_sparse_unless_populated",
+    "files_map_shared_and_private",
+    "a_handler_repairs_faults",
+    "an_alternate_stack_survives_overflow",
+    "threads_share_memory_and_have_their_own",
+    "threads_can_outnumber_vcpus_over_time",
+    "exit_stops_spinning_and_blocked_threads",
+    "the_first_thread_may_end_first",
+    "threads_can_be_cancelled_and_abandon_mutexes",
+    "affinity_and_usage_are_the_hosts",
+    "clocks_never_go_back_and_agree_with_the_kernel",
+    "masks_defer_signals",
+    "calls_restart_only_with_sa_restart",
+    "a_spinning_thread_takes_signals_and_keeps_its_registers",
+    "no_signal_is_lost_among_system_calls",
+    "poll_select_and_epoll_see_the_same",
+    "sockets_connect_on_loopback",
+    "descriptors_travel_over_sockets",
+    "proc_names_the_program_and_its_descriptors",
+];
+
+const GUEST_ONLY: &[&str] = &[
+    "stacks_lie_below_4_gib",
+    "bad_pointers_give_efault",
+    "there_is_no_fork_or_exec",
+    "port_writes_reach_the_device_from_all_threads",
+    "doorbells_reach_the_eventfd",
+    "reserved_memory_stays_the_devices",
+    "pinned_pages_outlive_their_mapping",
+    "pins_check_rights_and_follow_shared_files",
+    "the_runners_descriptors_are_out_of_reach",
+    "only_system_calls_count_as_exits",
+];
+
+/// Cases that die: by which signal, and with what in the runner's one line.
+const FATAL: &[(&str, i32, &[&str])] = &[
+    ("null_pointer", SIGSEGV, &["null pointer dereference at rip 0x", "address 0x10\n"]),
+    ("unmapped_address", SIGSEGV, &["unmapped memory", "address 0x50000008\n"]),
+    ("far_address", SIGSEGV, &["unmapped memory", "address 0x123400000000\n"]),
+    ("read_only_memory", SIGSEGV, &["write to read-only", "address 0x60000005\n"]),
+    ("past_end_of_file", SIGBUS, &["past the end"]),
+    ("invalid_instruction", SIGILL, &["#UD"]),
+    ("division_by_zero", SIGFPE, &["#DE"]),
+    ("privileged_instruction", SIGSEGV, &["#GP"]),
+    ("unserved_port", SIGSEGV, &["no device"]),
+    ("stack_overflow", SIGSEGV, &["stack overflow", "address"]),
+    ("thread_stack_overflow", SIGSEGV, &["stack overflow", "address"]),
+    ("redirect_stderr_and_fault", SIGSEGV, &["null pointer"]),
+    ("abort", SIGABRT, &["signal 6"]),
+    ("broken_pipe", SIGPIPE, &["signal 13"]),
+];
+
+pub fn trials() -> Vec<Trial> {
+    let mut trials = kvm_tests![
+        a_substituted_library_loads,
+        clocks_need_no_exits,
+        a_signal_from_outside_ends_the_guest,
+        ignored_and_blocked_signals_are_inherited,
+        closing_stdout_reaches_the_reader
+    ];
+    trials.extend(LIKE_LINUX.iter().map(|name| {
+        crate::test(&format!("native::{name}"), || passes(Command::new(guests::cases()).arg(*name)))
+    }));
+    let passing = LIKE_LINUX.iter().chain(GUEST_ONLY);
+    trials.extend(passing.map(|name| kvm_test(name, || passes(&mut case(name)))));
+    trials.extend(FATAL.iter().map(|(name, signal, words)| {
+        kvm_test(&format!("dies_of_{name}"), || dies(run(&mut case(name)), *signal, words))
+    }));
+    trials
+}
+
+fn case(name: &str) -> Command {
+    let mut command = guest(guests::cases());
+    command.args([name, MAILBOX]);
+    command
+}
+
+fn passes(command: &mut Command) {
+    assert_eq!(run(command).success(), "ok\n");
+}
+
+fn dies(end: Finished, signal: i32, words: &[&str]) {
+    assert_eq!((end.status.signal(), end.status.core_dumped()), (Some(signal), false), "{end:?}");
+    assert!(words.iter().all(|word| end.stderr.contains(word)), "{end:?}");
+    assert_eq!(end.stderr.lines().count(), 1, "{end:?}");
+}
+
+fn a_substituted_library_loads() {
+    passes(case("a_substituted_library_loads").env(LIBRARY, guests::greet(&["-shared", "-fPIC"])));
+}
+
+fn clocks_need_no_exits() {
+    let sources = "/sys/devices/system/clocksource/clocksource0/available_clocksource";
+    if fs::read_to_string(sources).is_ok_and(|names| !names.contains("tsc")) {
+        return eprintln!("SKIPPED clocks_need_no_exits: the kernel does not trust the TSC");
+    }
+    passes(&mut case("clocks_need_no_exits"));
+}
+
+fn a_signal_from_outside_ends_the_guest() {
+    let mut running = Running::start(&mut case("spin_until_killed"));
+    let deadline = Instant::now() + TIME_LIMIT;
+    while running.stdout().is_empty() && Instant::now() < deadline {
+        sleep(Duration::from_millis(5));
+    }
+    kill_process(Pid::from_child(running.child()), Signal::TERM).unwrap();
+    dies(running.finish(), SIGTERM, &["signal 15"]);
+}
+
+fn ignored_and_blocked_signals_are_inherited() {
+    let inner = case("inherits_ignores_and_mask");
+    let mut command = Command::new("env");
+    command.args(["--ignore-signal=HUP,PIPE", "--block-signal=USR2"]);
+    passes(command.arg(inner.get_program()).args(inner.get_args()));
+}
+
+fn closing_stdout_reaches_the_reader() {
+    with_time_limit(|| {
+        let mut command = case("close_stdout_and_wait");
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        assert_eq!(child.stdout.take().unwrap().read(&mut [0]).unwrap(), 0);
+        assert_eq!(child.try_wait().unwrap(), None);
+        assert!(child.wait().unwrap().success());
+    });
+}

@@ -1,0 +1,69 @@
+CASE(poll_select_and_epoll_see_the_same)
+{
+	int idle = eventfd(0, 0), ready = dup2(eventfd(1, 0), 200), epoll = epoll_create1(0);
+	struct pollfd list[] = { { idle, POLLIN, 0 }, { ready, POLLIN, 0 }, { 201, POLLIN, 0 }, { -1, 0, 0 } };
+	CHECK(poll(list, 4, 0) == 2 && list[1].fd == 200);
+	CHECK(!list[0].revents && list[1].revents == POLLIN && list[2].revents == POLLNVAL);
+
+	fd_set set;
+	FD_ZERO(&set);
+	FD_SET(idle, &set);
+	FD_SET(ready, &set);
+	CHECK(select(201, &set, NULL, NULL, NULL) == 1 && FD_ISSET(ready, &set) && !FD_ISSET(idle, &set));
+
+	struct epoll_event event = { EPOLLIN, { .u64 = 77 } }, got;
+	CHECK(!epoll_ctl(epoll, EPOLL_CTL_ADD, ready, &event));
+	CHECK(epoll_wait(epoll, &got, 1, -1) == 1 && got.data.u64 == 77);
+}
+
+CASE(sockets_connect_on_loopback)
+{
+	struct addrinfo *found, hints = { .ai_socktype = SOCK_STREAM };
+	char byte;
+	CHECK(!getaddrinfo("127.0.0.1", "0", &hints, &found));
+	int server = socket(AF_INET, SOCK_STREAM, 0), client = socket(AF_INET, SOCK_STREAM, 0);
+	CHECK(!setsockopt(server, SOL_SOCKET, SO_REUSEADDR, &(int){ 1 }, sizeof(int)));
+	CHECK(!bind(server, found->ai_addr, found->ai_addrlen) && !listen(server, 1));
+	CHECK(!getsockname(server, found->ai_addr, &found->ai_addrlen));
+	CHECK(!connect(client, found->ai_addr, found->ai_addrlen) && send(client, "x", 1, 0) == 1);
+	CHECK(recv(accept(server, NULL, NULL), &byte, 1, 0) == 1 && byte == 'x');
+}
+
+CASE(descriptors_travel_over_sockets)
+{
+	int pair[2], event = eventfd(42, 0), received;
+	eventfd_t value;
+	char byte = 'x';
+	union { struct cmsghdr header; char room[CMSG_SPACE(sizeof(int))]; } control = {
+		{ CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS }
+	};
+	struct msghdr message = { NULL, 0, &(struct iovec){ &byte, 1 }, 1, &control, sizeof control, 0 };
+	memcpy(CMSG_DATA(&control.header), &event, sizeof event);
+	CHECK(!socketpair(AF_UNIX, SOCK_DGRAM, 0, pair) && sendmsg(pair[0], &message, 0) == 1);
+	memset(&control, 0, sizeof control);
+	CHECK(recvmsg(pair[1], &message, 0) == 1 && message.msg_controllen == sizeof control);
+	memcpy(&received, CMSG_DATA(&control.header), sizeof received);
+	CHECK(received > pair[1] && !eventfd_read(received, &value) && value == 42);
+}
+
+CASE(proc_names_the_program_and_its_descriptors)
+{
+	char target[4096] = "", byte;
+	int ends[2];
+	CHECK(readlink("/proc/self/exe", target, sizeof target - 1) > 0);
+	CHECK(!strcmp(strrchr(target, '/'), "/cases"));
+	CHECK(!pipe(ends) && !dup2(ends[0], 0) && write(ends[1], "x", 1) == 1);
+	CHECK(read(open("/dev/stdin", O_RDONLY), &byte, 1) == 1 && byte == 'x');
+}
+
+CASE(close_stdout_and_wait)
+{
+	CHECK(!close(1) && getchar() == EOF);
+	_exit(0);
+}
+
+CASE(redirect_stderr_and_fault)
+{
+	CHECK(dup2(open("/dev/null", O_WRONLY), 2) == 2 && !close(2));
+	case_null_pointer();
+}

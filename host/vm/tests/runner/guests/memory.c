@@ -1,0 +1,76 @@
+CASE(fresh_pages_are_zero)
+{
+	char *pages = map(3 * PAGE, 0);
+	memset(pages, 1, 3 * PAGE);
+	CHECK(!madvise(pages, PAGE, MADV_DONTNEED) && !munmap(pages + PAGE, PAGE));
+	FAILS(mprotect(pages, 3 * PAGE, RW), ENOMEM);
+	int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
+	FAILS(mmap(pages, PAGE, RW, flags, -1, 0), EEXIST);
+	CHECK(mmap(pages + PAGE, PAGE, RW, flags, -1, 0) == pages + PAGE);
+	CHECK(!pages[0] && !pages[PAGE] && pages[2 * PAGE]);
+
+	char *heap = sbrk(2 * PAGE);
+	heap[2 * PAGE - 1] = 1;
+	CHECK(!brk(heap) && sbrk(2 * PAGE) == heap && !heap[2 * PAGE - 1]);
+}
+
+CASE(large_mappings_are_sparse_unless_populated)
+{
+	unsigned char resident;
+	char *sparse = map(6ul << 30, MAP_NORESERVE);
+	for (long gib = 0; gib < 6; gib++)
+		sparse[gib << 30] = 1;
+	CHECK(!mincore(sparse + (8 << 20), PAGE, &resident) && !(resident & 1));
+	CHECK(!mincore(map(PAGE, MAP_NORESERVE | MAP_POPULATE), PAGE, &resident) && resident & 1);
+}
+
+CASE(files_map_shared_and_private)
+{
+	char byte;
+	int fd = file_of(2 * PAGE);
+	CHECK(pwrite(fd, "a", 1, PAGE) == 1);
+	char *private = mmap(NULL, PAGE, RW, MAP_PRIVATE, fd, PAGE);
+	char *shared = mmap(NULL, PAGE, RW, MAP_SHARED, fd, PAGE);
+	CHECK(*private == 'a' && *shared == 'a');
+	*private = 'b';
+	CHECK(*shared == 'a');
+	strcpy(shared, "/");
+	CHECK(pread(fd, &byte, 1, PAGE) == 1 && byte == '/' && !access(shared, F_OK));
+	CHECK(mmap(shared, PAGE, RW, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == shared);
+	CHECK(!*shared && pread(fd, &byte, 1, PAGE) == 1 && byte == '/');
+}
+
+static void *stack_address(void *unused)
+{
+	(void)unused;
+	return __builtin_frame_address(0);
+}
+
+CASE(stacks_lie_below_4_gib)
+{
+	CHECK((uintptr_t)stack_address(NULL) >> 32 == 0);
+	CHECK((uintptr_t)join(start(stack_address, NULL)) >> 32 == 0);
+	CHECK((uintptr_t)map(PAGE, MAP_32BIT) >> 31 == 0);
+}
+
+CASE(bad_pointers_give_efault)
+{
+	/* The last of these is the runner's own stack. */
+	uintptr_t bad[] = { 8, 0x40000, 0x50000000, -PAGE, 0 };
+	char line[512];
+	for (FILE *maps = fopen("/proc/self/maps", "r"); fgets(line, sizeof line, maps);)
+		if (strstr(line, "[stack]"))
+			bad[4] = strtoul(line, NULL, 16);
+	int zero = open("/dev/zero", O_RDONLY);
+	for (int index = 0; index < 5; index++) {
+		struct iovec buffer = { (void *)bad[index], 1 };
+		FAILS(syscall(SYS_read, zero, bad[index], 1), EFAULT);
+		FAILS(readv(zero, &buffer, 1), EFAULT);
+		FAILS(syscall(SYS_open, bad[index], O_RDONLY), EFAULT);
+		FAILS(syscall(SYS_uname, bad[index]), EFAULT);
+		FAILS(syscall(SYS_poll, bad[index], 1, 0), EFAULT);
+		FAILS(syscall(SYS_pipe, bad[index]), EFAULT);
+	}
+	FAILS(syscall(SYS_read, zero, "read-only", 1), EFAULT);
+	FAILS(mmap((void *)bad[4], PAGE, RW, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0), ENOMEM);
+}
