@@ -21,9 +21,10 @@ use crate::ports::Ports;
 pub const MSR_FS_BASE: u32 = 0xc000_0100;
 pub const MSR_GS_BASE: u32 = 0xc000_0101;
 
-/// The flags that a program can change, and those that are always set for it.
+/// The flags that a program can change.
 const USER_FLAGS: u64 = 0x24_0dd5;
-const FIXED_FLAGS: u64 = 0x202;
+/// IF, and IOPL 3. PVM heeds only the I/O bitmap, and QEMU's emulated AMD-V only the IOPL.
+const FIXED_FLAGS: u64 = 0x3202;
 const TRAP_FLAG: u64 = 0x100;
 
 /// Why [`Vcpu::run`] returned.

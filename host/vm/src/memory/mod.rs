@@ -20,7 +20,7 @@ use rustix::mm::ProtFlags;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap, GuestRegionMmap, VolatileMemory};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use self::layout::{PAGE, SYSTEM_START, USER_START};
+use self::layout::{HOLE, PAGE, SYSTEM_START, USER_START};
 pub use self::mapping::{Mapping, Source};
 pub use self::pin::Pinned;
 use self::ram::Ram;
@@ -43,9 +43,13 @@ impl Memory {
         let (ram, space) = (Ram::new(vm, size)?, RwLock::new(Space::new(size)));
         let memory = Self { ram, space, heap: Mutex::default(), probing: Mutex::default() };
         memory.start_paging();
-        memory
-            .activate(&(SYSTEM_START..USER_START))
-            .map_err(|error| Error::MemoryUnavailable(error.into()))?;
+        // Every program uses these three. Once an eventfd is attached, a new slot can have to
+        // wait several timer ticks for KVM's readers.
+        for end in [USER_START, size.min(HOLE.start), size] {
+            memory
+                .activate(&(end - PAGE..end))
+                .map_err(|error| Error::MemoryUnavailable(error.into()))?;
+        }
         Ok(memory)
     }
 
