@@ -1,0 +1,118 @@
+//! The embedding interface.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use verbring_abi::ports::{DOORBELL, Verb, WAIT};
+use vm_memory::GuestMemoryMmap;
+use vmm_sys_util::eventfd::EventFd;
+
+use crate::hca::Hca;
+use crate::memory::{Memory, Pinner};
+use crate::ports::Handlers;
+use crate::stats::{Exits, Stats};
+use crate::workers::Workers;
+
+/// The most workers that a device may have.
+pub const MAX_WORKERS: usize = 256;
+
+/// How to set a device up. Start from [`Config::default`].
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// Whether to offer rings. Without them every post and poll is an exit. Default: true.
+    pub rings: bool,
+    /// The number of worker threads, from 1 to [`MAX_WORKERS`]. Default: 1.
+    pub workers: usize,
+    /// The processors to pin the workers to, in turn. Default: none.
+    pub worker_cpus: Vec<usize>,
+    /// What the guest adds to a physical address in a legacy block. Default: 0.
+    pub window_base: u64,
+    /// Guest-physical memory for the objects of a guest that brings no pool. Default: none.
+    pub pool: Option<Range<u64>>,
+    /// Finds registered memory. Default: the guest memory as it is mapped.
+    pub pinner: Option<Arc<dyn Pinner>>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let worker_cpus = Vec::new();
+        Self { rings: true, workers: 1, worker_cpus, window_base: 0, pool: None, pinner: None }
+    }
+}
+
+/// One guest's verbs device. Dropping it submits what the guest published, stops the workers and
+/// destroys the guest's objects, after which its memory is no longer touched.
+pub struct Device {
+    handlers: Handlers,
+    calls: [AtomicU64; Verb::ALL.len()],
+    waits: AtomicU64,
+}
+
+impl Device {
+    /// Starts the workers. The guest's vCPUs must be threads of this process.
+    pub fn new(memory: GuestMemoryMmap, hca: Arc<dyn Hca>, config: Config) -> io::Result<Self> {
+        let invalid = |text: String| io::Error::new(io::ErrorKind::InvalidInput, text);
+        if !(1..=MAX_WORKERS).contains(&config.workers) {
+            return Err(invalid(format!("the number of workers must be 1 to {MAX_WORKERS}")));
+        }
+        let workers = Workers::start(hca.clone(), config.workers, &config.worker_cpus)?;
+        let memory = Memory::new(memory, config.window_base, config.pinner);
+        let handlers = Handlers::new(memory, hca, workers, config.rings);
+        if let Some(pool) = config.pool {
+            let taken = handlers.use_pool(pool.start, pool.end.saturating_sub(pool.start));
+            taken.map_err(|errno| invalid(format!("the pool at {pool:#x?}: {errno}")))?;
+        }
+        Ok(Self { handlers, calls: [const { AtomicU64::new(0) }; _], waits: AtomicU64::new(0) })
+    }
+
+    /// The ports whose 32-bit writes belong to [`Device::write`].
+    pub fn ports(&self) -> Vec<u16> {
+        Verb::ALL.iter().flat_map(|verb| verb.ports()).copied().chain([DOORBELL, WAIT]).collect()
+    }
+
+    /// The doorbell's port and event. Register them as an ioeventfd to spare it the exit.
+    pub fn doorbell(&self) -> (u16, &EventFd) {
+        (DOORBELL, self.handlers.workers.doorbell())
+    }
+
+    /// Handles a port write, on the thread of the vCPU that made it.
+    pub fn write(&self, port: u16, value: u32) {
+        match (port, Verb::at_port(port)) {
+            (_, Some(verb)) => {
+                self.calls[verb as usize].fetch_add(1, Relaxed);
+                self.handlers.call(verb, value.into());
+            }
+            (DOORBELL, _) => self.handlers.workers.ring_doorbell(),
+            (WAIT, _) => {
+                self.waits.fetch_add(1, Relaxed);
+                self.handlers.workers.lend_thread();
+            }
+            _ => tracing::debug!(port, "a write to a port that is not the device's"),
+        }
+    }
+
+    /// What the device has done so far.
+    pub fn stats(&self) -> Stats {
+        let calls = Verb::ALL.iter().zip(&self.calls).map(|(verb, n)| (verb, n.load(Relaxed)));
+        let verbs = calls.filter(|(_, n)| *n > 0).map(|(verb, n)| (verb.name().into(), n));
+        let verbs: std::collections::BTreeMap<String, u64> = verbs.collect();
+        let mut tally = self.handlers.exit_tally();
+        let workers = self.handlers.workers.report(&mut tally);
+        Stats {
+            exits: Exits {
+                verbs: verbs.values().sum(),
+                doorbell: self.handlers.workers.doorbells(),
+                wait: self.waits.load(Relaxed),
+            },
+            verbs,
+            requests: tally.requests(),
+            completions: tally.poll.items(),
+            batches: tally.batches(),
+            workers,
+        }
+    }
+}

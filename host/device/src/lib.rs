@@ -1,0 +1,18 @@
+//! The verbring device, which a VMM embeds to give its guest RDMA verbs.
+//!
+//! The device is the security boundary. Every guest address goes through vm-memory, every object
+//! pointer is only a key into a table, and nothing that the host shows in guest memory is read back.
+#![deny(unsafe_code)]
+
+mod device;
+pub mod hca;
+#[allow(unsafe_code)]
+mod memory;
+mod objects;
+mod pool;
+mod ports;
+pub mod stats;
+mod workers;
+
+pub use device::{Config, Device, MAX_WORKERS};
+pub use memory::{Pin, Pinner};

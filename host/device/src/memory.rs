@@ -1,0 +1,141 @@
+//! Every access that the device makes to guest memory, checked.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use verbring_abi::{Errno, Line, Lines};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::hca::Extent;
+
+/// Finds the host memory behind a range that the guest registers. A VMM needs one only if it
+/// remaps or discards guest pages.
+pub trait Pinner: Send + Sync {
+    /// Keeps `len` bytes at the physical `address` in place until the result is dropped.
+    fn pin(&self, address: u64, len: u64, writable: bool) -> Result<Pin, Errno>;
+}
+
+/// Guest memory that stays in place.
+pub struct Pin {
+    pub(crate) extents: Vec<Extent>,
+    _guard: Box<dyn Send + Sync>,
+}
+
+impl Pin {
+    /// Memory that consists of `extents` for as long as `guard` lives.
+    pub fn new(extents: Vec<Extent>, guard: impl Send + Sync + 'static) -> Self {
+        Self { extents, _guard: Box::new(guard) }
+    }
+}
+
+impl Pinner for GuestMemoryMmap {
+    fn pin(&self, mut address: u64, len: u64, _writable: bool) -> Result<Pin, Errno> {
+        let end = address.checked_add(len).ok_or(Errno::EFAULT)?;
+        let mut extents = Vec::new();
+        while address < end {
+            let region = self.find_region(GuestAddress(address)).ok_or(Errno::EFAULT)?;
+            let offset = address - region.start_addr().0;
+            let size = (end - address).min(region.len() - offset);
+            extents.extend(Extent::new(region.get_mmap(), offset as usize, size as usize));
+            address += size;
+        }
+        Ok(Pin::new(extents, ()))
+    }
+}
+
+/// An address as legacy blocks carry it: physical, plus the window's base.
+#[derive(Clone, Copy)]
+pub(crate) struct Window(pub u64);
+
+/// A guest-physical address.
+#[derive(Clone, Copy)]
+pub(crate) struct Physical(pub u64);
+
+pub(crate) trait Address: Copy {
+    fn physical(self, memory: &Memory) -> Result<u64, Errno>;
+}
+
+impl Address for Physical {
+    fn physical(self, _: &Memory) -> Result<u64, Errno> {
+        Ok(self.0)
+    }
+}
+
+impl Address for Window {
+    fn physical(self, memory: &Memory) -> Result<u64, Errno> {
+        self.0.checked_sub(memory.window_base).filter(|_| self.0 != 0).ok_or(Errno::EFAULT)
+    }
+}
+
+pub(crate) struct Memory {
+    ram: GuestMemoryMmap,
+    pub window_base: u64,
+    pub pinner: Arc<dyn Pinner>,
+}
+
+impl Memory {
+    pub fn new(ram: GuestMemoryMmap, window_base: u64, pinner: Option<Arc<dyn Pinner>>) -> Self {
+        let pinner = pinner.unwrap_or_else(|| Arc::new(ram.clone()));
+        Self { ram, window_base, pinner }
+    }
+
+    pub fn read<T: FromBytes + IntoBytes>(&self, address: impl Address) -> Result<T, Errno> {
+        let mut value = T::new_zeroed();
+        self.read_into(address, &mut value).map(|()| value)
+    }
+
+    pub fn read_into<T>(&self, address: impl Address, value: &mut T) -> Result<(), Errno>
+    where
+        T: FromBytes + IntoBytes + ?Sized,
+    {
+        match value.as_mut_bytes() {
+            [] => Ok(()),
+            bytes => {
+                let address = GuestAddress(address.physical(self)?);
+                self.ram.read_slice(bytes, address).map_err(|_| Errno::EFAULT)
+            }
+        }
+    }
+
+    pub fn write<T>(&self, address: impl Address, value: &T) -> Result<(), Errno>
+    where
+        T: IntoBytes + Immutable + ?Sized,
+    {
+        match value.as_bytes() {
+            [] => Ok(()),
+            bytes => {
+                let address = GuestAddress(address.physical(self)?);
+                self.ram.write_slice(bytes, address).map_err(|_| Errno::EFAULT)
+            }
+        }
+    }
+
+    /// Fails unless the guest has `len` bytes at `address`.
+    pub fn check(&self, address: impl Address, len: usize) -> Result<(), Errno> {
+        let address = GuestAddress(address.physical(self)?);
+        if self.ram.check_range(address, len) { Ok(()) } else { Err(Errno::EFAULT) }
+    }
+
+    /// `count` aligned lines at `address`, for a ring or a board.
+    pub fn lines(&self, address: Physical, count: usize) -> Result<SharedLines, Errno> {
+        let len = count.checked_mul(size_of::<Line>()).ok_or(Errno::EINVAL)?;
+        let pin = self.ram.pin(address.0, len as u64, true)?;
+        let [extent] = &pin.extents[..] else { return Err(Errno::EFAULT) };
+        let first = NonNull::new(extent.as_ptr().cast::<Line>());
+        let first = first.filter(|first| first.is_aligned()).ok_or(Errno::EINVAL)?;
+        if !extent.is_writable() {
+            return Err(Errno::EFAULT);
+        }
+        // SAFETY: the lines are aligned and lie in one writable mapping, which `_mapping` keeps.
+        // Whoever copies the view out keeps the `SharedLines` beside it.
+        let lines = unsafe { Lines::new(first, count) };
+        Ok(SharedLines { lines, _mapping: extent.clone() })
+    }
+}
+
+/// Lines of guest memory, valid for as long as this value lives.
+pub(crate) struct SharedLines {
+    pub lines: Lines,
+    _mapping: Extent,
+}

@@ -1,0 +1,278 @@
+//! The worker pool. Each worker has a *lane*: the rings that it alone serves.
+//!
+//! Whoever holds a lane's lock is its worker for the moment. A control verb or a waiting vCPU takes
+//! the lock and does the work itself, which is quicker than waking the worker and waiting for it.
+
+mod completion;
+mod contention;
+mod lane;
+#[allow(unsafe_code)]
+mod scheduler;
+#[allow(unsafe_code)]
+mod sleep;
+mod submission;
+mod worker;
+
+use std::io;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use crossbeam_utils::CachePadded;
+use verbring_abi::Errno;
+use verbring_abi::handshake::{BOARD_LINES, Board, Fencing};
+use verbring_abi::ports::Attached;
+use verbring_abi::validate::Rules;
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+
+use crate::hca::{Cq, Hca, Qp};
+use crate::memory::SharedLines;
+use crate::stats::{self, Tally};
+use completion::{Forwarder, Refusals};
+use contention::Contention;
+use lane::{Lane, Queues};
+use scheduler::CpuClock;
+use submission::Submitter;
+
+pub(crate) use submission::Direction;
+
+/// How long a wait exit may go on looking for work when cores are short.
+const LINGER: Duration = Duration::from_micros(60);
+/// How long it may stand aside for a worker that has lost its core.
+const STAND_ASIDE: Duration = Duration::from_micros(200);
+
+struct Shared {
+    hca: Arc<dyn Hca>,
+    lanes: Vec<Arc<Lane>>,
+    doorbell: EventFd,
+    contention: Contention,
+    /// Set whenever a vCPU does the workers' job, and cleared by the first worker.
+    helped: CachePadded<AtomicBool>,
+    stopping: AtomicBool,
+    boards: OnceLock<SharedLines>,
+}
+
+impl Shared {
+    /// Drives the adapter. `held` is the first lane, if the caller has it locked.
+    #[inline]
+    fn progress(&self, mut held: Option<&mut Queues>) -> bool {
+        self.hca.progress(&mut || {
+            for (index, lane) in self.lanes.iter().enumerate() {
+                match &mut held {
+                    Some(queues) if index == 0 => queues.submit_receives(),
+                    _ => lane.queues.lock().submit_receives(),
+                }
+            }
+        })
+    }
+}
+
+pub(crate) struct Workers {
+    shared: Arc<Shared>,
+    threads: Vec<(JoinHandle<()>, CpuClock)>,
+    doorbells: AtomicU64,
+    membarrier: bool,
+}
+
+impl Workers {
+    pub fn start(hca: Arc<dyn Hca>, count: usize, cpus: &[usize]) -> io::Result<Self> {
+        // First, because registering is slow once the process has several threads.
+        let membarrier = scheduler::register_membarrier();
+        let shared = Arc::new(Shared {
+            hca,
+            lanes: (0..count).map(|_| Lane::new().map(Arc::new)).collect::<io::Result<_>>()?,
+            doorbell: EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?,
+            contention: Contention::new(scheduler::has_one_core(cpus)?),
+            helped: CachePadded::default(),
+            stopping: AtomicBool::new(false),
+            boards: OnceLock::new(),
+        });
+        let mut pool = Self { shared, threads: Vec::new(), doorbells: 0.into(), membarrier };
+        for index in 0..count {
+            let shared = pool.shared.clone();
+            let cpu = cpus.get(index % cpus.len().max(1)).copied();
+            let name = format!("verbring-w{index}");
+            pool.threads.push(scheduler::spawn(name, cpu, move || worker::run(&shared, index))?);
+        }
+        Ok(pool)
+    }
+
+    pub fn count(&self) -> usize {
+        self.shared.lanes.len()
+    }
+
+    pub fn can_fence_for_guest(&self) -> bool {
+        self.membarrier
+    }
+
+    pub fn doorbell(&self) -> &EventFd {
+        &self.shared.doorbell
+    }
+
+    pub fn ring_doorbell(&self) {
+        // Fails only when the count is about to overflow, and then the event is set already.
+        let _ = self.shared.doorbell.write(1);
+    }
+
+    /// The doorbells so far. Workers wake on the event's edges and never read it, so it counts them.
+    pub fn doorbells(&self) -> u64 {
+        let new = self.shared.doorbell.read().unwrap_or(0);
+        if new > 0 {
+            // The read may have taken an edge that a worker had yet to see.
+            self.shared.lanes.iter().for_each(|lane| lane.alarm.sound());
+        }
+        self.doorbells.fetch_add(new, Relaxed) + new
+    }
+
+    /// Takes the guest's boards, one per worker.
+    pub fn use_boards(&self, boards: SharedLines, fencing: Fencing) {
+        let mut rest = self.shared.boards.get_or_init(|| boards).lines;
+        self.shared.contention.advise_through(Board::new(rest.split_at(BOARD_LINES).0));
+        for lane in &self.shared.lanes {
+            let (board, others) = rest.split_at(BOARD_LINES);
+            lane.queues.lock().use_board(Board::new(board), fencing);
+            // A worker that went to sleep earlier has not said so on the board.
+            lane.alarm.sound();
+            rest = others;
+        }
+    }
+
+    /// The lane with the least `load`. Among equals, `preferred` or else the first.
+    fn lightest(&self, load: fn(&Queues) -> usize, preferred: Option<usize>) -> usize {
+        let lanes = &self.shared.lanes;
+        let key = |index: &usize| (load(&lanes[*index].queues.lock()), Some(*index) != preferred);
+        if lanes.len() == 1 { 0 } else { (0..lanes.len()).min_by_key(key).unwrap_or(0) }
+    }
+
+    /// Starts forwarding the completions of `cq` to the ring in `lines`.
+    pub fn attach_completions(&self, cq: Arc<dyn Cq>, lines: SharedLines) -> Attachment {
+        let worker = self.lightest(Queues::completion_rings, None);
+        let lane = self.shared.lanes[worker].clone();
+        let refusals = Arc::<Refusals>::default();
+        let make = |waker| Forwarder::new(cq, lines, waker, refusals.clone());
+        let index = lane.queues.lock().add_forwarder(make);
+        Attachment { lane, worker, index, refusals: Some(refusals) }
+    }
+
+    /// Starts taking a queue's requests from the ring in `lines`. It joins `sibling`, the other
+    /// ring of its queue pair, if that is attached.
+    pub fn attach_requests(
+        &self,
+        queue: (Arc<dyn Qp>, Direction, Rules),
+        lines: SharedLines,
+        completions: &Attachment,
+        sibling: Option<&Attachment>,
+    ) -> Result<Attachment, Errno> {
+        let lightest = || self.lightest(Queues::request_rings, Some(completions.worker));
+        let worker = sibling.map_or_else(lightest, |sibling| sibling.worker);
+        let lane = self.shared.lanes[worker].clone();
+        let refusals = completions.refusals.clone().ok_or(Errno::EINVAL)?;
+        let forwarder = (completions.worker == worker).then_some(completions.index);
+        let submitter = Submitter::new(queue, lines, refusals, forwarder);
+        let index = lane.queues.lock().add_submitter(submitter)?;
+        Ok(Attachment { lane, worker, index, refusals: None })
+    }
+
+    /// Gives the adapter every request that the guest has published. It waits for no completion.
+    pub fn submit_published(&self) {
+        if self.shared.boards.get().is_some() {
+            self.shared.lanes.iter().for_each(|lane| lane.queues.lock().submit_all());
+        }
+    }
+
+    /// Lets a vCPU that polls by exit handle the adapter's traffic.
+    pub fn drive_adapter(&self) {
+        self.shared.helped.store(true, Relaxed);
+        self.shared.progress(None);
+    }
+
+    /// The wait exit: does the workers' job if they are not doing it, or makes room for them.
+    pub fn lend_thread(&self) {
+        let (shared, start) = (&*self.shared, Instant::now());
+        shared.helped.store(true, Relaxed);
+        let mut watching = !shared.contention.review(start);
+        loop {
+            let (mut delivered, mut attended) = (false, false);
+            let incoming = shared.progress(None);
+            for (lane, (_, clock)) in shared.lanes.iter().zip(&self.threads) {
+                let mut queues = lane.queues.try_lock();
+                if queues.is_none() && lane.polling.load(Relaxed) {
+                    if clock.is_running() {
+                        attended = true;
+                        continue;
+                    }
+                    shared.contention.report(Instant::now());
+                    watching = false;
+                    queues = lane.queues.try_lock_for(STAND_ASIDE);
+                }
+                delivered |= queues.is_some_and(|mut queues| queues.serve(watching));
+            }
+            if delivered {
+                return;
+            }
+            if !incoming && scheduler::yield_core() {
+                shared.contention.report(Instant::now());
+            } else if watching && !incoming {
+                // Nobody else wanted this core, so the guest might as well have spun on.
+                return shared.contention.extend_patience();
+            }
+            if attended || start.elapsed() > LINGER {
+                return;
+            }
+        }
+    }
+
+    /// Describes each worker, and adds its calls to `total`.
+    pub fn report(&self, total: &mut Tally) -> Vec<stats::Worker> {
+        let describe = |(lane, (_, clock)): (&Arc<Lane>, &(JoinHandle<()>, CpuClock))| {
+            let tally = lane.queues.lock().tally;
+            total.add(&tally);
+            let (sleeps, cpu_seconds) = (lane.sleeps.load(Relaxed), clock.read().as_secs_f64());
+            stats::Worker { requests: tally.requests(), sleeps, cpu_seconds }
+        };
+        self.shared.lanes.iter().zip(&self.threads).map(describe).collect()
+    }
+
+    pub fn stop(&mut self) {
+        self.shared.stopping.store(true, SeqCst);
+        self.shared.lanes.iter().for_each(|lane| lane.alarm.sound());
+        for (thread, _) in self.threads.drain(..) {
+            // A worker that panicked has told the guest and the log.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// A ring's place in a lane. Once this is dropped the ring is no longer touched.
+pub(crate) struct Attachment {
+    lane: Arc<Lane>,
+    worker: usize,
+    index: usize,
+    /// Present for a completion ring.
+    refusals: Option<Arc<Refusals>>,
+}
+
+impl Attachment {
+    /// Where the guest marks this ring.
+    pub fn place(&self) -> Attached {
+        Attached { errno: 0, worker: self.worker as u32, ring: self.index as u32 }
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        let mut queues = self.lane.queues.lock();
+        match self.refusals {
+            Some(_) => queues.remove_forwarder(self.index),
+            None => queues.remove_submitter(self.index),
+        }
+    }
+}

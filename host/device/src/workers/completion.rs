@@ -1,0 +1,107 @@
+//! From the adapter to a completion ring.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::task::Waker;
+
+use parking_lot::Mutex;
+use verbring_abi::entry::Completion;
+use verbring_abi::ring::{Producer, Ring};
+use verbring_abi::verbs::{ibv_wc, wc_status};
+
+use crate::hca::{Batch, Cq};
+use crate::memory::SharedLines;
+use crate::stats::Tally;
+
+/// How many slots ahead of its writes the worker claims cache lines.
+const PREFETCH: u32 = 16;
+/// The most batches that one queue forwards before the others have their turn.
+const TURN: usize = 4;
+
+pub(super) type Buffer = [Completion; Batch::CAPACITY];
+
+/// For each queue pair, the request whose flushed stand-in must be reported as the failure's cause.
+#[derive(Default)]
+pub(super) struct Refusals(Mutex<HashMap<u32, u64>>);
+
+impl Refusals {
+    pub fn note(&self, qp: u32, wr_id: u64) {
+        self.0.lock().insert(qp, wr_id);
+    }
+
+    #[cold]
+    fn correct(&self, wc: &mut ibv_wc) {
+        let mut refused = self.0.lock();
+        if refused.get(&wc.qp_num) == Some(&wc.wr_id) {
+            refused.remove(&wc.qp_num);
+            wc.status = wc_status::LOC_QP_OP_ERR;
+        }
+    }
+}
+
+pub(super) struct Forwarder {
+    ring: Producer,
+    cq: Arc<dyn Cq>,
+    closed: bool,
+    /// In its lane's list of queues to poll. Otherwise the adapter has its waker.
+    pub active: bool,
+    /// Had completions since the last sweep.
+    pub used: bool,
+    waker: Waker,
+    refusals: Arc<Refusals>,
+    _lines: SharedLines,
+}
+
+impl Forwarder {
+    pub fn new(cq: Arc<dyn Cq>, lines: SharedLines, waker: Waker, refusals: Arc<Refusals>) -> Self {
+        let ring = Producer::new(Ring::new(lines.lines));
+        Self { ring, cq, closed: false, active: false, used: false, waker, refusals, _lines: lines }
+    }
+
+    /// Moves completions to the ring while it has room, and returns whether there were any.
+    #[inline]
+    pub fn forward(&mut self, buffer: &mut Buffer, tally: &mut Tally) -> bool {
+        let mut any = false;
+        for _ in 0..TURN {
+            let room = &mut buffer[..self.ring.room(Batch::CAPACITY as u32) as usize];
+            let count = self.cq.poll(room).unwrap_or_else(|errno| {
+                if !self.closed {
+                    tracing::warn!(%errno, "a completion queue has failed");
+                    self.close();
+                }
+                0
+            });
+            if count == 0 {
+                break;
+            }
+            for completion in &mut room[..count] {
+                if completion.wc.status == wc_status::WR_FLUSH_ERR {
+                    self.refusals.correct(&mut completion.wc);
+                }
+                self.ring.push(zerocopy::transmute!(*completion), &[]);
+                self.ring.prefetch(PREFETCH);
+            }
+            tally.poll.record(count);
+            (any, self.used) = (true, true);
+            if count < Batch::CAPACITY {
+                break;
+            }
+        }
+        any
+    }
+
+    /// Whether the guest has let the ring fill up. Nothing will say when it makes room.
+    pub fn is_stalled(&mut self) -> bool {
+        self.ring.room(1) == 0 && !self.closed
+    }
+
+    pub fn arm(&self) {
+        self.cq.arm(&self.waker);
+    }
+
+    /// Makes the guest's polls fail once it has read what is there.
+    pub fn close(&mut self) {
+        self.closed = true;
+        self.ring.close();
+    }
+}

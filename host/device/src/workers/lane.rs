@@ -1,0 +1,307 @@
+//! One worker's rings, and the lists that keep it from looking at idle ones.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::task::{Wake, Waker};
+
+use crossbeam_utils::CachePadded;
+use parking_lot::Mutex;
+use slab::Slab;
+use verbring_abi::Errno;
+use verbring_abi::handshake::{BOARD_RINGS, Board, Fencing};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+
+use super::completion::{Buffer, Forwarder};
+use super::scheduler;
+use super::submission::{Direction, Found, Submitter};
+use crate::hca::Batch;
+use crate::stats::Tally;
+
+/// The most rounds that a vCPU makes in its worker's place during one exit.
+const LENT_ROUNDS: usize = 64;
+
+pub(super) struct Lane {
+    pub queues: CachePadded<Mutex<Queues>>,
+    pub alarm: Arc<Alarm>,
+    /// The worker holds the lock, or would if it had a core.
+    pub polling: AtomicBool,
+    pub sleeps: AtomicU64,
+}
+
+impl Lane {
+    pub fn new() -> io::Result<Self> {
+        let alarm = Arc::new(Alarm {
+            event: EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?,
+            armed: AtomicBool::new(false),
+            ready: Mutex::default(),
+            any_ready: AtomicBool::new(false),
+        });
+        let queues = Queues {
+            submitters: Slab::new(),
+            forwarders: Slab::new(),
+            active: Default::default(),
+            active_forwarders: Vec::new(),
+            board: None,
+            fencing: Fencing::Guest,
+            alarm: alarm.clone(),
+            batch: Batch::default(),
+            buffer: Buffer::default(),
+            tally: Tally::default(),
+            delivered: false,
+        };
+        let queues = CachePadded::new(Mutex::new(queues));
+        Ok(Self { queues, alarm, polling: AtomicBool::new(false), sleeps: AtomicU64::new(0) })
+    }
+}
+
+/// How the rest of the host gets a worker's attention.
+pub(super) struct Alarm {
+    pub event: EventFd,
+    /// The worker sleeps, with no time set for looking again.
+    armed: AtomicBool,
+    /// The idle completion queues that have an entry now.
+    ready: Mutex<Vec<usize>>,
+    any_ready: AtomicBool,
+}
+
+impl Alarm {
+    pub fn sound(&self) {
+        // Fails only when the count is about to overflow, which takes centuries.
+        let _ = self.event.write(1);
+    }
+}
+
+struct CompletionWaker {
+    alarm: Arc<Alarm>,
+    index: usize,
+}
+
+impl Wake for CompletionWaker {
+    fn wake(self: Arc<Self>) {
+        self.alarm.ready.lock().push(self.index);
+        // The mirror image of `Queues::announce_sleep`: one of the two sees the other's store.
+        self.alarm.any_ready.store(true, SeqCst);
+        if self.alarm.armed.swap(false, SeqCst) {
+            self.alarm.sound();
+        }
+    }
+}
+
+/// Which idle rings to let go of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Release {
+    /// Those unused since the last sweep.
+    Unused,
+    /// Every request ring.
+    Requests,
+    /// Every ring.
+    All,
+}
+
+pub(super) struct Queues {
+    submitters: Slab<Submitter>,
+    forwarders: Slab<Forwarder>,
+    /// The request rings to poll, by [`Direction`].
+    active: [Vec<usize>; 2],
+    active_forwarders: Vec<usize>,
+    board: Option<Board>,
+    fencing: Fencing,
+    alarm: Arc<Alarm>,
+    batch: Batch,
+    buffer: Buffer,
+    pub tally: Tally,
+    /// A completion was forwarded since this was cleared.
+    delivered: bool,
+}
+
+impl Queues {
+    pub fn use_board(&mut self, board: Board, fencing: Fencing) {
+        (self.board, self.fencing) = (Some(board), fencing);
+    }
+
+    pub fn request_rings(&self) -> usize {
+        self.submitters.len()
+    }
+
+    pub fn completion_rings(&self) -> usize {
+        self.forwarders.len()
+    }
+
+    pub fn add_submitter(&mut self, submitter: Submitter) -> Result<usize, Errno> {
+        let fits = self.submitters.len() < BOARD_RINGS as usize;
+        fits.then(|| self.submitters.insert(submitter)).ok_or(Errno::ENOMEM)
+    }
+
+    pub fn remove_submitter(&mut self, index: usize) {
+        let submitter = self.submitters.remove(index);
+        self.active[submitter.direction as usize].retain(|active| *active != index);
+    }
+
+    pub fn add_forwarder(&mut self, make: impl FnOnce(Waker) -> Forwarder) -> usize {
+        let index = self.forwarders.vacant_key();
+        let waker = Waker::from(Arc::new(CompletionWaker { alarm: self.alarm.clone(), index }));
+        self.forwarders.insert(make(waker.clone()));
+        // The queue may hold entries already; the worker will look, and then arm it.
+        waker.wake();
+        index
+    }
+
+    pub fn remove_forwarder(&mut self, index: usize) {
+        self.forwarders.remove(index);
+        self.active_forwarders.retain(|active| *active != index);
+    }
+
+    /// Starts polling the rings that the guest has marked, and with `watching` tells it so.
+    #[inline]
+    fn admit_marked(&mut self, watching: bool) {
+        let Some(board) = self.board.filter(Board::has_marks) else { return };
+        board.take_marks(|index| {
+            // The guest may mark anything, including rings that do not exist.
+            let Some(submitter) = self.submitters.get_mut(index as usize) else { return };
+            if !std::mem::replace(&mut submitter.active, true) {
+                self.active[submitter.direction as usize].push(index as usize);
+            }
+            if watching && !std::mem::replace(&mut submitter.watched, true) {
+                submitter.watch.begin();
+            }
+        });
+    }
+
+    #[cold]
+    fn admit_ready(&mut self) {
+        self.alarm.any_ready.store(false, SeqCst);
+        for index in self.alarm.ready.lock().drain(..) {
+            let forwarder = self.forwarders.get_mut(index);
+            if forwarder.is_some_and(|forwarder| !std::mem::replace(&mut forwarder.active, true)) {
+                self.active_forwarders.push(index);
+            }
+        }
+    }
+
+    /// Gives every active ring one turn: a batch of requests, or the completions that are there.
+    /// Receives go first, since a send may be what tells a peer that they are posted.
+    #[inline]
+    pub fn round(&mut self, watching: bool) -> Found {
+        self.admit_marked(watching);
+        let mut found = Found::Nothing;
+        for list in &self.active {
+            for &index in list {
+                let submitter = &mut self.submitters[index];
+                let here = submitter.submit(&mut self.batch, &mut self.tally);
+                if here == Found::Nothing {
+                    continue;
+                }
+                found = found.max(here);
+                if let (Direction::Send, Some(own)) = (submitter.direction, submitter.forwarder) {
+                    self.delivered |=
+                        self.forwarders[own].forward(&mut self.buffer, &mut self.tally);
+                }
+            }
+        }
+        if self.forward() && found == Found::Nothing { Found::Work } else { found }
+    }
+
+    /// Forwards the completions that are there, and returns whether there were any.
+    #[inline]
+    pub fn forward(&mut self) -> bool {
+        if self.alarm.any_ready.load(Relaxed) {
+            self.admit_ready();
+        }
+        let mut any = false;
+        for &index in &self.active_forwarders {
+            any |= self.forwarders[index].forward(&mut self.buffer, &mut self.tally);
+        }
+        self.delivered |= any;
+        any
+    }
+
+    /// Works until idle, within a bound, and returns whether the guest got a completion.
+    pub fn serve(&mut self, watching: bool) -> bool {
+        self.delivered = false;
+        (0..LENT_ROUNDS).find(|_| self.round(watching) == Found::Nothing);
+        self.delivered
+    }
+
+    fn submit_published(&mut self, direction: Direction) {
+        self.admit_marked(false);
+        for &index in &self.active[direction as usize] {
+            self.submitters[index].submit_all(&mut self.batch, &mut self.tally);
+        }
+    }
+
+    pub fn submit_receives(&mut self) {
+        self.submit_published(Direction::Receive);
+    }
+
+    /// Submits every published request, and forwards what has completed.
+    pub fn submit_all(&mut self) {
+        self.submit_published(Direction::Receive);
+        self.submit_published(Direction::Send);
+        (0..LENT_ROUNDS).find(|_| !self.forward());
+    }
+
+    /// Stops polling idle rings. One that turns out to have work stays.
+    pub fn release(&mut self, which: Release) {
+        let mut withdrawn = false;
+        for &index in self.active.iter().flatten() {
+            let submitter = &mut self.submitters[index];
+            let keep = std::mem::take(&mut submitter.used) && which == Release::Unused;
+            if !keep && std::mem::take(&mut submitter.watched) {
+                submitter.watch.end();
+                withdrawn = true;
+            }
+        }
+        if withdrawn {
+            // Pairs with `Watch::is_kept`: a guest that saw the old flag has its request seen below.
+            match self.fencing {
+                Fencing::Guest => fence(SeqCst),
+                Fencing::Host => scheduler::membarrier(),
+            }
+        }
+        for list in &mut self.active {
+            list.retain(|&index| {
+                let submitter = &mut self.submitters[index];
+                submitter.active = submitter.watched || submitter.has_requests();
+                submitter.active
+            });
+        }
+        if which != Release::Requests {
+            self.active_forwarders.retain(|&index| {
+                let forwarder = &mut self.forwarders[index];
+                if !std::mem::take(&mut forwarder.used) || which == Release::All {
+                    forwarder.arm();
+                    forwarder.active = forwarder.forward(&mut self.buffer, &mut self.tally)
+                        || forwarder.is_stalled();
+                }
+                forwarder.active
+            });
+        }
+    }
+
+    /// After [`Release::All`]: asks to be woken for any work, and returns whether there is none.
+    pub fn announce_sleep(&mut self) -> bool {
+        self.alarm.armed.store(true, SeqCst);
+        let stalled = |index: &usize| self.forwarders[*index].is_stalled();
+        self.active.iter().all(Vec::is_empty)
+            && self.active_forwarders.iter().all(stalled)
+            && !self.alarm.any_ready.load(SeqCst)
+            && self.board.is_none_or(|board| board.announce_sleep())
+    }
+
+    pub fn announce_waking(&self) {
+        self.alarm.armed.store(false, Relaxed);
+        self.board.inspect(|board| board.announce_waking());
+    }
+
+    /// After [`Queues::announce_sleep`]: whether some completion ring is full.
+    pub fn is_stalled(&self) -> bool {
+        !self.active_forwarders.is_empty()
+    }
+
+    /// Makes the guest's polls fail, so that it does not wait for a worker that is gone.
+    pub fn close(&mut self) {
+        self.forwarders.iter_mut().for_each(|(_, forwarder)| forwarder.close());
+    }
+}

@@ -1,0 +1,107 @@
+//! What the pool asks of the kernel's scheduler.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::unix::thread::JoinHandleExt;
+use std::sync::mpsc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use rustix::thread::{CpuSet, MembarrierCommand, sched_getaffinity, sched_setaffinity};
+
+/// Returns whether [`membarrier`] may be used.
+pub(super) fn register_membarrier() -> bool {
+    rustix::thread::membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok()
+}
+
+/// Makes every running thread of this process, vCPUs included, pass a full fence.
+pub(super) fn membarrier() {
+    rustix::thread::membarrier(MembarrierCommand::PrivateExpedited)
+        .expect("membarrier works once it is registered");
+}
+
+/// Whether the caller's threads and workers pinned to `cpus` have one core between them.
+pub(super) fn has_one_core(cpus: &[usize]) -> io::Result<bool> {
+    let allowed = sched_getaffinity(None)?;
+    Ok(allowed.count() == 1 && cpus.iter().all(|&cpu| cpu < CpuSet::MAX_CPU && allowed.is_set(cpu)))
+}
+
+/// Offers the core to other threads, and returns whether one took it.
+pub(super) fn yield_core() -> bool {
+    let before = preemptions();
+    thread::yield_now();
+    preemptions() != before
+}
+
+fn preemptions() -> libc::c_long {
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: the call writes one `rusage`, and all zeroes are one too.
+    unsafe {
+        libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr());
+        usage.assume_init().ru_nivcsw
+    }
+}
+
+/// The processor time of one thread.
+pub(super) struct CpuClock(libc::clockid_t);
+
+impl CpuClock {
+    /// Zero once the thread has ended.
+    pub fn read(&self) -> Duration {
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: the call writes one `timespec`, or nothing.
+        unsafe { libc::clock_gettime(self.0, &raw mut time) };
+        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    }
+
+    /// Whether the thread is on a core right now.
+    pub fn is_running(&self) -> bool {
+        self.read() != self.read()
+    }
+}
+
+/// Starts a thread that takes no signals, on `cpu` if one is given.
+pub(super) fn spawn(
+    name: String,
+    cpu: Option<usize>,
+    job: impl FnOnce() + Send + 'static,
+) -> io::Result<(JoinHandle<()>, CpuClock)> {
+    let (report, pinned) = mpsc::channel();
+    let start = move || {
+        let outcome = cpu.map_or(Ok(()), pin);
+        if outcome.is_ok() & report.send(outcome).is_ok() {
+            job();
+        }
+    };
+    let thread = with_signals_blocked(|| thread::Builder::new().name(name).spawn(start))?;
+    pinned.recv().map_err(io::Error::other)??;
+    let mut clock = 0;
+    // SAFETY: the thread has not been joined, so its handle is valid.
+    unsafe { libc::pthread_getcpuclockid(thread.as_pthread_t(), &raw mut clock) };
+    Ok((thread, CpuClock(clock)))
+}
+
+fn pin(cpu: usize) -> io::Result<()> {
+    let mut only = CpuSet::new();
+    if cpu < CpuSet::MAX_CPU {
+        only.set(cpu);
+    }
+    sched_setaffinity(None, &only).map_err(|_| {
+        let text = format!("cannot pin a worker to processor {cpu}, which is absent or forbidden");
+        io::Error::new(io::ErrorKind::InvalidInput, text)
+    })
+}
+
+/// A thread inherits its creator's mask, so it is never without one.
+fn with_signals_blocked<T>(create: impl FnOnce() -> T) -> T {
+    let [mut all, mut old] = [MaybeUninit::<libc::sigset_t>::zeroed(); 2];
+    // SAFETY: both sets are valid for reading and writing.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), old.as_mut_ptr());
+    }
+    let created = create();
+    // SAFETY: `old` was filled above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, old.as_ptr(), std::ptr::null_mut()) };
+    created
+}

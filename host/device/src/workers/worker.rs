@@ -1,0 +1,166 @@
+//! A worker's life: poll while there is work, then sleep.
+
+use std::os::fd::AsRawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use parking_lot::MutexGuard;
+
+use super::lane::{Lane, Queues, Release};
+use super::sleep::Sleeper;
+use super::submission::Found;
+use super::{Shared, scheduler};
+
+/// Bounds on how long a worker polls without finding work. It polls longer while its sleeps are
+/// cut short, since each of those cost the guest a doorbell and saved nothing.
+const SHORTEST_SPIN: Duration = Duration::from_micros(20);
+const LONGEST_SPIN: Duration = Duration::from_micros(320);
+/// After this long without work, a worker checks whether it is keeping somebody from its core.
+const COURTESY: Duration = Duration::from_micros(10);
+/// How often rings that have fallen idle are let go of.
+const SWEEP: Duration = Duration::from_millis(1);
+/// Rounds between two looks at the clock.
+const ROUNDS: usize = 64;
+/// How long to leave a streaming guest alone, so that the next batch is worth the cache misses.
+const GATHER: Duration = Duration::from_nanos(300);
+/// Bounds on a nap: how long a post may wait, when cores are short, if the guest never polls.
+const SHORTEST_NAP: Duration = Duration::from_micros(100);
+const LONGEST_NAP: Duration = Duration::from_micros(1600);
+/// How often to look whether the guest has made room in a full completion ring.
+const STALLED_SLEEP: Duration = Duration::from_millis(10);
+
+struct Worker<'a> {
+    shared: &'a Shared,
+    lane: &'a Lane,
+    queues: MutexGuard<'a, Queues>,
+    /// Only the first worker drives the adapter, so the others share nothing with it.
+    first: bool,
+    sleeper: Sleeper,
+    spin: Duration,
+    nap: Duration,
+}
+
+pub(super) fn run(shared: &Shared, index: usize) {
+    let lane = &*shared.lanes[index];
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        let mut sources = vec![shared.doorbell.as_raw_fd(), lane.alarm.event.as_raw_fd()];
+        sources.extend((index == 0).then(|| shared.hca.wake_fd().as_raw_fd()));
+        let sleeper = Sleeper::new(sources)?;
+        let (queues, first) = (lane.queues.lock(), index == 0);
+        Worker { shared, lane, queues, first, sleeper, spin: SHORTEST_SPIN, nap: SHORTEST_NAP }
+            .run()
+    }));
+    lane.polling.store(false, Relaxed);
+    match outcome {
+        Ok(Ok(())) => return,
+        Ok(Err(error)) => tracing::error!(index, %error, "a worker cannot sleep, and stops"),
+        Err(_) => tracing::error!(index, "a worker panicked"),
+    }
+    shared.lanes.iter().for_each(|lane| lane.queues.lock().close());
+}
+
+impl Worker<'_> {
+    fn run(mut self) -> std::io::Result<()> {
+        while !self.shared.stopping.load(Relaxed) {
+            self.lane.polling.store(true, Relaxed);
+            let worked = self.poll();
+            let helped = self.first && self.shared.helped.swap(false, Relaxed);
+            if self.shared.contention.is_crowded() && (worked || helped) {
+                self.nap(helped)?;
+            } else {
+                self.sleep()?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn round(&mut self, watching: bool) -> Found {
+        let mut found = self.queues.round(watching);
+        if self.first && self.shared.progress(Some(&mut self.queues)) {
+            self.queues.forward();
+            found = Found::Work;
+        }
+        MutexGuard::bump(&mut self.queues);
+        found
+    }
+
+    /// Works until it is time to rest, and returns whether there was any work.
+    fn poll(&mut self) -> bool {
+        let contention = &self.shared.contention;
+        let mut last_work = Instant::now();
+        let (mut next_sweep, mut worked, mut courteous) = (last_work + SWEEP, false, false);
+        contention.review(last_work);
+        while !self.shared.stopping.load(Relaxed) {
+            let (watching, mut busy) = (!contention.is_crowded(), false);
+            for _ in 0..ROUNDS {
+                match self.round(watching) {
+                    // A worker that was woken for nothing has nothing to wait for either.
+                    Found::Nothing if !watching || !(worked || busy) => return worked || busy,
+                    Found::Nothing => continue,
+                    Found::Trickle if watching => gather(),
+                    _ => {}
+                }
+                busy = true;
+            }
+            let now = Instant::now();
+            if busy {
+                (last_work, worked, courteous) = (now, true, false);
+            } else if now > last_work + self.spin {
+                break;
+            } else if now > last_work + COURTESY
+                && !std::mem::replace(&mut courteous, true)
+                && scheduler::yield_core()
+            {
+                contention.report(Instant::now());
+            }
+            if now > next_sweep {
+                self.queues.release(Release::Unused);
+                contention.review(now);
+                next_sweep = now + SWEEP;
+            }
+        }
+        worked
+    }
+
+    /// Rests for a set time without asking for the doorbell. When cores are short, a doorbell would
+    /// hand the guest's core to this thread for every single request.
+    fn nap(&mut self, helped: bool) -> std::io::Result<()> {
+        self.queues.release(Release::Requests);
+        self.nap = if helped { LONGEST_NAP.min(self.nap * 2) } else { SHORTEST_NAP };
+        // A vCPU that makes exits drives the adapter too.
+        self.wait(Some(self.nap), !helped)
+    }
+
+    fn sleep(&mut self) -> std::io::Result<()> {
+        self.queues.release(Release::All);
+        self.nap = SHORTEST_NAP;
+        if self.queues.announce_sleep() {
+            let start = Instant::now();
+            self.wait(self.queues.is_stalled().then_some(STALLED_SLEEP), true)?;
+            let cut_short = start.elapsed() < LONGEST_SPIN;
+            let spin = if cut_short { self.spin * 2 } else { self.spin / 2 };
+            self.spin = spin.clamp(SHORTEST_SPIN, LONGEST_SPIN);
+        }
+        self.queues.announce_waking();
+        Ok(())
+    }
+
+    fn wait(&mut self, limit: Option<Duration>, for_adapter: bool) -> std::io::Result<()> {
+        let hca = (self.first && for_adapter).then_some(&*self.shared.hca);
+        let limit = limit.into_iter().chain(hca.and_then(|hca| hca.prepare_sleep())).min();
+        self.lane.polling.store(false, Relaxed);
+        self.lane.sleeps.fetch_add(1, Relaxed);
+        let slept = MutexGuard::unlocked(&mut self.queues, || self.sleeper.sleep(limit));
+        hca.inspect(|hca| hca.end_sleep());
+        slept
+    }
+}
+
+fn gather() {
+    let start = Instant::now();
+    while start.elapsed() < GATHER {
+        std::hint::spin_loop();
+    }
+}

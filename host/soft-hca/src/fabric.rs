@@ -1,0 +1,142 @@
+//! How adapters find each other, with no daemon and nothing left behind.
+//!
+//! A LID is a name in the abstract socket namespace, which the kernel frees with its owner.
+//! Connecting to it reveals the owner's process and user, and that process's `/proc` entry then
+//! yields its segment, its wake pipe and its registered files. The owner takes no part in this.
+
+pub mod link;
+mod node;
+#[allow(unsafe_code)]
+pub mod segment;
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+
+use parking_lot::Mutex;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::geteuid;
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use link::Peer;
+pub use node::{Claim, Node, PeerFile};
+
+/// Unicast LIDs run from 1 to this.
+const LAST_LID: u16 = 0xbfff;
+
+pub struct Fabric {
+    /// Holds the LID.
+    listener: OwnedFd,
+    wake: File,
+    peers: Mutex<HashMap<u16, Arc<Peer>>>,
+}
+
+fn socket() -> io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    Ok(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?)
+}
+
+fn name(lid: u16) -> String {
+    format!("verbring-soft-{}-{lid}", geteuid().as_raw())
+}
+
+fn address(lid: u16) -> io::Result<SocketAddrUnix> {
+    Ok(SocketAddrUnix::new_abstract_name(name(lid).as_bytes())?)
+}
+
+impl Fabric {
+    /// Takes a free LID and publishes a node under it.
+    pub fn join() -> io::Result<(Self, Node)> {
+        let mut random = [0; 8];
+        getrandom(&mut random, GetRandomFlags::empty())?;
+        let random = u64::from_ne_bytes(random);
+        let listener = socket()?;
+        // From a random start, so that a dead adapter's LID is not reused at once.
+        let start = random as u16 % LAST_LID + 1;
+        for lid in (start..=LAST_LID).chain(1..start) {
+            match net::bind(&listener, &address(lid)?) {
+                Err(rustix::io::Errno::ADDRINUSE) => continue,
+                bound => bound?,
+            }
+            let (wake, waker) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+            let node = Node::create(&name(lid), random << 16 | u64::from(lid), waker.into())?;
+            net::listen(&listener, libc::SOMAXCONN)?;
+            return Ok((Self { listener, wake: wake.into(), peers: Mutex::default() }, node));
+        }
+        Err(io::Error::other("every LID of the software fabric is taken"))
+    }
+
+    pub fn wake_fd(&self) -> BorrowedFd<'_> {
+        self.wake.as_fd()
+    }
+
+    pub fn drain_wake_fd(&self) {
+        let mut bytes = [0; 256];
+        while (&self.wake).read(&mut bytes).is_ok_and(|count| count == bytes.len()) {}
+    }
+
+    /// Empties the backlog of connections, which have told their makers all they wanted.
+    pub fn dismiss_visitors(&self) {
+        for _ in 0..libc::SOMAXCONN {
+            if net::accept_with(&self.listener, SocketFlags::CLOEXEC).is_err() {
+                break;
+            }
+        }
+    }
+
+    /// The living adapter with this LID, reached now if need be.
+    pub fn peer(&self, own: &Node, lid: u16) -> Option<Arc<Peer>> {
+        let mut peers = self.peers.lock();
+        if let Some(known) = peers.get(&lid).filter(|peer| peer.node.is_alive()) {
+            return Some(known.clone());
+        }
+        let peer = visit(lid).and_then(|node| Peer::new(own, node)).inspect_err(|error| {
+            match error.kind() {
+                io::ErrorKind::ConnectionRefused => tracing::debug!(lid, "no such adapter"),
+                _ => tracing::warn!(lid, "cannot reach a software adapter: {error}"),
+            };
+        });
+        let peer = Arc::new(peer.ok()?);
+        peers.insert(lid, peer.clone());
+        // Makes this adapter's own progress take the new peer up.
+        own.segment.header.changes.fetch_add(1, Release);
+        own.wake();
+        Some(peer)
+    }
+
+    /// The peers that have been reached.
+    pub fn peers(&self) -> Vec<Arc<Peer>> {
+        self.peers.lock().values().cloned().collect()
+    }
+
+    pub fn forget(&self, peer: &Arc<Peer>) {
+        self.peers.lock().retain(|_, known| !Arc::ptr_eq(known, peer));
+    }
+
+    /// Whether some adapter holds this LID, even one that cannot be reached.
+    pub fn is_taken(&self, lid: u16) -> bool {
+        let bound = socket().and_then(|probe| Ok(net::bind(&probe, &address(lid)?)?));
+        bound.is_err()
+    }
+}
+
+fn visit(lid: u16) -> io::Result<Node> {
+    let probe = socket()?;
+    net::connect(&probe, &address(lid)?)?;
+    let owner = net::sockopt::socket_peercred(&probe)?;
+    if owner.uid != geteuid() {
+        return Err(io::Error::other("its LID is held by another user"));
+    }
+    let folder = format!("/proc/{}/fd", owner.pid.as_raw_nonzero());
+    let wanted = format!("/memfd:{} (deleted)", name(lid));
+    // An old adapter of the same LID may still be open there as that process's own peer.
+    (fs::read_dir(&folder)?.flatten())
+        .filter(|entry| fs::read_link(entry.path()).is_ok_and(|to| to.as_os_str() == &*wanted))
+        .map(|entry| Node::open(&entry.path(), folder.clone().into()))
+        .find(|node| node.as_ref().map_or(true, Node::is_alive))
+        .unwrap_or_else(|| Err(io::ErrorKind::ConnectionRefused.into()))
+}

@@ -1,0 +1,185 @@
+//! Messages between adapters: one single-producer inbox for each ordered pair.
+//!
+//! The receiver answers in place, with a count of handled messages and a verdict for those that
+//! failed. So an answer never needs room, and two full inboxes cannot block each other.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use verbring_abi::entry::{HEAD_WORDS, Head, MAX_REQUEST_WORDS};
+use verbring_abi::ring::{Consumer, Producer, slots_for};
+use verbring_host::hca::Request;
+
+use super::Node;
+use super::segment::{INBOX_SLOTS, Inbox};
+use crate::Lock;
+
+const PREFETCH: u32 = 8;
+
+/// Room for the words of one message.
+pub type Words = [u64; MAX_REQUEST_WORDS];
+
+/// Another adapter, and the way to it.
+pub struct Peer {
+    pub node: Node,
+    pub outbox: Lock<Outbox>,
+    inbox: usize,
+}
+
+/// Who awaits the verdict on a message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Sender {
+    pub qp: u32,
+    pub attempt: u32,
+}
+
+pub struct Outbox {
+    ring: Producer,
+    free_slots: u32,
+    answered: u32,
+    unanswered: VecDeque<(Sender, u32)>,
+    /// Queue pairs that found the inbox full.
+    pub blocked: Vec<u32>,
+}
+
+impl Peer {
+    /// Claims one of the inboxes of `node`.
+    pub fn new(own: &Node, node: Node) -> io::Result<Self> {
+        let mut owners = node.segment.inbox_owners.iter();
+        let inbox =
+            owners.position(|o| o.compare_exchange(0, own.identity, Acquire, Relaxed).is_ok());
+        node.segment.header.changes.fetch_add(1, Release);
+        node.wake();
+        let inbox = inbox.ok_or_else(|| io::Error::other("it has too many peers"))?;
+        let outbox = Lock::new(Outbox {
+            ring: Producer::new(node.segment.inboxes[inbox].ring()),
+            free_slots: INBOX_SLOTS as u32,
+            answered: 0,
+            unanswered: VecDeque::new(),
+            blocked: Vec::new(),
+        });
+        Ok(Self { node, outbox, inbox })
+    }
+
+    fn inbox(&self) -> &Inbox {
+        &self.node.segment.inboxes[self.inbox]
+    }
+
+    /// Whether any message is unanswered, and whether an answer is waiting.
+    pub fn expectations(&self) -> (bool, bool) {
+        let outbox = self.outbox.lock();
+        (!outbox.unanswered.is_empty(), self.inbox().handled.load(Relaxed) != outbox.answered)
+    }
+
+    /// Moves the new verdicts to `verdicts`, and if there are any the blocked queue pairs to
+    /// `unblocked`. A dead peer answers all that is left with `last_word`.
+    pub fn collect(
+        &self,
+        last_word: u8,
+        verdicts: &mut Vec<(Sender, u8)>,
+        unblocked: &mut Vec<u32>,
+    ) {
+        let mut outbox = self.outbox.lock();
+        if outbox.unanswered.is_empty() {
+            return;
+        }
+        // In this order, so that what the peer answered before it died still counts.
+        let dead = self.node.dead.load(Relaxed);
+        // Pairs with the release in `Incoming::publish`: verdicts are written, and slots read.
+        let mut fresh = self.inbox().handled.load(Acquire).wrapping_sub(outbox.answered);
+        while fresh > 0 || dead {
+            let Some((sender, slots)) = outbox.unanswered.pop_front() else { break };
+            let place = &self.inbox().verdicts[outbox.answered as usize % INBOX_SLOTS];
+            let verdict = if fresh == 0 { last_word } else { place.load(Relaxed) };
+            if verdict != 0 {
+                place.store(0, Relaxed);
+            }
+            verdicts.push((sender, verdict));
+            outbox.answered = outbox.answered.wrapping_add(u32::from(fresh > 0));
+            outbox.free_slots += slots;
+            fresh = fresh.saturating_sub(1);
+        }
+        if !verdicts.is_empty() {
+            unblocked.append(&mut outbox.blocked);
+        }
+    }
+}
+
+impl Outbox {
+    /// Sends the message whose body follows the first [`HEAD_WORDS`] of `words`, if there is room.
+    /// The peer must be woken afterwards.
+    #[inline]
+    #[must_use]
+    pub fn push(&mut self, sender: Sender, head: Head, words: &mut Words) -> bool {
+        let slots = slots_for(head.extra_words());
+        let Some(left) = self.free_slots.checked_sub(slots) else { return false };
+        words[..HEAD_WORDS].copy_from_slice(&head.to_words());
+        let (first, extra) = words.split_first_chunk().expect("a message has a first slot");
+        self.ring.push(*first, &extra[..head.extra_words()]);
+        self.ring.prefetch(PREFETCH);
+        self.free_slots = left;
+        self.unanswered.push_back((sender, slots));
+        true
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.unanswered.is_empty()
+    }
+}
+
+/// One of this adapter's own inboxes.
+pub struct Incoming {
+    pub index: usize,
+    pub lid: u16,
+    /// Absent if the sender died before it could be reached. Its messages still count.
+    pub peer: Option<Arc<Peer>>,
+    ring: Consumer,
+    handled: u32,
+}
+
+impl Incoming {
+    pub fn new(own: &Node, index: usize, lid: u16, peer: Option<Arc<Peer>>) -> Self {
+        Self {
+            index,
+            lid,
+            peer,
+            ring: Consumer::new(own.segment.inboxes[index].ring()),
+            handled: 0,
+        }
+    }
+
+    #[inline]
+    pub fn has_mail(&self) -> bool {
+        self.ring.peek().is_some()
+    }
+
+    /// Copies the next message into `words`. It must be given to [`Incoming::answer`].
+    #[inline]
+    pub fn take<'a>(&mut self, words: &'a mut Words) -> Option<Request<'a>> {
+        let first @ [a, b, c, d, ..] = self.ring.peek()?;
+        let mut head = Head::from_words([a, b, c, d]);
+        head.body_len = head.body_len.min(8 * (MAX_REQUEST_WORDS - HEAD_WORDS) as u16);
+        words[..8].copy_from_slice(&first);
+        words[0] = head.to_words()[0];
+        self.ring.advance(&mut words[8..][..head.extra_words()]);
+        Request::first_in(words)
+    }
+
+    #[inline]
+    pub fn answer(&mut self, own: &Node, verdict: u8) {
+        if verdict != 0 {
+            let verdicts = &own.segment.inboxes[self.index].verdicts;
+            verdicts[self.handled as usize % INBOX_SLOTS].store(verdict, Relaxed);
+        }
+        self.handled = self.handled.wrapping_add(1);
+    }
+
+    /// Lets the sender see the answers.
+    pub fn publish(&self, own: &Node) {
+        // Pairs with the acquire in `Peer::collect`.
+        own.segment.inboxes[self.index].handled.store(self.handled, Release);
+        self.peer.as_ref().inspect(|peer| peer.node.wake());
+    }
+}

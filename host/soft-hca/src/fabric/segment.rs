@@ -1,0 +1,163 @@
+//! What an adapter publishes to its peers: one sparse memfd, all of it atomics.
+
+use std::fs::File;
+use std::io;
+use std::ops::Deref;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU32, AtomicU64};
+
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+use verbring_abi::ring::{HEADER_LINES, Ring};
+use verbring_abi::{Line, Lines};
+use vm_memory::{FileOffset, MmapRegion};
+
+use crate::attributes::{MAX_MR, MAX_QP};
+
+/// Changes with the layout or its meaning. Adapters that differ in it refuse each other.
+const FORMAT: u64 = u64::from_le_bytes(*b"vbrsoft1");
+
+pub const MAX_EXTENTS: u32 = 1 << 20;
+pub const MAX_PEERS: usize = 1024;
+pub const INBOX_SLOTS: usize = 1024;
+
+#[repr(C)]
+pub struct Layout {
+    pub header: Header,
+    /// The identity of the adapter that writes each inbox, or zero.
+    pub inbox_owners: [AtomicU64; MAX_PEERS],
+    pub qps: [QpRecord; MAX_QP as usize],
+    pub regions: [RegionRecord; MAX_MR as usize],
+    pub extents: [ExtentRecord; MAX_EXTENTS as usize],
+    pub inboxes: [Inbox; MAX_PEERS],
+}
+
+#[repr(C, align(128))]
+pub struct Header {
+    format: AtomicU64,
+    /// Random, with the LID in the low 16 bits.
+    pub identity: AtomicU64,
+    /// The descriptor of the owner's wake pipe.
+    pub wake_fd: AtomicI32,
+    /// Whoever clears this must write to the pipe.
+    pub asleep: AtomicU32,
+    /// Counts changes to the owner's set of peers and inboxes.
+    pub changes: AtomicU32,
+}
+
+/// Puts a value on cache lines of its own.
+#[repr(C, align(128))]
+pub struct Apart<T>(T);
+
+impl<T> Deref for Apart<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+#[repr(C)]
+pub struct QpRecord {
+    /// Both ends of the connection while it accepts requests, and otherwise zero.
+    pub connection: AtomicU64,
+    pub pd: AtomicU32,
+    pub rights: AtomicU32,
+    /// Changes when the queue pair takes its unfinished sends back.
+    pub epoch: AtomicU32,
+    /// The words behind [`Claim`](super::Claim): for the peer's requester, and its responder.
+    pub claims: Apart<[AtomicU64; 2]>,
+    /// The owner's count of sends, and of receives, whose completions were polled.
+    pub polled: Apart<[AtomicU32; 2]>,
+}
+
+#[repr(C, align(64))]
+pub struct RegionRecord {
+    /// Zero while the record is free.
+    pub key: AtomicU32,
+    pub pd: AtomicU32,
+    pub rights: AtomicU32,
+    pub first_extent: AtomicU32,
+    pub extent_count: AtomicU32,
+    pub iova: AtomicU64,
+    pub len: AtomicU64,
+    /// The owner's address of a region of one extent, and otherwise zero.
+    pub host: AtomicU64,
+}
+
+#[repr(C)]
+pub struct ExtentRecord {
+    /// The offset in the region at which the extent ends.
+    pub end: AtomicU64,
+    /// The owner's address of it.
+    pub host: AtomicU64,
+    pub file_offset: AtomicU64,
+    pub device: AtomicU64,
+    pub inode: AtomicU64,
+    /// The owner's descriptor of the file, or -1 for private memory.
+    pub fd: AtomicI32,
+}
+
+#[repr(C, align(4096))]
+pub struct Inbox {
+    /// How many messages the owner has dealt with.
+    pub handled: Apart<AtomicU32>,
+    /// By message number. Written only for a failure, and cleared by the sender.
+    pub verdicts: [AtomicU8; INBOX_SLOTS],
+    lines: [Line; HEADER_LINES + INBOX_SLOTS],
+}
+
+impl Inbox {
+    /// The ring of messages. Its holder must keep the segment beside it.
+    pub fn ring(&self) -> Ring {
+        // SAFETY: the lines are aligned and mapped for as long as the segment is.
+        Ring::new(unsafe { Lines::new(NonNull::from(&self.lines).cast(), self.lines.len()) })
+    }
+}
+
+pub struct Segment(MmapRegion);
+
+impl Segment {
+    pub fn create(name: &str) -> io::Result<Self> {
+        let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        rustix::fs::ftruncate(&file, size_of::<Layout>() as u64)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+        Self::map(file.into()).inspect(|segment| segment.header.format.store(FORMAT, Relaxed))
+    }
+
+    pub fn open(file: File) -> io::Result<Self> {
+        let whole = file.metadata()?.len() == size_of::<Layout>() as u64;
+        let segment = whole.then(|| Self::map(file)).transpose()?;
+        segment.filter(|segment| segment.header.format.load(Relaxed) == FORMAT).ok_or_else(|| {
+            io::Error::other("it belongs to an incompatible version of verbring; use one version")
+        })
+    }
+
+    fn map(file: File) -> io::Result<Self> {
+        let mapping = MmapRegion::from_file(FileOffset::new(file, 0), size_of::<Layout>());
+        mapping.map(Self).map_err(io::Error::other)
+    }
+
+    pub fn file(&self) -> &File {
+        self.0.file_offset().expect("a segment is a mapped file").file()
+    }
+
+    /// Zeroes an inbox that nobody writes any more, and frees its memory.
+    pub fn wipe_inbox(&self, index: usize) -> io::Result<()> {
+        let start = std::mem::offset_of!(Layout, inboxes) + index * size_of::<Inbox>();
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        Ok(rustix::fs::fallocate(self.file(), flags, start as u64, size_of::<Inbox>() as u64)?)
+    }
+}
+
+impl Deref for Segment {
+    type Target = Layout;
+
+    #[inline(always)]
+    fn deref(&self) -> &Layout {
+        // SAFETY: the mapping is page-aligned and as large as the layout, and atomics are valid
+        // whatever another process writes to them.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+}

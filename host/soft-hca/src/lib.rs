@@ -1,0 +1,110 @@
+//! A software InfiniBand adapter. It connects the processes of one user on one machine, with no
+//! daemon and no thread of its own. `docs/soft-hca.md` describes how.
+//!
+//! Locks are taken in this order: progress, a requester, then a responder or an outbox, and last a
+//! completion queue. No lock crosses processes.
+#![deny(unsafe_code)]
+
+mod adapter;
+mod attributes;
+mod cq;
+mod fabric;
+mod keys;
+mod numbers;
+mod progress;
+mod qp;
+#[allow(unsafe_code)]
+mod spans;
+
+use std::any::Any;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use verbring_abi::Errno;
+use verbring_abi::verbs::{ibv_device_attr, ibv_gid, ibv_port_attr};
+use verbring_host::hca::{Cq, Extent, Hca, Mr, Pd, Qp, QpSpec};
+
+use adapter::{Adapter, Domain};
+
+/// The lock of the data path: one locked instruction when free, and fair, so that a control verb
+/// gets past a worker that never rests.
+type Lock<T> = spin::mutex::TicketMutex<T, spin::relax::Yield>;
+type Guard<'a, T> = spin::mutex::TicketMutexGuard<'a, T, spin::relax::Yield>;
+
+/// One adapter with one port, and a LID that is unique on this machine.
+pub struct SoftHca(Arc<Adapter>);
+
+impl SoftHca {
+    /// Creates an adapter and joins it to the user's fabric.
+    pub fn new() -> io::Result<Self> {
+        Adapter::new().map(|adapter| Self(Arc::new(adapter)))
+    }
+
+    fn domain(&self, pd: &Arc<dyn Pd>) -> Result<u32, Errno> {
+        let domain = (&**pd as &dyn Any).downcast_ref::<Domain>();
+        domain.and_then(|domain| domain.number_in(&self.0)).ok_or(Errno::EINVAL)
+    }
+}
+
+impl Hca for SoftHca {
+    fn name(&self) -> &str {
+        "soft0"
+    }
+
+    fn query_device(&self) -> Result<ibv_device_attr, Errno> {
+        Ok(attributes::device(self.0.node.lid))
+    }
+
+    fn query_port(&self, port: u8) -> Result<ibv_port_attr, Errno> {
+        attributes::check_entry(port, 0).map(|()| attributes::port(self.0.node.lid))
+    }
+
+    fn query_gid(&self, port: u8, index: u32) -> Result<ibv_gid, Errno> {
+        attributes::check_entry(port, index).map(|()| attributes::gid(self.0.node.lid))
+    }
+
+    fn query_pkey(&self, port: u8, index: u32) -> Result<u16, Errno> {
+        attributes::check_entry(port, index).map(|()| attributes::DEFAULT_PKEY)
+    }
+
+    fn alloc_pd(&self) -> Result<Arc<dyn Pd>, Errno> {
+        Ok(Arc::new(Domain::new(&self.0)?))
+    }
+
+    fn reg_mr(
+        &self,
+        pd: &Arc<dyn Pd>,
+        iova: u64,
+        extents: &[Extent],
+        access: u32,
+    ) -> Result<Box<dyn Mr>, Errno> {
+        Ok(Box::new(keys::Region::new(&self.0, self.domain(pd)?, iova, extents, access)?))
+    }
+
+    fn create_cq(&self, entries: u32) -> Result<Arc<dyn Cq>, Errno> {
+        Ok(Arc::new(cq::CompletionQueue::new(&self.0, entries)?))
+    }
+
+    fn create_qp(&self, spec: &QpSpec) -> Result<Arc<dyn Qp>, Errno> {
+        Ok(Arc::new(qp::Handle::new(&self.0, self.domain(&spec.pd)?, spec)?))
+    }
+
+    #[inline]
+    fn progress(&self, submit_receives: &mut dyn FnMut()) -> bool {
+        self.0.progress(submit_receives)
+    }
+
+    fn wake_fd(&self) -> BorrowedFd<'_> {
+        self.0.fabric.wake_fd()
+    }
+
+    fn prepare_sleep(&self) -> Option<Duration> {
+        self.0.prepare_sleep()
+    }
+
+    fn end_sleep(&self) {
+        self.0.node.announce_waking();
+    }
+}

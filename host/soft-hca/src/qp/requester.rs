@@ -1,0 +1,274 @@
+//! The sending half of a queue pair: keeps requests in order, retries them and completes them.
+
+use std::time::Instant;
+
+use verbring_abi::entry::Head;
+use verbring_abi::verbs::{ibv_qp_attr, qp_state, send_flags, wc_opcode, wc_status, wr_opcode};
+use verbring_host::hca::{Batch, Request};
+
+use super::backlog::{self, Backlog};
+use super::operations::{Burst, Route, Tools};
+use super::verdict::{retry_delay, rnr_delay};
+use super::{End, QueuePair, Verdict};
+use crate::cq::Entry;
+use crate::fabric::link::Words;
+
+/// The value of `rnr_retry` that never runs out.
+const FOR_EVER: u8 = 7;
+
+#[derive(Default)]
+pub struct Requester {
+    /// Unfinished requests. The first `in_flight` of them are messages that await a verdict.
+    backlog: Backlog,
+    in_flight: u16,
+    in_flight_words: usize,
+    posted: u32,
+    ledger: Ledger,
+    peer: End,
+    route: Route,
+    tools: Tools,
+    retries: Retries,
+    /// Room for a message to another process.
+    words: Option<Box<Words>>,
+}
+
+#[derive(Default)]
+struct Retries {
+    timeout: u8,
+    lost_limit: u8,
+    rnr_limit: u8,
+    /// How often the oldest request was lost, and found no receive.
+    spent: (u8, u8),
+    /// When to try it again.
+    due: Option<Instant>,
+    /// Tells the verdicts that still matter from those on messages that were taken back.
+    attempt: u32,
+}
+
+#[derive(Default)]
+struct Ledger {
+    finished: u32,
+    staged: Vec<Entry>,
+}
+
+impl Ledger {
+    #[inline(always)]
+    fn finish(&mut self, qp: &QueuePair, head: Head, byte_len: u32, status: u32) {
+        self.finished = self.finished.wrapping_add(1);
+        let signalled = u32::from(head.flags) & send_flags::SIGNALED != 0 || qp.signal_all;
+        if signalled || status != wc_status::SUCCESS {
+            let opcode = match head.opcode.into() {
+                wr_opcode::RDMA_WRITE | wr_opcode::RDMA_WRITE_WITH_IMM => wc_opcode::RDMA_WRITE,
+                wr_opcode::RDMA_READ => wc_opcode::RDMA_READ,
+                wr_opcode::ATOMIC_CMP_AND_SWP => wc_opcode::COMP_SWAP,
+                wr_opcode::ATOMIC_FETCH_AND_ADD => wc_opcode::FETCH_ADD,
+                _ => wc_opcode::SEND,
+            };
+            self.staged.push(Entry {
+                wr_id: head.wr_id,
+                finished: self.finished,
+                qp: qp.number,
+                byte_len,
+                status: status as u8,
+                opcode: opcode as u8,
+                ..Entry::default()
+            });
+        }
+    }
+}
+
+fn payload_len(request: Request) -> u32 {
+    match request.head() {
+        head if head.is_inline() => head.body_len.into(),
+        _ => request.sges().iter().map(|sge| sge.length).sum(),
+    }
+}
+
+impl Requester {
+    pub fn configure(&mut self, qp: &QueuePair, peer: End, attr: &ibv_qp_attr, new_sequence: bool) {
+        let retries = &mut self.retries;
+        (retries.timeout, retries.lost_limit) = (attr.timeout, attr.retry_cnt);
+        retries.rnr_limit = attr.rnr_retry;
+        if new_sequence {
+            self.tools.sequence = attr.sq_psn as u16;
+            // A reset forgets the count, and verdicts from before it may still arrive.
+            retries.attempt = qp.record().epoch.load(std::sync::atomic::Ordering::Relaxed) << 16;
+        }
+        if std::mem::replace(&mut self.peer, peer) != peer {
+            self.find_route(qp);
+        }
+    }
+
+    fn find_route(&mut self, qp: &QueuePair) {
+        let adapter = &qp.adapter;
+        let route = if self.peer.lid == adapter.node.lid {
+            adapter.find_qp(self.peer.qp).map(Route::Local)
+        } else {
+            adapter.fabric.peer(&adapter.node, self.peer.lid).map(Route::Remote)
+        };
+        self.route = route.unwrap_or_default();
+    }
+
+    pub fn has_sends_in_flight(&self) -> bool {
+        self.in_flight > 0
+    }
+
+    /// Starts as much of `batch` as fits, and returns how much that is.
+    #[inline(always)]
+    pub fn post(&mut self, qp: &QueuePair, batch: &Batch) -> usize {
+        let count = qp.admit(false, qp.cap.max_send_wr, &mut self.posted, batch);
+        let mut requests = batch.iter().take(count);
+        let mut setback = None;
+        // With nothing ahead of it, a request runs at once and is never stored.
+        if self.backlog.is_empty() && qp.state() == qp_state::RTS {
+            let mut burst = Burst::new(qp, self.peer, &self.route);
+            for request in &mut requests {
+                if !burst.needs_mail(request.head()) {
+                    match burst.execute(request, &mut self.tools) {
+                        Ok(len) => {
+                            self.ledger.finish(qp, request.head(), len, wc_status::SUCCESS);
+                            continue;
+                        }
+                        Err(verdict) => setback = Some(verdict),
+                    }
+                }
+                self.backlog.push(request);
+                break;
+            }
+        }
+        requests.for_each(|request| self.backlog.push(request));
+        if let Some(verdict) = setback {
+            self.suffer(qp, verdict, false);
+        }
+        if self.backlog.is_empty() {
+            qp.send_cq.append(&mut self.ledger.staged);
+        } else {
+            self.pump(qp, false);
+        }
+        count
+    }
+
+    /// Starts whatever can start, and hands over the completions. `receives_current` says that
+    /// every receive that was published before the oldest request has been posted.
+    pub fn pump(&mut self, qp: &QueuePair, receives_current: bool) {
+        if qp.state() == qp_state::ERR {
+            return self.flush(qp);
+        }
+        if qp.state() == qp_state::RTS && self.retries.due.is_none() {
+            let before = self.ledger.finished;
+            // A failure behind messages in flight comes up again when its turn has come.
+            if let (Err(verdict), 0) = (self.start_requests(qp), self.in_flight) {
+                self.suffer(qp, verdict, receives_current && self.ledger.finished == before);
+            }
+        }
+        qp.send_cq.append(&mut self.ledger.staged);
+    }
+
+    fn start_requests(&mut self, qp: &QueuePair) -> Result<(), Verdict> {
+        let mut burst = Burst::new(qp, self.peer, &self.route);
+        while let Some(request) = self.backlog.at(self.in_flight_words) {
+            let head = request.head();
+            if burst.needs_mail(head) {
+                let words = self.words.get_or_insert_with(|| Box::new([0; _]));
+                if !burst.mail(request, self.retries.attempt, &mut self.tools, words)? {
+                    break;
+                }
+                self.in_flight += 1;
+                self.in_flight_words += backlog::size(head);
+            } else if self.in_flight == 0 {
+                let len = burst.execute(request, &mut self.tools)?;
+                self.ledger.finish(qp, head, len, wc_status::SUCCESS);
+                self.backlog.pop();
+                self.retries.spent = (0, 0);
+            } else {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Deals with the oldest request's failure.
+    #[cold]
+    fn suffer(&mut self, qp: &QueuePair, verdict: Verdict, receives_current: bool) {
+        self.take_back();
+        let Retries { timeout, lost_limit, rnr_limit, spent: (lost, rnr), .. } = &mut self.retries;
+        let delay = match verdict {
+            // Progress has the receives submitted and then tries again, which does not count.
+            Verdict::NotReady(_) if !receives_current => Ok(std::time::Duration::ZERO),
+            Verdict::NotReady(timer) if *rnr_limit == FOR_EVER || rnr < rnr_limit => {
+                *rnr = rnr.saturating_add(1);
+                Ok(rnr_delay(timer))
+            }
+            Verdict::Lost if *timeout == 0 || lost <= lost_limit => {
+                *lost = lost.saturating_add(1);
+                Ok(retry_delay(*timeout))
+            }
+            Verdict::NotReady(_) => Err(wc_status::RNR_RETRY_EXC_ERR),
+            Verdict::Failed(status) => Err(status.into()),
+            Verdict::Lost | Verdict::Gone | Verdict::Done => Err(wc_status::RETRY_EXC_ERR),
+        };
+        match delay {
+            Ok(delay) => {
+                qp.adapter.schedule(qp.number, *self.retries.due.insert(Instant::now() + delay))
+            }
+            Err(status) => {
+                qp.disconnect(qp_state::ERR);
+                qp.wait_out_peer();
+                self.backlog.pop().inspect(|head| self.ledger.finish(qp, *head, 0, status));
+                self.flush(qp);
+            }
+        }
+    }
+
+    /// Forgets the messages in flight. The peer drops them, since they are out of sequence.
+    fn take_back(&mut self) {
+        self.tools.sequence = self.tools.sequence.wrapping_sub(self.in_flight);
+        (self.in_flight, self.in_flight_words) = (0, 0);
+        self.retries.attempt = self.retries.attempt.wrapping_add(1);
+    }
+
+    /// Completes every request of both queues as flushed. The queue pair must be disconnected.
+    pub fn flush(&mut self, qp: &QueuePair) {
+        qp.wait_out_peer();
+        self.take_back();
+        while let Some(head) = self.backlog.pop() {
+            self.ledger.finish(qp, head, 0, wc_status::WR_FLUSH_ERR);
+        }
+        qp.send_cq.append(&mut self.ledger.staged);
+        qp.responder.lock().flush(qp);
+    }
+}
+
+impl QueuePair {
+    /// Takes the verdicts on the oldest messages in flight.
+    pub fn settle(&self, attempt: u32, verdicts: impl Iterator<Item = Verdict>) {
+        let requester = &mut *self.requester.lock();
+        for verdict in verdicts {
+            let awaited = attempt == requester.retries.attempt && requester.in_flight > 0;
+            let Some(request) = requester.backlog.at(0).filter(|_| awaited) else { break };
+            if verdict != Verdict::Done {
+                if self.state() != qp_state::ERR {
+                    requester.suffer(self, verdict, true);
+                }
+                break;
+            }
+            let (head, len) = (request.head(), payload_len(request));
+            requester.ledger.finish(self, head, len, wc_status::SUCCESS);
+            requester.backlog.pop();
+            requester.in_flight -= 1;
+            requester.in_flight_words -= backlog::size(head);
+            requester.retries.spent = (0, 0);
+        }
+        requester.pump(self, false);
+    }
+
+    /// Goes on after a timer, a failure or a full inbox. Published receives have been posted.
+    pub fn resume(&self) {
+        let mut requester = self.requester.lock();
+        if requester.retries.due.take_if(|due| *due <= Instant::now()).is_some() {
+            // The peer may have appeared, or been replaced, meanwhile.
+            requester.find_route(self);
+        }
+        requester.pump(self, true);
+    }
+}
