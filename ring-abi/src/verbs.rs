@@ -5,6 +5,7 @@
 
 mod attributes;
 mod constants;
+pub mod names;
 mod objects;
 mod work;
 

@@ -1,0 +1,91 @@
+//! What every C object is made of, and the ways in which C verbs report failure.
+
+use alloc::boxed::Box;
+use core::cell::UnsafeCell;
+use core::ffi::c_int;
+use core::ops::Deref;
+use core::ptr;
+
+use verbring_abi::Errno;
+
+/// The structure that the program sees, followed by the object behind it.
+#[repr(C)]
+pub struct Object<C, T> {
+    /// The program may write to it at any time.
+    pub shown: UnsafeCell<C>,
+    inner: T,
+}
+
+impl<C, T> Object<C, T> {
+    pub fn new(shown: C, inner: T) -> *mut Self {
+        Box::into_raw(Box::new(Self { shown: UnsafeCell::new(shown), inner }))
+    }
+
+    /// The pointer that the program has, as the structures hold it.
+    pub fn address(&self) -> u64 {
+        ptr::from_ref(self).expose_provenance() as u64
+    }
+
+    /// The object that a structure points to.
+    ///
+    /// # Safety
+    ///
+    /// `address` must be null or that of a living object of this kind.
+    pub unsafe fn at<'a>(address: u64) -> Result<&'a Self, Errno> {
+        // SAFETY: the caller's promise.
+        unsafe { ptr::with_exposed_provenance::<Self>(address as usize).as_ref() }
+            .ok_or(Errno::EINVAL)
+    }
+
+    /// Frees the object if `destroy` succeeds, and returns zero or the error number.
+    ///
+    /// # Safety
+    ///
+    /// `object` must be null or come from [`Object::new`], and no other thread may be using it.
+    pub unsafe fn destroy(
+        object: *mut Self,
+        destroy: impl FnOnce(&T) -> Result<(), Errno>,
+    ) -> c_int {
+        // SAFETY: the caller's promise.
+        let outcome =
+            unsafe { object.as_ref() }.map_or(Err(Errno::EINVAL), |object| destroy(object));
+        // SAFETY: as above.
+        code(outcome.map(|()| drop(unsafe { Box::from_raw(object) })))
+    }
+}
+
+impl<C, T> Deref for Object<C, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.inner
+    }
+}
+
+#[cold]
+pub fn set_errno(errno: Errno) -> c_int {
+    // SAFETY: the location is this thread's.
+    unsafe { *libc::__errno_location() = errno.0 };
+    errno.0
+}
+
+pub fn last_errno() -> Errno {
+    // SAFETY: the location is this thread's.
+    Errno(unsafe { *libc::__errno_location() })
+}
+
+/// Zero or the error number, which also goes to `errno`.
+pub fn code(outcome: Result<(), Errno>) -> c_int {
+    outcome.map_or_else(set_errno, |()| 0)
+}
+
+/// Zero, or -1 with `errno` set.
+pub fn minus_one(outcome: Result<(), Errno>) -> c_int {
+    -c_int::from(code(outcome) != 0)
+}
+
+/// The object, or null with `errno` set.
+pub fn pointer<T>(create: impl FnOnce() -> Result<*mut T, Errno>) -> *mut T {
+    create().inspect_err(|errno| _ = set_errno(*errno)).unwrap_or(ptr::null_mut())
+}

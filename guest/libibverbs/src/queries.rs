@@ -1,0 +1,138 @@
+//! What the device and its ports are like.
+
+use core::ffi::{c_int, c_uint};
+use core::mem::MaybeUninit;
+
+use verbring_abi::Errno;
+use verbring_abi::verbs::{ibv_device_attr, ibv_gid, ibv_port_attr};
+
+use crate::device::Context;
+use crate::object::{code, minus_one, set_errno};
+
+const INFINIBAND: u8 = 1;
+
+fn store<T>(place: &mut MaybeUninit<T>, value: Result<T, Errno>) -> Result<(), Errno> {
+    value.map(|value| _ = place.write(value))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_device(
+    context: &Context,
+    attr: &mut MaybeUninit<ibv_device_attr>,
+) -> c_int {
+    code(store(attr, context.query_device()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_port(
+    context: &Context,
+    port: u8,
+    attr: &mut MaybeUninit<ibv_port_attr>,
+) -> c_int {
+    code(store(attr, context.query_port(port)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_gid(
+    context: &Context,
+    port: u8,
+    index: c_int,
+    gid: &mut MaybeUninit<[u8; 16]>,
+) -> c_int {
+    minus_one(store(gid, context.query_gid(port, index).map(|gid| gid.raw)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_pkey(
+    context: &Context,
+    port: u8,
+    index: c_int,
+    pkey: &mut MaybeUninit<u16>,
+) -> c_int {
+    minus_one(store(pkey, context.query_pkey(port, index)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_get_pkey_index(context: &Context, port: u8, pkey: u16) -> c_int {
+    let mut table = (0..).map_while(|index| context.query_pkey(port, index).ok());
+    table
+        .position(|known| known == pkey)
+        .map_or_else(|| minus_one(Err(Errno(libc::ENOENT))), |index| index as c_int)
+}
+
+/// In the older numbering, InfiniBand and RoCE v1 are both zero.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_gid_type(
+    context: &Context,
+    port: u8,
+    index: c_uint,
+    kind: &mut MaybeUninit<c_uint>,
+) -> c_int {
+    minus_one(store(kind, context.query_gid(port, index as c_int).map(|_| 0)))
+}
+
+/// `struct ibv_gid_entry`.
+#[repr(C)]
+struct GidEntry {
+    gid: ibv_gid,
+    index: u32,
+    port: u32,
+    kind: u32,
+    interface: u32,
+}
+
+fn gid_entry(context: &Context, port: u32, index: u32) -> Result<GidEntry, Errno> {
+    let number = port.try_into().map_err(|_| Errno::EINVAL)?;
+    let gid = context.query_gid(number, index.try_into().map_err(|_| Errno::EINVAL)?)?;
+    if gid == ibv_gid::default() {
+        return Err(Errno(libc::ENODATA));
+    }
+    let kind = (context.query_port(number)?.link_layer > INFINIBAND).into();
+    Ok(GidEntry { gid, index, port, kind, interface: 0 })
+}
+
+fn check_entry_format(flags: u32, size: usize) -> Result<(), Errno> {
+    if flags == 0 && size >= size_of::<GidEntry>() { Ok(()) } else { Err(Errno::EINVAL) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn _ibv_query_gid_ex(
+    context: &Context,
+    port: u32,
+    index: u32,
+    entry: &mut MaybeUninit<GidEntry>,
+    flags: u32,
+    size: usize,
+) -> c_int {
+    code(
+        check_entry_format(flags, size)
+            .and_then(|()| store(entry, gid_entry(context, port, index))),
+    )
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn _ibv_query_gid_table(
+    context: &Context,
+    entries: *mut GidEntry,
+    room: usize,
+    flags: u32,
+    size: usize,
+) -> isize {
+    let fill = || {
+        check_entry_format(flags, size)?;
+        let mut count = 0;
+        for port in 1..=context.query_device()?.phys_port_cnt {
+            for index in 0..context.query_port(port)?.gid_tbl_len as u32 {
+                match gid_entry(context, port.into(), index) {
+                    Err(Errno(libc::ENODATA)) => continue,
+                    Ok(_) if count == room => return Err(Errno::EINVAL),
+                    // SAFETY: the verb's contract.
+                    entry => unsafe { entries.byte_add(count * size).write(entry?) },
+                }
+                count += 1;
+            }
+        }
+        Ok(count as isize)
+    };
+    fill().unwrap_or_else(|errno| -set_errno(errno) as isize)
+}

@@ -1,0 +1,37 @@
+//! The platform of `verbring run`, where virtual addresses are physical ones.
+
+use core::ptr::{self, NonNull};
+
+use verbring_guest::{Extent, Placement, Platform};
+
+pub struct Runner;
+
+// SAFETY: anonymous mappings are zeroed and aligned, and the runner maps them one to one.
+unsafe impl Platform for Runner {
+    fn write_port(&self, port: u16, value: u32) {
+        // SAFETY: the runner opens its devices' ports to the program.
+        unsafe {
+            core::arch::asm!("out dx, eax", in("dx") port, in("eax") value, options(nostack, preserves_flags));
+        }
+    }
+
+    fn allocate(&self, len: usize, placement: Placement) -> Option<NonNull<u8>> {
+        let flags = libc::MAP_PRIVATE
+            | libc::MAP_ANONYMOUS
+            | if placement.low { libc::MAP_32BIT } else { 0 }
+            | if placement.sparse { libc::MAP_NORESERVE } else { 0 };
+        let rights = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: a new mapping affects no existing memory.
+        let start = unsafe { libc::mmap(ptr::null_mut(), len, rights, flags, -1, 0) };
+        NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED)
+    }
+
+    unsafe fn free(&self, start: NonNull<u8>, len: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { libc::munmap(start.as_ptr().cast(), len) };
+    }
+
+    fn translate(&self, address: usize, len: usize) -> Option<Extent> {
+        Some(Extent { address: address as u64, len: len as u64 })
+    }
+}

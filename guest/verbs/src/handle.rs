@@ -1,0 +1,69 @@
+//! The life of the host's half of an object.
+
+use alloc::sync::Arc;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+use verbring_abi::Errno;
+use zerocopy::FromBytes;
+
+use crate::link::{Link, Mailbox};
+
+/// Calls the verb that destroys the object behind a handle.
+type Destroy = fn(&mut Mailbox, u64) -> i32;
+
+/// Destroys its object when it is dropped. Whatever uses the object must hold the handle.
+pub(crate) struct Handle {
+    value: AtomicU64,
+    destroy: Destroy,
+    pub link: Arc<Link>,
+    /// What the object was created in. Closing a context destroys all that is in it.
+    parent: Option<Arc<Handle>>,
+}
+
+impl Handle {
+    pub fn root(link: Arc<Link>, value: u64, destroy: Destroy) -> Arc<Self> {
+        Arc::new(Self { value: value.into(), destroy, link, parent: None })
+    }
+
+    pub fn child(self: &Arc<Self>, value: u64, destroy: Destroy) -> Self {
+        Self { value: value.into(), destroy, link: self.link.clone(), parent: Some(self.clone()) }
+    }
+
+    /// Zero, which the host refuses, once the object is gone. Its old value may name another.
+    pub fn get(&self) -> u64 {
+        let orphaned = self.parent.as_ref().is_some_and(|parent| parent.get() == 0);
+        if orphaned { 0 } else { self.value.load(Relaxed) }
+    }
+
+    pub fn mailbox(&self) -> Result<Mailbox<'_>, Errno> {
+        Mailbox::take(&self.link)
+    }
+
+    /// The host's copy of an object that was just created.
+    pub fn shown<T: FromBytes>(&self) -> T {
+        self.link.shown(self.value.load(Relaxed))
+    }
+
+    pub fn destroy(&self) -> Result<(), Errno> {
+        let code = (self.destroy)(&mut self.mailbox()?, self.get());
+        Errno::check(if code < 0 { Errno::EINVAL.0 } else { code })?;
+        self.value.store(0, Relaxed);
+        Ok(())
+    }
+
+    /// Destroys an object that nothing uses, unless that has happened.
+    pub fn release(&self) {
+        // Only the want of a mailbox can fail this, and one comes free. Giving up is no option,
+        // since the object's rings are freed next.
+        while self.get() != 0 && self.destroy() == Err(Errno::ENOMEM) {
+            self.link.lend_thread();
+        }
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.release();
+    }
+}

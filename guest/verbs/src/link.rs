@@ -1,0 +1,155 @@
+//! The connection to the device: what was negotiated, and how a verb is called.
+
+mod mailbox;
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::mem::ManuallyDrop;
+use core::sync::atomic::AtomicBool;
+
+use spin::mutex::{SpinMutex, SpinMutexGuard};
+use verbring_abi::handshake::{BOARD_LINES, Board, Fencing};
+use verbring_abi::ports::{Call, Enable, Hello, WAIT, feature};
+use verbring_abi::{Errno, Line, VERSION};
+use zerocopy::FromBytes;
+
+use crate::platform::{Placement, Platform, Shared};
+pub(crate) use mailbox::Mailbox;
+
+/// Tries for a lock before its holder is taken to have lost its core.
+const LOCK_SPINS: usize = 1 << 10;
+
+/// How requests and completions travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Through shared rings.
+    Ring,
+    /// By one VM exit per call.
+    Exit,
+}
+
+/// How to connect. Start from [`Options::default`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The transport to use if the device offers it. Default: rings.
+    pub transport: Transport,
+    /// Bytes in which the host shows its objects, at 48 per region, 128 per completion queue and
+    /// 160 per queue pair. Default: 1 MiB.
+    pub pool_len: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { transport: Transport::Ring, pool_len: 1 << 20 }
+    }
+}
+
+pub(crate) struct Link {
+    pub platform: Arc<dyn Platform>,
+    pub window_base: u64,
+    pub fencing: Fencing,
+    /// One per worker, and none without rings.
+    pub boards: Vec<Board>,
+    /// Some poll found a completion since a poll last ran out of patience.
+    pub progressed: AtomicBool,
+    /// Never freed, like the boards: the host keeps both for good.
+    pool: ManuallyDrop<Shared>,
+    spare_mailboxes: SpinMutex<Vec<Shared>>,
+}
+
+impl Link {
+    pub fn connect(platform: Arc<dyn Platform>, options: Options) -> Result<Self, Errno> {
+        let sparse = Placement { sparse: true, ..Placement::default() };
+        let mut link = Self {
+            pool: ManuallyDrop::new(Shared::new(&platform, options.pool_len, sparse)?),
+            platform,
+            window_base: 0,
+            fencing: Fencing::Guest,
+            boards: Vec::new(),
+            progressed: AtomicBool::new(false),
+            spare_mailboxes: SpinMutex::default(),
+        };
+        match link.negotiate(options.transport) {
+            Ok(()) => Ok(link),
+            Err(errno) => {
+                drop(ManuallyDrop::into_inner(link.pool));
+                Err(errno)
+            }
+        }
+    }
+
+    fn negotiate(&mut self, transport: Transport) -> Result<(), Errno> {
+        let offer = self.call(Hello { version: VERSION })?;
+        if offer.version == 0 {
+            return Err(Errno::ENODEV);
+        }
+        let rings = transport == Transport::Ring && offer.features & feature::RINGS != 0;
+        let wanted = if rings { feature::RINGS | feature::HOST_FENCING } else { 0 };
+        let features = offer.features & wanted;
+        let len = offer.workers as usize * BOARD_LINES * size_of::<Line>();
+        let boards = rings.then(|| self.allocate(len)).transpose()?;
+        Errno::check(self.call(Enable {
+            features,
+            boards: boards.as_ref().map_or(0, |boards| boards.physical),
+            pool: self.pool.physical,
+            pool_len: self.pool.len as u64,
+        })?)?;
+
+        self.window_base = offer.window_base;
+        if features & feature::HOST_FENCING != 0 {
+            self.fencing = Fencing::Host;
+        }
+        if let Some(boards) = boards {
+            let mut rest = ManuallyDrop::new(boards).lines();
+            for _ in 0..offer.workers {
+                let (board, others) = rest.split_at(BOARD_LINES);
+                self.boards.push(Board::new(board));
+                rest = others;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn has_rings(&self) -> bool {
+        !self.boards.is_empty()
+    }
+
+    pub fn allocate(&self, len: usize) -> Result<Shared, Errno> {
+        Shared::new(&self.platform, len, Placement::default())
+    }
+
+    /// Calls a verb whose block points to nothing.
+    pub fn call<C: Call>(&self, call: C) -> Result<C::Result, Errno> {
+        Ok(Mailbox::take(self)?.call(call))
+    }
+
+    /// The host's copy of the object behind `handle`.
+    pub fn shown<T: FromBytes>(&self, handle: u64) -> T {
+        self.pool.read((handle - self.window_base - self.pool.physical) as usize)
+    }
+
+    /// The wait exit.
+    pub fn lend_thread(&self) {
+        self.platform.write_port(WAIT, 0);
+    }
+
+    #[inline(always)]
+    pub fn lock<'a, T>(&self, mutex: &'a SpinMutex<T>) -> SpinMutexGuard<'a, T> {
+        mutex.try_lock().unwrap_or_else(|| self.wait_for(mutex))
+    }
+
+    #[cold]
+    fn wait_for<'a, T>(&self, mutex: &'a SpinMutex<T>) -> SpinMutexGuard<'a, T> {
+        loop {
+            for _ in 0..LOCK_SPINS {
+                if let Some(guard) = (!mutex.is_locked()).then(|| mutex.try_lock()).flatten() {
+                    return guard;
+                }
+                core::hint::spin_loop();
+            }
+            self.lend_thread();
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Low memory for one call: its block, and whatever the block points to.
+
+use verbring_abi::Errno;
+use verbring_abi::ports::{Call, WANT_ERRNO};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::Link;
+use crate::platform::{Placement, Shared};
+
+const LEN: usize = 64 << 10;
+/// The room for the block, which comes first.
+const BLOCK_LEN: usize = 128;
+
+/// A mailbox that is this thread's until it is dropped. Its places are window addresses.
+pub(crate) struct Mailbox<'a> {
+    link: &'a Link,
+    /// Absent only while it is being given back.
+    memory: Option<Shared>,
+    window: u64,
+    used: usize,
+}
+
+impl<'a> Mailbox<'a> {
+    pub fn take(link: &'a Link) -> Result<Self, Errno> {
+        let spare = link.lock(&link.spare_mailboxes).pop();
+        let low = Placement { low: true, ..Placement::default() };
+        let memory = spare.map_or_else(|| Shared::new(&link.platform, LEN, low), Ok)?;
+        let window = memory.physical + link.window_base;
+        Ok(Self { link, memory: Some(memory), window, used: BLOCK_LEN })
+    }
+
+    fn memory(&mut self) -> &mut Shared {
+        self.memory.as_mut().expect("a mailbox has memory")
+    }
+
+    /// The bytes that are still free.
+    pub fn room(&self) -> usize {
+        LEN - self.used
+    }
+
+    /// Frees every place.
+    pub fn clear(&mut self) {
+        self.used = BLOCK_LEN;
+    }
+
+    /// Sets `len` bytes aside. They must fit.
+    pub fn reserve(&mut self, len: usize) -> u64 {
+        let place = self.window + self.used as u64;
+        self.used += len.next_multiple_of(8);
+        assert!(self.used <= LEN);
+        place
+    }
+
+    /// Copies `value` to a new place.
+    pub fn put<T: IntoBytes + Immutable + ?Sized>(&mut self, value: &T) -> u64 {
+        let place = self.reserve(size_of_val(value));
+        self.set(place, value);
+        place
+    }
+
+    pub fn set<T: IntoBytes + Immutable + ?Sized>(&mut self, place: u64, value: &T) {
+        let offset = (place - self.window) as usize;
+        self.memory().write(offset, value);
+    }
+
+    pub fn get<T: FromBytes>(&mut self, place: u64) -> T {
+        let offset = (place - self.window) as usize;
+        self.memory().read(offset)
+    }
+
+    /// The result is zero where no device answers.
+    pub fn call<C: Call>(&mut self, call: C) -> C::Result {
+        self.call_with(call, C::Result::new_zeroed())
+    }
+
+    /// Calls a verb that returns a handle.
+    pub fn create<C: Call<Result = u64>>(&mut self, call: C) -> Result<u64, Errno> {
+        match self.call_with(call, WANT_ERRNO) as i64 {
+            negated @ -4095..0 => Err(Errno(-negated as i32)),
+            handle => Ok(handle as u64),
+        }
+    }
+
+    /// Calls a verb that fills in a `T` at the place that `call` is given.
+    pub fn query<C, T>(&mut self, call: impl FnOnce(u64) -> C) -> Result<T, Errno>
+    where
+        C: Call<Result = i32>,
+        T: FromBytes,
+    {
+        let place = self.reserve(size_of::<T>());
+        // Some queries can only say -1.
+        let code = self.call(call(place));
+        Errno::check(if code < 0 { Errno::EINVAL.0 } else { code }).map(|()| self.get(place))
+    }
+
+    fn call_with<C: Call>(&mut self, call: C, preset: C::Result) -> C::Result {
+        const { assert!(size_of::<C>() + size_of::<C::Result>() <= BLOCK_LEN) };
+        let platform = &self.link.platform;
+        let memory = self.memory();
+        memory.write(0, &call);
+        memory.write(size_of::<C>(), &preset);
+        platform.write_port(C::VERB.ports()[0], memory.physical as u32);
+        memory.read(size_of::<C>())
+    }
+}
+
+impl Drop for Mailbox<'_> {
+    fn drop(&mut self) {
+        self.link.lock(&self.link.spare_mailboxes).extend(self.memory.take());
+    }
+}

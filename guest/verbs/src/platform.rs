@@ -1,0 +1,103 @@
+//! What the library needs from the kernel that it runs in.
+
+use alloc::sync::Arc;
+use core::ptr::NonNull;
+
+use verbring_abi::ports::Extent;
+use verbring_abi::{Errno, Line, Lines};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// The services of a guest kernel.
+///
+/// # Safety
+///
+/// The host reads and writes memory on the strength of these answers, so each method must do what
+/// it says.
+pub unsafe trait Platform: Send + Sync {
+    /// Executes a 32-bit `out`. The host may read and write any guest memory meanwhile.
+    fn write_port(&self, port: u16, value: u32);
+
+    /// Returns `len` zeroed bytes that are aligned to 128 and physically contiguous.
+    fn allocate(&self, len: usize, placement: Placement) -> Option<NonNull<u8>>;
+
+    /// Gives memory back.
+    ///
+    /// # Safety
+    ///
+    /// `start` and `len` must be those of one [`Platform::allocate`], and no longer be used.
+    unsafe fn free(&self, start: NonNull<u8>, len: usize);
+
+    /// Where the `len` bytes at `address` begin in physical memory, and how many of them are
+    /// contiguous there. They must stay there while they are allocated or registered.
+    fn translate(&self, address: usize, len: usize) -> Option<Extent>;
+}
+
+/// What else an allocation needs.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Placement {
+    /// It must end below the physical address 4 GiB.
+    pub low: bool,
+    /// A hint: most of it may never be touched.
+    pub sparse: bool,
+}
+
+/// Memory that the host has access to.
+pub(crate) struct Shared {
+    start: NonNull<u8>,
+    pub len: usize,
+    pub physical: u64,
+    platform: Arc<dyn Platform>,
+}
+
+// SAFETY: the memory belongs to no thread, and writing to it takes `&mut self` or atomics.
+unsafe impl Send for Shared {}
+// SAFETY: as above.
+unsafe impl Sync for Shared {}
+
+impl Shared {
+    pub fn new(
+        platform: &Arc<dyn Platform>,
+        len: usize,
+        placement: Placement,
+    ) -> Result<Self, Errno> {
+        let start = platform.allocate(len, placement).ok_or(Errno::ENOMEM)?;
+        let mut shared = Self { start, len, physical: 0, platform: platform.clone() };
+        let extent = platform.translate(start.as_ptr().expose_provenance(), len);
+        let limit = if placement.low { 1 << 32 } else { u64::MAX };
+        let usable =
+            |extent: &Extent| extent.len >= len as u64 && extent.address <= limit - len as u64;
+        shared.physical = extent.filter(usable).ok_or(Errno::EFAULT)?.address;
+        Ok(shared)
+    }
+
+    /// The memory as cache lines. Whoever keeps the view must keep `self` beside it.
+    pub fn lines(&self) -> Lines {
+        // SAFETY: the platform aligned the memory, and it is freed only when `self` is dropped.
+        unsafe { Lines::new(self.start.cast(), self.len / size_of::<Line>()) }
+    }
+
+    /// Reads what the host left at `offset`. Panics if that is out of bounds.
+    pub fn read<T: FromBytes>(&self, offset: usize) -> T {
+        assert!(offset <= self.len && size_of::<T>() <= self.len - offset);
+        // SAFETY: the bytes are in bounds, and any content is a `T`.
+        unsafe { self.start.add(offset).cast::<T>().read_unaligned() }
+    }
+
+    /// Panics if `value` does not fit at `offset`.
+    pub fn write<T: IntoBytes + Immutable + ?Sized>(&mut self, offset: usize, value: &T) {
+        let bytes = value.as_bytes();
+        assert!(offset <= self.len && bytes.len() <= self.len - offset);
+        // SAFETY: the target is in bounds, and `&mut self` keeps `value` from lying in it.
+        unsafe {
+            self.start.add(offset).as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+        }
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // SAFETY: this is what `new` allocated.
+        unsafe { self.platform.free(self.start, self.len) }
+    }
+}

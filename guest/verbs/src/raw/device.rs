@@ -1,0 +1,86 @@
+//! The device, and contexts on it.
+
+use alloc::string::String;
+use alloc::sync::Arc;
+
+use verbring_abi::Errno;
+use verbring_abi::ports::{
+    CloseDevice, GetDeviceGuid, GetDeviceList, OpenDevice, QueryDevice, QueryGid, QueryPkey,
+    QueryPort,
+};
+use verbring_abi::verbs::{ibv_device, ibv_device_attr, ibv_gid, ibv_port_attr};
+
+use crate::handle::Handle;
+use crate::link::{Link, Mailbox};
+use crate::{Options, Platform, Transport};
+
+/// The guest's one verbs device.
+pub struct Device {
+    link: Arc<Link>,
+    handle: u64,
+    name: String,
+}
+
+impl Device {
+    /// Connects to the host. That can be done once; another try gives `EBUSY`.
+    pub fn connect(platform: Arc<dyn Platform>, options: Options) -> Result<Self, Errno> {
+        let link = Arc::new(Link::connect(platform, options)?);
+        let list = Mailbox::take(&link)?.create(GetDeviceList { num_devices: 0 })?;
+        let handle = Some(link.shown(list)).filter(|first| *first != 0).ok_or(Errno::ENODEV)?;
+        let name = link.shown::<ibv_device>(handle).name;
+        let name = name.into_iter().take_while(|byte| *byte != 0).map(char::from).collect();
+        Ok(Self { link, handle, name })
+    }
+
+    /// The adapter's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The transport that was agreed on.
+    pub fn transport(&self) -> Transport {
+        if self.link.has_rings() { Transport::Ring } else { Transport::Exit }
+    }
+
+    /// `ibv_get_device_guid`, in network byte order.
+    pub fn guid(&self) -> Result<u64, Errno> {
+        self.link.call(GetDeviceGuid { device: self.handle })
+    }
+
+    /// `ibv_open_device`.
+    pub fn open(&self) -> Result<Context, Errno> {
+        let context = Mailbox::take(&self.link)?.create(OpenDevice { device: self.handle })?;
+        let close = |mailbox: &mut Mailbox, context| mailbox.call(CloseDevice { context });
+        Ok(Context(Handle::root(self.link.clone(), context, close)))
+    }
+}
+
+/// An open device.
+pub struct Context(pub(super) Arc<Handle>);
+
+impl Context {
+    /// `ibv_query_device`.
+    pub fn query_device(&self) -> Result<ibv_device_attr, Errno> {
+        self.0.mailbox()?.query(|attr| QueryDevice { context: self.0.get(), attr })
+    }
+
+    /// `ibv_query_port`.
+    pub fn query_port(&self, port_num: u8) -> Result<ibv_port_attr, Errno> {
+        self.0.mailbox()?.query(|attr| QueryPort { context: self.0.get(), port_num, attr })
+    }
+
+    /// `ibv_query_gid`.
+    pub fn query_gid(&self, port_num: u8, index: i32) -> Result<ibv_gid, Errno> {
+        self.0.mailbox()?.query(|gid| QueryGid { context: self.0.get(), port_num, index, gid })
+    }
+
+    /// `ibv_query_pkey`, in network byte order.
+    pub fn query_pkey(&self, port_num: u8, index: i32) -> Result<u16, Errno> {
+        self.0.mailbox()?.query(|pkey| QueryPkey { context: self.0.get(), port_num, index, pkey })
+    }
+
+    /// `ibv_close_device`. Whatever was created in the context is destroyed with it.
+    pub fn destroy(&self) -> Result<(), Errno> {
+        self.0.destroy()
+    }
+}

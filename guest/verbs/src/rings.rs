@@ -1,0 +1,32 @@
+//! Posting and polling through shared rings.
+
+mod completions;
+mod ledger;
+mod requests;
+
+use verbring_abi::ports::{AttachRing, Attached};
+use verbring_abi::ring::Ring;
+use verbring_abi::{Errno, Line};
+
+use crate::handle::Handle;
+use crate::platform::Shared;
+pub(crate) use completions::Completions;
+pub(crate) use requests::Requests;
+
+/// The slots of a ring that must hold `needed`. Spare slots keep the lines that the two sides work
+/// on apart, which matters until there are about a thousand.
+fn slots_to_hold(needed: u32) -> Result<u32, Errno> {
+    let roomy = needed.saturating_mul(8).min(1024);
+    needed.max(roomy).checked_next_power_of_two().ok_or(Errno::ENOMEM)
+}
+
+/// Gives `queue` a new ring, whose memory must be kept until the queue is destroyed.
+fn attach(queue: &Handle, kind: u32, slots: u32) -> Result<(Shared, Ring, Attached), Errno> {
+    let lines = Ring::lines(slots).ok_or(Errno::ENOMEM)?;
+    let memory = queue.link.allocate(lines * size_of::<Line>())?;
+    let call = AttachRing { queue: queue.get(), address: memory.physical, slots, kind };
+    let attached = queue.link.call(call)?;
+    Errno::check(attached.errno)?;
+    let ring = Ring::new(memory.lines());
+    Ok((memory, ring, attached))
+}

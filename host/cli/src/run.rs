@@ -1,0 +1,90 @@
+//! `verbring run`.
+
+use std::ffi::OsString;
+use std::os::fd::RawFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Context;
+use clap::ValueEnum;
+use verbring_host::hca::Hca;
+use verbring_host::{Config, MAX_WORKERS};
+use verbring_soft_hca::SoftHca;
+use verbring_vm::{DEFAULT_MEMORY, Exit, Program, Vm};
+
+use crate::{device, stats};
+
+const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libibverbs.so.1"));
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Transport {
+    /// Shared rings and a doorbell
+    Ring,
+    /// One VM exit per call
+    Exit,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// How posts and polls reach the host
+    #[arg(long, value_enum, default_value = "ring")]
+    transport: Transport,
+    /// The adapter: `auto` or `soft`, which both mean the software adapter
+    #[arg(long, value_name = "NAME", default_value = "auto")]
+    hca: String,
+    /// The number of host threads that serve the rings
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=MAX_WORKERS as i64))]
+    workers: u16,
+    /// Pin the workers to these processors in turn, such as 1,3
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    worker_cpus: Vec<usize>,
+    /// The guest's address space, such as 512M. Only pages in use cost memory [default: 64G]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    memory: Option<u64>,
+    /// At the end, write exit counts and batch sizes to this file as JSON
+    #[arg(long, value_name = "FILE")]
+    stats: Option<PathBuf>,
+    /// An inherited socket on which each byte is answered with the statistics so far.
+    #[arg(long, hide = true)]
+    stats_socket: Option<RawFd>,
+    /// An x86-64 Linux program, found on PATH, and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    let bytes = parse_size::Config::new().with_binary().parse_size(text);
+    bytes.map_err(|_| "expected a size such as 512M, 2g or 1.5GiB".into())
+}
+
+fn open_adapter(name: &str) -> anyhow::Result<Arc<dyn Hca>> {
+    anyhow::ensure!(
+        matches!(name, "auto" | "soft" | "soft0"),
+        "no adapter is named {name:?}; there is only soft0, the software adapter"
+    );
+    Ok(Arc::new(SoftHca::new().context("cannot start the software adapter")?))
+}
+
+pub fn run(options: Options) -> anyhow::Result<Exit> {
+    let socket = options.stats_socket.map(stats::adopt_socket).transpose()?;
+    let program = Program::find(&options.command[0], &options.command[1..])?;
+    let hca = open_adapter(&options.hca)?;
+    let mut vm = Vm::new(options.memory.unwrap_or(DEFAULT_MEMORY))?;
+    vm.substitute_library("libibverbs.so.1", LIBRARY)?;
+
+    let mut config = Config::default();
+    config.rings = options.transport == Transport::Ring;
+    (config.workers, config.worker_cpus) = (options.workers.into(), options.worker_cpus);
+    let source = stats::Source::new(device::attach(&mut vm, hca, config)?, vm.guest());
+    let file = options.stats.map(stats::Output::open).transpose()?;
+    let server = socket.map(|socket| source.serve(socket)).transpose()?;
+
+    let end = vm.run(program)?;
+    if let Exit::Fault(fault) = &end {
+        eprintln!("verbring: {fault}");
+    }
+    drop(server);
+    file.map(|file| file.write(&source)).transpose()?;
+    Ok(end)
+}

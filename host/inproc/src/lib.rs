@@ -1,0 +1,63 @@
+//! The guest library and the device in one process, with a function call for a port. It serves
+//! tests and machines without KVM, and says nothing about the cost of exits.
+
+mod ram;
+
+use std::io;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use verbring_guest::{Extent, Options, Placement, Platform, raw};
+use verbring_host::hca::Hca;
+use verbring_host::{Config, Device};
+
+use ram::Ram;
+
+/// A device and the memory of its guest, whose vCPUs are the caller's threads.
+pub struct Machine {
+    /// Dropped first, so that it stops before its memory goes.
+    device: Device,
+    ram: Ram,
+}
+
+impl Machine {
+    /// Starts a device on `hca`.
+    pub fn new(hca: Arc<dyn Hca>, config: Config) -> io::Result<Arc<Self>> {
+        let ram = Ram::new()?;
+        Ok(Arc::new(Self { device: Device::new(ram.memory.clone(), hca, config)?, ram }))
+    }
+
+    /// Connects the guest library, once. Only memory from [`Machine::buffer`] can be registered.
+    pub fn connect(self: &Arc<Self>, options: Options) -> io::Result<raw::Device> {
+        raw::Device::connect(self.clone(), options).map_err(|e| io::Error::from_raw_os_error(e.0))
+    }
+
+    /// The device, for its statistics.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// `len` zeroed, page-aligned bytes of guest memory, which last as long as the machine.
+    pub fn buffer(&self, len: usize) -> Option<NonNull<u8>> {
+        self.ram.allocate(len)
+    }
+}
+
+// SAFETY: `Ram` hands out zeroed pages of one mapping that lies below 4 GiB in the guest.
+unsafe impl Platform for Machine {
+    fn write_port(&self, port: u16, value: u32) {
+        self.device.write(port, value);
+    }
+
+    fn allocate(&self, len: usize, _: Placement) -> Option<NonNull<u8>> {
+        self.ram.allocate(len)
+    }
+
+    unsafe fn free(&self, start: NonNull<u8>, len: usize) {
+        self.ram.free(start, len);
+    }
+
+    fn translate(&self, address: usize, len: usize) -> Option<Extent> {
+        self.ram.translate(address, len)
+    }
+}
