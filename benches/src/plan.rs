@@ -1,0 +1,169 @@
+//! The rows of the benchmark.
+
+use std::time::Duration;
+
+use crate::Options;
+use crate::protocol::Task;
+use crate::reference::bare_ring::Traffic;
+use crate::reference::ucx;
+use crate::results::Metric::{self, *};
+use crate::subject::Route::{self, Exit, Native, Ring};
+use crate::subject::Setting::{self, AmongIdle, OneCore, Plain};
+
+/// Names of the series that are no route.
+pub const BARE_RING: &str = "bare ring";
+pub const CACHE_LINE: &str = "cache-line round trip";
+pub const MEMCPY: &str = "memcpy";
+pub const ONE_QP: &str = "ring, one QP alone";
+pub const UCX_PUT: &str = "UCX put_bw";
+pub const UCX_MESSAGE: &str = "UCX am_bw";
+
+pub const SIZES: [(u64, &str); 6] = [
+    (8, "8 B"),
+    (64, "64 B"),
+    (512, "512 B"),
+    (4 << 10, "4 KiB"),
+    (64 << 10, "64 KiB"),
+    (1 << 20, "1 MiB"),
+];
+
+/// How to get one sample.
+#[derive(Clone, Copy, Debug)]
+pub enum Probe {
+    Job(Route, Setting, Task),
+    /// Two connected subjects, of which the first is timed.
+    Pair(Route, [Task; 2]),
+    Start(Route),
+    BareRing(Traffic),
+    CacheLine,
+    Ucx(ucx::Test),
+}
+
+/// Things that are measured side by side, so that they can be compared.
+pub struct Row {
+    pub id: String,
+    pub title: String,
+    pub metrics: Vec<Metric>,
+    /// The length of each sample.
+    pub duration: Duration,
+    pub series: Vec<(&'static str, Probe)>,
+}
+
+impl Row {
+    fn routes(mut self, routes: &[Route], probe: impl Fn(Route) -> Probe) -> Self {
+        self.series.extend(routes.iter().map(|route| (route.name(), probe(*route))));
+        self
+    }
+
+    fn all(self, setting: Setting, task: Task) -> Self {
+        self.routes(&Route::ALL, |route| Probe::Job(route, setting, task))
+    }
+
+    fn beside(mut self, name: &'static str, probe: Probe) -> Self {
+        self.series.push((name, probe));
+        self
+    }
+
+    fn longer(self, times: u32) -> Self {
+        Self { duration: self.duration * times, ..self }
+    }
+}
+
+pub fn bandwidth_id(size: &str) -> String {
+    format!("bandwidth-{}", size.replace(' ', ""))
+}
+
+pub fn rounds(options: &Options) -> usize {
+    options.rounds.map_or(if options.quick { 3 } else { 11 }, usize::from)
+}
+
+/// The rows that `options` ask for, without the series that this machine cannot run.
+pub fn rows(options: &Options, kvm: bool, ucx: bool) -> Vec<Row> {
+    let mut rows = all_rows(options);
+    for row in &mut rows {
+        row.series.retain(|(_, probe)| match *probe {
+            Probe::Job(Exit, ..) | Probe::Pair(Exit, _) | Probe::Job(_, _, Task::Doorbell) => kvm,
+            Probe::Start(route) => kvm || route == Native,
+            Probe::Ucx(_) => ucx,
+            _ => true,
+        });
+    }
+    let wanted = |row: &Row| {
+        options.only.is_empty() || options.only.iter().any(|part| row.id.contains(part))
+    };
+    rows.retain(|row| wanted(row) && !row.series.is_empty());
+    rows
+}
+
+fn all_rows(options: &Options) -> Vec<Row> {
+    let (millis, idle) = if options.quick { (4, 1_000) } else { (30, 10_000) };
+    let duration = Duration::from_millis(options.millis.unwrap_or(millis).into());
+    let row = |id: &str, title: &str, metrics: &[Metric]| Row {
+        id: id.into(),
+        title: title.into(),
+        metrics: metrics.into(),
+        duration,
+        series: Vec::new(),
+    };
+    let (writes, latency) = (Task::SMALL_WRITES, Task::Latency { period: 0 });
+    let alone = Probe::Job(Ring, Plain, writes);
+
+    let mut rows = vec![
+        // Long enough for the few exits that start and end a job not to count.
+        row("write-single", "8 B writes, 1 per call", &[Rate])
+            .longer(3)
+            .all(Plain, writes)
+            .beside(BARE_RING, Probe::BareRing(Traffic::Writes { chain: 1 }))
+            .beside(UCX_PUT, Probe::Ucx(ucx::Test::Put)),
+        row("write-chained", "8 B writes, 16 per call", &[Rate])
+            .all(Plain, Task::Write { size: 8, chain: 16, qps: 1 })
+            .beside(BARE_RING, Probe::BareRing(Traffic::Writes { chain: 16 })),
+        row("doorbell", "8 B writes, a doorbell for each", &[Rate])
+            .routes(&[Ring], |route| Probe::Job(route, Plain, Task::Doorbell))
+            .routes(&[Exit], |route| Probe::Job(route, Plain, writes)),
+        row("send-receive", "8 B send and receive", &[Rate])
+            .all(Plain, Task::Send)
+            .beside(BARE_RING, Probe::BareRing(Traffic::Messages))
+            .beside(UCX_MESSAGE, Probe::Ucx(ucx::Test::Message)),
+        row("write-latency", "Post to completion", &[P50, P99])
+            .all(Plain, latency)
+            .beside(CACHE_LINE, Probe::CacheLine),
+    ];
+    rows.extend(SIZES.map(|(size, name)| {
+        row(&bandwidth_id(name), &format!("Bandwidth, {name}"), &[Bandwidth(size)])
+            .all(Plain, Task::Write { size, chain: 1, qps: 1 })
+            .beside(MEMCPY, Probe::Job(Native, Plain, Task::Copy { size }))
+    }));
+    let many = Task::Write { size: 8, chain: 1, qps: 64 };
+    rows.extend([
+        row("idle-qps", &format!("1 QP among {idle} idle"), &[Rate])
+            .routes(&[Native, Ring], |route| Probe::Job(route, AmongIdle(idle), writes))
+            .beside(ONE_QP, alone),
+        row("busy-qps", "64 busy QPs", &[Rate, SmallestShare(64)])
+            .routes(&[Native, Ring], |route| Probe::Job(route, Plain, many))
+            .beside(ONE_QP, alone),
+        row("one-core-rate", "One core, 8 B writes", &[Rate]).all(OneCore, writes),
+        row("one-core-latency", "One core, post to completion", &[P50, P99]).all(OneCore, latency),
+        row("two-vms-rate", "Two VMs, 8 B sends", &[Rate])
+            .routes(&Route::ALL, |route| Probe::Pair(route, [Task::Stream, Task::Sink])),
+        row("two-vms-latency", "Two VMs, round trip", &[P50, P99])
+            .routes(&Route::ALL, |route| Probe::Pair(route, [Task::Ping, Task::Pong])),
+        row("paced", "1 write per millisecond", &[P50, WorkerLoad])
+            .longer(4)
+            .all(Plain, Task::Latency { period: 1000 }),
+        row("start", "Start, open the device, exit", &[Time]).routes(&[Native, Ring], Probe::Start),
+    ]);
+
+    if !(options.workers.is_empty() && options.threads.is_empty()) {
+        let or_one = |list: &[u8]| if list.is_empty() { vec![1] } else { list.to_vec() };
+        for workers in or_one(&options.workers) {
+            rows.extend(or_one(&options.threads).into_iter().map(|threads| {
+                let id = format!("sweep-{workers}w-{threads}t");
+                let title = format!("8 B writes, workers {workers}, vCPUs {threads}");
+                let setting = Setting::Sweep { workers: workers.into(), threads: threads.into() };
+                row(&id, &title, &[Rate]).all(setting, Task::Threads { count: threads.into() })
+            }));
+        }
+    }
+    rows
+}

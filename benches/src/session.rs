@@ -1,0 +1,188 @@
+//! Taking the samples: every series of every row in turn, round after round.
+
+use std::collections::HashMap;
+use std::io::{self, IsTerminal};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+
+use crate::plan::{Probe, Row};
+use crate::protocol::{Outcome, Task};
+use crate::reference::{bare_ring, cache_line, ucx};
+use crate::results::{Footprint, Measured, Sample, Series};
+use crate::subject::{Launcher, Route, Setting, Subject, Usage};
+
+/// The depths of the idle queue pairs, and how many in ten have each.
+const IDLE_DEPTHS: [(u64, u64); 2] = [(16, 9), (256, 1)];
+const WARM_UP: Duration = Duration::from_millis(2);
+
+struct Session<'a> {
+    launcher: &'a Launcher,
+    subjects: HashMap<(Route, Setting), Subject>,
+    footprints: Vec<Footprint>,
+}
+
+pub fn measure(
+    launcher: &Launcher,
+    rows: &[Row],
+    rounds: usize,
+) -> Result<(Vec<Measured>, Vec<Footprint>)> {
+    let mut session = Session { launcher, subjects: HashMap::new(), footprints: Vec::new() };
+    let mut measured = Vec::from_iter(rows.iter().map(|row| Measured {
+        id: row.id.clone(),
+        title: row.title.clone(),
+        metrics: row.metrics.clone(),
+        series: row.series.iter().map(|&(name, _)| Series { name, samples: Vec::new() }).collect(),
+    }));
+    let progress = Progress { terminal: io::stderr().is_terminal() };
+    // Round zero sets everything up and warms it, and does not count.
+    for round in 0..=rounds {
+        let stage =
+            if round == 0 { "setting up".into() } else { format!("round {round} of {rounds}") };
+        progress.stage(&stage);
+        for (row, measured) in rows.iter().zip(&mut measured) {
+            progress.row(&stage, &row.title);
+            // No series is always the first after another row.
+            for index in (0..row.series.len()).map(|turn| (turn + round) % row.series.len()) {
+                let (name, probe) = row.series[index];
+                let sample = session.sample(probe, if round == 0 { WARM_UP } else { row.duration });
+                let sample =
+                    sample.with_context(|| format!("cannot measure {}, {name}", row.id))?;
+                measured.series[index].samples.extend((round > 0).then_some(sample));
+            }
+        }
+    }
+    session.subjects.into_values().try_for_each(Subject::end)?;
+    Ok((measured, session.footprints))
+}
+
+impl Session<'_> {
+    fn sample(&mut self, probe: Probe, duration: Duration) -> Result<Sample> {
+        let cores = &self.launcher.cores;
+        let outcome = match probe {
+            Probe::Job(route, setting, task) => {
+                self.ensure_started(route, setting)?;
+                return self.run(route, &[(setting, task)], duration);
+            }
+            Probe::Pair(route, [timed, other]) => {
+                self.ensure_connected(route)?;
+                let parts = [(Setting::Peer(1), other), (Setting::Peer(0), timed)];
+                return self.run(route, &parts, duration);
+            }
+            Probe::Start(route) => {
+                let start = Instant::now();
+                self.launcher.start(route, Setting::Plain)?.end()?;
+                Outcome::new(1, start.elapsed())
+            }
+            Probe::BareRing(traffic) => bare_ring::measure(cores, traffic, duration)?,
+            Probe::CacheLine => cache_line::measure(cores, duration / 3)?,
+            Probe::Ucx(test) => ucx::measure(cores, test, duration)?,
+        };
+        Ok(Sample::from(outcome))
+    }
+
+    /// Runs tasks at the same time. The outcome is that of the last, and the cost that of all.
+    fn run(
+        &mut self,
+        route: Route,
+        parts: &[(Setting, Task)],
+        duration: Duration,
+    ) -> Result<Sample> {
+        let usage = |session: &mut Self| -> Result<Vec<Usage>> {
+            parts.iter().map(|(setting, _)| session.subject(route, *setting).usage()).collect()
+        };
+        let before = usage(self)?;
+        for &(setting, task) in parts {
+            self.subject(route, setting).begin(task.lasting(duration))?;
+        }
+        let mut outcomes = Vec::new();
+        for &(setting, _) in parts.iter().rev() {
+            outcomes.push(Outcome::try_from(self.subject(route, setting).reply()?)?);
+        }
+        if let [timed, other] = outcomes[..]
+            && timed.operations != other.operations
+        {
+            bail!("{} messages were sent, but {} arrived", timed.operations, other.operations);
+        }
+        let mut sample = Sample::from(outcomes[0]);
+        for (before, after) in before.into_iter().zip(usage(self)?) {
+            *sample.cpu_seconds.get_or_insert(0.0) += after.cpu_seconds - before.cpu_seconds;
+            if let Some((before, after)) = before.worker_cpu_seconds.zip(after.worker_cpu_seconds) {
+                *sample.worker_cpu_seconds.get_or_insert(0.0) += after - before;
+            }
+            if let Some((before, after)) = before.exits.zip(after.exits) {
+                sample.exits.get_or_insert_default().add_between(before, after);
+            }
+        }
+        Ok(sample)
+    }
+
+    fn subject(&mut self, route: Route, setting: Setting) -> &mut Subject {
+        self.subjects.get_mut(&(route, setting)).expect("it was started before")
+    }
+
+    fn ensure_started(&mut self, route: Route, setting: Setting) -> Result<()> {
+        if self.subjects.contains_key(&(route, setting)) {
+            return Ok(());
+        }
+        let mut subject = self.launcher.start(route, setting)?;
+        if let Setting::AmongIdle(idle) = setting {
+            // This sets up the busy queue pair and its buffers, which must not be counted.
+            subject.prepare(Task::Idle { count: 0, depth: 0 })?;
+            for (depth, tenths) in IDLE_DEPTHS {
+                let (count, before) = (idle * tenths / 10, subject.memory()?);
+                subject.prepare(Task::Idle { count, depth })?;
+                let bytes_per_qp = subject.memory()?.saturating_sub(before) / count;
+                self.footprints.push(Footprint { series: route.name(), depth, bytes_per_qp });
+            }
+        }
+        self.subjects.insert((route, setting), subject);
+        Ok(())
+    }
+
+    fn ensure_connected(&mut self, route: Route) -> Result<()> {
+        if self.subjects.contains_key(&(route, Setting::Peer(0))) {
+            return Ok(());
+        }
+        let mut connections = Vec::new();
+        for side in [0, 1] {
+            self.ensure_started(route, Setting::Peer(side))?;
+            let reply = self.subject(route, Setting::Peer(side)).prepare(Task::Address)?;
+            let [lid, qp] = reply.0[..] else { bail!("\"{reply}\" is no address") };
+            connections.push((Setting::Peer(1 - side), Task::Connect { lid, qp }));
+        }
+        for (other, task) in connections {
+            self.subject(route, other).prepare(task)?;
+        }
+        Ok(())
+    }
+}
+
+/// One line that changes on a terminal, and a line for each round elsewhere.
+struct Progress {
+    terminal: bool,
+}
+
+impl Progress {
+    const ERASE: &str = "\r\x1b[K";
+
+    fn stage(&self, stage: &str) {
+        if !self.terminal {
+            eprintln!("{stage}");
+        }
+    }
+
+    fn row(&self, stage: &str, title: &str) {
+        if self.terminal {
+            eprint!("{}{stage}: {title} ", Self::ERASE);
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if self.terminal {
+            eprint!("{}", Self::ERASE);
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! A process that runs the workload on request, and sleeps otherwise.
+
+use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+
+use crate::child::{Child, PATIENCE};
+use crate::cores::Cores;
+use crate::protocol::{Job, Reply, Task};
+use crate::results::Exits;
+
+/// The way from the workload to the adapter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Route {
+    Native,
+    Ring,
+    Exit,
+}
+
+impl Route {
+    pub const ALL: [Self; 3] = [Self::Native, Self::Ring, Self::Exit];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Native => "native",
+            Self::Ring => "ring",
+            Self::Exit => "exit",
+        }
+    }
+}
+
+/// What tells one subject of a route from another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Setting {
+    /// The vCPU and the worker have a core each.
+    Plain,
+    /// The same, with this many idle queue pairs.
+    AmongIdle(u64),
+    OneCore,
+    /// One of two connected subjects, which has the core of this number to itself.
+    Peer(usize),
+    Sweep {
+        workers: usize,
+        threads: usize,
+    },
+}
+
+/// How subjects are started.
+pub struct Launcher {
+    pub cores: Cores,
+    pub kvm: bool,
+    /// The guest program, if it is not this one.
+    pub guest: Option<PathBuf>,
+}
+
+impl Launcher {
+    /// Starts a subject and waits until it has opened its device.
+    pub fn start(&self, route: Route, setting: Setting) -> Result<Subject> {
+        let (vcpus, workers) = match setting {
+            Setting::Plain | Setting::AmongIdle(_) => {
+                (self.cores.take(0, 1), self.cores.take(1, 1))
+            }
+            Setting::OneCore => (self.cores.take(0, 1), self.cores.take(0, 1)),
+            Setting::Peer(core) => (self.cores.take(core, 1), self.cores.take(core, 1)),
+            Setting::Sweep { workers, threads } => {
+                (self.cores.take(0, threads), self.cores.take(threads, workers))
+            }
+        };
+        let worker_cpus = Vec::from_iter(workers.iter().map(usize::to_string)).join(",");
+        let program = std::env::current_exe()?;
+        let mut command = Command::new(&program);
+        let stats = (self.kvm && route != Route::Native).then(Channel::pair).transpose()?;
+        if let Some((_, socket)) = &stats {
+            command.args(["run", "--transport", route.name(), "--worker-cpus", &worker_cpus]);
+            command.args(["--workers", &workers.len().to_string()]);
+            command.args(["--stats-socket", &socket.as_raw_fd().to_string(), "--"]);
+            match &self.guest {
+                Some(guest) => command.arg(guest),
+                None => command.arg(&program).args(["bench", "--subject", "library"]),
+            };
+        } else if route == Route::Native {
+            command.args(["bench", "--subject", "native"]);
+        } else {
+            command.args(["bench", "--subject", "in-process", "--worker-cpus", &worker_cpus]);
+        }
+        let (jobs, socket) = Channel::pair()?;
+        command.stdin(socket.try_clone()?).stdout(socket);
+        let child = Child::spawn(&mut command, vcpus, stats.as_ref().map(|(_, fd)| fd.as_fd()))?;
+        // The command holds the child's end open, which would hide its death.
+        drop(command);
+        let stats = stats.map(|(channel, _)| channel);
+        let mut subject = Subject { jobs, stats, child, route };
+        subject.reply().map(|_| subject)
+    }
+}
+
+/// Our end of a socket that carries lines.
+struct Channel(BufReader<UnixStream>);
+
+impl Channel {
+    fn pair() -> Result<(Self, OwnedFd)> {
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_read_timeout(Some(PATIENCE))?;
+        Ok((Self(BufReader::new(ours)), theirs.into()))
+    }
+
+    fn write(&mut self, text: &str) -> Result<()> {
+        self.0.get_ref().write_all(text.as_bytes()).context("it has ended")
+    }
+
+    fn line(&mut self) -> Result<String> {
+        let mut line = String::new();
+        match self.0.read_line(&mut line) {
+            Ok(1..) => Ok(line),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                bail!("it has said nothing for {PATIENCE:?}")
+            }
+            _ => bail!("it has ended"),
+        }
+    }
+}
+
+/// What a subject has used so far. What cannot be known of its kind is `None`.
+#[derive(Clone, Copy)]
+pub struct Usage {
+    pub cpu_seconds: f64,
+    pub exits: Option<Exits>,
+    pub worker_cpu_seconds: Option<f64>,
+}
+
+/// `verbring run` adds system calls to the device's statistics.
+#[derive(Deserialize)]
+struct RunStats {
+    exits: Exits,
+    workers: Vec<verbring_host::stats::Worker>,
+}
+
+/// Closing `jobs` tells the child to end, so it comes first.
+pub struct Subject {
+    jobs: Channel,
+    stats: Option<Channel>,
+    child: Child,
+    route: Route,
+}
+
+impl Subject {
+    pub fn begin(&mut self, job: Job) -> Result<()> {
+        self.jobs.write(&format!("{job}\n")).with_context(|| self.failure())
+    }
+
+    pub fn reply(&mut self) -> Result<Reply> {
+        self.jobs.line().and_then(|line| line.parse()).with_context(|| self.failure())
+    }
+
+    /// Has the subject do a task that is not timed.
+    pub fn prepare(&mut self, task: Task) -> Result<Reply> {
+        self.begin(task.lasting(Duration::ZERO))?;
+        self.reply()
+    }
+
+    pub fn usage(&mut self) -> Result<Usage> {
+        let stats = self.stats.as_mut().map(|channel| -> Result<RunStats> {
+            channel.write("?")?;
+            Ok(serde_json::from_str(&channel.line()?)?)
+        });
+        let stats = stats.transpose().with_context(|| self.failure())?;
+        let workers = |stats: &RunStats| stats.workers.iter().map(|w| w.cpu_seconds).sum();
+        Ok(Usage {
+            cpu_seconds: self.child.cpu_seconds()?,
+            exits: stats.as_ref().map(|stats| stats.exits),
+            worker_cpu_seconds: stats.as_ref().map(workers),
+        })
+    }
+
+    pub fn memory(&self) -> Result<u64> {
+        self.child.memory()
+    }
+
+    /// Ends the subject's input, and waits for it to end well.
+    pub fn end(mut self) -> Result<()> {
+        self.jobs.0.get_ref().shutdown(Shutdown::Write)?;
+        let status =
+            self.child.wait(PATIENCE).context("it does not end").context(self.failure())?;
+        ensure!(status.success(), "{}: {status}", self.failure());
+        Ok(())
+    }
+
+    fn failure(&self) -> String {
+        format!("the {} subject failed", self.route.name())
+    }
+}

@@ -1,0 +1,92 @@
+//! The guest library and the device as threads of this process, for machines without KVM.
+
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use verbring_abi::Errno;
+use verbring_abi::verbs::{ibv_qp_attr, ibv_qp_cap, ibv_sge, ibv_wc, qp_type};
+use verbring_guest::raw;
+use verbring_host::Config;
+use verbring_host::hca::Hca;
+use verbring_inproc::Machine;
+
+use super::{ACCESS, PORT, Region, Sends, Verbs, receive_request};
+
+#[derive(Clone)]
+pub struct InProcess(Arc<Open>);
+
+struct Open {
+    pd: raw::Pd,
+    context: raw::Context,
+    machine: Arc<Machine>,
+}
+
+impl InProcess {
+    /// Starts a worker on each of `worker_cpus`, or one anywhere.
+    pub fn open(hca: Arc<dyn Hca>, worker_cpus: Vec<usize>) -> Result<Self> {
+        let mut config = Config::default();
+        (config.workers, config.worker_cpus) = (worker_cpus.len().max(1), worker_cpus);
+        let machine = Machine::new(hca, config).context("cannot start the device")?;
+        let context = machine.connect(Default::default())?.open()?;
+        Ok(Self(Arc::new(Open { pd: context.alloc_pd()?, context, machine })))
+    }
+}
+
+impl Verbs for InProcess {
+    type Memory = raw::Mr;
+    type Cq = raw::Cq;
+    type Qp = raw::Qp;
+    type Completion = ibv_wc;
+
+    fn lid(&self) -> Result<u16> {
+        Ok(self.0.context.query_port(PORT)?.lid)
+    }
+
+    fn register(&self, len: usize) -> Result<(raw::Mr, Region)> {
+        let start = self.0.machine.buffer(len).context("guest memory is used up")?.as_ptr();
+        let address = start as u64;
+        // SAFETY: the buffer is new, and lasts as long as the device.
+        let mr = unsafe { self.0.pd.reg_mr(start, len, address, ACCESS) }?;
+        let region = Region { address, lkey: mr.lkey(), rkey: mr.rkey() };
+        Ok((mr, region))
+    }
+
+    fn create_cq(&self, entries: u32) -> Result<raw::Cq> {
+        Ok(self.0.context.create_cq(entries)?)
+    }
+
+    fn create_qp(&self, cq: &raw::Cq, cap: ibv_qp_cap) -> Result<(raw::Qp, u32)> {
+        let qp = self.0.pd.create_qp(&raw::QpInit::new(cq, cq, qp_type::RC, cap))?;
+        let number = qp.number();
+        Ok((qp, number))
+    }
+
+    fn modify_qp(&self, qp: &mut raw::Qp, attr: &ibv_qp_attr, mask: u32) -> Result<(), Errno> {
+        qp.modify(attr, mask)
+    }
+
+    #[inline(always)]
+    fn post_send(&mut self, qp: &mut raw::Qp, sends: &Sends) -> Result<(), Errno> {
+        // SAFETY: `Sends` is a well-formed list, and the adapter checks its buffers.
+        unsafe { qp.post_send(sends.first()) }.map_err(|refused| refused.errno)
+    }
+
+    #[inline(always)]
+    fn post_recv(&mut self, qp: &mut raw::Qp, wr_id: u64, sge: ibv_sge) -> Result<(), Errno> {
+        // SAFETY: the request's element outlives the call, and the adapter checks its buffer.
+        unsafe { qp.post_recv(&receive_request(wr_id, &sge)) }.map_err(|refused| refused.errno)
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, cq: &mut raw::Cq, out: &mut [ibv_wc]) -> Result<usize, Errno> {
+        // SAFETY: the layout is the same, and polling writes nothing but whole completions.
+        let out = unsafe { &mut *(std::ptr::from_mut(out) as *mut [MaybeUninit<ibv_wc>]) };
+        cq.poll(out).map(|filled| filled.len())
+    }
+
+    #[inline(always)]
+    fn wc(completion: &ibv_wc) -> &ibv_wc {
+        completion
+    }
+}

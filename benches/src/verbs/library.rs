@@ -1,0 +1,188 @@
+//! `libibverbs.so.1`, called as a C program calls it. Its objects last until the process ends.
+
+use std::arch::asm;
+use std::ffi::{c_int, c_void};
+use std::io;
+use std::mem::transmute;
+use std::ptr::{NonNull, null_mut};
+
+use anyhow::{Context, Result, ensure};
+use verbring_abi::Errno;
+use verbring_abi::ports::DOORBELL;
+use verbring_abi::verbs::{
+    ibv_context, ibv_cq, ibv_device, ibv_mr, ibv_pd, ibv_port_attr, ibv_qp, ibv_qp_attr,
+    ibv_qp_cap, ibv_qp_init_attr, ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_wc, qp_type,
+};
+use vm_memory::MmapRegion;
+
+use super::{ACCESS, PORT, Region, Sends, Verbs, receive_request};
+
+/// Places in [`ibv_context::ops`].
+const POLL_CQ: usize = 11;
+const POST_SEND: usize = 25;
+const POST_RECV: usize = 26;
+
+type Poll = unsafe extern "C" fn(Object<ibv_cq>, c_int, *mut ibv_wc) -> c_int;
+type Post<W> = unsafe extern "C" fn(Object<ibv_qp>, &W, &mut *mut W) -> c_int;
+
+/// Something that the library returned, and that is never destroyed.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Object<T>(NonNull<T>);
+
+// SAFETY: verbs objects may be used from any thread.
+unsafe impl<T> Send for Object<T> {}
+
+fn created<T>(verb: &str, pointer: *mut T) -> Result<Object<T>> {
+    NonNull::new(pointer).map(Object).ok_or_else(io::Error::last_os_error).context(verb.to_owned())
+}
+
+macro_rules! functions {
+    ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
+        #[derive(Clone, Copy)]
+        struct Functions {
+            $($name: unsafe extern "C" fn($($argument),*) -> $result,)*
+        }
+
+        impl Functions {
+            fn load() -> Result<Self, libloading::Error> {
+                // SAFETY: the library asks nothing of its loader and is never unloaded, and the
+                // types are those of its header.
+                unsafe {
+                    let library = Box::leak(Box::new(libloading::Library::new("libibverbs.so.1")?));
+                    Ok(Self { $($name: *library.get(stringify!($name).as_bytes())?,)* })
+                }
+            }
+        }
+    };
+}
+
+functions! {
+    ibv_get_device_list(&mut c_int) -> *mut Object<ibv_device>;
+    ibv_open_device(Object<ibv_device>) -> *mut ibv_context;
+    ibv_query_port(Object<ibv_context>, u8, &mut ibv_port_attr) -> c_int;
+    ibv_alloc_pd(Object<ibv_context>) -> *mut ibv_pd;
+    ibv_reg_mr(Object<ibv_pd>, *mut u8, usize, u32) -> *mut ibv_mr;
+    ibv_create_cq(Object<ibv_context>, u32, *mut c_void, *mut c_void, c_int) -> *mut ibv_cq;
+    ibv_create_qp(Object<ibv_pd>, &mut ibv_qp_init_attr) -> *mut ibv_qp;
+    ibv_modify_qp(Object<ibv_qp>, &mut ibv_qp_attr, u32) -> c_int;
+}
+
+#[derive(Clone)]
+pub struct Library {
+    functions: Functions,
+    context: Object<ibv_context>,
+    pd: Object<ibv_pd>,
+}
+
+impl Library {
+    pub fn open() -> Result<Self> {
+        let functions = Functions::load()?;
+        let mut count = 0;
+        // SAFETY: each call gets what the one before returned, and the list has a first entry.
+        unsafe {
+            let list = created("ibv_get_device_list", (functions.ibv_get_device_list)(&mut count))?;
+            ensure!(count > 0, "there is no verbs device");
+            let context = created("ibv_open_device", (functions.ibv_open_device)(list.0.read()))?;
+            let pd = created("ibv_alloc_pd", (functions.ibv_alloc_pd)(context))?;
+            Ok(Self { functions, context, pd })
+        }
+    }
+
+    /// Reads the table on every call, as the header's inline functions do.
+    #[inline(always)]
+    fn operation(&self, index: usize) -> u64 {
+        // SAFETY: the context stays open, and nothing writes its table.
+        unsafe { (*self.context.0.as_ptr()).ops[index] }
+    }
+}
+
+impl Verbs for Library {
+    type Memory = ();
+    type Cq = Object<ibv_cq>;
+    type Qp = Object<ibv_qp>;
+    type Completion = ibv_wc;
+
+    fn lid(&self) -> Result<u16> {
+        let mut attr = ibv_port_attr::default();
+        // SAFETY: the context is open, and `attr` has the size that the exported function writes.
+        Errno::check(unsafe { (self.functions.ibv_query_port)(self.context, PORT, &mut attr) })?;
+        Ok(attr.lid)
+    }
+
+    fn register(&self, len: usize) -> Result<((), Region)> {
+        let start = Box::leak(Box::new(MmapRegion::<()>::new(len)?)).as_ptr();
+        // SAFETY: the memory is never unmapped, and a result that is not null is a region.
+        let mr = unsafe {
+            created("ibv_reg_mr", (self.functions.ibv_reg_mr)(self.pd, start, len, ACCESS))?
+                .0
+                .read()
+        };
+        Ok(((), Region { address: start as u64, lkey: mr.lkey, rkey: mr.rkey }))
+    }
+
+    fn create_cq(&self, entries: u32) -> Result<Self::Cq> {
+        let create = self.functions.ibv_create_cq;
+        // SAFETY: the context is open, and the two null arguments are optional.
+        created("ibv_create_cq", unsafe {
+            create(self.context, entries, null_mut(), null_mut(), 0)
+        })
+    }
+
+    fn create_qp(&self, cq: &Self::Cq, cap: ibv_qp_cap) -> Result<(Self::Qp, u32)> {
+        let (cq, qp_type) = (cq.0.as_ptr() as u64, qp_type::RC);
+        let mut attr =
+            ibv_qp_init_attr { send_cq: cq, recv_cq: cq, cap, qp_type, ..Default::default() };
+        // SAFETY: the domain and the queue exist, and a result that is not null is a queue pair.
+        unsafe {
+            let qp = created("ibv_create_qp", (self.functions.ibv_create_qp)(self.pd, &mut attr))?;
+            Ok((qp, (*qp.0.as_ptr()).qp_num))
+        }
+    }
+
+    fn modify_qp(&self, qp: &mut Self::Qp, attr: &ibv_qp_attr, mask: u32) -> Result<(), Errno> {
+        // SAFETY: the queue pair exists.
+        Errno::check(unsafe { (self.functions.ibv_modify_qp)(*qp, &mut { *attr }, mask) })
+    }
+
+    #[inline(always)]
+    fn post_send(&mut self, qp: &mut Self::Qp, sends: &Sends) -> Result<(), Errno> {
+        // SAFETY: that place holds such a function, and `Sends` is a well-formed list.
+        Errno::check(unsafe {
+            let post = transmute::<u64, Post<ibv_send_wr>>(self.operation(POST_SEND));
+            post(*qp, sends.first(), &mut null_mut())
+        })
+    }
+
+    #[inline(always)]
+    fn post_recv(&mut self, qp: &mut Self::Qp, wr_id: u64, sge: ibv_sge) -> Result<(), Errno> {
+        // SAFETY: that place holds such a function, and the request's element outlives the call.
+        Errno::check(unsafe {
+            let post = transmute::<u64, Post<ibv_recv_wr>>(self.operation(POST_RECV));
+            post(*qp, &receive_request(wr_id, &sge), &mut null_mut())
+        })
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, cq: &mut Self::Cq, out: &mut [ibv_wc]) -> Result<usize, Errno> {
+        // SAFETY: that place holds such a function, and it is told the length of `out`.
+        let count = unsafe {
+            let poll = transmute::<u64, Poll>(self.operation(POLL_CQ));
+            poll(*cq, out.len() as c_int, out.as_mut_ptr())
+        };
+        count.try_into().map_err(|_| Errno::EIO)
+    }
+
+    #[inline(always)]
+    fn wc(completion: &ibv_wc) -> &ibv_wc {
+        completion
+    }
+}
+
+/// Rings the doorbell whether or not a worker sleeps. Outside a guest this is a fault.
+pub fn ring_doorbell() {
+    // SAFETY: the port takes no argument block, so the host touches no memory for it.
+    unsafe {
+        asm!("out dx, eax", in("dx") DOORBELL, in("eax") 0, options(nostack, preserves_flags))
+    };
+}

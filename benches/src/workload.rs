@@ -1,0 +1,133 @@
+//! The one workload that every subject runs, whichever way it reaches the adapter.
+
+mod connection;
+mod histogram;
+mod messages;
+#[allow(unsafe_code)]
+mod payload;
+mod writes;
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::io;
+use std::sync::Barrier;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use verbring_abi::verbs::{ibv_wc, wc_status};
+
+use crate::cores;
+use crate::protocol::{Job, Outcome, Reply, Task};
+use crate::verbs::Verbs;
+use messages::Messenger;
+use writes::Writer;
+
+/// Does the jobs on standard input. Without any, it has only opened the device.
+pub fn serve<V: Verbs>(verbs: V, doorbell: Option<fn()>) -> Result<()> {
+    let (writers, threads) = Default::default();
+    let mut workload = Workload { writers, threads, local: None, remote: None, verbs, doorbell };
+    println!("{}", Reply::default());
+    for line in io::stdin().lines() {
+        let job: Job = line?.parse()?;
+        println!("{}", workload.run(job).with_context(|| format!("the job \"{job}\" failed"))?);
+    }
+    Ok(())
+}
+
+/// Each part is set up by the first job that needs it.
+struct Workload<V: Verbs> {
+    /// By their number of busy queue pairs.
+    writers: BTreeMap<u64, Writer<V>>,
+    threads: Vec<Writer<V>>,
+    local: Option<Messenger<V>>,
+    remote: Option<Messenger<V>>,
+    verbs: V,
+    doorbell: Option<fn()>,
+}
+
+impl<V: Verbs> Workload<V> {
+    fn run(&mut self, Job { task, duration }: Job) -> Result<Reply> {
+        let outcome = match task {
+            Task::Write { size, chain, qps } => {
+                self.writer(qps)?.stream(size, chain, duration, || ())
+            }
+            Task::Doorbell => {
+                let ring = self.doorbell.context("only a KVM guest has a doorbell")?;
+                self.writer(1)?.stream(8, 1, duration, ring)
+            }
+            Task::Threads { count } => self.in_threads(count as usize, duration),
+            Task::Copy { size } => self.writer(1)?.copy(size, duration),
+            Task::Latency { period } => {
+                self.writer(1)?.one_by_one(Duration::from_micros(period), duration)
+            }
+            Task::Send => match &mut self.local {
+                Some(local) => local.stream(duration),
+                none => none.insert(Messenger::to_itself(self.verbs.clone())?).stream(duration),
+            },
+            Task::Stream => self.remote()?.stream(duration),
+            Task::Sink => self.remote()?.sink(),
+            Task::Ping => self.remote()?.ping(duration),
+            Task::Pong => self.remote()?.pong(),
+            Task::Idle { count, depth } => {
+                return self.writer(1)?.add_idle(count, depth).map(|()| Reply::default());
+            }
+            Task::Address => {
+                let (messenger, qp) = Messenger::unconnected(self.verbs.clone())?;
+                self.remote = Some(messenger);
+                return Ok(Reply(vec![self.verbs.lid()?.into(), qp.into()]));
+            }
+            Task::Connect { lid, qp } => {
+                self.remote()?.connect(lid.try_into()?, qp.try_into()?)?;
+                return Ok(Reply::default());
+            }
+        };
+        outcome.map(Reply::from)
+    }
+
+    fn writer(&mut self, qps: u64) -> Result<&mut Writer<V>> {
+        Ok(match self.writers.entry(qps) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(Writer::new(self.verbs.clone(), qps)?),
+        })
+    }
+
+    fn remote(&mut self) -> Result<&mut Messenger<V>> {
+        self.remote.as_mut().context("no address was asked for")
+    }
+
+    fn in_threads(&mut self, count: usize, duration: Duration) -> Result<Outcome> {
+        while self.threads.len() < count {
+            self.threads.push(Writer::new(self.verbs.clone(), 1)?);
+        }
+        let (cpus, start) = (cores::allowed()?, &Barrier::new(count));
+        std::thread::scope(|scope| {
+            let places = self.threads[..count].iter_mut().zip(cpus.iter().cycle());
+            let threads = Vec::from_iter(places.map(|(writer, &cpu)| {
+                scope.spawn(move || {
+                    let pinned = cores::confine(&[cpu]);
+                    start.wait();
+                    pinned?;
+                    writer.stream(8, 1, duration, || ())
+                })
+            }));
+            threads.into_iter().try_fold(Outcome::default(), |sum, thread| {
+                let one = thread.join().expect("a writing thread panicked")?;
+                Ok(Outcome::new(sum.operations + one.operations, sum.elapsed.max(one.elapsed)))
+            })
+        })
+    }
+}
+
+/// Checks that a completion is good, and is the one that is due.
+#[inline(always)]
+fn expect(wc: &ibv_wc, wr_id: u64) -> Result<()> {
+    #[cold]
+    fn unexpected(wc: &ibv_wc, wr_id: u64) -> Result<()> {
+        bail!("request {wr_id:#x} was due, but {:#x} completed with status {}", wc.wr_id, wc.status)
+    }
+    if wc.status == wc_status::SUCCESS && wc.wr_id == wr_id {
+        Ok(())
+    } else {
+        unexpected(wc, wr_id)
+    }
+}

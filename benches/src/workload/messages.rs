@@ -1,0 +1,190 @@
+//! Sends and receives of 8 bytes, within one adapter or between two subjects.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use verbring_abi::verbs::{ibv_sge, ibv_wc, wc_flags, wr_opcode};
+
+use super::connection::{capacity, connect, pair};
+use super::expect;
+use super::histogram::Histogram;
+use super::payload::Payload;
+use crate::protocol::{Outcome, POLL, RECEIVES, WINDOW};
+use crate::verbs::{Sends, Verbs};
+
+const SIZE: u64 = 8;
+/// Set in the identifier of a receive.
+const RECEIVE: u64 = 1 << 63;
+
+pub struct Messenger<V: Verbs> {
+    sender: V::Qp,
+    /// Without one, the sender receives too.
+    receiver: Option<V::Qp>,
+    cq: V::Cq,
+    payload: Payload<V>,
+    /// An ordinary message, and the one with immediate data that ends a job.
+    sends: [Sends; 2],
+    sent: u64,
+    acknowledged: u64,
+    received: u64,
+    /// The message that ends the job has arrived.
+    ended: bool,
+    latencies: Histogram,
+    verbs: V,
+}
+
+type Completions<V> = [<V as Verbs>::Completion; POLL];
+
+impl<V: Verbs> Messenger<V> {
+    pub fn to_itself(verbs: V) -> Result<Self> {
+        let cq = verbs.create_cq((WINDOW + RECEIVES) as u32)?;
+        let caps = [capacity(WINDOW, 1), capacity(1, RECEIVES)];
+        let [sender, receiver] = pair(&verbs, verbs.lid()?, &cq, caps)?;
+        let mut messenger = Self::new(verbs, cq, sender, Some(receiver))?;
+        (0..RECEIVES).try_for_each(|n| messenger.post_receive(n)).map(|()| messenger)
+    }
+
+    /// Also returns the number of the queue pair, for the other side to connect to.
+    pub fn unconnected(verbs: V) -> Result<(Self, u32)> {
+        let cq = verbs.create_cq((WINDOW + RECEIVES) as u32)?;
+        let (qp, number) = verbs.create_qp(&cq, capacity(WINDOW, RECEIVES))?;
+        Ok((Self::new(verbs, cq, qp, None)?, number))
+    }
+
+    fn new(verbs: V, cq: V::Cq, sender: V::Qp, receiver: Option<V::Qp>) -> Result<Self> {
+        let payload = Payload::new(&verbs, SIZE, RECEIVES * SIZE)?;
+        let sends = [wr_opcode::SEND, wr_opcode::SEND_WITH_IMM]
+            .map(|opcode| Sends::new(1, opcode, SIZE as u32, payload.region));
+        let (sent, acknowledged, received, ended, latencies) = Default::default();
+        Ok(Self {
+            sender,
+            receiver,
+            cq,
+            payload,
+            sends,
+            sent,
+            acknowledged,
+            received,
+            ended,
+            latencies,
+            verbs,
+        })
+    }
+
+    pub fn connect(&mut self, lid: u16, qp: u32) -> Result<()> {
+        connect(&self.verbs, &mut self.sender, lid, qp)?;
+        (0..RECEIVES).try_for_each(|n| self.post_receive(n))
+    }
+
+    /// Keeps the window full for `duration`, and receives if the messages come back here.
+    pub fn stream(&mut self, duration: Duration) -> Result<Outcome> {
+        let mut completions = [Default::default(); POLL];
+        let (first, start) = (self.sent, Instant::now());
+        (0..WINDOW).try_for_each(|_| self.send(false))?;
+        while start.elapsed() < duration {
+            let next_look = self.acknowledged + 2 * WINDOW;
+            while self.acknowledged < next_look {
+                self.poll(&mut completions, true)?;
+            }
+        }
+        while self.sent - self.acknowledged == WINDOW {
+            self.poll(&mut completions, false)?;
+        }
+        self.send(true)?;
+        self.finish(self.sent - first, start, self.receiver.is_some())
+    }
+
+    pub fn sink(&mut self) -> Result<Outcome> {
+        let mut completions = [Default::default(); POLL];
+        let (first, start) = (self.received, Instant::now());
+        while !self.ended {
+            self.poll(&mut completions, false)?;
+        }
+        self.finish(self.received - first, start, true)
+    }
+
+    pub fn ping(&mut self, duration: Duration) -> Result<Outcome> {
+        let mut completions = [Default::default(); POLL];
+        let (first, start) = (self.sent, Instant::now());
+        while !self.ended {
+            let (received, posted) = (self.received, Instant::now());
+            // The first round trip also waits for the other side to start, so it is never alone.
+            self.send(posted - start >= duration && self.sent > first + 1)?;
+            while self.received == received {
+                self.poll(&mut completions, false)?;
+            }
+            self.latencies.record(posted.elapsed());
+        }
+        let outcome = self.finish(self.sent - first, start, true)?;
+        Ok(Outcome { latency: self.latencies.take(), ..outcome })
+    }
+
+    pub fn pong(&mut self) -> Result<Outcome> {
+        let mut completions = [Default::default(); POLL];
+        let (first, start) = (self.sent, Instant::now());
+        while !self.ended {
+            let received = self.received;
+            while self.received == received {
+                self.poll(&mut completions, false)?;
+            }
+            self.send(self.ended)?;
+        }
+        self.finish(self.sent - first, start, true)
+    }
+
+    /// Waits for all that is outstanding, and checks the messages that are still in their slots.
+    fn finish(&mut self, operations: u64, start: Instant, receives: bool) -> Result<Outcome> {
+        let mut completions = [Default::default(); POLL];
+        while self.acknowledged < self.sent || (receives && !self.ended) {
+            self.poll(&mut completions, false)?;
+        }
+        let outcome = Outcome::new(operations, start.elapsed());
+        self.ended = false;
+        let mut last = self.received.saturating_sub(RECEIVES)..self.received;
+        last.try_for_each(|n| self.payload.check(n, n % RECEIVES, SIZE)).map(|()| outcome)
+    }
+
+    /// Replaces each receive that completes, and with `resend` each send.
+    #[inline(always)]
+    fn poll(&mut self, completions: &mut Completions<V>, resend: bool) -> Result<()> {
+        let count = self.verbs.poll(&mut self.cq, completions).context("cannot poll")?;
+        for wc in completions[..count].iter().map(V::wc) {
+            if wc.wr_id & RECEIVE != 0 {
+                self.receive(wc)?;
+            } else {
+                expect(wc, self.acknowledged)?;
+                self.acknowledged += 1;
+                if resend {
+                    self.send(false)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, wc: &ibv_wc) -> Result<()> {
+        let n = self.received;
+        expect(wc, RECEIVE | n)?;
+        ensure!(u64::from(wc.byte_len) == SIZE, "message {n} has {} bytes", wc.byte_len);
+        self.payload.spot_check(n, n % RECEIVES, SIZE)?;
+        (self.received, self.ended) = (n + 1, wc.wc_flags & wc_flags::WITH_IMM != 0);
+        self.post_receive(n + RECEIVES)
+    }
+
+    #[inline(always)]
+    fn post_receive(&mut self, n: u64) -> Result<()> {
+        let (addr, lkey) = (self.payload.slot(n % RECEIVES, SIZE), self.payload.region.lkey);
+        let qp = self.receiver.as_mut().unwrap_or(&mut self.sender);
+        let sge = ibv_sge { addr, length: SIZE as u32, lkey };
+        self.verbs.post_recv(qp, RECEIVE | n, sge).context("cannot post a receive")
+    }
+
+    #[inline(always)]
+    fn send(&mut self, last: bool) -> Result<()> {
+        let (n, sends) = (self.sent, &mut self.sends[usize::from(last)]);
+        sends.address(|| (n, self.payload.source(n), 0));
+        self.sent += 1;
+        self.verbs.post_send(&mut self.sender, sends).context("cannot post a send")
+    }
+}
