@@ -29,6 +29,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::builder::RangedI64ValueParser;
 use clap::value_parser;
 use serde::Serialize;
 use verbring_soft_hca::SoftHca;
@@ -57,10 +58,10 @@ pub struct Options {
     #[arg(long, value_name = "SUBSTRING,...", value_delimiter = ',')]
     only: Vec<String>,
     /// Add rows for each of these numbers of workers
-    #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = value_parser!(u8).range(1..))]
+    #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = at_least_one())]
     workers: Vec<u8>,
     /// Add rows for each of these numbers of vCPU threads
-    #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = value_parser!(u8).range(1..))]
+    #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = at_least_one())]
     threads: Vec<u8>,
     /// The number of samples of each figure [default: 11, or 3 with --quick]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
@@ -77,6 +78,10 @@ pub struct Options {
     /// Measure as on a machine without KVM
     #[arg(long, hide = true)]
     no_kvm: bool,
+}
+
+fn at_least_one() -> RangedI64ValueParser<u8> {
+    value_parser!(u8).range(1..)
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]

@@ -41,8 +41,8 @@ fn notes(results: &Results) -> Vec<String> {
         }
         Some(error) => format!(
             "KVM cannot be used: {error}\n\
-             So \"ring\" is the guest library and the device in one process, a \"VM\" is a process, \
-             and there are no exits to measure."
+             So \"ring\" is the guest library and the device in one process, \
+             a \"VM\" is a process, and there are no exits to measure."
         ),
     };
     let method = format!("Medians of {rounds} interleaved rounds, ± half the interquartile range.");

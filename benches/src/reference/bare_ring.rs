@@ -16,8 +16,7 @@ use crate::protocol::{Outcome, POLL, RECEIVES, WINDOW};
 /// Slots for each entry that can be outstanding, which keep the two sides' lines apart.
 const SPREAD: u64 = 8;
 /// How many slots ahead of its writes each side claims cache lines.
-const REQUEST_PREFETCH: u32 = 8;
-const COMPLETION_PREFETCH: u32 = 16;
+const PREFETCH: u32 = 16;
 const BATCH: usize = 32;
 /// How long the server leaves the client alone after less than a batch.
 const GATHER: Duration = Duration::from_nanos(300);
@@ -55,7 +54,7 @@ impl Queue {
     fn entry(&mut self) -> [u64; 8] {
         let wr_id = self.next_id;
         self.next_id += 1;
-        self.ring.prefetch(REQUEST_PREFETCH);
+        self.ring.prefetch(PREFETCH);
         let [a, b, c, d] = Head { body_len: 16, wr_id, ..Head::default() }.to_words();
         [a, b, c, d, wr_id, 8, 0, 0]
     }
@@ -120,7 +119,7 @@ fn server([sends, receives, completions]: [Ring; 3], messages: bool) {
     let mut completions = Producer::new(completions);
     let mut complete = |&[_, wr_id, ..]: &[u64; 8]| {
         completions.push([0, wr_id, 0, 8, 0, 0, 0, 0], &[]);
-        completions.prefetch(COMPLETION_PREFETCH);
+        completions.prefetch(PREFETCH);
     };
     let (mut sent, mut matched) = ([[0; 8]; BATCH], [[0; 8]; BATCH]);
     let mut spinner = Spinner::default();
