@@ -5,6 +5,7 @@ mod needs;
 mod process;
 
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
 use std::time::Duration;
 
 pub use needs::{has_file, has_kvm, has_programs};
@@ -15,11 +16,17 @@ pub const TIME_LIMIT: Duration = Duration::from_secs(120);
 
 /// Runs `test` on a thread of its own and fails if it outlasts [`TIME_LIMIT`].
 pub fn with_time_limit(test: impl FnOnce() + Send + 'static) {
+    with_time_limit_as(thread::current().name().unwrap_or("test"), test);
+}
+
+/// The same with a name for the thread, under which a panic or a skip is reported.
+pub fn with_time_limit_as(name: &str, test: impl FnOnce() + Send + 'static) {
     let (running, ended) = mpsc::channel::<()>();
-    let thread = std::thread::spawn(move || {
+    let thread = thread::Builder::new().name(name.into()).spawn(move || {
         let _running = running;
         test();
     });
+    let thread = thread.expect("a thread");
     let timed_out = ended.recv_timeout(TIME_LIMIT) == Err(RecvTimeoutError::Timeout);
     assert!(!timed_out, "no result after {TIME_LIMIT:?}");
     if let Err(panic) = thread.join() {

@@ -1,8 +1,10 @@
 //! Child processes that cannot hang a test or outlive it.
 
-use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use tempfile::NamedTempFile;
 use wait_timeout::ChildExt;
@@ -47,6 +49,40 @@ impl Running {
     /// What the child has written to standard output so far.
     pub fn stdout(&self) -> String {
         text(&self.stdout)
+    }
+
+    /// Writes a line to the child's standard input, which must be piped.
+    pub fn say(&mut self, line: &str) {
+        let input = self.child.stdin.as_mut().expect("a piped standard input");
+        // A child that has died is reported, with its output, by whatever waits for it next.
+        let _ = input.write_all(format!("{line}\n").as_bytes());
+    }
+
+    /// Waits for a whole line that begins with `start`, and returns the rest of it.
+    #[track_caller]
+    pub fn wait_for_line(&mut self, start: &str) -> String {
+        self.wait_until(start, |running| {
+            let stdout = running.stdout();
+            let rest = |line: &str| Some(line.strip_prefix(start)?.strip_suffix('\n')?.to_owned());
+            stdout.split_inclusive('\n').find_map(rest)
+        })
+    }
+
+    /// Waits until `look` finds `what`. Fails if the child ends first, or after [`TIME_LIMIT`].
+    #[track_caller]
+    pub fn wait_until<T>(&mut self, what: &str, mut look: impl FnMut(&Self) -> Option<T>) -> T {
+        let start = Instant::now();
+        loop {
+            let status = self.child.try_wait().expect("the child's status");
+            if let Some(found) = look(self) {
+                return found;
+            }
+            if status.is_some() || start.elapsed() > TIME_LIMIT {
+                let end = status.map_or("timed out".into(), |status| status.to_string());
+                panic!("no {what:?}; {end}\n{}\n{}", self.stdout(), text(&self.stderr));
+            }
+            thread::sleep((start.elapsed() / 8).min(Duration::from_millis(50)));
+        }
     }
 
     /// Waits for the end, and fails after [`TIME_LIMIT`].

@@ -1,0 +1,110 @@
+//! Adapters in separate processes. This binary runs itself as the peer.
+
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::{env, io};
+
+use verbring_fixture::{Address, End, Guest, Setup, Span, Wr, pattern, wait_for};
+use verbring_guest::Transport;
+use verbring_guest::verbs::qp_state::ERR;
+use verbring_guest::verbs::wc_status::{RETRY_EXC_ERR, SUCCESS, WR_FLUSH_ERR};
+use verbring_soft_hca::SoftHca;
+use verbring_testing::Running;
+
+tests![
+    sends_of_every_size_go_there_and_back,
+    writes_and_reads_of_every_size_need_no_call_by_the_peer,
+    a_send_that_waits_for_a_killed_peer_fails,
+];
+
+pub const PEER_ROLE: &str = "--peer";
+const SIZES: [usize; 8] = [1, 8, 256, 257, 4096, 100_001, 1 << 20, LARGEST];
+const LARGEST: usize = 4 << 20;
+
+fn start_end(transport: Transport) -> End {
+    let (guest, _) = Guest::in_process(SoftHca::new().unwrap(), 1, transport);
+    End::new(&Arc::new(guest), Setup { memory: 2 * LARGEST, ..Setup::default() })
+}
+
+/// What the other process needs in order to connect to `end` and to reach its memory.
+fn describe(end: &End) -> String {
+    let (Address { lid, qp, psn }, memory) = (end.address(), end.at(0..0));
+    format!("{lid} {qp} {psn} {} {}", memory.address, memory.rkey)
+}
+
+/// Connects to the end that `line` describes, and returns the start of its memory.
+fn connect(end: &End, line: &str) -> Span<'static> {
+    let numbers: Vec<u64> = line.split(' ').map(|word| word.parse().unwrap()).collect();
+    let [lid, qp, psn, address, rkey] = numbers[..] else { panic!("{line:?}") };
+    end.connect(Address { lid: lid as u16, qp: qp as u32, psn: psn as u32 });
+    Span::elsewhere(address, rkey as u32)
+}
+
+/// The other process. It sends a message back for each line that it reads.
+pub fn peer() {
+    let (end, mut lines) = (start_end(Transport::Ring), io::stdin().lines().map(Result::unwrap));
+    connect(&end, &lines.next().unwrap());
+    println!("at {}", describe(&end));
+    for _ in lines {
+        end.receive(1, [end.at(0..LARGEST)]);
+        let len = end.receives.expect(1, SUCCESS).byte_len as usize;
+        end.post([Wr::send(2, [end.at(0..len)])]);
+        end.sends.expect(2, SUCCESS);
+    }
+}
+
+/// Runs `test` on each transport, with an end, its peer's process and that process's memory.
+fn with_peer(test: impl Fn(&End, &mut Running, Span)) {
+    for transport in [Transport::Ring, Transport::Exit] {
+        let end = start_end(transport);
+        let mut command = Command::new(env::current_exe().unwrap());
+        let mut peer = Running::start(command.arg(PEER_ROLE).stdin(Stdio::piped()));
+        peer.say(&describe(&end));
+        let memory = connect(&end, &peer.wait_for_line("at "));
+        test(&end, &mut peer, memory);
+    }
+}
+
+fn echo(end: &End, peer: &mut Running, len: usize) {
+    let sent = end.at(0..len).fill(len as u64);
+    peer.say("echo");
+    end.receive(1, [end.at(LARGEST..2 * LARGEST)]);
+    end.post([Wr::send(2, [end.at(0..len)])]);
+    end.sends.expect(2, SUCCESS);
+    assert_eq!(end.receives.expect(1, SUCCESS).byte_len as usize, len);
+    end.at(LARGEST..LARGEST + len).expect(&sent);
+}
+
+fn kill(peer: &mut Running) {
+    peer.child().kill().unwrap();
+    peer.child().wait().unwrap();
+}
+
+fn sends_of_every_size_go_there_and_back() {
+    with_peer(|end, peer, _| SIZES.into_iter().for_each(|len| echo(end, peer, len)));
+}
+
+fn writes_and_reads_of_every_size_need_no_call_by_the_peer() {
+    with_peer(|end, _, memory| {
+        for (id, len) in (0..).zip(SIZES) {
+            let (out, back) = (end.at(0..len), end.at(LARGEST..LARGEST + len));
+            out.fill(id);
+            end.post([Wr::write(id, [out], memory).unsignalled(), Wr::read(id, [back], memory)]);
+            end.sends.expect(id, SUCCESS);
+            back.expect(&pattern(id, len));
+        }
+    });
+}
+
+fn a_send_that_waits_for_a_killed_peer_fails() {
+    with_peer(|end, peer, _| {
+        echo(end, peer, 8);
+        end.receive(3, []);
+        end.post([Wr::send(1, [end.at(0..5000)]), Wr::send(2, [])]);
+        end.expect_no_completion();
+        kill(peer);
+        end.sends.expect(1, RETRY_EXC_ERR);
+        end.sends.expect(2, WR_FLUSH_ERR);
+        end.receives.expect(3, WR_FLUSH_ERR);
+    });
+}

@@ -1,0 +1,28 @@
+//! What the guest and its VMM agree on. Addresses are virtual unless they say otherwise.
+
+pub const PAGE: u64 = 4 << 10;
+/// The physical address of the first byte of memory.
+pub const RAM_BASE: u64 = 0x4000_0000;
+
+/// Everything below is the program's and the VMM's.
+pub const HEAP: u64 = 8 << 20;
+/// From here to the end, pages lie in physical memory in reverse order.
+pub const SCATTERED: u64 = 15 << 20;
+pub const END: u64 = 16 << 20;
+
+pub const TARGET: u64 = SCATTERED + 8 * PAGE + 1234;
+pub const MESSAGE_LEN: u64 = 3 * PAGE + 17;
+
+/// Takes one character of a panic's message.
+pub const TEXT_PORT: u16 = 0xe9;
+/// Takes the exit status.
+pub const EXIT_PORT: u16 = 0xf4;
+
+pub fn physical(address: u64) -> u64 {
+    let (page, offset) = (address / PAGE * PAGE, address % PAGE);
+    RAM_BASE + offset + if page < SCATTERED { page } else { END - PAGE - (page - SCATTERED) }
+}
+
+pub fn message(offset: u64) -> u8 {
+    (offset % 251 + 1) as u8
+}

@@ -1,0 +1,123 @@
+//! `verbring run` behaves like `env`, and explains each failure in one line.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::Stdio;
+
+use verbring_testing::{Running, compile_c, has_kvm, run};
+
+use crate::verbring_run;
+
+#[track_caller]
+fn is_refused(arguments: &[&str], status: i32, words: &str) {
+    let found = run(verbring_run().args(arguments));
+    let lines: Vec<&str> = found.stderr.lines().collect();
+    // The argument parser, whose status is 2, adds a hint after an empty line.
+    let alone = lines.get(1) == (status == 2).then_some(&"");
+    assert!(alone && lines[0].contains(words), "{arguments:?}: {}", found.stderr);
+    assert_eq!((found.status.code(), &*found.stdout), (Some(status), ""), "{arguments:?}");
+}
+
+#[test]
+fn a_program_that_cannot_run_is_explained() {
+    is_refused(&["verbring-no-such-program"], 127, "no such program; check the name and PATH");
+    let folder = tempfile::tempdir().unwrap();
+    for (name, content, mode, words) in [
+        ("text", "words\n", 0o755, "not an ELF program"),
+        ("script", "#!/bin/sh\n", 0o755, "name its interpreter first"),
+        ("plain", "", 0o644, "Permission denied"),
+    ] {
+        let path = folder.path().join(name);
+        fs::write(&path, content).unwrap();
+        fs::set_permissions(&path, Permissions::from_mode(mode)).unwrap();
+        is_refused(&[path.to_str().unwrap()], 126, words);
+    }
+}
+
+#[test]
+fn a_bad_option_is_explained() {
+    is_refused(&["--memory", "lots", "true"], 2, "a size such as 512M");
+    is_refused(&["--memory", "1M", "true"], 125, "at least 32 MiB");
+    is_refused(&["--memory", "999G", "true"], 125, "at most 256 GiB");
+    is_refused(&["--hca", "no-such-adapter", "true"], 125, "\"no-such-adapter\"");
+    is_refused(&["--workers", "0", "true"], 2, "1..=256");
+    is_refused(&["--workers", "257", "true"], 2, "1..=256");
+}
+
+#[test]
+fn a_machine_without_kvm_is_explained() {
+    match fs::File::options().read(true).write(true).open("/dev/kvm") {
+        Ok(_) => assert_eq!(run(verbring_run().arg("true")).success(), ""),
+        Err(_) => is_refused(&["true"], 125, "/dev/kvm"),
+    }
+}
+
+#[test]
+fn an_option_that_the_machine_refuses_stops_the_program_from_starting() {
+    if !has_kvm() {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let missing = folder.path().join("missing/stats.json");
+    is_refused(&["--stats", missing.to_str().unwrap(), "echo"], 125, "cannot write statistics");
+    is_refused(&["--worker-cpus", "999", "echo"], 125, "processor 999");
+}
+
+#[test]
+fn arguments_environment_streams_and_status_pass_through() {
+    if !has_kvm() {
+        return;
+    }
+    let script = r#"read line; echo "$line $WORD $1"; echo aside >&2; exit 42"#;
+    let mut command = verbring_run();
+    command.args(["sh", "-c", script, "sh", "--stats"]).env("WORD", "two").stdin(Stdio::piped());
+    let mut shell = Running::start(&mut command);
+    shell.say("one");
+    let found = shell.finish();
+    assert_eq!((&*found.stdout, &*found.stderr), ("one two --stats\n", "aside\n"));
+    assert_eq!(found.status.code(), Some(42));
+}
+
+#[test]
+fn a_signal_reaches_the_program_and_the_statistics_are_still_written() {
+    if !has_kvm() {
+        return;
+    }
+    let stats = tempfile::NamedTempFile::new().unwrap();
+    for (trap, end) in [("trap 'exit 7' TERM", (Some(7), None)), (":", (None, Some(libc::SIGTERM)))]
+    {
+        fs::write(&stats, "old content").unwrap();
+        let script = format!("{trap}; echo ready; while :; do :; done");
+        let mut command = verbring_run();
+        command.arg("--stats").arg(stats.path()).args(["sh", "-c", &script]);
+        let mut shell = Running::start(&mut command);
+        shell.wait_for_line("ready");
+        // SAFETY: the call takes no pointer, and the child has not been waited for.
+        assert_eq!(unsafe { libc::kill(shell.child().id() as i32, libc::SIGTERM) }, 0);
+        let found = shell.finish();
+        assert_eq!(((found.status.code(), found.status.signal()), &*found.stderr), (end, ""));
+
+        let stats: serde_json::Value = serde_json::from_slice(&fs::read(&stats).unwrap()).unwrap();
+        assert!(stats["exits"]["syscall"].as_u64() > Some(0), "{stats}");
+        for name in ["/exits/verbs", "/exits/doorbell", "/exits/wait", "/requests", "/completions"]
+        {
+            assert_eq!(stats.pointer(name), Some(&0.into()), "{name}");
+        }
+    }
+}
+
+#[test]
+fn a_fault_is_one_line_and_a_death_by_signal() {
+    if !has_kvm() {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/programs/fault.c");
+    let found = run(verbring_run().arg(compile_c(&source, folder.path(), &[])));
+    let [line] = found.stderr.lines().collect::<Vec<_>>()[..] else { panic!("{found:?}") };
+    assert!(line.starts_with("verbring: ") && line.contains(" at rip 0x"), "{line}");
+    assert!(line.ends_with(", address 0x48"), "{line}");
+    assert_eq!(found.status.signal(), Some(libc::SIGSEGV));
+}

@@ -1,0 +1,105 @@
+//! Debian's verbs programs, server and client each in a VM of its own.
+
+use std::fs;
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::Path;
+use std::sync::Mutex;
+
+use verbring_host::stats::Stats;
+use verbring_testing::{Running, has_kvm, has_programs, run};
+
+use crate::verbring_run;
+
+/// Makes a test for each transport from each line of the table.
+macro_rules! pairs {
+    ($($name:ident: $command:literal, $report:literal, $sends:literal;)*) => {$(
+        mod $name {
+            #[test]
+            fn ring() {
+                super::run_pair("ring", $command, $report, $sends);
+            }
+
+            #[test]
+            fn exit() {
+                super::run_pair("exit", $command, $report, $sends);
+            }
+        }
+    )*};
+}
+
+// The command of both sides, what the client prints, and how many sends it posts.
+pairs! {
+    rc_pingpong: "ibv_rc_pingpong -c", "1000 iters in", 1000;
+    rc_pingpong_large: "ibv_rc_pingpong -c -s 1000000 -n 20", "20 iters in", 20;
+    write_bw: "ib_write_bw", " 65536 5000 ", 5000;
+    write_bw_lists: "ib_write_bw -s 8 -l 16 -n 1600", " 8 1600 ", 1600;
+}
+
+#[test]
+fn devinfo_describes_an_active_port() {
+    if !(has_kvm() && has_programs(&["ibv_devinfo"])) {
+        return;
+    }
+    for transport in ["ring", "exit"] {
+        let found = run(verbring_run().args(["--transport", transport, "ibv_devinfo", "-v"]));
+        assert_eq!(found.stderr, "");
+        let report = squeezed(&found.success());
+        for line in ["hca_id: soft0", "state: PORT_ACTIVE", "link_layer: InfiniBand", "GID[ 0]:"] {
+            assert!(report.contains(line), "no {line:?} in {report}");
+        }
+    }
+}
+
+fn squeezed(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+fn is_listening(port: u16) -> bool {
+    let tables = ["tcp", "tcp6"].map(|name| fs::read_to_string(Path::new("/proc/net").join(name)));
+    tables.iter().flatten().flat_map(|table| table.lines()).any(|line| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        fields[1].ends_with(&format!(":{port:04X}")) && fields[3] == "0A"
+    })
+}
+
+fn run_pair(transport: &str, command: &str, report: &str, sends: u64) {
+    // Keeps this process's other tests from a port between its choice and its use.
+    static CHOOSING: Mutex<()> = Mutex::new(());
+
+    let words: Vec<&str> = command.split(' ').collect();
+    if !(has_kvm() && has_programs(&words[..1])) {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let choosing = CHOOSING.lock();
+    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
+    let side = |name: &str| {
+        let mut side = verbring_run();
+        side.args(["--transport", transport, "--stats"]).arg(folder.path().join(name));
+        side.args(&words).args(["-p", &port.to_string()]);
+        side
+    };
+    let mut server = Running::start(&mut side("server"));
+    // Connecting to find out would use up the one client that it accepts.
+    server.wait_until("listening server", |_| is_listening(port).then_some(()));
+    drop(choosing);
+    let printed = run(side("client").arg("127.0.0.1")).success();
+    let printed = squeezed(&(printed + &server.finish().success()));
+    assert!(printed.contains(report) && !printed.contains("invalid data"), "{printed}");
+
+    let [server, client] = ["server", "client"].map(|name| {
+        serde_json::from_slice::<Stats>(&fs::read(folder.path().join(name)).unwrap()).unwrap()
+    });
+    let batches = &client.batches.send;
+    let batched = batches.sizes.iter().map(|(size, calls)| u64::from(*size) * calls);
+    assert_eq!(batched.sum::<u64>(), sends, "{client:#?}");
+    assert!(batches.mean >= 1.0 && client.completions > 0, "{client:#?}");
+    for stats in [server, client] {
+        let by_ring: u64 = stats.workers.iter().map(|worker| worker.requests).sum();
+        let exits = ["post_send", "post_recv", "poll_cq"].map(|verb| stats.verbs.get(verb));
+        match transport {
+            "ring" => assert_eq!((by_ring, exits), (stats.requests, [None; 3])),
+            _ => assert_eq!((by_ring, exits != [None; 3]), (0, stats.requests > 0)),
+        }
+    }
+}
