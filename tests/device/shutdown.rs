@@ -9,11 +9,22 @@ use verbring_host::hca::{Batch, Refused};
 
 use crate::observed_rig;
 
-tests![a_dead_worker_makes_polls_fail];
+tests![a_machine_goes_with_its_last_user, a_dead_worker_makes_polls_fail];
 
 struct Bystander;
 
 impl Observer for Bystander {}
+
+fn a_machine_goes_with_its_last_user() {
+    let observer = Arc::new(Bystander);
+    let (rig, machine) = observed_rig(observer.clone(), 2);
+    let (a, b) = rig.pair();
+    drop((rig, machine));
+    a.post([Wr::write(1, [a.slot(0)], b.slot(0))]);
+    a.sends.expect(1, SUCCESS);
+    drop((a, b));
+    assert_eq!(Arc::strong_count(&observer), 1, "the adapter outlived its guest");
+}
 
 struct Saboteur;
 

@@ -4,7 +4,6 @@ mod mailbox;
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
-use core::mem::ManuallyDrop;
 use core::sync::atomic::AtomicBool;
 
 use spin::mutex::{SpinMutex, SpinMutexGuard};
@@ -55,7 +54,7 @@ pub(crate) struct Link {
     /// Some poll found a completion since a poll last ran out of patience.
     pub progressed: AtomicBool,
     /// Never freed, like the boards: the host keeps both for good.
-    pool: ManuallyDrop<Shared>,
+    pool: Shared,
     spare_mailboxes: SpinMutex<Vec<Shared>>,
 }
 
@@ -63,7 +62,7 @@ impl Link {
     pub fn connect(platform: Arc<dyn Platform>, options: Options) -> Result<Self, Errno> {
         let sparse = Placement { sparse: true, ..Placement::default() };
         let mut link = Self {
-            pool: ManuallyDrop::new(Shared::new(&platform, options.pool_len, sparse)?),
+            pool: Shared::new(&platform, options.pool_len, sparse)?,
             platform,
             window_base: 0,
             fencing: Fencing::Guest,
@@ -71,13 +70,9 @@ impl Link {
             progressed: AtomicBool::new(false),
             spare_mailboxes: SpinMutex::default(),
         };
-        match link.negotiate(options.transport) {
-            Ok(()) => Ok(link),
-            Err(errno) => {
-                drop(ManuallyDrop::into_inner(link.pool));
-                Err(errno)
-            }
-        }
+        link.negotiate(options.transport)?;
+        link.pool.keep_for_good();
+        Ok(link)
     }
 
     fn negotiate(&mut self, transport: Transport) -> Result<(), Errno> {
@@ -101,8 +96,9 @@ impl Link {
         if features & feature::HOST_FENCING != 0 {
             self.fencing = Fencing::Host;
         }
-        if let Some(boards) = boards {
-            let mut rest = ManuallyDrop::new(boards).lines();
+        if let Some(mut boards) = boards {
+            boards.keep_for_good();
+            let mut rest = boards.lines();
             for _ in 0..offer.workers {
                 let (board, others) = rest.split_at(BOARD_LINES);
                 self.boards.push(Board::new(board));

@@ -47,7 +47,8 @@ pub(crate) struct Shared {
     start: NonNull<u8>,
     pub len: usize,
     pub physical: u64,
-    platform: Arc<dyn Platform>,
+    /// Who gets it back, if anybody.
+    platform: Option<Arc<dyn Platform>>,
 }
 
 // SAFETY: the memory belongs to no thread, and writing to it takes `&mut self` or atomics.
@@ -62,13 +63,18 @@ impl Shared {
         placement: Placement,
     ) -> Result<Self, Errno> {
         let start = platform.allocate(len, placement).ok_or(Errno::ENOMEM)?;
-        let mut shared = Self { start, len, physical: 0, platform: platform.clone() };
+        let mut shared = Self { start, len, physical: 0, platform: Some(platform.clone()) };
         let extent = platform.translate(start.as_ptr().expose_provenance(), len);
         let limit = if placement.low { 1 << 32 } else { u64::MAX };
         let usable =
             |extent: &Extent| extent.len >= len as u64 && extent.address <= limit - len as u64;
         shared.physical = extent.filter(usable).ok_or(Errno::EFAULT)?.address;
         Ok(shared)
+    }
+
+    /// Leaks the memory, but not the platform.
+    pub fn keep_for_good(&mut self) {
+        self.platform = None;
     }
 
     /// The memory as cache lines. Whoever keeps the view must keep `self` beside it.
@@ -97,7 +103,8 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
+        let Some(platform) = &self.platform else { return };
         // SAFETY: this is what `new` allocated.
-        unsafe { self.platform.free(self.start, self.len) }
+        unsafe { platform.free(self.start, self.len) }
     }
 }
