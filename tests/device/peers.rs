@@ -15,6 +15,7 @@ tests![
     sends_of_every_size_go_there_and_back,
     writes_and_reads_of_every_size_need_no_call_by_the_peer,
     a_send_that_waits_for_a_killed_peer_fails,
+    requests_to_a_killed_peer_fail,
 ];
 
 pub const PEER_ROLE: &str = "--peer";
@@ -107,4 +108,24 @@ fn a_send_that_waits_for_a_killed_peer_fails() {
         end.sends.expect(2, WR_FLUSH_ERR);
         end.receives.expect(3, WR_FLUSH_ERR);
     });
+}
+
+fn requests_to_a_killed_peer_fail() {
+    let requests: [for<'a> fn(Span<'a>, Span) -> Wr<'a>; 3] = [
+        |own, _| Wr::send(1, [own]),
+        |own, remote| Wr::write(1, [own], remote),
+        |own, remote| Wr::read(1, [own], remote),
+    ];
+    for request in requests {
+        with_peer(|end, peer, memory| {
+            echo(end, peer, 8);
+            kill(peer);
+            // The adapter looks for a peer's death only now and then.
+            let failure = wait_for("a failure", || {
+                end.post([request(end.slot(0), memory)]);
+                Some(end.sends.take().status).filter(|status| *status != SUCCESS)
+            });
+            assert_eq!((failure, end.state()), (RETRY_EXC_ERR, ERR));
+        });
+    }
 }

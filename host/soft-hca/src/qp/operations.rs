@@ -231,6 +231,8 @@ impl<'a> Burst<'a> {
                     responder.fail(peer, None, verdict);
                 }
             }
+            // The memory of a dead process cannot be opened, which is no fault of the request.
+            Route::Remote(peer) if !peer.node.is_alive() => return Verdict::Gone,
             Route::Remote(peer) => {
                 let envelope = Envelope { to: self.peer.qp, from: self.qp.number, sequence: 0 };
                 let head = Head { opcode: FAULT_NOTICE, wr_id: envelope.word(), ..Head::default() };
