@@ -1,0 +1,98 @@
+//! Cases under KVM. This binary runs itself as a VMM, which runs it once more as the guest. A
+//! guest takes the names of cases from its standard input, until one fails.
+
+#[path = "../../host/cli/src/device.rs"]
+mod device;
+
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::{env, io, thread};
+
+use verbring_fixture::hca::Observed;
+use verbring_fixture::{Guest, Rig};
+use verbring_host::Config;
+use verbring_testing::Running;
+use verbring_vm::{Exit, PortDevice, Program, Vm};
+
+use crate::cases::{self, Case};
+use crate::mode::{Mode, Worker};
+use crate::worker::Influence;
+
+pub const VMM_ROLE: &str = "--vmm";
+pub const GUEST_ROLE: &str = "--guest";
+/// A write to this port returns once the worker sleeps.
+const WAIT_FOR_SLEEP: u16 = 0x7f0;
+const MEMORY: u64 = 6 << 30;
+
+/// The guests of one mode that are not running a case.
+pub struct Guests {
+    mode: Mode,
+    idle: Mutex<Vec<Running>>,
+}
+
+impl Guests {
+    pub fn new(mode: Mode) -> Self {
+        Self { mode, idle: Mutex::default() }
+    }
+
+    pub fn run(&self, case: Case) {
+        let idle = self.idle.lock().unwrap().pop();
+        let mut guest = idle.unwrap_or_else(|| {
+            let mut vmm = Command::new(env::current_exe().unwrap());
+            Running::start(vmm.args([VMM_ROLE, &self.mode.to_string()]).stdin(Stdio::piped()))
+        });
+        guest.say(&case.to_string());
+        guest.wait_for_line(&format!("passed {case}."));
+        self.idle.lock().unwrap().push(guest);
+    }
+}
+
+impl Drop for Guests {
+    /// The last case of a mode also answers for a clean shutdown.
+    fn drop(&mut self) {
+        for mut guest in self.idle.get_mut().unwrap().drain(..).filter(|_| !thread::panicking()) {
+            drop(guest.child().stdin.take());
+            guest.finish().success();
+        }
+    }
+}
+
+impl PortDevice for Influence {
+    fn ports(&self) -> Vec<u16> {
+        vec![WAIT_FOR_SLEEP]
+    }
+
+    fn write(&self, _: u16, _: u32) {
+        self.wait_for_sleep();
+    }
+}
+
+pub fn vmm(mode: Mode) -> ! {
+    let arguments = [GUEST_ROLE.into(), mode.to_string().into()];
+    let program = Program::find(env::current_exe().unwrap().as_os_str(), &arguments).unwrap();
+    let mut vm = Vm::new(MEMORY).unwrap();
+    let influence = Influence::on(mode.worker);
+    let mut config = Config::default();
+    config.workers = mode.workers();
+    device::attach(&mut vm, Arc::new(Observed::by(influence.clone())), config).unwrap();
+    vm.attach(influence).unwrap();
+    let end = vm.run(program).unwrap();
+    if let Exit::Fault(fault) = &end {
+        eprintln!("{fault}");
+    }
+    end.end_process()
+}
+
+pub fn guest(mode: Mode) {
+    let mut guest = Guest::in_runner(mode.transport);
+    if mode.worker == Worker::Asleep {
+        let platform = guest.platform.clone();
+        guest = guest.paced_by(move || platform.write_port(WAIT_FOR_SLEEP, 0));
+    }
+    let rig = Rig::within(guest);
+    for name in io::stdin().lines().map(Result::unwrap) {
+        let case = cases::all().find(|case| case.to_string() == name).expect("the name of a case");
+        (case.run)(&rig);
+        println!("passed {case}.");
+    }
+}
