@@ -9,6 +9,7 @@ use verbring_guest::Errno;
 use verbring_guest::verbs::wc_status::SUCCESS;
 
 cases![
+    lists_from_several_threads_stay_unbroken,
     several_pollers_get_each_completion_once,
     threads_share_the_slots_of_a_short_queue,
     control_verbs_run_beside_traffic,
@@ -27,6 +28,33 @@ fn on_threads(job: impl Fn(u64) -> Vec<u64> + Sync) -> Vec<u64> {
 
 fn deep() -> Setup {
     Setup { depth: 1024, cq_entries: 1024, ..Setup::default() }
+}
+
+fn lists_from_several_threads_stay_unbroken(rig: &Rig) {
+    // Longer than one batch of the host's.
+    const LIST: u64 = 40;
+    const LISTS: u64 = 6;
+    let (a, b) = rig.pair_with(deep());
+    let mut posted = on_threads(|own| {
+        let ids = own * LISTS * LIST..(own + 1) * LISTS * LIST;
+        for first in ids.clone().step_by(LIST as usize) {
+            b.receive_all((first..first + LIST).map(|id| Receive::new(id, [])));
+            a.post((first..first + LIST).map(|id| Wr::send(id, [])));
+        }
+        ids.collect()
+    });
+    posted.sort_unstable();
+    for queue in [&a.sends, &b.receives] {
+        let mut firsts = Vec::new();
+        for _ in 0..THREADS * LISTS {
+            let first = queue.take().wr_id;
+            queue.expect_all(first + 1..first + LIST, SUCCESS);
+            firsts.push(first);
+        }
+        // Stable, so each thread's lists must have been in order already.
+        firsts.sort_by_key(|first| first / (LISTS * LIST));
+        assert_eq!(firsts, Vec::from_iter(posted.iter().copied().step_by(LIST as usize)));
+    }
 }
 
 fn several_pollers_get_each_completion_once(rig: &Rig) {

@@ -81,10 +81,11 @@ impl Queue {
 
     #[inline(always)]
     fn post<W: WorkRequest>(&self, qp: &Handle, list: List<W>) -> Result<(), Refused<W>> {
-        if let Some(ring) = &mut *qp.link.lock(&self.ring) {
-            return ring.post(&qp.link, &self.rules, list);
+        // Exits hold the lock too, or another thread's requests could land inside a long list.
+        match &mut *qp.link.lock(&self.ring) {
+            Some(ring) => ring.post(&qp.link, &self.rules, list),
+            None => exits::post(qp, &self.rules, list),
         }
-        exits::post(qp, &self.rules, list)
     }
 }
 
