@@ -46,6 +46,8 @@ fn post_and_only_watch(a: &End, b: &End) {
 /// Measures a guest that idles until `wake` makes it post one send.
 fn rests_and_wakes(mut stats: impl FnMut() -> Stats, wake: impl FnOnce()) {
     let cpu = |stats: &Stats| stats.workers.iter().map(|worker| worker.cpu_seconds).sum::<f64>();
+    // Collecting new doorbells wakes the workers, so that must not fall within the measurement.
+    stats();
     thread::sleep(SETTLING);
     let (start, before) = (Instant::now(), stats());
     thread::sleep(IDLING);
@@ -53,7 +55,6 @@ fn rests_and_wakes(mut stats: impl FnMut() -> Stats, wake: impl FnOnce()) {
     let share = (cpu(&after) - cpu(&before)) / start.elapsed().as_secs_f64();
     assert!(cpu(&before) > 0.0 && share < 0.01, "the workers used {share} of a core");
 
-    thread::sleep(SETTLING);
     wake();
     let woken = stats();
     assert_eq!((woken.exits.verbs, woken.exits.wait), (after.exits.verbs, after.exits.wait));

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Mutex;
 
 use verbring_host::stats::Stats;
-use verbring_testing::{Running, has_kvm, has_programs, run};
+use verbring_testing::{Finished, Running, has_kvm, has_programs, run};
 
 use crate::verbring_run;
 
@@ -62,29 +62,49 @@ fn is_listening(port: u16) -> bool {
     })
 }
 
-fn run_pair(transport: &str, command: &str, report: &str, sends: u64) {
+/// Runs server and client, which leave their statistics in `folder`.
+fn run_sides(transport: &str, words: &[&str], folder: &Path) -> [Finished; 2] {
     // Keeps this process's other tests from a port between its choice and its use.
     static CHOOSING: Mutex<()> = Mutex::new(());
 
-    let words: Vec<&str> = command.split(' ').collect();
-    if !(has_kvm() && has_programs(&words[..1])) {
-        return;
-    }
-    let folder = tempfile::tempdir().unwrap();
     let choosing = CHOOSING.lock();
     let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
     let side = |name: &str| {
         let mut side = verbring_run();
-        side.args(["--transport", transport, "--stats"]).arg(folder.path().join(name));
-        side.args(&words).args(["-p", &port.to_string()]);
+        side.args(["--transport", transport, "--stats"]).arg(folder.join(name));
+        side.args(words).args(["-p", &port.to_string()]);
         side
     };
     let mut server = Running::start(&mut side("server"));
     // Connecting to find out would use up the one client that it accepts.
     server.wait_until("listening server", |_| is_listening(port).then_some(()));
     drop(choosing);
-    let printed = run(side("client").arg("127.0.0.1")).success();
-    let printed = squeezed(&(printed + &server.finish().success()));
+    let client = run(side("client").arg("127.0.0.1"));
+    if !client.status.success() {
+        // It may be waiting for a client that never came.
+        let _ = server.child().kill();
+    }
+    [client, server.finish()]
+}
+
+/// perftest gives up when noise spoils its comparison of the TSC with the clock.
+fn failed_to_calibrate(side: &Finished) -> bool {
+    !side.status.success() && side.stderr.contains("Correlation coefficient r^2")
+}
+
+fn run_pair(transport: &str, command: &str, report: &str, sends: u64) {
+    const ATTEMPTS: usize = 8;
+
+    let words: Vec<&str> = command.split(' ').collect();
+    if !(has_kvm() && has_programs(&words[..1])) {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let mut attempts = (0..ATTEMPTS).map(|_| run_sides(transport, &words, folder.path()));
+    let sides = attempts.find(|sides| !sides.iter().any(failed_to_calibrate));
+    let sides = sides.expect("perftest to calibrate its clock");
+    assert!(sides.iter().all(|side| side.status.success()), "{sides:#?}");
+    let printed = squeezed(&sides.map(Finished::success).concat());
     assert!(printed.contains(report) && !printed.contains("invalid data"), "{printed}");
 
     let [server, client] = ["server", "client"].map(|name| {
