@@ -1,11 +1,11 @@
 //! What the slots of the rings hold.
 //!
-//! A request is a [`Head`] and a body: the operands of an atomic, if it is one, and then either
+//! A request is a [`Head`] and a body: the [`Operands`] that it has, and then either
 //! scatter/gather elements or inline bytes. The first 32 bytes of the body share the head's slot.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::verbs::{ibv_sge, ibv_wc, layout, send_flags};
+use crate::verbs::{ibv_sge, ibv_wc, layout, send_flags, wr_opcode};
 
 /// The most scatter/gather elements in a request.
 pub const MAX_SGE: u32 = 32;
@@ -14,9 +14,11 @@ pub const MAX_INLINE: u32 = 1024;
 /// Words of a [`Head`].
 pub const HEAD_WORDS: usize = 4;
 /// Words of the largest request.
-pub const MAX_REQUEST_WORDS: usize = HEAD_WORDS + MAX_INLINE as usize / 8;
+pub const MAX_REQUEST_WORDS: usize = HEAD_WORDS + 1 + MAX_INLINE as usize / 8;
 /// In [`Head::flags`]: many requests are outstanding, so a short pause for a batch costs nothing.
 pub const STREAMING: u8 = 1 << 7;
+/// In [`Head::flags`]: the body begins with a word that holds an XRC shared receive queue's number.
+pub const TO_SHARED_QUEUE: u8 = 1 << 6;
 
 const _: () = assert!(MAX_SGE as usize * size_of::<ibv_sge>() <= MAX_INLINE as usize);
 
@@ -26,17 +28,19 @@ const _: () = assert!(MAX_SGE as usize * size_of::<ibv_sge>() <= MAX_INLINE as u
 pub struct Head {
     /// An `IBV_WR_*` opcode.
     pub opcode: u8,
-    /// `IBV_SEND_*` flags, and [`STREAMING`].
+    /// `IBV_SEND_*` flags, [`TO_SHARED_QUEUE`] and [`STREAMING`].
     pub flags: u8,
     /// Bytes in the body.
     pub body_len: u16,
     /// Comes back in the completion. The host gives it no meaning.
     pub wr_id: u64,
-    /// The target of a write, read or atomic.
+    /// The target of a write, read, atomic or bind. For a datagram, the Q_Key above the number of
+    /// the address handle.
     pub remote_addr: u64,
-    /// The key to `remote_addr`.
+    /// The key to `remote_addr`. For a datagram, the number of the queue pair.
     pub rkey: u32,
-    /// Immediate data, in network byte order.
+    /// Immediate data in network byte order, the key to invalidate, or the local key of the
+    /// region to bind to.
     pub imm_data: u32,
 }
 
@@ -74,6 +78,19 @@ impl Head {
         u32::from(self.flags) & send_flags::INLINE != 0
     }
 
+    /// Whether the request is an atomic or a bind, which have [`Operands::values`].
+    #[inline(always)]
+    pub fn has_values(self) -> bool {
+        use wr_opcode::{ATOMIC_CMP_AND_SWP, ATOMIC_FETCH_AND_ADD, BIND_MW};
+        matches!(self.opcode.into(), ATOMIC_CMP_AND_SWP | ATOMIC_FETCH_AND_ADD | BIND_MW)
+    }
+
+    /// Bytes of [`Operands`] at the start of the body.
+    #[inline(always)]
+    pub fn operands_len(self) -> usize {
+        8 * usize::from(self.flags & TO_SHARED_QUEUE != 0) + 16 * usize::from(self.has_values())
+    }
+
     /// Words of the body that do not fit in the first slot.
     #[inline(always)]
     pub fn extra_words(self) -> usize {
@@ -81,20 +98,57 @@ impl Head {
     }
 }
 
+/// What some requests need beyond their head, in the order of the body.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Operands {
+    /// One word, with [`TO_SHARED_QUEUE`].
+    pub shared_queue: u32,
+    /// Two words. Atomics: `compare_add` and `swap`. Binds: the length, and a key of the window
+    /// above the access flags.
+    pub values: [u64; 2],
+}
+
+impl From<[u64; 2]> for Operands {
+    #[inline(always)]
+    fn from(values: [u64; 2]) -> Self {
+        Self { shared_queue: 0, values }
+    }
+}
+
 /// One slot of a completion ring.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Completion {
-    stamp: u64,
+    /// From an adapter: not zero if a sender asked for an event. In a ring this is the ring's own.
+    pub solicited: u32,
+    /// The tag of the flow rule that steered the packet, if the queue was created to report it.
+    pub flow_tag: u32,
     /// The completion as verbs programs know it.
     pub wc: ibv_wc,
-    reserved: u64,
+    /// The adapter's clock, if the queue was created to report it.
+    pub timestamp: u64,
 }
 layout!(Completion, 64, wc = 8);
+
+impl Completion {
+    /// Whether this only returns a shared receive whose queue pair was reset or destroyed. Programs
+    /// never see such a completion.
+    #[inline(always)]
+    pub fn is_orphan(&self) -> bool {
+        self.wc.qp_num == 0
+    }
+}
 
 impl From<ibv_wc> for Completion {
     #[inline(always)]
     fn from(wc: ibv_wc) -> Self {
-        Self { stamp: 0, wc, reserved: 0 }
+        Self { wc, ..Self::default() }
+    }
+}
+
+impl From<Completion> for ibv_wc {
+    #[inline(always)]
+    fn from(completion: Completion) -> Self {
+        completion.wc
     }
 }

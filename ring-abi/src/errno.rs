@@ -22,11 +22,15 @@ macro_rules! error_numbers {
 }
 
 error_numbers! {
+    EPERM = 1, "not permitted";
+    ENOENT = 2, "no such entry";
+    EINTR = 4, "interrupted";
     EIO = 5, "input/output error";
     EAGAIN = 11, "nothing is waiting";
     ENOMEM = 12, "out of memory, queue space or objects";
     EFAULT = 14, "bad address";
     EBUSY = 16, "still in use";
+    EEXIST = 17, "exists already";
     ENODEV = 19, "no such device";
     EINVAL = 22, "invalid argument";
     EOPNOTSUPP = 95, "not supported";

@@ -48,10 +48,15 @@ impl Ring {
         &self.header[0].0[0]
     }
 
-    /// The word that the producer of a completion ring sets when no more entries will come.
+    /// The word that the host sets when it gives the ring up.
     #[inline(always)]
     fn closed_word(&self) -> &AtomicU64 {
         &self.header[2].0[0]
+    }
+
+    fn close(&self) {
+        // Pairs with `Consumer::has_ended`, so that the last entries are not given up for lost.
+        self.closed_word().store(1, Release);
     }
 }
 
@@ -142,10 +147,19 @@ impl Producer {
         self.limit.wrapping_sub(self.tail).min(wanted)
     }
 
+    /// Whether the consumer has yet to release the entry that lies `age` slots before the last.
+    pub fn is_unread(&self, age: u32) -> bool {
+        self.tail.wrapping_sub(self.ring.consumer_word().load(Relaxed) as u32) > age
+    }
+
     /// Tells the consumer that no more entries will come.
     pub fn close(&self) {
-        // Pairs with `Consumer::has_ended`, so that the last entries are not given up for lost.
-        self.ring.closed_word().store(1, Release);
+        self.ring.close();
+    }
+
+    /// Whether the consumer has stopped reading for good.
+    pub fn is_closed(&self) -> bool {
+        self.ring.closed_word().load(Relaxed) != 0
     }
 }
 
@@ -185,6 +199,11 @@ impl Consumer {
             words.iter_mut().zip(&slot[1..]).for_each(|(word, from)| *word = from.load(Relaxed));
             self.head = self.head.wrapping_add(1);
         }
+    }
+
+    /// Tells the producer that no more entries will be read.
+    pub fn close(&self) {
+        self.ring.close();
     }
 
     /// Whether the ring is closed and has been read to its end.

@@ -4,53 +4,71 @@
 use zerocopy::IntoBytes;
 
 use crate::Errno;
-use crate::entry::{HEAD_WORDS, Head, MAX_INLINE, MAX_REQUEST_WORDS, MAX_SGE, STREAMING};
+use crate::entry::{
+    HEAD_WORDS, Head, MAX_INLINE, MAX_REQUEST_WORDS, MAX_SGE, Operands, STREAMING, TO_SHARED_QUEUE,
+};
 use crate::ring::slots_for;
-use crate::verbs::{ibv_qp_cap, ibv_send_wr, ibv_sge, qp_type, send_flags, wr_opcode};
+use crate::verbs::wr_opcode::*;
+use crate::verbs::{ibv_qp_cap, ibv_send_wr, ibv_sge, qp_type, send_flags};
 
 const SGE_LEN: usize = size_of::<ibv_sge>();
-const OPERANDS_LEN: usize = 16;
-/// The flags that reach the adapter. Providers ignore the others, and so do we.
+/// The flags that reach every adapter. Providers ignore unknown ones, and so do we.
 const PASSED_FLAGS: u32 = send_flags::FENCE | send_flags::SIGNALED | send_flags::SOLICITED;
 
-const MESSAGES: u32 = 1 << wr_opcode::SEND | 1 << wr_opcode::SEND_WITH_IMM;
-const WRITES: u32 = 1 << wr_opcode::RDMA_WRITE | 1 << wr_opcode::RDMA_WRITE_WITH_IMM;
-const ATOMICS: u32 = 1 << wr_opcode::ATOMIC_CMP_AND_SWP | 1 << wr_opcode::ATOMIC_FETCH_AND_ADD;
-const READS: u32 = 1 << wr_opcode::RDMA_READ;
+const MESSAGES: u32 = 1 << SEND | 1 << SEND_WITH_IMM;
+const WRITES: u32 = 1 << RDMA_WRITE | 1 << RDMA_WRITE_WITH_IMM;
+const ATOMICS: u32 = 1 << ATOMIC_CMP_AND_SWP | 1 << ATOMIC_FETCH_AND_ADD;
+const LOCAL: u32 = 1 << LOCAL_INV | 1 << BIND_MW;
+const RELIABLE: u32 = 1 << RDMA_READ | ATOMICS | 1 << SEND_WITH_INV | 1 << ATOMIC_WRITE;
+const OUTBOUND: u32 = MESSAGES | WRITES | 1 << SEND_WITH_INV | 1 << ATOMIC_WRITE;
 
 #[inline(always)]
 fn among(set: u32, opcode: u32) -> bool {
     set.checked_shr(opcode).is_some_and(|bits| bits & 1 != 0)
 }
 
-/// Bytes of operands at the start of the body of a request with this opcode.
-#[inline(always)]
-pub fn operands_len(opcode: u8) -> usize {
-    if among(ATOMICS, opcode.into()) { OPERANDS_LEN } else { 0 }
+/// An object that a send request points to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reference {
+    /// The adapter knows it by its number.
+    AddressHandle,
+    /// The adapter knows it by any of its keys.
+    Window,
+    /// The adapter knows it by its local key.
+    Region,
 }
 
-/// What one send or receive queue accepts.
-#[derive(Clone, Copy, Debug)]
+/// What one send or receive queue accepts. The default accepts nothing.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Rules {
     opcodes: u32,
-    inline_opcodes: u32,
-    flags: u8,
+    /// Those that need no further check with one element and no unusual flag.
+    plain_opcodes: u32,
+    /// The flags that a head may have, and those that it must.
+    flags: (u8, u8),
+    datagrams: bool,
     max_sge: usize,
     max_inline: usize,
 }
 
 impl Rules {
-    /// The rules of a send queue. A type of queue pair that the rings cannot carry accepts nothing.
+    /// The rules of the send queue of a queue pair of this `IBV_QPT_*` type.
     pub fn for_sends(kind: u32, cap: &ibv_qp_cap) -> Self {
-        let opcodes = match kind {
-            qp_type::RC => MESSAGES | WRITES | READS | ATOMICS,
-            qp_type::UC => MESSAGES | WRITES,
-            _ => 0,
+        let (opcodes, extra_flags, required) = match kind {
+            qp_type::RC => (MESSAGES | WRITES | LOCAL | RELIABLE, 0, 0),
+            qp_type::XRC_SEND => (MESSAGES | WRITES | LOCAL | RELIABLE, 0, TO_SHARED_QUEUE),
+            qp_type::UC => (MESSAGES | WRITES | LOCAL, 0, 0),
+            qp_type::UD => (MESSAGES, send_flags::IP_CSUM, 0),
+            qp_type::RAW_PACKET => (1 << SEND, send_flags::IP_CSUM, 0),
+            _ => return Self::default(),
         };
+        let plain = matches!(kind, qp_type::RC | qp_type::UC) && cap.max_send_sge > 0;
+        let allowed = (PASSED_FLAGS | send_flags::INLINE | extra_flags) as u8 | STREAMING;
         Self {
             opcodes,
-            inline_opcodes: opcodes & (MESSAGES | WRITES),
-            flags: (PASSED_FLAGS | send_flags::INLINE) as u8 | STREAMING,
+            plain_opcodes: if plain { opcodes & (MESSAGES | WRITES | 1 << RDMA_READ) } else { 0 },
+            flags: (allowed | required, required),
+            datagrams: kind == qp_type::UD,
             max_sge: cap.max_send_sge.min(MAX_SGE) as usize,
             max_inline: cap.max_inline_data.min(MAX_INLINE) as usize,
         }
@@ -58,13 +76,20 @@ impl Rules {
 
     /// The rules of a receive queue, whose requests all have opcode zero.
     pub fn for_receives(max_sge: u32) -> Self {
-        let max_sge = max_sge.min(MAX_SGE) as usize;
-        Self { opcodes: 1, inline_opcodes: 0, flags: STREAMING, max_sge, max_inline: 0 }
+        let (plain_opcodes, max_sge) = (u32::from(max_sge > 0), max_sge.min(MAX_SGE) as usize);
+        Self { opcodes: 1, plain_opcodes, flags: (STREAMING, 0), max_sge, ..Self::default() }
+    }
+
+    /// The opcodes that the queue accepts, one bit each.
+    pub fn opcodes(&self) -> u32 {
+        self.opcodes
     }
 
     /// The ring slots that the largest acceptable request takes.
     pub fn max_slots(&self) -> u32 {
-        let body_len = self.max_inline.max(self.max_sge * SGE_LEN) as u16;
+        let data = self.max_inline.max(self.max_sge * SGE_LEN).max(2 * SGE_LEN);
+        let body_len =
+            (data + Head { flags: self.flags.1, ..Head::default() }.operands_len()) as u16;
         slots_for(Head { body_len, ..Head::default() }.extra_words())
     }
 
@@ -74,40 +99,132 @@ impl Rules {
         usize::try_from(num_sge).ok().filter(|count| *count <= self.max_sge).ok_or(Errno::EINVAL)
     }
 
+    /// How many elements of a send request's list are in use. Programs leave a bind's unset, and
+    /// inline data may always come in one piece.
+    #[inline(always)]
+    pub fn send_sge_count(&self, wr: &ibv_send_wr) -> Result<usize, Errno> {
+        match wr.num_sge {
+            _ if among(LOCAL, wr.opcode) => Ok(0),
+            1 if self.goes_inline(wr) => Ok(1),
+            count => self.sge_count(count),
+        }
+    }
+
+    /// The inline flag means nothing on a request that sends no data.
+    #[inline(always)]
+    fn goes_inline(&self, wr: &ibv_send_wr) -> bool {
+        wr.send_flags & send_flags::INLINE != 0 && among(OUTBOUND, wr.opcode)
+    }
+
     /// Checks a head. If it passes, the request fits in [`MAX_REQUEST_WORDS`].
     #[inline(always)]
     pub fn check(&self, head: Head) -> Result<(), Errno> {
-        let (opcode, len) = (u32::from(head.opcode), usize::from(head.body_len));
-        let fits = if head.is_inline() {
-            among(self.inline_opcodes, opcode) && len <= self.max_inline
-        } else if among(ATOMICS, opcode) {
-            among(self.opcodes, opcode) && len == OPERANDS_LEN + SGE_LEN && self.max_sge > 0
-        } else {
-            among(self.opcodes, opcode) && len % SGE_LEN == 0 && len <= self.max_sge * SGE_LEN
-        };
-        if fits && head.flags & !self.flags == 0 { Ok(()) } else { Err(Errno::EINVAL) }
+        let plain = among(self.plain_opcodes, head.opcode.into())
+            && usize::from(head.body_len) == SGE_LEN
+            && head.flags & !(self.flags.0 & !(send_flags::INLINE as u8)) == 0;
+        if plain || self.allows(head) { Ok(()) } else { Err(Errno::EINVAL) }
     }
 
-    /// The checked head of the send request `wr`, whose list is `sges`.
+    #[inline]
+    fn allows(&self, head: Head) -> bool {
+        let (opcode, (allowed, required)) = (u32::from(head.opcode), self.flags);
+        let Some(len) = usize::from(head.body_len).checked_sub(head.operands_len()) else {
+            return false;
+        };
+        let fits = match opcode {
+            ATOMIC_WRITE if head.is_inline() => len == 8,
+            _ if head.is_inline() => among(OUTBOUND, opcode) && len <= self.max_inline,
+            LOCAL_INV | BIND_MW => len == 0,
+            ATOMIC_WRITE | ATOMIC_CMP_AND_SWP | ATOMIC_FETCH_AND_ADD => {
+                len == SGE_LEN && self.max_sge > 0
+            }
+            _ => len % SGE_LEN == 0 && len <= self.max_sge * SGE_LEN,
+        };
+        fits && among(self.opcodes, opcode) && head.flags & (!allowed | required) == required
+    }
+
+    /// The checked head of a send request of the commonest shape: one element that is not inline,
+    /// no operands and no references.
     #[inline(always)]
-    pub fn send_head(&self, wr: &ibv_send_wr, sges: &[ibv_sge]) -> Result<Head, Errno> {
-        let opcode = u8::try_from(wr.opcode).map_err(|_| Errno::EINVAL)?;
-        let mut flags = wr.send_flags & PASSED_FLAGS;
-        let mut body_len = operands_len(opcode) + size_of_val(sges);
-        // The inline flag means nothing on a request that brings data back.
-        if wr.send_flags & send_flags::INLINE != 0 && among(self.inline_opcodes, wr.opcode) {
-            flags |= send_flags::INLINE;
-            body_len = sges.iter().map(|sge| sge.length as usize).sum();
-        }
-        let head = Head {
-            opcode,
-            flags: flags as u8,
-            body_len: body_len.try_into().map_err(|_| Errno::EINVAL)?,
+    pub fn plain_head(&self, wr: &ibv_send_wr) -> Option<Head> {
+        let plain = among(self.plain_opcodes, wr.opcode) && wr.num_sge == 1;
+        (plain && wr.send_flags & send_flags::INLINE == 0).then(|| Head {
+            opcode: wr.opcode as u8,
+            flags: (wr.send_flags & PASSED_FLAGS) as u8,
+            body_len: SGE_LEN as u16,
             wr_id: wr.wr_id,
             remote_addr: wr.wr[0],
-            rkey: wr.wr[if among(ATOMICS, wr.opcode) { 3 } else { 1 }] as u32,
+            rkey: wr.wr[1] as u32,
             imm_data: wr.imm_data,
+        })
+    }
+
+    /// A copy of the fields that `wr` uses, in which `replace` has replaced each pointer to an
+    /// object. The others may be unset, and in old programs do not exist.
+    pub fn resolve(
+        &self,
+        wr: &ibv_send_wr,
+        mut replace: impl FnMut(Reference, u64) -> Result<u64, Errno>,
+    ) -> Result<ibv_send_wr, Errno> {
+        let ibv_send_wr { wr_id, opcode, send_flags, imm_data, wr: target, .. } = *wr;
+        let mut copy =
+            ibv_send_wr { wr_id, opcode, send_flags, imm_data, wr: target, ..Default::default() };
+        let mut replace =
+            |kind, pointer| if pointer == 0 { Err(Errno::EINVAL) } else { replace(kind, pointer) };
+        if !among(self.opcodes, opcode) {
+            return Err(Errno::EINVAL);
+        }
+        if self.datagrams {
+            copy.wr[0] = replace(Reference::AddressHandle, target[0])?;
+        }
+        if self.flags.1 == TO_SHARED_QUEUE {
+            copy.remote_srqn = wr.remote_srqn;
+        }
+        if opcode == BIND_MW {
+            (copy.mw, copy.mw_rkey, copy.bind_info) =
+                (replace(Reference::Window, wr.mw)?, wr.mw_rkey, wr.bind_info);
+            // An empty window needs no region.
+            if wr.bind_info.mr != 0 || wr.bind_info.length != 0 {
+                copy.bind_info.mr = replace(Reference::Region, wr.bind_info.mr)?;
+            }
+        }
+        Ok(copy)
+    }
+
+    /// The checked head of the send request `wr`, whose list is `sges` and whose references are as
+    /// the adapter knows them.
+    #[inline(always)]
+    pub fn send_head(&self, wr: &ibv_send_wr, sges: &[ibv_sge]) -> Result<Head, Errno> {
+        match self.plain_head(wr) {
+            Some(head) if sges.len() == 1 => Ok(head),
+            _ => self.any_send_head(wr, sges),
+        }
+    }
+
+    fn any_send_head(&self, wr: &ibv_send_wr, sges: &[ibv_sge]) -> Result<Head, Errno> {
+        let [first, second, _, fourth] = wr.wr;
+        let (remote_addr, rkey, imm_data) = match wr.opcode {
+            _ if self.datagrams => (second >> 32 << 32 | first, second as u32, wr.imm_data),
+            BIND_MW => (wr.bind_info.addr, wr.mw_rkey, wr.bind_info.mr as u32),
+            ATOMIC_CMP_AND_SWP | ATOMIC_FETCH_AND_ADD => (first, fourth as u32, 0),
+            _ => (first, second as u32, wr.imm_data),
         };
+        let passed = wr.send_flags & (PASSED_FLAGS | send_flags::IP_CSUM);
+        let mut head = Head {
+            opcode: wr.opcode.try_into().map_err(|_| Errno::EINVAL)?,
+            flags: passed as u8 & self.flags.0 | self.flags.1,
+            body_len: 0,
+            wr_id: wr.wr_id,
+            remote_addr,
+            rkey,
+            imm_data,
+        };
+        let mut len = size_of_val(sges);
+        if self.goes_inline(wr) {
+            head.flags |= send_flags::INLINE as u8;
+            len = sges.iter().map(|sge| sge.length as usize).sum();
+        }
+        head.body_len = (head.operands_len() + len).try_into().map_err(|_| Errno::EINVAL)?;
         self.check(head).map(|()| head)
     }
 
@@ -120,30 +237,49 @@ impl Rules {
     }
 }
 
+impl ibv_send_wr {
+    /// The operands of a request whose references are as the adapter knows them.
+    #[inline(always)]
+    pub fn operands(&self) -> Operands {
+        let window =
+            [self.bind_info.length, self.mw << 32 | u64::from(self.bind_info.mw_access_flags)];
+        let values = if self.opcode == BIND_MW { window } else { [self.wr[1], self.wr[2]] };
+        Operands { shared_queue: self.remote_srqn, values }
+    }
+}
+
 /// Writes the request that has the checked `head` into `words`, which need not be longer than
 /// [`MAX_REQUEST_WORDS`]. `read` fetches inline data from the address in an element.
-#[inline]
+#[inline(always)]
 pub fn encode(
     head: Head,
-    operands: [u64; 2],
+    operands: Operands,
     sges: &[ibv_sge],
     words: &mut [u64],
     mut read: impl FnMut(u64, &mut [u8]) -> Result<(), Errno>,
 ) -> Result<(), Errno> {
     debug_assert!(8 + head.extra_words() <= MAX_REQUEST_WORDS);
-    let (start, body) = words.split_at_mut(HEAD_WORDS);
+    let (start, mut body) = words.split_at_mut(HEAD_WORDS);
     start.copy_from_slice(&head.to_words());
+    if head.flags & TO_SHARED_QUEUE != 0 {
+        body[0] = operands.shared_queue.into();
+        body = &mut body[1..];
+    }
+    if head.has_values() {
+        body[..2].copy_from_slice(&operands.values);
+        body = &mut body[2..];
+    }
     let mut body = body.as_mut_bytes();
-    if head.is_inline() {
-        for sge in sges.iter().filter(|sge| sge.length != 0) {
-            let (part, rest) = body.split_at_mut(sge.length as usize);
-            read(sge.addr, part)?;
-            body = rest;
+    match sges {
+        _ if head.is_inline() => {
+            for sge in sges.iter().filter(|sge| sge.length != 0) {
+                let (part, rest) = body.split_at_mut(sge.length as usize);
+                read(sge.addr, part)?;
+                body = rest;
+            }
         }
-    } else {
-        let (before, list) = body.split_at_mut(operands_len(head.opcode));
-        before.copy_from_slice(&operands.as_bytes()[..before.len()]);
-        list[..size_of_val(sges)].copy_from_slice(sges.as_bytes());
+        [only] => body[..SGE_LEN].copy_from_slice(only.as_bytes()),
+        _ => body[..size_of_val(sges)].copy_from_slice(sges.as_bytes()),
     }
     Ok(())
 }

@@ -5,12 +5,14 @@
 
 mod attributes;
 mod constants;
+mod extended;
 pub mod names;
 mod objects;
 mod work;
 
 pub use attributes::*;
 pub use constants::*;
+pub use extended::*;
 pub use objects::*;
 pub use work::*;
 

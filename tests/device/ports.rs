@@ -159,7 +159,7 @@ fn a_device_outlives_its_list_while_it_is_open() {
 }
 
 fn random_blocks_do_no_harm() {
-    let guest = BareGuest::new(feature::RINGS);
+    let guest = BareGuest::new(feature::RINGS | feature::GUEST_WAITS);
     let (block, scratch) = (guest.allocate(128), guest.allocate(1 << 20));
     let bystander = guest.looped_qp();
     // Real handles and addresses among the noise get past the first check of a handler.

@@ -148,7 +148,6 @@ fn a_ring_must_be_sound_to_be_attached() {
         (AttachRing { kind: 99, ..good }, Errno::EINVAL),
         (AttachRing { kind: ring_kind::COMPLETION, ..good }, Errno::EINVAL),
         (AttachRing { queue: bare.cq, ..good }, Errno::EINVAL),
-        (AttachRing { queue: bare.cq, kind: ring_kind::COMPLETION, ..good }, Errno::EBUSY),
         (good, Errno(0)),
         (good, Errno::EBUSY),
     ] {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use verbring_abi::Errno;
 use verbring_abi::verbs::{ibv_device_attr, ibv_gid, ibv_port_attr};
-use verbring_host::hca::{Cq, Extent, Hca, Mr, Pd, Qp, QpSpec};
+use verbring_host::hca::{Cq, CqSpec, Extent, Hca, Mr, Pd, Qp, QpSpec};
 use verbring_soft_hca::SoftHca;
 
 use crate::callgrind;
@@ -77,7 +77,7 @@ impl Hca for Gate {
         alloc_pd() -> Result<Arc<dyn Pd>, Errno>;
         reg_mr(pd: &Arc<dyn Pd>, iova: u64, extents: &[Extent], access: u32)
             -> Result<Box<dyn Mr>, Errno>;
-        create_cq(entries: u32) -> Result<Arc<dyn Cq>, Errno>;
+        create_cq(spec: &CqSpec) -> Result<Arc<dyn Cq>, Errno>;
         create_qp(spec: &QpSpec) -> Result<Arc<dyn Qp>, Errno>;
         wake_fd() -> BorrowedFd<'_>;
         prepare_sleep() -> Option<Duration>;

@@ -10,7 +10,7 @@ use verbring_abi::Errno;
 use verbring_abi::entry::Completion;
 use verbring_abi::validate::Rules;
 use verbring_abi::verbs::{ibv_qp_attr, ibv_qp_cap, ibv_sge, ibv_wc, qp_type};
-use verbring_host::hca::{Batch, Cq, Extent, Hca, Mr, Pd, Qp, QpSpec};
+use verbring_host::hca::{Batch, Cq, CqSpec, Extent, Hca, Mr, Pd, Qp, QpSpec};
 use verbring_soft_hca::SoftHca;
 use vm_memory::{FileOffset, MmapRegion};
 
@@ -74,7 +74,7 @@ impl Verbs for Native {
     }
 
     fn create_cq(&self, entries: u32) -> Result<Self::Cq> {
-        Ok(self.hca.create_cq(entries)?)
+        Ok(self.hca.create_cq(&CqSpec::new(entries))?)
     }
 
     fn create_qp(&self, cq: &Self::Cq, cap: ibv_qp_cap) -> Result<(QueuePair, u32)> {

@@ -1,41 +1,142 @@
-//! Completion queues.
+//! Completion queues. Every one is extended, though only `ibv_create_cq_ex` says so.
 
 use core::ffi::{c_int, c_void};
-use core::mem::MaybeUninit;
-use core::slice;
+use core::mem::{ManuallyDrop, MaybeUninit};
+use core::{mem, slice};
 
 use verbring_abi::Errno;
-use verbring_abi::verbs::{ibv_cq, ibv_wc};
-use verbring_guest::raw;
+use verbring_abi::verbs::{
+    cq_flags, cq_init_mask, ibv_cq, ibv_cq_ex, ibv_cq_init_attr_ex, ibv_wc, wc_fields,
+};
+use verbring_guest::Completion;
+use verbring_guest::raw::{self, CqInit};
 
-use crate::device::Context;
-use crate::object::{Object, pointer, set_errno};
+use crate::context::Context;
+use crate::events::{self, Channel};
+use crate::mutex::Mutex;
+use crate::object::{Object, code, pointer, set_errno};
 
-pub type Cq = Object<ibv_cq, raw::Cq>;
+/// The whole of `struct ibv_cq_ex`.
+#[repr(C)]
+pub struct Shown {
+    pub cq: ibv_cq_ex,
+    functions: [*const (); 18],
+}
+
+pub struct Queue {
+    pub raw: raw::Cq,
+    /// Locked from a successful `ibv_start_poll` until `ibv_end_poll`.
+    current: Mutex<Completion>,
+}
+
+pub type Cq = Object<Shown, Queue>;
+
+macro_rules! reader {
+    (|$entry:ident| -> $type:ty $body:block) => {{
+        unsafe extern "C" fn read(cq: &Cq) -> $type {
+            // SAFETY: the verb's contract, by which a poll is under way.
+            let $entry = unsafe { cq.current.resume() };
+            $body
+        }
+        read as *const ()
+    }};
+}
+
+fn functions() -> [*const (); 18] {
+    [
+        start_poll as _,
+        next_poll as _,
+        end_poll as _,
+        reader!(|entry| -> u32 { entry.wc.opcode }),
+        reader!(|entry| -> u32 { entry.wc.vendor_err }),
+        reader!(|entry| -> u32 { entry.wc.byte_len }),
+        reader!(|entry| -> u32 { entry.wc.imm_data }),
+        reader!(|entry| -> u32 { entry.wc.qp_num }),
+        reader!(|entry| -> u32 { entry.wc.src_qp }),
+        reader!(|entry| -> u32 { entry.wc.wc_flags }),
+        reader!(|entry| -> u32 { entry.wc.slid.into() }),
+        reader!(|entry| -> u8 { entry.wc.sl }),
+        reader!(|entry| -> u8 { entry.wc.dlid_path_bits }),
+        reader!(|entry| -> u64 { entry.timestamp }),
+        reader!(|entry| -> u16 { entry.wc.cvlan }),
+        reader!(|entry| -> u32 { entry.flow_tag }),
+        // Tag matching and wall-clock time cannot be asked for.
+        core::ptr::null(),
+        core::ptr::null(),
+    ]
+}
+
+pub unsafe extern "C" fn create_extended(context: &Context, init: &ibv_cq_init_attr_ex) -> *mut Cq {
+    pointer(|| {
+        let ibv_cq_init_attr_ex { cq_context, channel, .. } = *init;
+        let flags = if init.comp_mask & cq_init_mask::FLAGS == 0 { 0 } else { init.flags };
+        if init.comp_vector != 0 || init.comp_mask & !(cq_init_mask::FLAGS | cq_init_mask::PD) != 0
+        {
+            return Err(Errno::EINVAL);
+        }
+        if init.comp_mask & cq_init_mask::PD != 0
+            || flags & !(cq_flags::SINGLE_THREADED | cq_flags::IGNORE_OVERRUN) != 0
+        {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        let mut spec = CqInit::default();
+        // SAFETY: the verb's contract.
+        spec.channel = unsafe { Channel::at(channel) }.ok().map(|channel| &channel.0);
+        (spec.entries, spec.fields) = (init.cqe, init.wc_flags & !u64::from(wc_fields::STANDARD));
+        spec.ignore_overrun = flags & cq_flags::IGNORE_OVERRUN != 0;
+        let raw = context.raw.create_cq_with(&spec)?;
+        let cq = ibv_cq {
+            context: context.address(),
+            channel,
+            cq_context,
+            cqe: raw.capacity() as i32,
+            ..ibv_cq::default()
+        };
+        let shown = Shown { cq: ibv_cq_ex { cq, ..ibv_cq_ex::default() }, functions: functions() };
+        Ok(events::register(
+            raw.id(),
+            Object::new(shown, Queue { raw, current: Mutex::new(Completion::default()) }),
+        ))
+    })
+}
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_create_cq(
+unsafe extern "C" fn ibv_create_cq(
     context: &Context,
     entries: c_int,
     cq_context: *mut c_void,
-    channel: *mut c_void,
+    channel: *mut Channel,
     vector: c_int,
 ) -> *mut Cq {
-    pointer(|| {
-        if !channel.is_null() || vector != 0 {
-            return Err(Errno::EINVAL);
-        }
-        let cq = context.create_cq(entries as u32)?;
-        let (context, cq_context, cqe) =
-            (context.address(), cq_context as u64, cq.capacity() as i32);
-        Ok(Object::new(ibv_cq { context, cq_context, cqe, ..ibv_cq::default() }, cq))
-    })
+    let (cqe, cq_context, channel, comp_vector) =
+        (entries as u32, cq_context as u64, channel as u64, vector as u32);
+    // SAFETY: the verb's contract.
+    unsafe {
+        create_extended(
+            context,
+            &ibv_cq_init_attr_ex { cqe, cq_context, channel, comp_vector, ..Default::default() },
+        )
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_resize_cq(cq: &Cq, entries: c_int) -> c_int {
+    // SAFETY: the field is in bounds, and the program only reads it.
+    code(
+        cq.raw
+            .resize(entries as u32)
+            .map(|()| unsafe { (*cq.shown.get()).cq.cq.cqe = cq.raw.capacity() as i32 }),
+    )
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_destroy_cq(cq: *mut Cq) -> c_int {
     // SAFETY: the verb's contract.
-    unsafe { Object::destroy(cq, raw::Cq::destroy) }
+    unsafe { Object::destroy(cq, |cq| events::destroy(cq.raw.id(), || cq.raw.destroy())) }
+}
+
+pub extern "C" fn notify(cq: &Cq, solicited_only: c_int) -> c_int {
+    code(cq.raw.notify(solicited_only != 0))
 }
 
 pub unsafe extern "C" fn poll(cq: &Cq, room: c_int, out: *mut MaybeUninit<ibv_wc>) -> c_int {
@@ -44,5 +145,44 @@ pub unsafe extern "C" fn poll(cq: &Cq, room: c_int, out: *mut MaybeUninit<ibv_wc
     }
     // SAFETY: the verb's contract.
     let out = unsafe { slice::from_raw_parts_mut(out, room as usize) };
-    cq.poll(out).map_or_else(|errno| -set_errno(errno), |found| found.len() as c_int)
+    cq.raw.poll(out).map_or_else(|errno| -set_errno(errno), |found| found.len() as c_int)
+}
+
+fn advance(cq: &Cq, current: &mut Completion) -> c_int {
+    match cq.raw.poll_extended(&mut [MaybeUninit::uninit()]) {
+        Ok(&mut [next]) => {
+            *current = next;
+            // SAFETY: the program reads these fields only on the thread that holds the lock.
+            unsafe {
+                ((*cq.shown.get()).cq.status, (*cq.shown.get()).cq.wr_id) =
+                    (next.wc.status, next.wc.wr_id)
+            };
+            0
+        }
+        Ok(_) => libc::ENOENT,
+        Err(errno) => errno.0,
+    }
+}
+
+extern "C" fn start_poll(cq: &Cq, comp_mask: Option<&u32>) -> c_int {
+    if comp_mask.is_some_and(|mask| *mask != 0) {
+        return libc::EINVAL;
+    }
+    let mut current = cq.current.lock();
+    let outcome = advance(cq, &mut current);
+    if outcome == 0 {
+        mem::forget(current);
+    }
+    outcome
+}
+
+unsafe extern "C" fn next_poll(cq: &Cq) -> c_int {
+    // SAFETY: the verb's contract, by which a poll is under way.
+    let mut current = unsafe { cq.current.resume() };
+    advance(cq, &mut current)
+}
+
+unsafe extern "C" fn end_poll(cq: &Cq) {
+    // SAFETY: the verb's contract, by which a poll is under way.
+    drop(ManuallyDrop::into_inner(unsafe { cq.current.resume() }));
 }

@@ -7,15 +7,24 @@
 
 extern crate alloc;
 
+mod addresses;
+mod context;
 mod cq;
 mod device;
+mod ethernet;
+mod events;
 mod lookups;
 mod memory;
+mod mutex;
 mod object;
 mod providers;
 mod qp;
+mod qp_init;
 mod queries;
 mod runner;
 #[doc(hidden)]
 pub mod runtime;
+mod srq;
 mod unsupported;
+mod windows;
+mod work;

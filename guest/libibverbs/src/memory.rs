@@ -2,14 +2,15 @@
 
 use core::ffi::{c_int, c_uint, c_void};
 
-use verbring_abi::verbs::{ibv_mr, ibv_pd};
-use verbring_guest::raw;
+use verbring_abi::Errno;
+use verbring_abi::verbs::{ibv_mr, ibv_pd, rereg_flags};
+use verbring_guest::raw::{self, Rereg};
 
-use crate::device::Context;
-use crate::object::{Object, pointer};
+use crate::context::Context;
+use crate::object::{Object, minus_one, pointer};
 
 pub type Pd = Object<ibv_pd, raw::Pd>;
-type Mr = Object<ibv_mr, raw::Mr>;
+pub type Mr = Object<ibv_mr, raw::Mr>;
 
 impl Pd {
     pub fn context(&self) -> u64 {
@@ -21,7 +22,7 @@ impl Pd {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_alloc_pd(context: &Context) -> *mut Pd {
     let shown = ibv_pd { context: context.address(), ..ibv_pd::default() };
-    pointer(|| Ok(Object::new(shown, context.alloc_pd()?)))
+    pointer(|| Ok(Object::new(shown, context.raw.alloc_pd()?)))
 }
 
 #[unsafe(no_mangle)]
@@ -70,6 +71,35 @@ unsafe extern "C" fn ibv_reg_mr_iova(
 unsafe extern "C" fn ibv_reg_mr(pd: &Pd, start: *mut c_void, len: usize, access: c_int) -> *mut Mr {
     // SAFETY: the verb's contract.
     unsafe { ibv_reg_mr_iova(pd, start, len, start as u64, access) }
+}
+
+/// Every failure leaves the region as it was, which is what `IBV_REREG_MR_ERR_INPUT`, -1, says.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_rereg_mr(
+    mr: &Mr,
+    flags: c_uint,
+    pd: u64,
+    start: *mut c_void,
+    len: usize,
+    access: c_uint,
+) -> c_int {
+    use rereg_flags::{ACCESS, PD, TRANSLATION};
+    // SAFETY: the verb's contract, by which nobody else uses the region meanwhile.
+    let change = || unsafe {
+        if flags & !(TRANSLATION | PD | ACCESS) != 0 || flags & ACCESS == 0 && access != 0 {
+            return Err(Errno::EINVAL);
+        }
+        let (mut change, shown) = (Rereg::default(), &mut *mr.shown.get());
+        change.memory = (flags & TRANSLATION != 0).then_some((start.cast(), len));
+        change.pd = (flags & PD != 0).then(|| Pd::at(pd).map(|pd| &**pd)).transpose()?;
+        change.access = (flags & ACCESS != 0).then_some(access);
+        mr.reregister(&change)?;
+        (shown.lkey, shown.rkey, shown.pd) =
+            (mr.lkey(), mr.rkey(), change.pd.map_or(shown.pd, |_| pd));
+        change.memory.inspect(|_| (shown.addr, shown.length) = (start as u64, len as u64));
+        Ok(())
+    };
+    minus_one(change())
 }
 
 #[unsafe(no_mangle)]

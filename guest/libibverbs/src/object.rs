@@ -3,10 +3,12 @@
 use alloc::boxed::Box;
 use core::cell::UnsafeCell;
 use core::ffi::c_int;
+use core::mem::MaybeUninit;
 use core::ops::Deref;
 use core::ptr;
 
 use verbring_abi::Errno;
+use verbring_guest::raw::Refused;
 
 /// The structure that the program sees, followed by the object behind it.
 #[repr(C)]
@@ -17,8 +19,15 @@ pub struct Object<C, T> {
 }
 
 impl<C, T> Object<C, T> {
+    /// How far the object lies behind the program's pointer.
+    pub const INNER: usize = core::mem::offset_of!(Self, inner);
+
+    pub fn from_parts(shown: C, inner: T) -> Self {
+        Self { shown: UnsafeCell::new(shown), inner }
+    }
+
     pub fn new(shown: C, inner: T) -> *mut Self {
-        Box::into_raw(Box::new(Self { shown: UnsafeCell::new(shown), inner }))
+        Box::into_raw(Box::new(Self::from_parts(shown, inner)))
     }
 
     /// The pointer that the program has, as the structures hold it.
@@ -88,4 +97,21 @@ pub fn minus_one(outcome: Result<(), Errno>) -> c_int {
 /// The object, or null with `errno` set.
 pub fn pointer<T>(create: impl FnOnce() -> Result<*mut T, Errno>) -> *mut T {
     create().inspect_err(|errno| _ = set_errno(*errno)).unwrap_or(ptr::null_mut())
+}
+
+/// Gives a query's answer to the program.
+pub fn store<T>(place: &mut MaybeUninit<T>, value: Result<T, Errno>) -> Result<(), Errno> {
+    value.map(|value| _ = place.write(value))
+}
+
+/// `bad_wr`.
+pub type BadRequest<'a, W> = Option<&'a mut MaybeUninit<*const W>>;
+
+#[inline(always)]
+pub fn posted<W>(outcome: Result<(), Refused<W>>, bad_wr: BadRequest<W>) -> c_int {
+    let Err(Refused { request, errno }) = outcome else { return 0 };
+    if let Some(place) = bad_wr {
+        place.write(request);
+    }
+    set_errno(errno)
 }

@@ -3,61 +3,33 @@
 use core::ffi::c_int;
 use core::mem::{MaybeUninit, offset_of};
 
-use verbring_abi::Errno;
-use verbring_abi::verbs::{
-    ibv_qp, ibv_qp_attr, ibv_qp_init_attr, ibv_recv_wr, ibv_send_wr, qp_attr_mask,
-};
-use verbring_guest::raw::{self, QpInit, Refused};
+use verbring_abi::verbs::{ibv_qp_attr, ibv_qp_init_attr, ibv_recv_wr, ibv_send_wr, qp_attr_mask};
+use verbring_guest::raw;
 
-use crate::cq::Cq;
-use crate::memory::Pd;
-use crate::object::{Object, code, pointer, set_errno};
+use crate::mutex::Mutex;
+use crate::object::{BadRequest, Object, code, posted};
+use crate::{events, work};
 
 pub struct QueuePair {
-    raw: raw::Qp,
-    init: ibv_qp_init_attr,
+    pub raw: raw::Qp,
+    pub init: ibv_qp_init_attr,
+    /// Present if it was created for the `ibv_wr_*` verbs.
+    pub batch: Option<Mutex<work::Batch>>,
 }
 
-pub type Qp = Object<ibv_qp, QueuePair>;
+pub type Qp = Object<work::Shown, QueuePair>;
 
 impl Qp {
     fn show_state(&self, state: u32) {
         // SAFETY: the field is in bounds, and the program only reads it.
-        unsafe { (&raw mut (*self.shown.get()).state).write_volatile(state) }
+        unsafe { (&raw mut (*self.shown.get()).qp.state).write_volatile(state) }
     }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_create_qp(pd: &Pd, init: &mut ibv_qp_init_attr) -> *mut Qp {
-    pointer(|| {
-        if init.srq != 0 {
-            return Err(Errno::EINVAL);
-        }
-        let ibv_qp_init_attr { qp_context, send_cq, recv_cq, qp_type, .. } = *init;
-        // SAFETY: the verb's contract.
-        let mut spec =
-            unsafe { QpInit::new(Cq::at(send_cq)?, Cq::at(recv_cq)?, qp_type, init.cap) };
-        spec.signal_all = init.sq_sig_all != 0;
-        let raw = pd.create_qp(&spec)?;
-        init.cap = raw.cap();
-        let shown = ibv_qp {
-            context: pd.context(),
-            qp_context,
-            pd: pd.address(),
-            send_cq,
-            recv_cq,
-            qp_num: raw.number(),
-            qp_type,
-            ..ibv_qp::default()
-        };
-        Ok(Object::new(shown, QueuePair { raw, init: *init }))
-    })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_destroy_qp(qp: *mut Qp) -> c_int {
     // SAFETY: the verb's contract.
-    unsafe { Object::destroy(qp, |qp| qp.raw.destroy()) }
+    unsafe { Object::destroy(qp, |qp| events::destroy(qp.raw.id(), || qp.raw.destroy())) }
 }
 
 /// The structure ended here before it gained `rate_limit`, and so it does in old programs.
@@ -101,19 +73,10 @@ extern "C" fn ibv_query_qp_data_in_order(_qp: &Qp, _opcode: c_int, _flags: u32) 
     0
 }
 
-#[inline(always)]
-fn posted<W>(outcome: Result<(), Refused<W>>, bad_wr: Option<&mut MaybeUninit<*const W>>) -> c_int {
-    let Err(Refused { request, errno }) = outcome else { return 0 };
-    if let Some(place) = bad_wr {
-        place.write(request);
-    }
-    set_errno(errno)
-}
-
 pub unsafe extern "C" fn post_send(
     qp: &Qp,
     first: *const ibv_send_wr,
-    bad_wr: Option<&mut MaybeUninit<*const ibv_send_wr>>,
+    bad_wr: BadRequest<ibv_send_wr>,
 ) -> c_int {
     // SAFETY: the verb's contract.
     posted(unsafe { qp.raw.post_send(first) }, bad_wr)
@@ -122,7 +85,7 @@ pub unsafe extern "C" fn post_send(
 pub unsafe extern "C" fn post_recv(
     qp: &Qp,
     first: *const ibv_recv_wr,
-    bad_wr: Option<&mut MaybeUninit<*const ibv_recv_wr>>,
+    bad_wr: BadRequest<ibv_recv_wr>,
 ) -> c_int {
     // SAFETY: the verb's contract.
     posted(unsafe { qp.raw.post_recv(first) }, bad_wr)

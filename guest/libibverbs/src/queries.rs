@@ -4,23 +4,54 @@ use core::ffi::{c_int, c_uint};
 use core::mem::MaybeUninit;
 
 use verbring_abi::Errno;
-use verbring_abi::verbs::{ibv_device_attr, ibv_gid, ibv_port_attr};
+use verbring_abi::verbs::{
+    ibv_device_attr, ibv_device_attr_ex, ibv_gid, ibv_port_attr, ibv_values_ex,
+};
 
-use crate::device::Context;
-use crate::object::{code, minus_one, set_errno};
+use crate::context::Context;
+use crate::object::{code, minus_one, set_errno, store};
 
 const INFINIBAND: u8 = 1;
-
-fn store<T>(place: &mut MaybeUninit<T>, value: Result<T, Errno>) -> Result<(), Errno> {
-    value.map(|value| _ = place.write(value))
-}
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_query_device(
     context: &Context,
     attr: &mut MaybeUninit<ibv_device_attr>,
 ) -> c_int {
-    code(store(attr, context.query_device()))
+    code(store(attr, context.raw.query_device()))
+}
+
+/// `struct ibv_device_attr_ex` as it is today.
+#[repr(C)]
+struct DeviceAttributes {
+    old: ibv_device_attr_ex,
+    unsupported: [u32; 11],
+    ports: u32,
+}
+
+pub unsafe extern "C" fn query_device_ex(
+    context: &Context,
+    _input: *const u32,
+    out: *mut u8,
+    size: usize,
+) -> c_int {
+    const { assert!(size_of::<DeviceAttributes>() == 400) };
+    code(context.raw.query_device_ex().map(|old| {
+        let attr = DeviceAttributes {
+            old,
+            unsupported: [0; _],
+            ports: old.orig_attr.phys_port_cnt.into(),
+        };
+        // SAFETY: the verb's contract.
+        unsafe {
+            out.write_bytes(0, size);
+            out.copy_from_nonoverlapping((&raw const attr).cast(), size.min(size_of_val(&attr)));
+        }
+    }))
+}
+
+pub extern "C" fn query_values(context: &Context, values: &mut ibv_values_ex) -> c_int {
+    code(context.raw.query_values(*values).map(|answer| *values = answer))
 }
 
 #[unsafe(no_mangle)]
@@ -29,7 +60,7 @@ extern "C" fn ibv_query_port(
     port: u8,
     attr: &mut MaybeUninit<ibv_port_attr>,
 ) -> c_int {
-    code(store(attr, context.query_port(port)))
+    code(store(attr, context.raw.query_port(port)))
 }
 
 #[unsafe(no_mangle)]
@@ -39,7 +70,7 @@ extern "C" fn ibv_query_gid(
     index: c_int,
     gid: &mut MaybeUninit<[u8; 16]>,
 ) -> c_int {
-    minus_one(store(gid, context.query_gid(port, index).map(|gid| gid.raw)))
+    minus_one(store(gid, context.raw.query_gid(port, index).map(|gid| gid.raw)))
 }
 
 #[unsafe(no_mangle)]
@@ -49,12 +80,12 @@ extern "C" fn ibv_query_pkey(
     index: c_int,
     pkey: &mut MaybeUninit<u16>,
 ) -> c_int {
-    minus_one(store(pkey, context.query_pkey(port, index)))
+    minus_one(store(pkey, context.raw.query_pkey(port, index)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_pkey_index(context: &Context, port: u8, pkey: u16) -> c_int {
-    let mut table = (0..).map_while(|index| context.query_pkey(port, index).ok());
+    let mut table = (0..).map_while(|index| context.raw.query_pkey(port, index).ok());
     table
         .position(|known| known == pkey)
         .map_or_else(|| minus_one(Err(Errno(libc::ENOENT))), |index| index as c_int)
@@ -68,7 +99,7 @@ extern "C" fn ibv_query_gid_type(
     index: c_uint,
     kind: &mut MaybeUninit<c_uint>,
 ) -> c_int {
-    minus_one(store(kind, context.query_gid(port, index as c_int).map(|_| 0)))
+    minus_one(store(kind, context.raw.query_gid(port, index as c_int).map(|_| 0)))
 }
 
 /// `struct ibv_gid_entry`.
@@ -83,11 +114,11 @@ struct GidEntry {
 
 fn gid_entry(context: &Context, port: u32, index: u32) -> Result<GidEntry, Errno> {
     let number = port.try_into().map_err(|_| Errno::EINVAL)?;
-    let gid = context.query_gid(number, index.try_into().map_err(|_| Errno::EINVAL)?)?;
+    let gid = context.raw.query_gid(number, index.try_into().map_err(|_| Errno::EINVAL)?)?;
     if gid == ibv_gid::default() {
         return Err(Errno(libc::ENODATA));
     }
-    let kind = (context.query_port(number)?.link_layer > INFINIBAND).into();
+    let kind = (context.raw.query_port(number)?.link_layer > INFINIBAND).into();
     Ok(GidEntry { gid, index, port, kind, interface: 0 })
 }
 
@@ -121,8 +152,8 @@ unsafe extern "C" fn _ibv_query_gid_table(
     let fill = || {
         check_entry_format(flags, size)?;
         let mut count = 0;
-        for port in 1..=context.query_device()?.phys_port_cnt {
-            for index in 0..context.query_port(port)?.gid_tbl_len as u32 {
+        for port in 1..=context.raw.query_device()?.phys_port_cnt {
+            for index in 0..context.raw.query_port(port)?.gid_tbl_len as u32 {
                 match gid_entry(context, port.into(), index) {
                     Err(Errno(libc::ENODATA)) => continue,
                     Ok(_) if count == room => return Err(Errno::EINVAL),

@@ -4,11 +4,11 @@ use core::mem::MaybeUninit;
 
 use verbring_abi::Errno;
 use verbring_abi::entry::MAX_INLINE;
-use verbring_abi::ports::{PollCq, PostRecv, PostSend};
 use verbring_abi::validate::Rules;
-use verbring_abi::verbs::{ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_wc};
+use verbring_abi::verbs::{ibv_recv_wr, ibv_send_wr, ibv_sge};
+use zerocopy::FromBytes;
 
-use crate::handle::Handle;
+use crate::Transport;
 use crate::link::Mailbox;
 use crate::request::{Checked, List, Refused, WorkRequest};
 
@@ -17,75 +17,72 @@ const LARGEST: usize = size_of::<ibv_send_wr>() + size_of::<ibv_sge>() + MAX_INL
 const NEXT: u64 = core::mem::offset_of!(ibv_send_wr, next) as u64;
 const _: () = assert!(NEXT as usize == core::mem::offset_of!(ibv_recv_wr, next));
 
-/// Posts a list. It takes one exit unless it outgrows a mailbox.
+/// Posts a list by `call`, which is given `wr` and `bad_wr`. That takes one exit unless the list
+/// outgrows the mailbox.
 pub(crate) fn post<W: WorkRequest>(
-    qp: &Handle,
+    mailbox: &mut Mailbox,
     rules: &Rules,
-    mut list: List<W>,
+    list: List<W>,
+    mut call: impl FnMut(&mut Mailbox, u64, u64) -> i32,
 ) -> Result<(), Refused<W>> {
-    let mut mailbox = qp.mailbox().map_err(|errno| list.refuse(errno))?;
-    loop {
-        let (start, [wr, bad_wr]) = (list, [(); 2].map(|()| mailbox.put(&0_u64)));
-        let mut link = wr;
-        let ended = loop {
-            match list.first(rules) {
-                Ok(Some(_)) if mailbox.room() < LARGEST => break None,
-                Ok(Some(checked)) => {
-                    let place = copy(&mut mailbox, &checked);
+    let mut rest = Some(list);
+    while let Some(start) = rest {
+        mailbox.clear();
+        let [first, bad_wr] = [(); 2].map(|()| mailbox.put(&0_u64));
+        let (mut link, mut outcome) = (first, Ok(()));
+        while let Some(list) = rest.filter(|_| outcome.is_ok() && mailbox.room() >= LARGEST) {
+            outcome = list.check(rules, Transport::Exit).map_err(|errno| list.refuse(errno)).map(
+                |checked| {
+                    let place = copy(mailbox, &checked);
                     mailbox.set(link, &place);
-                    (link, list) = (place + NEXT, checked.rest);
-                }
-                end => break Some(end.map(drop)),
-            }
-        };
-        let (qp, wr) = (qp.get(), mailbox.get(wr));
-        let code = match (wr, W::IS_SEND) {
-            (0, _) => 0,
-            (_, true) => mailbox.call(PostSend { qp, wr, bad_wr }),
-            (_, false) => mailbox.call(PostRecv { qp, wr, bad_wr }),
-        };
-        if code != 0 {
-            let (bad, mut place, mut original) = (mailbox.get::<u64>(bad_wr), wr, start);
-            while let (true, Some(checked)) = (place != bad, original.first(rules)?) {
-                (place, original) = (mailbox.get(place + NEXT), checked.rest);
-            }
-            return Err(original.refuse(Errno(code)));
+                    (link, rest) = (place + NEXT, list.rest());
+                },
+            );
         }
-        match ended {
-            Some(outcome) => return outcome,
-            None => mailbox.clear(),
+        let wr = mailbox.get(first);
+        if let Err(errno) = Errno::check(if wr == 0 { 0 } else { call(mailbox, wr, bad_wr) }) {
+            let bad: u64 = mailbox.get(bad_wr);
+            let places = core::iter::successors(Some(wr), |place| {
+                Some(mailbox.get(place + NEXT)).filter(|next| *next != 0)
+            });
+            let refused = start.iter().zip(places).find(|(_, place)| *place == bad);
+            return Err(refused.map_or(start, |(list, _)| list).refuse(errno));
         }
+        outcome?;
     }
+    Ok(())
 }
 
 fn copy<W: WorkRequest>(mailbox: &mut Mailbox, checked: &Checked<W>) -> u64 {
-    let (sg_list, count) = if checked.head.is_inline() && checked.head.body_len > 0 {
-        let length = u32::from(checked.head.body_len);
-        let addr = mailbox.reserve(length as usize);
+    let length: usize = checked.inline_data().map(<[u8]>::len).sum();
+    let (sg_list, count) = if length > 0 {
+        let addr = mailbox.reserve(length);
         checked.inline_data().fold(addr, |place, piece| {
             mailbox.set(place, piece);
             place + piece.len() as u64
         });
-        (mailbox.put(&ibv_sge { addr, length, lkey: 0 }), 1)
+        (mailbox.put(&ibv_sge { addr, length: length as u32, lkey: 0 }), 1)
     } else {
         (mailbox.put(checked.sges()), checked.sges().len() as i32)
     };
-    mailbox.put(&checked.request.relinked(sg_list, count))
+    mailbox.put(&checked.request.with_list(sg_list, count))
 }
 
-pub(crate) fn poll(cq: &Handle, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, Errno> {
-    let mut mailbox = cq.mailbox()?;
-    let most = mailbox.room() / size_of::<ibv_wc>();
-    let wc = mailbox.reserve(most * size_of::<ibv_wc>());
+/// Polls by `call`, which is given the number of entries and their place.
+pub(crate) fn poll<T: FromBytes>(
+    mailbox: &mut Mailbox,
+    out: &mut [MaybeUninit<T>],
+    call: impl Fn(&mut Mailbox, i32, u64) -> i32,
+) -> Result<usize, Errno> {
+    let most = mailbox.room() / size_of::<T>();
+    let first = mailbox.reserve(most * size_of::<T>());
     let mut done = 0;
     for room in out.chunks_mut(most) {
-        let count = match mailbox.call(PollCq { cq: cq.get(), num_entries: room.len() as i32, wc })
-        {
+        let count = match call(mailbox, room.len() as i32, first) {
             negated @ ..0 if done == 0 => return Err(Errno(-negated)),
             count => count.max(0) as usize,
         };
-        for (completion, place) in room[..count].iter_mut().zip((wc..).step_by(size_of::<ibv_wc>()))
-        {
+        for (completion, place) in room[..count].iter_mut().zip((first..).step_by(size_of::<T>())) {
             completion.write(mailbox.get(place));
         }
         done += count;

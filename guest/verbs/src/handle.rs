@@ -36,6 +36,23 @@ impl Handle {
         if orphaned { 0 } else { self.value.load(Relaxed) }
     }
 
+    pub fn parent(&self) -> Option<&Arc<Self>> {
+        self.parent.as_ref()
+    }
+
+    /// The context of an object that is not one itself.
+    pub fn context(&self) -> &Arc<Self> {
+        core::iter::successors(self.parent(), |handle| handle.parent()).last().expect("a parent")
+    }
+
+    /// The value of another object's handle, or zero for none. It must be a living one of this host.
+    pub fn optional(&self, other: Option<&Self>) -> Result<u64, Errno> {
+        let living = |other: &Self| {
+            Some(other.get()).filter(|value| *value != 0 && Arc::ptr_eq(&self.link, &other.link))
+        };
+        other.map_or(Ok(0), |other| living(other).ok_or(Errno::EINVAL))
+    }
+
     pub fn mailbox(&self) -> Result<Mailbox<'_>, Errno> {
         Mailbox::take(&self.link)
     }

@@ -10,6 +10,7 @@ mod handle;
 mod link;
 #[allow(unsafe_code)]
 mod platform;
+mod queue;
 pub mod raw;
 #[allow(unsafe_code)]
 mod request;
@@ -17,5 +18,6 @@ mod rings;
 
 pub use link::{Options, Transport};
 pub use platform::{Placement, Platform};
+pub use verbring_abi::entry::Completion;
 pub use verbring_abi::ports::Extent;
 pub use verbring_abi::{Errno, verbs};

@@ -82,7 +82,7 @@ impl Link {
         }
         let rings = transport == Transport::Ring && offer.features & feature::RINGS != 0;
         let wanted = if rings { feature::RINGS | feature::HOST_FENCING } else { 0 };
-        let features = offer.features & wanted;
+        let features = offer.features & (wanted | feature::GUEST_WAITS);
         let len = offer.workers as usize * BOARD_LINES * size_of::<Line>();
         let boards = rings.then(|| self.allocate(len)).transpose()?;
         Errno::check(self.call(Enable {

@@ -1,13 +1,15 @@
 //! The caller's lists of work requests. This is the only module that follows their pointers.
 
-use core::marker::PhantomData;
 use core::{fmt, ptr, slice};
 
 use verbring_abi::Errno;
-use verbring_abi::entry::Head;
-use verbring_abi::validate::Rules;
-use verbring_abi::verbs::{ibv_recv_wr, ibv_send_wr, ibv_sge};
+use verbring_abi::entry::{Head, Operands};
+use verbring_abi::validate::{Reference, Rules};
+use verbring_abi::verbs::{ibv_recv_wr, ibv_send_wr, ibv_sge, mw_type};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::Transport;
+use crate::raw::{Ah, Mr, Mw};
 
 /// The first request of a list that was not posted. Those before it were.
 pub struct Refused<W> {
@@ -23,40 +25,89 @@ impl<W> fmt::Debug for Refused<W> {
     }
 }
 
+/// How far this library's objects lie behind the pointers in a send request. By default the
+/// pointers are to the objects themselves; a C library puts its own structures first.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Offsets {
+    /// To an [`Ah`].
+    pub ah: usize,
+    /// To an [`Mw`].
+    pub mw: usize,
+    /// To an [`Mr`].
+    pub mr: usize,
+}
+
+/// What the pointers to objects in a list may lead to.
+pub(crate) struct Pointers {
+    pub offsets: Offsets,
+    /// The type of window that may be bound.
+    pub windows: u32,
+}
+
+impl Pointers {
+    pub const DIRECT: Self = Self::posted(Offsets { ah: 0, mw: 0, mr: 0 });
+
+    pub const fn posted(offsets: Offsets) -> Self {
+        Self { offsets, windows: mw_type::TYPE_2 }
+    }
+}
+
 /// A send or receive request.
 pub(crate) trait WorkRequest: FromBytes + IntoBytes + Immutable + Copy {
     const IS_SEND: bool;
 
-    /// `next`, `sg_list` and `num_sge`.
-    fn links(&self) -> (u64, u64, i32);
+    /// `next` and `sg_list`.
+    fn links(&self) -> (u64, u64);
+    /// The checked head, if the request has one element and nothing else.
+    fn plain_head(&self, rules: &Rules) -> Option<Head>;
+    fn sge_count(&self, rules: &Rules) -> Result<usize, Errno>;
+    /// A copy without links, whose pointers to objects `replace` has replaced.
+    fn resolve(
+        &self,
+        rules: &Rules,
+        replace: impl FnMut(Reference, u64) -> Result<u64, Errno>,
+    ) -> Result<Self, Errno>;
     fn head(&self, rules: &Rules, sges: &[ibv_sge]) -> Result<Head, Errno>;
-    fn operands(&self) -> [u64; 2];
-    /// A copy with another list, and no successor.
-    fn relinked(&self, sg_list: u64, num_sge: i32) -> Self;
+    fn operands(&self) -> Operands;
+    fn with_list(self, sg_list: u64, num_sge: i32) -> Self;
 }
 
 impl WorkRequest for ibv_send_wr {
     const IS_SEND: bool = true;
 
     #[inline(always)]
-    fn links(&self) -> (u64, u64, i32) {
-        (self.next, self.sg_list, self.num_sge)
+    fn links(&self) -> (u64, u64) {
+        (self.next, self.sg_list)
     }
 
     #[inline(always)]
+    fn plain_head(&self, rules: &Rules) -> Option<Head> {
+        rules.plain_head(self)
+    }
+
+    fn sge_count(&self, rules: &Rules) -> Result<usize, Errno> {
+        rules.send_sge_count(self)
+    }
+
+    fn resolve(
+        &self,
+        rules: &Rules,
+        replace: impl FnMut(Reference, u64) -> Result<u64, Errno>,
+    ) -> Result<Self, Errno> {
+        rules.resolve(self, replace)
+    }
+
     fn head(&self, rules: &Rules, sges: &[ibv_sge]) -> Result<Head, Errno> {
         rules.send_head(self, sges)
     }
 
-    #[inline(always)]
-    fn operands(&self) -> [u64; 2] {
+    fn operands(&self) -> Operands {
         self.operands()
     }
 
-    fn relinked(&self, sg_list: u64, num_sge: i32) -> Self {
-        // Field by field, since the structures of old programs end after `wr`.
-        let Self { wr_id, opcode, send_flags, imm_data, wr, .. } = *self;
-        Self { wr_id, sg_list, num_sge, opcode, send_flags, imm_data, wr, ..Self::default() }
+    fn with_list(self, sg_list: u64, num_sge: i32) -> Self {
+        Self { sg_list, num_sge, ..self }
     }
 }
 
@@ -64,83 +115,129 @@ impl WorkRequest for ibv_recv_wr {
     const IS_SEND: bool = false;
 
     #[inline(always)]
-    fn links(&self) -> (u64, u64, i32) {
-        (self.next, self.sg_list, self.num_sge)
+    fn links(&self) -> (u64, u64) {
+        (self.next, self.sg_list)
     }
 
     #[inline(always)]
+    fn plain_head(&self, rules: &Rules) -> Option<Head> {
+        rules.receive_head(self.wr_id, &[ibv_sge::default()]).ok().filter(|_| self.num_sge == 1)
+    }
+
+    fn sge_count(&self, rules: &Rules) -> Result<usize, Errno> {
+        rules.sge_count(self.num_sge)
+    }
+
+    fn resolve(
+        &self,
+        _: &Rules,
+        _: impl FnMut(Reference, u64) -> Result<u64, Errno>,
+    ) -> Result<Self, Errno> {
+        Ok(Self { wr_id: self.wr_id, ..Self::default() })
+    }
+
     fn head(&self, rules: &Rules, sges: &[ibv_sge]) -> Result<Head, Errno> {
         rules.receive_head(self.wr_id, sges)
     }
 
-    #[inline(always)]
-    fn operands(&self) -> [u64; 2] {
-        [0; 2]
+    fn operands(&self) -> Operands {
+        Operands::default()
     }
 
-    fn relinked(&self, sg_list: u64, num_sge: i32) -> Self {
-        Self { wr_id: self.wr_id, sg_list, num_sge, ..Self::default() }
+    fn with_list(self, sg_list: u64, num_sge: i32) -> Self {
+        Self { sg_list, num_sge, ..self }
     }
 }
 
-/// The rest of a list.
+/// A request in a list, and so the rest of that list.
 #[derive(Clone, Copy)]
-pub(crate) struct List<'a, W>(*const W, PhantomData<&'a W>);
+pub(crate) struct List<'a, W> {
+    request: &'a W,
+    pointers: &'a Pointers,
+}
 
 impl<'a, W: WorkRequest> List<'a, W> {
+    /// The list from `first` on, unless it is empty.
+    ///
     /// # Safety
     ///
-    /// The requests from `first` on, their lists and their inline data must be readable for `'a`.
+    /// The requests, their lists, their inline data and their objects must be readable for `'a`.
     #[inline(always)]
-    pub unsafe fn new(first: *const W) -> Self {
-        Self(first, PhantomData)
+    pub unsafe fn new(first: *const W, pointers: &'a Pointers) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { first.as_ref() }.map(|request| Self { request, pointers })
     }
 
-    /// Checks the first request, if there is one.
     #[inline(always)]
-    pub fn first(self, rules: &Rules) -> Result<Option<Checked<'a, W>>, Refused<W>> {
+    pub fn rest(self) -> Option<Self> {
         // SAFETY: the contract of `new`.
-        let Some(request) = (unsafe { self.0.as_ref() }) else { return Ok(None) };
-        let (next, list, count) = request.links();
-        let sges = match rules.sge_count(count).map_err(|errno| self.refuse(errno))? {
+        unsafe { Self::new(pointer(self.request.links().0), self.pointers) }
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = Self> {
+        core::iter::successors(Some(self), |list| list.rest())
+    }
+
+    /// The first request, checked, if it has one element and nothing else.
+    #[inline(always)]
+    pub fn plain(self, rules: &Rules) -> Option<(Head, ibv_sge)> {
+        let head = self.request.plain_head(rules)?;
+        // SAFETY: the contract of `new`.
+        Some((head, unsafe { *pointer(self.request.links().1) }))
+    }
+
+    /// Checks the first request. Its objects become what the host knows them by on `transport`.
+    pub fn check(self, rules: &Rules, transport: Transport) -> Result<Checked<'a, W>, Errno> {
+        let sges = match self.request.sge_count(rules)? {
             0 => &[],
             // SAFETY: the contract of `new`.
-            count => unsafe { slice::from_raw_parts(pointer(list), count) },
+            count => unsafe { slice::from_raw_parts(pointer(self.request.links().1), count) },
         };
-        let head = request.head(rules, sges).map_err(|errno| self.refuse(errno))?;
-        Ok(Some(Checked { request, head, sges, rest: Self(pointer(next), PhantomData) }))
+        let request = self.request.resolve(rules, |kind, address| {
+            let Pointers { offsets, windows } = self.pointers;
+            // SAFETY: the contract of `new`.
+            let (handle, number) = unsafe {
+                match kind {
+                    Reference::AddressHandle => {
+                        (*pointer::<Ah>(address).byte_add(offsets.ah)).names()
+                    }
+                    Reference::Window => {
+                        (*pointer::<Mw>(address).byte_add(offsets.mw)).names(*windows)?
+                    }
+                    Reference::Region => (*pointer::<Mr>(address).byte_add(offsets.mr)).names(),
+                }
+            };
+            Ok(if transport == Transport::Exit { handle.get() } else { number.into() })
+        })?;
+        Ok(Checked { head: request.head(rules, sges)?, request, sges })
     }
 
     /// Refuses the first request.
     #[inline(always)]
     pub fn refuse(self, errno: Errno) -> Refused<W> {
-        Refused { request: self.0, errno }
+        Refused { request: self.request, errno }
     }
 }
 
 /// A request that its queue's rules allow.
 pub(crate) struct Checked<'a, W> {
-    pub request: &'a W,
+    pub request: W,
     pub head: Head,
-    pub rest: List<'a, W>,
     sges: &'a [ibv_sge],
 }
 
 impl<'a, W> Checked<'a, W> {
-    #[inline(always)]
     pub fn sges(&self) -> &'a [ibv_sge] {
         self.sges
     }
 
     /// The pieces of the data, if the request is inline.
-    #[inline(always)]
     pub fn inline_data(&self) -> impl Iterator<Item = &'a [u8]> + use<'a, W> {
         let sges = if self.head.is_inline() { self.sges } else { &[] };
-        // SAFETY: the contract of `List::new`.
-        let bytes = |sge: &ibv_sge| unsafe {
-            slice::from_raw_parts(pointer(sge.addr), sge.length as usize)
-        };
-        sges.iter().filter(|sge| sge.length != 0).map(bytes)
+        sges.iter().filter(|sge| sge.length != 0).map(|sge| {
+            // SAFETY: the contract of `List::new`.
+            unsafe { slice::from_raw_parts(pointer(sge.addr), sge.length as usize) }
+        })
     }
 }
 

@@ -11,6 +11,7 @@ use verbring_abi::{Errno, Line};
 use crate::handle::Handle;
 use crate::platform::Shared;
 pub(crate) use completions::Completions;
+pub(crate) use ledger::{Book, OwnBook, SharedBook, SharedLedger};
 pub(crate) use requests::Requests;
 
 /// The slots of a ring that must hold `needed`. Spare slots keep the lines that the two sides work

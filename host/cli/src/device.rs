@@ -1,15 +1,14 @@
 //! Joins the verbs device to the runner. Neither knows the other.
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use verbring_abi::Errno;
+use verbring_abi::ports::LEGACY_POOL_LEN;
 use verbring_host::hca::{Extent, Hca};
-use verbring_host::{Config, Device, Pin, Pinner};
+use verbring_host::{Config, Device, Pin, Pinner, Vmm};
 use verbring_vm::{Guest, PortDevice, Vm};
-
-/// For guests that bring no pool: the size that legacy guests expect.
-const POOL_LEN: u64 = 4 << 20;
 
 struct Ports(Arc<Device>);
 
@@ -23,13 +22,24 @@ impl PortDevice for Ports {
     }
 }
 
-struct GuestPages(Guest);
+/// What the device may ask of the runner.
+struct Runner(Guest);
+
+impl Vmm for Runner {
+    fn open_descriptor(&self, number: i32) -> io::Result<OwnedFd> {
+        self.0.duplicate_fd(number)
+    }
+
+    fn is_interrupted(&self) -> bool {
+        self.0.is_interrupted()
+    }
+}
 
 fn errno(error: io::Error) -> Errno {
     error.raw_os_error().map_or(Errno::EIO, Errno)
 }
 
-impl Pinner for GuestPages {
+impl Pinner for Runner {
     fn pin(&self, address: u64, len: u64, writable: bool) -> Result<Pin, Errno> {
         let pinned = self.0.pin(address, len, writable).map_err(errno)?;
         let extents = (pinned.pieces().iter())
@@ -40,9 +50,11 @@ impl Pinner for GuestPages {
 }
 
 pub fn attach(vm: &mut Vm, hca: Arc<dyn Hca>, mut config: Config) -> anyhow::Result<Arc<Device>> {
-    let pool = vm.reserve(POOL_LEN)?;
-    config.pool = Some(pool..pool + POOL_LEN);
-    config.pinner = Some(Arc::new(GuestPages(vm.guest())));
+    let pool = vm.reserve(LEGACY_POOL_LEN)?;
+    config.pool = Some(pool..pool + LEGACY_POOL_LEN);
+    let runner = Arc::new(Runner(vm.guest()));
+    config.pinner = Some(runner.clone());
+    config.vmm = runner;
     let device = Arc::new(Device::new(vm.memory(), hca, config)?);
     let (port, event) = device.doorbell();
     vm.attach_eventfd(port, event)?;

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,6 +20,25 @@ use crate::workers::Workers;
 /// The most workers that a device may have.
 pub const MAX_WORKERS: usize = 256;
 
+/// What a VMM may do for the device. Every service is optional.
+pub trait Vmm: Send + Sync {
+    /// A new host descriptor for what the guest calls `number`. For a notifier it must be an
+    /// eventfd, such as the guest's own or one that raises an interrupt; for an XRC domain, a file.
+    fn open_descriptor(&self, number: i32) -> io::Result<OwnedFd> {
+        let _ = number;
+        Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP))
+    }
+
+    /// Whether the vCPU of the calling thread has been told to stop or to take a signal.
+    fn is_interrupted(&self) -> bool {
+        false
+    }
+}
+
+struct NoServices;
+
+impl Vmm for NoServices {}
+
 /// How to set a device up. Start from [`Config::default`].
 #[derive(Clone)]
 #[non_exhaustive]
@@ -35,12 +55,14 @@ pub struct Config {
     pub pool: Option<Range<u64>>,
     /// Finds registered memory. Default: the guest memory as it is mapped.
     pub pinner: Option<Arc<dyn Pinner>>,
+    /// Default: no services.
+    pub vmm: Arc<dyn Vmm>,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        let worker_cpus = Vec::new();
-        Self { rings: true, workers: 1, worker_cpus, window_base: 0, pool: None, pinner: None }
+        let ((worker_cpus, pool, pinner), vmm) = (Default::default(), Arc::new(NoServices));
+        Self { rings: true, workers: 1, worker_cpus, window_base: 0, pool, pinner, vmm }
     }
 }
 
@@ -61,7 +83,7 @@ impl Device {
         }
         let workers = Workers::start(hca.clone(), config.workers, &config.worker_cpus)?;
         let memory = Memory::new(memory, config.window_base, config.pinner);
-        let handlers = Handlers::new(memory, hca, workers, config.rings);
+        let handlers = Handlers::new(memory, hca, workers, config.rings, config.vmm);
         if let Some(pool) = config.pool {
             let taken = handlers.use_pool(pool.start, pool.end.saturating_sub(pool.start));
             taken.map_err(|errno| invalid(format!("the pool at {pool:#x?}: {errno}")))?;
@@ -79,7 +101,8 @@ impl Device {
         (DOORBELL, self.handlers.workers.doorbell())
     }
 
-    /// Handles a port write, on the thread of the vCPU that made it.
+    /// Handles a port write, on the thread of the vCPU that made it. It blocks only for a legacy
+    /// guest that waits for an event, until a signal or [`Vmm::is_interrupted`] ends that wait.
     pub fn write(&self, port: u16, value: u32) {
         match (port, Verb::at_port(port)) {
             (_, Some(verb)) => {

@@ -1,21 +1,30 @@
 //! What the device needs from an adapter. Dropping an object destroys it.
+//!
+//! A method with a default is optional, and by default answers `EOPNOTSUPP`.
 
 mod batch;
+mod extent;
+mod objects;
+mod specs;
 
-use std::any::Any;
+use std::fs::File;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::Duration;
 
 use verbring_abi::Errno;
-use verbring_abi::entry::Completion;
-use verbring_abi::verbs::{ibv_device_attr, ibv_gid, ibv_port_attr, ibv_qp_attr, ibv_qp_cap};
-use vm_memory::{FileOffset, MmapRegion};
+use verbring_abi::verbs::{
+    ibv_ah_attr, ibv_device_attr, ibv_device_attr_ex, ibv_gid, ibv_port_attr,
+};
 
+pub use crate::events::Events;
 pub use batch::{Batch, Request};
+pub use extent::Extent;
+pub use objects::{Ah, Cq, Flow, IndirectionTable, Mr, Mw, Pd, Qp, Refused, Srq, Wq, Xrcd};
+pub use specs::{CqSpec, FlowRule, QpSpec, Rss, SrqSpec, WqSpec};
 
 /// A host channel adapter. It owns no thread: whoever uses it must call [`Hca::progress`].
+#[allow(unused_variables, reason = "the names document the optional methods")]
 pub trait Hca: Send + Sync {
     /// The name that guests see.
     fn name(&self) -> &str;
@@ -37,9 +46,9 @@ pub trait Hca: Send + Sync {
         extents: &[Extent],
         access: u32,
     ) -> Result<Box<dyn Mr>, Errno>;
-    /// `ibv_create_cq`.
-    fn create_cq(&self, entries: u32) -> Result<Arc<dyn Cq>, Errno>;
-    /// `ibv_create_qp`.
+    /// `ibv_create_cq_ex`.
+    fn create_cq(&self, spec: &CqSpec) -> Result<Arc<dyn Cq>, Errno>;
+    /// `ibv_create_qp_ex`.
     fn create_qp(&self, spec: &QpSpec) -> Result<Arc<dyn Qp>, Errno>;
 
     /// Handles incoming traffic and due timers, and returns whether there was any. It is cheap
@@ -54,117 +63,57 @@ pub trait Hca: Send + Sync {
     fn prepare_sleep(&self) -> Option<Duration>;
     /// Says that the sleep is over, so that nobody need pay for a wake-up.
     fn end_sleep(&self);
-}
 
-/// A protection domain. An adapter downcasts it to its own type.
-pub trait Pd: Any + Send + Sync {}
-
-/// A memory region. Once it is dropped the adapter no longer touches its memory.
-pub trait Mr: Send + Sync {
-    /// The local key.
-    fn lkey(&self) -> u32;
-    /// The remote key.
-    fn rkey(&self) -> u32;
-}
-
-/// A completion queue.
-pub trait Cq: Any + Send + Sync {
-    /// How many completions it holds.
-    fn capacity(&self) -> u32;
-    /// Moves completions to the start of `out` and counts them. An error is final.
-    fn poll(&self, out: &mut [Completion]) -> Result<usize, Errno>;
-    /// Wakes `waker` once, when the next completion arrives. Poll afterwards for earlier ones.
-    fn arm(&self, waker: &Waker);
-}
-
-/// A queue pair.
-pub trait Qp: Send + Sync {
-    /// The queue pair number.
-    fn number(&self) -> u32;
-    /// The capacities granted, which are at least those asked for.
-    fn cap(&self) -> ibv_qp_cap;
-    /// `ibv_modify_qp`.
-    fn modify(&self, attr: &ibv_qp_attr, mask: u32) -> Result<(), Errno>;
-    /// `ibv_query_qp`.
-    fn query(&self) -> Result<ibv_qp_attr, Errno>;
-    /// Posts a batch of sends in one call.
-    fn post_send(&self, batch: &Batch) -> Result<(), Refused>;
-    /// Posts a batch of receives in one call.
-    fn post_recv(&self, batch: &Batch) -> Result<(), Refused>;
-}
-
-/// The first request of a batch that was not accepted. Those before it were.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Refused {
-    /// Its place in the batch.
-    pub index: usize,
-    /// The reason.
-    pub errno: Errno,
-}
-
-/// The queue pair to create.
-#[non_exhaustive]
-pub struct QpSpec {
-    /// Its protection domain.
-    pub pd: Arc<dyn Pd>,
-    /// Where sends complete.
-    pub send_cq: Arc<dyn Cq>,
-    /// Where receives complete.
-    pub recv_cq: Arc<dyn Cq>,
-    /// An `IBV_QPT_*` type.
-    pub kind: u32,
-    /// The least capacities.
-    pub cap: ibv_qp_cap,
-    /// Whether every send is signalled.
-    pub signal_all: bool,
-}
-
-impl QpSpec {
-    /// A queue pair whose sends are signalled only on request.
-    pub fn new(
-        pd: Arc<dyn Pd>,
-        send_cq: Arc<dyn Cq>,
-        recv_cq: Arc<dyn Cq>,
-        kind: u32,
-        cap: ibv_qp_cap,
-    ) -> Self {
-        Self { pd, send_cq, recv_cq, kind, cap, signal_all: false }
-    }
-}
-
-/// A part of a host mapping, which it keeps alive.
-#[derive(Clone)]
-pub struct Extent {
-    mapping: Arc<MmapRegion>,
-    offset: usize,
-    size: usize,
-}
-
-impl Extent {
-    /// The `size` bytes at `offset`, if `mapping` has them.
-    pub fn new(mapping: Arc<MmapRegion>, offset: usize, size: usize) -> Option<Self> {
-        (offset.checked_add(size)? <= mapping.size()).then_some(Self { mapping, offset, size })
+    /// `ibv_query_device_ex`. By default the adapter has no extended capability.
+    fn query_device_ex(&self) -> Result<ibv_device_attr_ex, Errno> {
+        Ok(ibv_device_attr_ex { orig_attr: self.query_device()?, ..ibv_device_attr_ex::default() })
     }
 
-    /// The host address of the first byte.
-    pub fn as_ptr(&self) -> *mut u8 {
-        self.mapping.as_ptr().wrapping_add(self.offset)
+    /// The clock that stamps completions.
+    fn read_clock(&self) -> Result<u64, Errno> {
+        Err(Errno::EOPNOTSUPP)
     }
 
-    /// The length in bytes.
-    pub fn size(&self) -> usize {
-        self.size
+    /// `ibv_resolve_eth_l2_from_gid`: the MAC address and the VLAN.
+    fn resolve_ethernet(&self, address: &ibv_ah_attr) -> Result<([u8; 6], u16), Errno> {
+        Err(Errno::EOPNOTSUPP)
     }
 
-    /// Whether the mapping allows writing.
-    pub fn is_writable(&self) -> bool {
-        self.mapping.prot() & libc::PROT_WRITE != 0
+    /// `ibv_alloc_mw`.
+    fn alloc_mw(&self, pd: &Arc<dyn Pd>, kind: u32) -> Result<Box<dyn Mw>, Errno> {
+        Err(Errno::EOPNOTSUPP)
     }
 
-    /// The file and offset through which another process can reach the same bytes, if any.
-    pub fn shared_file(&self) -> Option<FileOffset> {
-        let file = self.mapping.file_offset()?;
-        (self.mapping.flags() & libc::MAP_SHARED != 0)
-            .then(|| FileOffset::from_arc(file.arc().clone(), file.start() + self.offset as u64))
+    /// `ibv_create_ah`.
+    fn create_ah(&self, pd: &Arc<dyn Pd>, address: &ibv_ah_attr) -> Result<Box<dyn Ah>, Errno> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// `ibv_create_srq_ex`.
+    fn create_srq(&self, spec: &SrqSpec) -> Result<Arc<dyn Srq>, Errno> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// `ibv_open_xrcd`, with `O_CREAT` and `O_EXCL` in `flags`.
+    fn open_xrcd(&self, file: Option<File>, flags: i32) -> Result<Arc<dyn Xrcd>, Errno> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// `ibv_open_qp`: another reference to a receiving XRC queue pair.
+    fn open_qp(&self, xrcd: &Arc<dyn Xrcd>, number: u32) -> Result<Arc<dyn Qp>, Errno> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// `ibv_create_wq`.
+    fn create_wq(&self, spec: &WqSpec) -> Result<Arc<dyn Wq>, Errno> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// `ibv_create_rwq_ind_table`. The number of queues is a power of two.
+    fn create_indirection_table(
+        &self,
+        queues: &[Arc<dyn Wq>],
+    ) -> Result<Arc<dyn IndirectionTable>, Errno> {
+        Err(Errno::EOPNOTSUPP)
     }
 }

@@ -5,6 +5,7 @@
 #![deny(unsafe_code)]
 
 mod device;
+mod events;
 pub mod hca;
 #[allow(unsafe_code)]
 mod memory;
@@ -14,5 +15,5 @@ mod ports;
 pub mod stats;
 mod workers;
 
-pub use device::{Config, Device, MAX_WORKERS};
+pub use device::{Config, Device, MAX_WORKERS, Vmm};
 pub use memory::{Pin, Pinner};

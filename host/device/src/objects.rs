@@ -15,7 +15,8 @@ const MAX_OBJECTS: usize = 1 << 20;
 
 struct Entry {
     object: Box<dyn Any + Send + Sync>,
-    size: usize,
+    /// The part of the pool that shows it.
+    place: (u64, usize),
     serial: u64,
     /// The objects that must outlive this one. The first, if any, is its context.
     parents: Vec<u64>,
@@ -30,29 +31,65 @@ pub(crate) struct Objects {
 }
 
 impl Objects {
-    /// Adds `object`, shows the guest what `show` makes of a serial number, and returns the handle.
-    pub fn insert<S: IntoBytes + Immutable>(
+    /// Adds the object that `make` makes for a handle, shows the guest the structure that comes
+    /// with it, and returns the handle. Parents that are zero are left out.
+    pub fn create<T: Any + Send + Sync, S: IntoBytes + Immutable>(
         &mut self,
         memory: &Memory,
-        object: impl Any + Send + Sync,
         parents: &[u64],
-        show: impl FnOnce(u32) -> S,
+        make: impl FnOnce(u64) -> Result<(T, S), Errno>,
+    ) -> Result<u64, Errno> {
+        self.create_framed(memory, (0, 0), parents, make)
+    }
+
+    /// The same, with so many zero bytes before and after the structure.
+    pub fn create_framed<T: Any + Send + Sync, S: IntoBytes + Immutable>(
+        &mut self,
+        memory: &Memory,
+        (before, after): (usize, usize),
+        parents: &[u64],
+        make: impl FnOnce(u64) -> Result<(T, S), Errno>,
     ) -> Result<u64, Errno> {
         if self.entries.len() >= MAX_OBJECTS {
             return Err(Errno::ENOMEM);
         }
-        let size = size_of::<S>();
-        let handle = self.pool.allocate(size)?;
-        memory.write(Window(handle), &show(self.created as u32))?;
-        self.adjust_children(parents, 1);
-        let (object, serial, parents) = (Box::new(object), self.created, parents.to_vec());
-        self.entries.insert(handle, Entry { object, size, serial, parents, children: 0 });
+        let size = before + size_of::<S>() + after;
+        let start = self.pool.allocate(size)?;
+        let handle = start + before as u64;
+        let made = make(handle).and_then(|(object, shown)| {
+            let bytes = [&vec![0; before], shown.as_bytes(), &vec![0; after]].concat();
+            memory.write(Window(start), &bytes[..]).map(|()| Box::new(object))
+        });
+        let object = made.inspect_err(|_| self.pool.free(start, size))?;
+        let parents: Vec<u64> = parents.iter().copied().filter(|parent| *parent != 0).collect();
+        self.adjust_children(&parents, 1);
+        let (place, serial) = ((start, size), self.created);
+        self.entries.insert(handle, Entry { object, place, serial, parents, children: 0 });
         self.created += 1;
         Ok(handle)
     }
 
     pub fn get<T: Any>(&self, handle: u64) -> Result<&T, Errno> {
         self.entries.get(&handle).and_then(|entry| entry.object.downcast_ref()).ok_or(Errno::EINVAL)
+    }
+
+    /// A `T` that was created in `context`.
+    pub fn get_in<T: Any>(&self, context: u64, handle: u64) -> Result<&T, Errno> {
+        if self.context_of(handle)? == context { self.get(handle) } else { Err(Errno::EINVAL) }
+    }
+
+    /// The same, or nothing for a null handle.
+    pub fn get_optional<T: Any>(&self, context: u64, handle: u64) -> Result<Option<&T>, Errno> {
+        (handle != 0).then(|| self.get_in(context, handle)).transpose()
+    }
+
+    /// Makes `new` a parent of the object in place of `old`.
+    pub fn reparent(&mut self, handle: u64, old: u64, new: u64) {
+        let parents =
+            self.entries.get_mut(&handle).into_iter().flat_map(|entry| &mut entry.parents);
+        parents.filter(|parent| **parent == old).for_each(|parent| *parent = new);
+        self.adjust_children(&[old], -1);
+        self.adjust_children(&[new], 1);
     }
 
     pub fn get_mut<T: Any>(&mut self, handle: u64) -> Result<&mut T, Errno> {
@@ -89,7 +126,7 @@ impl Objects {
     fn remove(&mut self, handle: u64) {
         if let Some(entry) = self.entries.remove(&handle) {
             self.adjust_children(&entry.parents, -1);
-            self.pool.free(handle, entry.size);
+            self.pool.free(entry.place.0, entry.place.1);
         }
     }
 

@@ -1,6 +1,7 @@
 //! Hands out the guest memory in which the host shows its objects. All records are private.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ffi::CStr;
 use std::ops::Range;
 
 use verbring_abi::Errno;
@@ -14,6 +15,7 @@ pub(crate) struct Pool {
     freed: BTreeMap<u64, VecDeque<u64>>,
     /// Every range that was ever the pool, so that a new one cannot repeat a handle.
     ranges: Vec<Range<u64>>,
+    constants: BTreeMap<&'static CStr, u64>,
 }
 
 impl Pool {
@@ -27,6 +29,7 @@ impl Pool {
         self.ranges.push(range.clone());
         self.fresh = range;
         self.freed.clear();
+        self.constants.clear();
         Ok(())
     }
 
@@ -43,6 +46,15 @@ impl Pool {
             },
             Ok,
         )
+    }
+
+    /// The place of a string that is never freed.
+    pub fn constant(&mut self, text: &'static CStr) -> Result<u64, Errno> {
+        if let Some(place) = self.constants.get(text) {
+            return Ok(*place);
+        }
+        self.allocate(text.count_bytes() + 1)
+            .inspect(|place| _ = self.constants.insert(text, *place))
     }
 
     pub fn free(&mut self, address: u64, size: usize) {

@@ -3,31 +3,34 @@
 //! Whoever holds a lane's lock is its worker for the moment. A control verb or a waiting vCPU takes
 //! the lock and does the work itself, which is quicker than waking the worker and waiting for it.
 
+mod attachment;
 mod completion;
 mod contention;
 mod lane;
+mod notification;
 #[allow(unsafe_code)]
 mod scheduler;
 #[allow(unsafe_code)]
 mod sleep;
 mod submission;
+mod target;
 mod worker;
 
 use std::io;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
+use parking_lot::Mutex;
 use verbring_abi::Errno;
 use verbring_abi::handshake::{BOARD_LINES, Board, Fencing};
-use verbring_abi::ports::Attached;
-use verbring_abi::validate::Rules;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use crate::hca::{Cq, Hca, Qp};
+use crate::events::{EventQueue, Events};
+use crate::hca::{Cq, Hca};
 use crate::memory::SharedLines;
 use crate::stats::{self, Tally};
 use completion::{Forwarder, Refusals};
@@ -36,7 +39,8 @@ use lane::{Lane, Queues};
 use scheduler::CpuClock;
 use submission::Submitter;
 
-pub(crate) use submission::Direction;
+pub(crate) use attachment::Attachment;
+pub(crate) use target::{Direction, Sink, Target};
 
 /// How long a wait exit may go on looking for work when cores are short.
 const LINGER: Duration = Duration::from_micros(60);
@@ -52,6 +56,8 @@ struct Shared {
     helped: CachePadded<AtomicBool>,
     stopping: AtomicBool,
     boards: OnceLock<SharedLines>,
+    /// The contexts to tell if a worker fails.
+    contexts: Mutex<Vec<Weak<EventQueue>>>,
 }
 
 impl Shared {
@@ -88,6 +94,7 @@ impl Workers {
             helped: CachePadded::default(),
             stopping: AtomicBool::new(false),
             boards: OnceLock::new(),
+            contexts: Mutex::default(),
         });
         let mut pool = Self { shared, threads: Vec::new(), doorbells: 0.into(), membarrier };
         for index in 0..count {
@@ -126,6 +133,12 @@ impl Workers {
         self.doorbells.fetch_add(new, Relaxed) + new
     }
 
+    pub fn report_failure_to(&self, context: &Arc<EventQueue>) {
+        let mut contexts = self.shared.contexts.lock();
+        contexts.retain(|context| context.strong_count() > 0);
+        contexts.push(Arc::downgrade(context));
+    }
+
     /// Takes the guest's boards, one per worker.
     pub fn use_boards(&self, boards: SharedLines, fencing: Fencing) {
         let mut rest = self.shared.boards.get_or_init(|| boards).lines;
@@ -146,12 +159,17 @@ impl Workers {
         if lanes.len() == 1 { 0 } else { (0..lanes.len()).min_by_key(key).unwrap_or(0) }
     }
 
-    /// Starts forwarding the completions of `cq` to the ring in `lines`.
-    pub fn attach_completions(&self, cq: Arc<dyn Cq>, lines: SharedLines) -> Attachment {
+    /// Starts forwarding the completions of `cq` to the ring in `lines`. Events go to `channel`.
+    pub fn attach_completions(
+        &self,
+        cq: Arc<dyn Cq>,
+        lines: SharedLines,
+        channel: Option<Events>,
+    ) -> Attachment {
         let worker = self.lightest(Queues::completion_rings, None);
         let lane = self.shared.lanes[worker].clone();
         let refusals = Arc::<Refusals>::default();
-        let make = |waker| Forwarder::new(cq, lines, waker, refusals.clone());
+        let make = |waker| Forwarder::new(cq, lines, waker, refusals.clone(), channel);
         let index = lane.queues.lock().add_forwarder(make);
         Attachment { lane, worker, index, refusals: Some(refusals) }
     }
@@ -160,17 +178,17 @@ impl Workers {
     /// ring of its queue pair, if that is attached.
     pub fn attach_requests(
         &self,
-        queue: (Arc<dyn Qp>, Direction, Rules),
+        target: Target,
         lines: SharedLines,
-        completions: &Attachment,
+        completions: Option<&Attachment>,
         sibling: Option<&Attachment>,
     ) -> Result<Attachment, Errno> {
-        let lightest = || self.lightest(Queues::request_rings, Some(completions.worker));
+        let lightest = || self.lightest(Queues::request_rings, completions.map(|ring| ring.worker));
         let worker = sibling.map_or_else(lightest, |sibling| sibling.worker);
         let lane = self.shared.lanes[worker].clone();
-        let refusals = completions.refusals.clone().ok_or(Errno::EINVAL)?;
-        let forwarder = (completions.worker == worker).then_some(completions.index);
-        let submitter = Submitter::new(queue, lines, refusals, forwarder);
+        let refusals = completions.and_then(|ring| ring.refusals.clone());
+        let forwarder = completions.filter(|ring| ring.worker == worker).map(|ring| ring.index);
+        let submitter = Submitter::new(target, lines, refusals, forwarder);
         let index = lane.queues.lock().add_submitter(submitter)?;
         Ok(Attachment { lane, worker, index, refusals: None })
     }
@@ -248,31 +266,5 @@ impl Workers {
 impl Drop for Workers {
     fn drop(&mut self) {
         self.stop();
-    }
-}
-
-/// A ring's place in a lane. Once this is dropped the ring is no longer touched.
-pub(crate) struct Attachment {
-    lane: Arc<Lane>,
-    worker: usize,
-    index: usize,
-    /// Present for a completion ring.
-    refusals: Option<Arc<Refusals>>,
-}
-
-impl Attachment {
-    /// Where the guest marks this ring.
-    pub fn place(&self) -> Attached {
-        Attached { errno: 0, worker: self.worker as u32, ring: self.index as u32 }
-    }
-}
-
-impl Drop for Attachment {
-    fn drop(&mut self) {
-        let mut queues = self.lane.queues.lock();
-        match self.refusals {
-            Some(_) => queues.remove_forwarder(self.index),
-            None => queues.remove_submitter(self.index),
-        }
     }
 }

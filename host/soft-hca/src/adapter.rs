@@ -1,18 +1,29 @@
 //! The state that all of an adapter's objects share.
 
+use std::any::Any;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, RwLock};
 use verbring_abi::Errno;
 use verbring_host::hca::Pd;
 
-use crate::attributes::{MAX_CQ, MAX_PD, MAX_QP};
+use crate::addresses::Address;
+use crate::attributes::{MAX_AH, MAX_CQ, MAX_PD, MAX_QP, MAX_SRQ};
 use crate::fabric::{Fabric, Node};
+use crate::groups::Groups;
 use crate::keys::KeyTable;
-use crate::numbers::{Number, Numbers};
+use crate::numbers::{Number, Numbers, Table};
 use crate::progress::Progress;
 use crate::qp::QueuePair;
+use crate::srq::SharedQueue;
+use crate::windows::Windows;
+use crate::xrcd::XrcDomain;
+
+/// An object that the device hands back to the adapter that made it.
+pub trait Owned: Any + Send + Sync {
+    fn adapter(&self) -> &Adapter;
+}
 
 pub struct Adapter {
     /// This adapter as its peers see it.
@@ -21,9 +32,13 @@ pub struct Adapter {
     pub keys: Mutex<KeyTable>,
     pub pd_numbers: Mutex<Numbers>,
     pub cq_numbers: Mutex<Numbers>,
-    pub qp_numbers: Mutex<Numbers>,
-    /// By the low bits of their numbers.
-    pub qps: RwLock<Vec<Option<Arc<QueuePair>>>>,
+    pub qps: RwLock<Table<Arc<QueuePair>>>,
+    pub srqs: RwLock<Table<Arc<SharedQueue>>>,
+    pub addresses: RwLock<Table<Address>>,
+    pub windows: Mutex<Windows>,
+    pub groups: Mutex<Groups>,
+    /// The XRC domains that have a file.
+    pub xrcds: Mutex<Vec<Weak<XrcDomain>>>,
     pub progress: Progress,
 }
 
@@ -36,21 +51,37 @@ impl Adapter {
             keys: Mutex::new(KeyTable::new()),
             pd_numbers: Mutex::new(Numbers::below(MAX_PD)),
             cq_numbers: Mutex::new(Numbers::below(MAX_CQ)),
-            qp_numbers: Mutex::new(Numbers::below(MAX_QP)),
-            qps: RwLock::default(),
+            qps: RwLock::new(Table::below(MAX_QP)),
+            srqs: RwLock::new(Table::below(MAX_SRQ)),
+            addresses: RwLock::new(Table::below(MAX_AH)),
+            windows: Mutex::default(),
+            groups: Mutex::default(),
+            xrcds: Mutex::default(),
             progress: Progress::default(),
         })
     }
 
+    /// One of this adapter's own objects, by its true type.
+    pub fn own<T: Owned>(&self, object: Arc<dyn Any + Send + Sync>) -> Result<Arc<T>, Errno> {
+        object
+            .downcast::<T>()
+            .ok()
+            .filter(|object| std::ptr::eq(object.adapter(), self))
+            .ok_or(Errno::EINVAL)
+    }
+
+    pub fn pd_number(&self, pd: &Arc<dyn Pd>) -> Result<u32, Errno> {
+        self.own::<Domain>(pd.clone()).map(|domain| domain.tag())
+    }
+
     pub fn find_qp(&self, number: u32) -> Option<Arc<QueuePair>> {
-        let qps = self.qps.read();
-        qps.get((number % MAX_QP) as usize)?.as_ref().filter(|qp| qp.number == number).cloned()
+        self.qps.read().get(number).cloned()
     }
 
     /// Returns once every copy that began before the call has ended, here or in a peer.
     pub fn wait_out_copies(&self) {
         // Collected first: a requester may need the table while it holds its lock.
-        let qps: Vec<Arc<QueuePair>> = self.qps.read().iter().flatten().cloned().collect();
+        let qps: Vec<Arc<QueuePair>> = self.qps.read().iter().cloned().collect();
         qps.iter().for_each(|qp| qp.wait_out_copies());
     }
 }
@@ -66,10 +97,15 @@ impl Domain {
         Ok(Self { number: adapter.pd_numbers.lock().take()?, adapter: adapter.clone() })
     }
 
-    /// What keys and queue pairs are tagged with, if the domain is one of `adapter`'s.
-    pub fn number_in(&self, adapter: &Arc<Adapter>) -> Option<u32> {
-        let Number { index, generation } = self.number;
-        Arc::ptr_eq(adapter, &self.adapter).then_some(generation.wrapping_mul(MAX_PD) | index)
+    /// What keys and queues are tagged with.
+    pub fn tag(&self) -> u32 {
+        self.number.generation.wrapping_mul(MAX_PD) | self.number.index
+    }
+}
+
+impl Owned for Domain {
+    fn adapter(&self) -> &Adapter {
+        &self.adapter
     }
 }
 

@@ -44,6 +44,13 @@ fn name(lid: u16) -> String {
     format!("verbring-soft-{}-{lid}", geteuid().as_raw())
 }
 
+/// A socket that shows `name` to everybody for as long as it is open.
+pub fn beacon(name: &str) -> io::Result<OwnedFd> {
+    let socket = socket()?;
+    net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+    Ok(socket)
+}
+
 fn address(lid: u16) -> io::Result<SocketAddrUnix> {
     Ok(SocketAddrUnix::new_abstract_name(name(lid).as_bytes())?)
 }
@@ -108,6 +115,13 @@ impl Fabric {
         Some(peer)
     }
 
+    /// The same without a system call for a peer that was alive a few milliseconds ago.
+    pub fn recent_peer(&self, own: &Node, lid: u16) -> Option<Arc<Peer>> {
+        let known =
+            self.peers.lock().get(&lid).filter(|peer| peer.node.was_alive_lately()).cloned();
+        known.or_else(|| self.peer(own, lid))
+    }
+
     /// The peers that have been reached.
     pub fn peers(&self) -> Vec<Arc<Peer>> {
         self.peers.lock().values().cloned().collect()
@@ -119,8 +133,7 @@ impl Fabric {
 
     /// Whether some adapter holds this LID, even one that cannot be reached.
     pub fn is_taken(&self, lid: u16) -> bool {
-        let bound = socket().and_then(|probe| Ok(net::bind(&probe, &address(lid)?)?));
-        bound.is_err()
+        beacon(&name(lid)).is_err()
     }
 }
 

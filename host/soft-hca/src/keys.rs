@@ -11,7 +11,7 @@ use std::sync::atomic::fence;
 use rangemap::RangeSet;
 use verbring_abi::Errno;
 use verbring_abi::verbs::access;
-use verbring_host::hca::{Extent, Mr};
+use verbring_host::hca::{Extent, Mr, Pd};
 
 use crate::adapter::Adapter;
 use crate::attributes::MAX_MR;
@@ -19,39 +19,55 @@ use crate::fabric::segment::{ExtentRecord, MAX_EXTENTS};
 use crate::numbers::{Number, Numbers};
 
 pub struct KeyTable {
-    numbers: Numbers,
+    pub numbers: Numbers,
     free_extents: RangeSet<u32>,
 }
 
 impl KeyTable {
     pub fn new() -> Self {
         let free_extents = std::iter::once(0..MAX_EXTENTS).collect();
-        Self { numbers: Numbers::below(MAX_MR), free_extents }
+        let mut numbers = Numbers::below(MAX_MR);
+        // Set aside for good: a window's low byte may become zero, and key zero means none.
+        let _ = numbers.take();
+        Self { numbers, free_extents }
     }
 
-    fn take(&mut self, extents: usize) -> Result<(Number, Range<u32>), Errno> {
+    fn take_extents(&mut self, extents: usize) -> Result<Range<u32>, Errno> {
         // An empty region takes one too, which keeps the ranges proper.
         let count = extents.max(1);
         let free = self.free_extents.iter().find(|free| free.len() >= count);
         let start = free.ok_or(Errno::ENOMEM)?.start;
-        let (number, places) = (self.numbers.take()?, start..start + count as u32);
-        self.free_extents.remove(places.clone());
-        Ok((number, places))
+        self.free_extents.remove(start..start + count as u32);
+        Ok(start..start + count as u32)
+    }
+}
+
+pub fn key(number: Number) -> u32 {
+    number.index << 8 | number.generation & 0xff
+}
+
+impl Adapter {
+    /// Makes the key in this place invalid. Copies that began with it may still be under way.
+    pub fn revoke(&self, index: u32) {
+        self.node.segment.regions[index as usize].key.store(0, Relaxed);
+        // Pairs with the fence in `Claim::take`: a peer either sees the key gone, or its claim is
+        // seen and waited for.
+        fence(SeqCst);
     }
 }
 
 pub struct Region {
     adapter: Arc<Adapter>,
     number: Number,
-    places: Range<u32>,
-    _extents: Vec<Extent>,
+    /// Absent only before the first registration.
+    backing: Option<(Range<u32>, Vec<Extent>)>,
 }
 
 /// The rights that `flags` ask for, if they make sense.
 fn rights(flags: u32) -> Result<u32, Errno> {
     const REMOTE_WRITES: u32 = access::REMOTE_WRITE | access::REMOTE_ATOMIC;
-    const RIGHTS: u32 = access::LOCAL_WRITE | access::REMOTE_READ | REMOTE_WRITES;
-    const HINTS: u32 = access::MW_BIND | access::HUGETLB | access::OPTIONAL_RANGE;
+    const RIGHTS: u32 = access::LOCAL_WRITE | access::REMOTE_READ | REMOTE_WRITES | access::MW_BIND;
+    const HINTS: u32 = access::HUGETLB | access::OPTIONAL_RANGE;
     match flags & !(RIGHTS | HINTS) {
         0 if flags & REMOTE_WRITES != 0 && flags & access::LOCAL_WRITE == 0 => Err(Errno::EINVAL),
         0 => Ok(flags & RIGHTS),
@@ -81,6 +97,27 @@ impl Region {
         extents: &[Extent],
         flags: u32,
     ) -> Result<Self, Errno> {
+        let number = adapter.keys.lock().numbers.take()?;
+        let mut region = Self { adapter: adapter.clone(), number, backing: None };
+        region.register(pd, iova, extents, flags).map(|()| region)
+    }
+
+    /// Returns once nothing touches the memory any more.
+    fn withdraw(&mut self) {
+        if let Some((places, _extents)) = self.backing.take() {
+            self.adapter.revoke(self.number.index);
+            self.adapter.wait_out_copies();
+            self.adapter.keys.lock().free_extents.insert(places);
+        }
+    }
+
+    fn register(
+        &mut self,
+        pd: u32,
+        iova: u64,
+        extents: &[Extent],
+        flags: u32,
+    ) -> Result<(), Errno> {
         let rights = rights(flags)?;
         if rights & access::LOCAL_WRITE != 0 && !extents.iter().all(Extent::is_writable) {
             return Err(Errno::EFAULT);
@@ -88,7 +125,9 @@ impl Region {
         let extents: Vec<Extent> = extents.iter().filter(|part| part.size() > 0).cloned().collect();
         let end = extents.iter().try_fold(iova, |end, part| end.checked_add(part.size() as u64));
         let len = end.ok_or(Errno::EINVAL)? - iova;
-        let (number, places) = adapter.keys.lock().take(extents.len())?;
+        let places = self.adapter.keys.lock().take_extents(extents.len())?;
+        self.withdraw();
+        let (adapter, number) = (&self.adapter, self.number);
 
         let mut end = 0;
         for (place, extent) in places.clone().zip(&extents) {
@@ -104,34 +143,41 @@ impl Region {
         record.extent_count.store(extents.len() as u32, Relaxed);
         let contiguous = if let [only] = &extents[..] { only.as_ptr() as u64 } else { 0 };
         record.host.store(contiguous, Relaxed);
-
-        let region = Self { adapter: adapter.clone(), number, places, _extents: extents };
-        // Pairs with the acquire in `Spans::add`, which would otherwise meet a half-written record.
-        record.key.store(region.lkey(), Release);
-        Ok(region)
+        record.parent.store(0, Relaxed);
+        // Pairs with the acquire in `Domain::region`, which would otherwise meet a half-written record.
+        record.key.store(key(number), Release);
+        self.backing = Some((places, extents));
+        Ok(())
     }
 }
 
 impl Mr for Region {
-    /// Never zero, which marks a free record.
     fn lkey(&self) -> u32 {
-        self.number.index << 8 | (self.number.generation % 255 + 1)
+        key(self.number)
     }
 
     fn rkey(&self) -> u32 {
         self.lkey()
     }
+
+    fn has_windows(&self) -> bool {
+        self.adapter.windows.lock().are_bound_to(self.lkey())
+    }
+
+    fn reregister(
+        &mut self,
+        pd: &Arc<dyn Pd>,
+        iova: u64,
+        extents: &[Extent],
+        access: u32,
+    ) -> Result<(), Errno> {
+        self.register(self.adapter.pd_number(pd)?, iova, extents, access)
+    }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
-        self.adapter.node.segment.regions[self.number.index as usize].key.store(0, Relaxed);
-        // Pairs with the fence in `Claim::take`: a peer either sees the key gone, or its claim is
-        // seen here and waited for.
-        fence(SeqCst);
-        self.adapter.wait_out_copies();
-        let mut keys = self.adapter.keys.lock();
-        keys.numbers.give_back(self.number);
-        keys.free_extents.insert(self.places.clone());
+        self.withdraw();
+        self.adapter.keys.lock().numbers.give_back(self.number);
     }
 }

@@ -1,30 +1,38 @@
 //! A software InfiniBand adapter. It connects the processes of one user on one machine, with no
 //! daemon and no thread of its own. `docs/soft-hca.md` describes how.
 //!
-//! Locks are taken in this order: progress, a requester, then a responder or an outbox, and last a
-//! completion queue. No lock crosses processes.
+//! Locks are taken in this order: progress, a requester, then a responder or an outbox, a shared
+//! receive queue, and last a completion queue. No lock crosses processes.
 #![deny(unsafe_code)]
 
 mod adapter;
+mod addresses;
 mod attributes;
+mod backlog;
 mod cq;
 mod fabric;
+mod groups;
 mod keys;
 mod numbers;
 mod progress;
 mod qp;
 #[allow(unsafe_code)]
 mod spans;
+mod srq;
+mod windows;
+mod xrcd;
 
-use std::any::Any;
+use std::fs::File;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use verbring_abi::Errno;
-use verbring_abi::verbs::{ibv_device_attr, ibv_gid, ibv_port_attr};
-use verbring_host::hca::{Cq, Extent, Hca, Mr, Pd, Qp, QpSpec};
+use verbring_abi::verbs::{
+    ibv_ah_attr, ibv_device_attr, ibv_device_attr_ex, ibv_gid, ibv_port_attr,
+};
+use verbring_host::hca::{Ah, Cq, CqSpec, Extent, Hca, Mr, Mw, Pd, Qp, QpSpec, Srq, SrqSpec, Xrcd};
 
 use adapter::{Adapter, Domain};
 
@@ -40,11 +48,6 @@ impl SoftHca {
     /// Creates an adapter and joins it to the user's fabric.
     pub fn new() -> io::Result<Self> {
         Adapter::new().map(|adapter| Self(Arc::new(adapter)))
-    }
-
-    fn domain(&self, pd: &Arc<dyn Pd>) -> Result<u32, Errno> {
-        let domain = (&**pd as &dyn Any).downcast_ref::<Domain>();
-        domain.and_then(|domain| domain.number_in(&self.0)).ok_or(Errno::EINVAL)
     }
 }
 
@@ -62,7 +65,9 @@ impl Hca for SoftHca {
     }
 
     fn query_gid(&self, port: u8, index: u32) -> Result<ibv_gid, Errno> {
-        attributes::check_entry(port, index).map(|()| attributes::gid(self.0.node.lid))
+        // The table's second entry is empty, as most of a real port's are.
+        attributes::check_entry(port, index.saturating_sub(1))?;
+        Ok(if index == 0 { attributes::gid(self.0.node.lid) } else { ibv_gid::default() })
     }
 
     fn query_pkey(&self, port: u8, index: u32) -> Result<u16, Errno> {
@@ -80,15 +85,43 @@ impl Hca for SoftHca {
         extents: &[Extent],
         access: u32,
     ) -> Result<Box<dyn Mr>, Errno> {
-        Ok(Box::new(keys::Region::new(&self.0, self.domain(pd)?, iova, extents, access)?))
+        Ok(Box::new(keys::Region::new(&self.0, self.0.pd_number(pd)?, iova, extents, access)?))
     }
 
-    fn create_cq(&self, entries: u32) -> Result<Arc<dyn Cq>, Errno> {
-        Ok(Arc::new(cq::CompletionQueue::new(&self.0, entries)?))
+    fn create_cq(&self, spec: &CqSpec) -> Result<Arc<dyn Cq>, Errno> {
+        Ok(Arc::new(cq::CompletionQueue::new(&self.0, spec)?))
     }
 
     fn create_qp(&self, spec: &QpSpec) -> Result<Arc<dyn Qp>, Errno> {
-        Ok(Arc::new(qp::Handle::new(&self.0, self.domain(&spec.pd)?, spec)?))
+        Ok(qp::Handle::new(&self.0, spec)?)
+    }
+
+    fn query_device_ex(&self) -> Result<ibv_device_attr_ex, Errno> {
+        Ok(attributes::extended_device(self.0.node.lid))
+    }
+
+    fn read_clock(&self) -> Result<u64, Errno> {
+        Ok(cq::clock())
+    }
+
+    fn alloc_mw(&self, pd: &Arc<dyn Pd>, kind: u32) -> Result<Box<dyn Mw>, Errno> {
+        Ok(Box::new(windows::Window::new(&self.0, self.0.pd_number(pd)?, kind)?))
+    }
+
+    fn create_ah(&self, pd: &Arc<dyn Pd>, address: &ibv_ah_attr) -> Result<Box<dyn Ah>, Errno> {
+        Ok(Box::new(addresses::Handle::new(&self.0, self.0.pd_number(pd)?, address)?))
+    }
+
+    fn create_srq(&self, spec: &SrqSpec) -> Result<Arc<dyn Srq>, Errno> {
+        Ok(Arc::new(srq::Handle::new(&self.0, spec)?))
+    }
+
+    fn open_xrcd(&self, file: Option<File>, flags: i32) -> Result<Arc<dyn Xrcd>, Errno> {
+        Ok(xrcd::XrcDomain::open(&self.0, file, flags)?)
+    }
+
+    fn open_qp(&self, xrcd: &Arc<dyn Xrcd>, number: u32) -> Result<Arc<dyn Qp>, Errno> {
+        Ok(self.0.own::<xrcd::XrcDomain>(xrcd.clone())?.target(number).ok_or(Errno::EINVAL)?)
     }
 
     #[inline]

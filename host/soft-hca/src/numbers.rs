@@ -37,3 +37,46 @@ impl Numbers {
         self.freed.push_back(Number { generation: number.generation.wrapping_add(1), ..number });
     }
 }
+
+/// Objects by number. A number has 24 bits, and is never one of the special 0, 1 and all ones.
+pub struct Table<T> {
+    places: Numbers,
+    entries: Vec<Option<(Number, u32, T)>>,
+}
+
+impl<T> Table<T> {
+    /// `limit` must be a power of two.
+    pub fn below(limit: u32) -> Self {
+        Self { places: Numbers::below(limit), entries: Vec::new() }
+    }
+
+    fn number(&self, place: Number) -> u32 {
+        let limit = self.places.limit;
+        (place.generation % ((1 << 24) / limit - 2) + 1) * limit + place.index
+    }
+
+    /// Adds what `make` makes for a number, and returns both.
+    pub fn insert(&mut self, make: impl FnOnce(u32) -> T) -> Result<(u32, &T), Errno> {
+        let place = self.places.take()?;
+        let (number, index) = (self.number(place), place.index as usize);
+        self.entries.resize_with(self.entries.len().max(index + 1), || None);
+        Ok((number, &self.entries[index].insert((place, number, make(number))).2))
+    }
+
+    pub fn remove(&mut self, number: u32) -> Option<T> {
+        let (place, _, entry) = self.entries[(number % self.places.limit) as usize].take()?;
+        self.places.give_back(place);
+        Some(entry)
+    }
+
+    #[inline]
+    pub fn get(&self, number: u32) -> Option<&T> {
+        let (_, current, entry) =
+            self.entries.get((number & (self.places.limit - 1)) as usize)?.as_ref()?;
+        (*current == number).then_some(entry)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.entries.iter().flatten().map(|(_, _, entry)| entry)
+    }
+}

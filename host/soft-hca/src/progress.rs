@@ -35,7 +35,7 @@ struct State {
     peers: Vec<Arc<Peer>>,
     inboxes: Vec<Incoming>,
     calls_to_check: u32,
-    words: Words,
+    words: Box<Words>,
     verdicts: Vec<(Sender, u8)>,
     resumed: Vec<u32>,
 }
@@ -43,7 +43,8 @@ struct State {
 impl Default for Progress {
     fn default() -> Self {
         let (peers, inboxes, verdicts, resumed) = Default::default();
-        let state = State { peers, inboxes, calls_to_check: 0, words: [0; _], verdicts, resumed };
+        let state =
+            State { peers, inboxes, calls_to_check: 0, words: Box::new([0; _]), verdicts, resumed };
         let (has_peers, has_timers, changes_seen, sleeps_unbounded, timers) = Default::default();
         Self {
             state: Lock::new(state),

@@ -1,40 +1,43 @@
-//! Queue pairs: creation, state changes and destruction. The traffic is in the submodules.
+//! Queue pairs and their state changes. The traffic is in the submodules.
 
-mod backlog;
+mod datagrams;
+mod handle;
+mod mail;
+mod message;
 mod operations;
 mod requester;
 mod responder;
 mod transitions;
 mod verdict;
 
-use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
 
 use parking_lot::Mutex;
 use verbring_abi::Errno;
-use verbring_abi::entry::{MAX_INLINE, MAX_SGE};
 use verbring_abi::verbs::{ibv_qp_attr, ibv_qp_cap, qp_attr_mask, qp_state, qp_type};
-use verbring_host::hca::{Batch, Cq, Qp, QpSpec, Refused};
+use verbring_host::hca::{Batch, Events};
 
 use crate::Lock;
 use crate::adapter::Adapter;
-use crate::attributes::{self, MAX_QP, MAX_QP_WR};
+use crate::attributes;
 use crate::cq::CompletionQueue;
 use crate::fabric::Claim;
 use crate::fabric::segment::QpRecord;
-use crate::numbers::Number;
 use crate::spans::Domain;
+use crate::srq::SharedQueue;
+use message::Service;
 use requester::Requester;
 use responder::Responder;
 
-pub use responder::receive_mail;
+pub use handle::{Handle, accepted};
+pub use mail::receive_mail;
 pub use verdict::Verdict;
 
 /// One end of a connection.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct End {
+pub struct End {
     lid: u16,
     qp: u32,
 }
@@ -51,11 +54,16 @@ pub struct QueuePair {
     responder: Lock<Responder>,
     pub number: u32,
     state: AtomicU32,
+    kind: u32,
+    service: Service,
+    /// For a receiving XRC queue pair, its XRC domain.
     pd: u32,
     cap: ibv_qp_cap,
     signal_all: bool,
-    send_cq: Arc<CompletionQueue>,
-    recv_cq: Arc<CompletionQueue>,
+    send_cq: Option<Arc<CompletionQueue>>,
+    recv_cq: Option<Arc<CompletionQueue>>,
+    srq: Option<Arc<SharedQueue>>,
+    events: Events,
     adapter: Arc<Adapter>,
     /// Held throughout a modification.
     attributes: Mutex<ibv_qp_attr>,
@@ -79,7 +87,7 @@ impl QueuePair {
 
     #[inline(always)]
     fn domain(&self) -> Domain<'_> {
-        Domain { node: &self.adapter.node, pd: self.pd }
+        Domain { node: &self.adapter.node, pd: self.pd, qp: self.number }
     }
 
     #[inline(always)]
@@ -87,11 +95,18 @@ impl QueuePair {
         self.record().connection.load(Acquire) == connection(self.number, from)
     }
 
-    /// How many of a batch fit into a queue of `depth` that has had `posted` requests.
+    /// The free slots of a queue of `depth` that has had `posted` requests.
+    #[inline(always)]
+    fn room(&self, receive: bool, depth: u32, posted: u32) -> u32 {
+        depth.saturating_sub(
+            posted.wrapping_sub(self.record().polled[usize::from(receive)].load(Relaxed)),
+        )
+    }
+
+    /// Counts as much of a batch as fits as posted, and returns how much that is.
     #[inline(always)]
     fn admit(&self, receive: bool, depth: u32, posted: &mut u32, batch: &Batch) -> usize {
-        let polled = self.record().polled[usize::from(receive)].load(Relaxed);
-        let count = batch.len().min(depth.saturating_sub(posted.wrapping_sub(polled)) as usize);
+        let count = batch.len().min(self.room(receive, depth, *posted) as usize);
         *posted = posted.wrapping_add(count as u32);
         count
     }
@@ -129,10 +144,14 @@ impl QueuePair {
         } else {
             self.wait_out_peer();
             let mut responder = self.responder.lock();
+            responder.commit(self);
             (*requester, *responder) = Default::default();
             // Again, since a delivery that was under way may have failed meanwhile.
             self.state.store(state, Relaxed);
-            [&self.send_cq, &self.recv_cq].iter().for_each(|cq| cq.purge(self.number));
+            [&self.send_cq, &self.recv_cq]
+                .into_iter()
+                .flatten()
+                .for_each(|cq| cq.purge_qp(self.number));
             self.record().polled.iter().for_each(|count| count.store(0, Relaxed));
         }
         drop(requester);
@@ -144,7 +163,7 @@ impl QueuePair {
     fn modify(&self, changes: &ibv_qp_attr, mask: u32) -> Result<(), Errno> {
         let mut attributes = self.attributes.lock();
         let from = self.state();
-        let attr = transitions::apply(from, &attributes, changes, mask)?;
+        let attr = transitions::apply(self.kind, from, &attributes, changes, mask)?;
         let peer_of = |attr: &ibv_qp_attr| End {
             lid: attributes::destination(&attr.ah_attr),
             qp: attr.dest_qp_num,
@@ -162,121 +181,20 @@ impl QueuePair {
         }
         requester.configure(self, peer_of(&attr), &attr, mask & qp_attr_mask::SQ_PSN != 0);
         responder.configure(&attr, mask & qp_attr_mask::RQ_PSN != 0);
-        self.record().rights.store(attr.qp_access_flags, Relaxed);
+        let asked = mask & qp_attr_mask::EN_SQD_ASYNC_NOTIFY != 0 && attr.en_sqd_async_notify != 0;
+        requester.reports_drain =
+            attr.qp_state == qp_state::SQD && (asked || requester.reports_drain);
+        self.record()
+            .rights
+            .store(attr.qp_access_flags & 0xff | (self.service as u32) << 24, Relaxed);
         self.state.store(attr.qp_state, Relaxed);
-        if attr.qp_state != qp_state::INIT {
+        if attr.qp_state != qp_state::INIT && !matches!(self.kind, qp_type::UD | qp_type::XRC_SEND)
+        {
             // Pairs with every acquire of the connection: the domain and rights are there.
             self.record().connection.store(connection(self.number, peer_of(&attr)), Release);
         }
         drop(responder);
         requester.pump(self, false);
         Ok(())
-    }
-}
-
-/// The owner's reference to a queue pair. Peers and timers hold others, which do not keep it going.
-pub struct Handle {
-    qp: Arc<QueuePair>,
-    place: Number,
-}
-
-impl Handle {
-    pub fn new(adapter: &Arc<Adapter>, pd: u32, spec: &QpSpec) -> Result<Self, Errno> {
-        if spec.kind != qp_type::RC {
-            return Err(Errno::EOPNOTSUPP);
-        }
-        let mut cap = spec.cap;
-        if cap.max_send_wr.max(cap.max_recv_wr) > MAX_QP_WR
-            || cap.max_send_sge.max(cap.max_recv_sge) > MAX_SGE
-            || cap.max_inline_data > MAX_INLINE
-        {
-            return Err(Errno::EINVAL);
-        }
-        // What fits in the first slot of a request costs nothing.
-        cap.max_inline_data = cap.max_inline_data.max(32);
-        let own = |cq: &Arc<dyn Cq>| {
-            let cq = (cq.clone() as Arc<dyn Any + Send + Sync>).downcast::<CompletionQueue>();
-            cq.ok().filter(|cq| cq.belongs_to(adapter)).ok_or(Errno::EINVAL)
-        };
-        let (send_cq, recv_cq) = (own(&spec.send_cq)?, own(&spec.recv_cq)?);
-
-        let place = adapter.qp_numbers.lock().take()?;
-        // 24 bits, and never one of the special numbers 0 and 1.
-        let number = (place.generation % ((1 << 24) / MAX_QP - 1) + 1) * MAX_QP + place.index;
-        let qp = Arc::new(QueuePair {
-            requester: Lock::new(Requester::default()),
-            responder: Lock::new(Responder::default()),
-            number,
-            state: AtomicU32::new(qp_state::RESET),
-            pd,
-            cap,
-            signal_all: spec.signal_all,
-            send_cq,
-            recv_cq,
-            adapter: adapter.clone(),
-            attributes: Mutex::default(),
-        });
-        qp.record().pd.store(pd, Relaxed);
-        let (mut qps, index) = (adapter.qps.write(), place.index as usize);
-        if qps.len() <= index {
-            qps.resize(index + 1, None);
-        }
-        qps[index] = Some(qp.clone());
-        Ok(Self { qp, place })
-    }
-}
-
-/// The result of posting the first `count` requests of `batch`.
-#[inline(always)]
-fn accepted(count: usize, batch: &Batch) -> Result<(), Refused> {
-    if count == batch.len() { Ok(()) } else { Err(Refused { index: count, errno: Errno::ENOMEM }) }
-}
-
-impl Qp for Handle {
-    fn number(&self) -> u32 {
-        self.qp.number
-    }
-
-    fn cap(&self) -> ibv_qp_cap {
-        self.qp.cap
-    }
-
-    fn modify(&self, attr: &ibv_qp_attr, mask: u32) -> Result<(), Errno> {
-        self.qp.modify(attr, mask)
-    }
-
-    fn query(&self) -> Result<ibv_qp_attr, Errno> {
-        let (attr, state) = (*self.qp.attributes.lock(), self.qp.state());
-        let draining = state == qp_state::SQD && self.qp.requester.lock().has_sends_in_flight();
-        let (cap, sq_draining) = (self.qp.cap, draining.into());
-        Ok(ibv_qp_attr { qp_state: state, cur_qp_state: state, cap, sq_draining, ..attr })
-    }
-
-    #[inline]
-    fn post_send(&self, batch: &Batch) -> Result<(), Refused> {
-        let mut requester = self.qp.requester.lock();
-        if self.qp.state() < qp_state::RTS {
-            return Err(Refused { index: 0, errno: Errno::EINVAL });
-        }
-        accepted(requester.post(&self.qp, batch), batch)
-    }
-
-    #[inline]
-    fn post_recv(&self, batch: &Batch) -> Result<(), Refused> {
-        let mut responder = self.qp.responder.lock();
-        if self.qp.state() == qp_state::RESET {
-            return Err(Refused { index: 0, errno: Errno::EINVAL });
-        }
-        accepted(responder.post(&self.qp, batch), batch)
-    }
-}
-
-impl Drop for Handle {
-    fn drop(&mut self) {
-        let reset = ibv_qp_attr { qp_state: qp_state::RESET, ..ibv_qp_attr::default() };
-        self.qp.modify(&reset, qp_attr_mask::STATE).expect("every state may be reset");
-        let adapter = &self.qp.adapter;
-        adapter.qps.write()[self.place.index as usize] = None;
-        adapter.qp_numbers.lock().give_back(self.place);
     }
 }

@@ -15,19 +15,26 @@ use crate::attributes::MAX_MR;
 use crate::fabric::segment::RegionRecord;
 use crate::fabric::{Node, PeerFile};
 
-/// A protection domain of an adapter.
+/// A protection domain of an adapter, as one of its queue pairs uses it.
 #[derive(Clone, Copy)]
 pub struct Domain<'a> {
     pub node: &'a Node,
     pub pd: u32,
+    pub qp: u32,
 }
 
 impl<'a> Domain<'a> {
-    /// The region that grants `rights` to the range, and the range's offset in it.
+    /// The region or window that grants `rights` to the range, and the range's offset in it.
     #[inline(always)]
-    fn region(self, key: u32, addr: u64, len: u64, rights: u32) -> Option<(&'a RegionRecord, u64)> {
+    pub fn region(
+        self,
+        key: u32,
+        addr: u64,
+        len: u64,
+        rights: u32,
+    ) -> Option<(&'a RegionRecord, u64)> {
         let record = &self.node.segment.regions[((key >> 8) % MAX_MR) as usize];
-        // Pairs with the release in `Region::new`.
+        // Pairs with the release that publishes the key.
         let known = record.key.load(Acquire) == key && key != 0;
         let offset = addr.wrapping_sub(record.iova.load(Relaxed));
         let granted = known
@@ -35,6 +42,26 @@ impl<'a> Domain<'a> {
             && record.rights.load(Relaxed) & rights == rights
             && offset.checked_add(len).is_some_and(|end| end <= record.len.load(Relaxed));
         granted.then_some((record, offset))
+    }
+
+    /// The same, but for a window the region behind it. Only peers may use a window.
+    #[inline]
+    fn true_region(
+        self,
+        key: u32,
+        addr: u64,
+        len: u64,
+        rights: u32,
+    ) -> Option<(&'a RegionRecord, u64)> {
+        let (record, offset) = self.region(key, addr, len, rights)?;
+        let parent = record.parent.load(Relaxed);
+        if parent == 0 {
+            return Some((record, offset));
+        }
+        let usable = rights != 0 && [0, self.qp].contains(&record.qp.load(Relaxed));
+        let needed = if rights == access::REMOTE_READ { 0 } else { access::LOCAL_WRITE };
+        self.region(parent, record.start.load(Relaxed).wrapping_add(offset), len, needed)
+            .filter(|_| usable)
     }
 
     /// The range as one span, which is the common case: a contiguous region of this process.
@@ -152,7 +179,7 @@ impl Spans {
         if len == 0 {
             return Some(());
         }
-        let (region, mut offset) = domain.region(key, addr, len, rights)?;
+        let (region, mut offset) = domain.true_region(key, addr, len, rights)?;
         let (node, end) = (domain.node, offset + len);
         let first = region.first_extent.load(Relaxed) as usize;
         let count = region.extent_count.load(Relaxed) as usize;
@@ -223,6 +250,15 @@ impl Payload<'_> {
         self.fill(&target.pieces);
     }
 
+    /// Copies `header` and then the payload.
+    pub fn copy_behind(self, header: &[u8], target: &Spans) {
+        let sources = match &self {
+            Self::One(span) => std::slice::from_ref(span),
+            Self::Many(spans, _) => &spans.pieces[..],
+        };
+        fill_piecewise(&target.pieces, Span::of(header), sources);
+    }
+
     #[inline(always)]
     pub fn copy_out(self, bytes: &mut [u8]) {
         self.fill(&[Span { start: bytes.as_mut_ptr(), len: bytes.len() }]);
@@ -234,8 +270,11 @@ fn fill(targets: &[Span], sources: &[Span]) {
     if let ([target], [source]) = (targets, sources) {
         return target.fill_from(*source);
     }
-    let mut sources = sources.iter().copied();
-    let mut source = Span::of(&[]);
+    fill_piecewise(targets, Span::of(&[]), sources);
+}
+
+fn fill_piecewise(targets: &[Span], mut source: Span, further: &[Span]) {
+    let mut sources = further.iter().copied();
     for mut target in targets.iter().copied() {
         while target.len > 0 {
             if source.len == 0 {

@@ -31,6 +31,11 @@ impl Guest {
         self.descriptors.get(guest_fd)?.as_fd().try_clone_to_owned()
     }
 
+    /// Whether the calling vCPU thread has a signal to take, or must end, once it leaves a device.
+    pub fn is_interrupted(&self) -> bool {
+        crate::signal::host::is_parked()
+    }
+
     /// How many exits the guest has made for system calls.
     pub fn syscall_exits(&self) -> u64 {
         self.syscalls.load(Ordering::Relaxed)

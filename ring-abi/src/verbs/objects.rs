@@ -61,4 +61,45 @@ super::structures! {
         events_completed: u32,
         _padding: u32,
     }
+
+    ibv_comp_channel (16) { context: u64, fd: i32, refcnt: i32 }
+
+    /// The part that every version has. The functions of the C library follow it.
+    ibv_cq_ex (144, status = 132) { cq: ibv_cq, comp_mask: u32, status: u32, wr_id: u64 }
+
+    ibv_srq (128, events_completed = 120) {
+        context: u64,
+        srq_context: u64,
+        pd: u64,
+        handle: u32,
+        _padding: u32,
+        sync: [u64; 11],
+        events_completed: u32,
+        _tail: u32,
+    }
+
+    ibv_xrcd (8) { context: u64 }
+
+    ibv_mw (32, rkey = 16) { context: u64, pd: u64, rkey: u32, handle: u32, mw_type: u32, _padding: u32 }
+
+    ibv_ah (24, handle = 16) { context: u64, pd: u64, handle: u32, _padding: u32 }
+
+    ibv_wq (152, wq_num = 32, post_recv = 48, events_completed = 144) {
+        context: u64,
+        wq_context: u64,
+        pd: u64,
+        cq: u64,
+        wq_num: u32,
+        handle: u32,
+        state: u32,
+        wq_type: u32,
+        post_recv: u64,
+        sync: [u64; 11],
+        events_completed: u32,
+        comp_mask: u32,
+    }
+
+    ibv_rwq_ind_table (24) { context: u64, ind_tbl_handle: u32, ind_tbl_num: u32, comp_mask: u32, _padding: u32 }
+
+    ibv_flow (24, context = 8) { comp_mask: u32, _padding: u32, context: u64, handle: u32, _tail: u32 }
 }

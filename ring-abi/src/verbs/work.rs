@@ -3,7 +3,7 @@
 super::structures! {
     ibv_sge (16, lkey = 12) { addr: u64, length: u32, lkey: u32 }
 
-    ibv_send_wr (128, opcode = 28, imm_data = 36, wr = 40, remote_srqn = 72, bind_mw = 80) {
+    ibv_send_wr (128, opcode = 28, imm_data = 36, wr = 40, remote_srqn = 72, bind_info = 96) {
         wr_id: u64,
         next: u64,
         sg_list: u64,
@@ -11,11 +11,15 @@ super::structures! {
         opcode: u32,
         send_flags: u32,
         imm_data: u32,
-        /// A union. RDMA: address, key. Atomics: address, `compare_add`, `swap`, key.
+        /// A union. RDMA: address, key. Atomics: address, `compare_add`, `swap`, key. Datagrams:
+        /// address handle, then the queue pair's number under the Q_Key.
         wr: [u64; 4],
         remote_srqn: u32,
         _padding: u32,
-        bind_mw: [u64; 6],
+        mw: u64,
+        mw_rkey: u32,
+        _gap: u32,
+        bind_info: ibv_mw_bind_info,
     }
 
     ibv_recv_wr (32, num_sge = 24) { wr_id: u64, next: u64, sg_list: u64, num_sge: i32, _padding: u32 }
@@ -34,13 +38,37 @@ super::structures! {
         slid: u16,
         sl: u8,
         dlid_path_bits: u8,
-        _padding: u16,
+        /// Padding in C. An extended completion queue has its VLAN tag here.
+        cvlan: u16,
+    }
+
+    ibv_mw_bind_info (32) { mr: u64, addr: u64, length: u64, mw_access_flags: u32, _padding: u32 }
+
+    ibv_mw_bind (48, bind_info = 16) { wr_id: u64, send_flags: u32, _padding: u32, bind_info: ibv_mw_bind_info }
+
+    /// The header before a datagram, in network byte order.
+    ibv_grh (40, sgid = 8) {
+        version_tclass_flow: u32,
+        paylen: u16,
+        next_hdr: u8,
+        hop_limit: u8,
+        sgid: super::ibv_gid,
+        dgid: super::ibv_gid,
+    }
+
+    ibv_async_event (16) { element: u64, event_type: u32, _padding: u32 }
+}
+
+impl ibv_mw_bind {
+    /// The request that binds the window `mw` under the key `mw_rkey`.
+    pub fn to_request(self, mw: u64, mw_rkey: u32) -> ibv_send_wr {
+        let Self { wr_id, send_flags, bind_info, .. } = self;
+        let opcode = super::wr_opcode::BIND_MW;
+        ibv_send_wr { wr_id, opcode, send_flags, mw, mw_rkey, bind_info, ..ibv_send_wr::default() }
     }
 }
 
-impl ibv_send_wr {
-    /// `compare_add` and `swap`, if this is an atomic.
-    pub fn operands(&self) -> [u64; 2] {
-        [self.wr[1], self.wr[2]]
-    }
+/// `ibv_inc_rkey`.
+pub const fn next_rkey(rkey: u32) -> u32 {
+    rkey & !0xff | rkey.wrapping_add(1) & 0xff
 }

@@ -68,6 +68,11 @@ impl<'a> Mailbox<'a> {
         self.memory().read(offset)
     }
 
+    /// The arguments of the last call, as the host left them.
+    pub fn block<C: Call>(&mut self) -> C {
+        self.get(self.window)
+    }
+
     /// The result is zero where no device answers.
     pub fn call<C: Call>(&mut self, call: C) -> C::Result {
         self.call_with(call, C::Result::new_zeroed())

@@ -1,83 +1,221 @@
-//! Completion queues.
+//! Completion queues and their channels.
 
 use alloc::sync::Arc;
 use core::mem::MaybeUninit;
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::Relaxed;
 
 use spin::mutex::SpinMutex;
 use verbring_abi::Errno;
-use verbring_abi::ports::{CreateCq, DestroyCq};
-use verbring_abi::verbs::{ibv_cq, ibv_wc};
+use verbring_abi::entry::Completion;
+use verbring_abi::ports::{
+    AttachNotifier, CreateCompChannel, CreateCq, CreateCqEx, DestroyCompChannel, DestroyCq,
+    GetCqEvent, PollCq, PollCqExtended, ReqNotifyCq, ResizeCq,
+};
+use verbring_abi::verbs::{cq_flags, cq_init_mask, ibv_cq, ibv_cq_init_attr_ex, ibv_wc};
+use zerocopy::FromBytes;
 
-use super::Context;
+use super::{Context, Id};
 use crate::exits;
 use crate::handle::Handle;
+use crate::link::Mailbox;
 use crate::rings::Completions;
 
+/// A completion channel.
+pub struct Channel(Arc<Handle>);
+
+/// The completion queue to create.
+#[derive(Default)]
+#[non_exhaustive]
+pub struct CqInit<'a> {
+    /// The least capacity.
+    pub entries: u32,
+    /// Where its events go.
+    pub channel: Option<&'a Channel>,
+    /// The `IBV_WC_EX_WITH_*` fields that [`Cq::poll_extended`] must report.
+    pub fields: u64,
+    /// Whether completions that do not fit may be dropped.
+    pub ignore_overrun: bool,
+}
+
 /// A completion queue.
-pub struct Cq(pub(super) Arc<Queue>);
+pub struct Cq(pub(crate) Arc<CqState>);
 
 /// Fields drop in order, so the host lets go of the ring before it is freed.
-pub(super) struct Queue {
+pub(crate) struct CqState {
     pub handle: Handle,
     pub ring: Option<SpinMutex<Completions>>,
-    capacity: u32,
+    capacity: AtomicU32,
+    _channel: Option<Arc<Handle>>,
 }
 
 impl Context {
-    /// `ibv_create_cq`.
+    /// `ibv_create_comp_channel`.
+    pub fn create_channel(&self) -> Result<Channel, Errno> {
+        let channel = self.0.mailbox()?.create(CreateCompChannel { context: self.0.get() })?;
+        Ok(Channel(Arc::new(
+            self.0.child(channel, |mailbox, channel| mailbox.call(DestroyCompChannel { channel })),
+        )))
+    }
+
+    /// `ibv_create_cq`, without a channel.
     pub fn create_cq(&self, entries: u32) -> Result<Cq, Errno> {
-        let (context, cqe) = (self.0.get(), entries.try_into().map_err(|_| Errno::EINVAL)?);
-        let call = CreateCq { context, cqe, cq_context: 0, channel: 0, comp_vector: 0 };
-        let cq = self.0.mailbox()?.create(call)?;
+        self.create_cq_with(&CqInit { entries, ..CqInit::default() })
+    }
+
+    /// `ibv_create_cq_ex`.
+    pub fn create_cq_with(&self, init: &CqInit) -> Result<Cq, Errno> {
+        let (context, channel) =
+            (self.0.get(), self.0.optional(init.channel.map(|channel| &*channel.0))?);
+        let mut mailbox = self.0.mailbox()?;
+        let cq = if init.fields == 0 && !init.ignore_overrun {
+            mailbox.create(CreateCq {
+                context,
+                cqe: init.entries as i32,
+                cq_context: 0,
+                channel,
+                comp_vector: 0,
+            })
+        } else {
+            let init_attr = mailbox.put(&ibv_cq_init_attr_ex {
+                cqe: init.entries,
+                channel,
+                wc_flags: init.fields,
+                comp_mask: cq_init_mask::FLAGS,
+                flags: if init.ignore_overrun { cq_flags::IGNORE_OVERRUN } else { 0 },
+                ..Default::default()
+            });
+            mailbox.create(CreateCqEx { context, init_attr })
+        }?;
+        drop(mailbox);
         let handle = self.0.child(cq, |mailbox, cq| mailbox.call(DestroyCq { cq }));
         let capacity = handle.shown::<ibv_cq>().cqe as u32;
         let ring = handle.link.has_rings().then(|| Completions::attach(&handle, capacity));
-        Ok(Cq(Arc::new(Queue { ring: ring.transpose()?.map(SpinMutex::new), handle, capacity })))
+        let (ring, _channel) =
+            (ring.transpose()?.map(SpinMutex::new), init.channel.map(|channel| channel.0.clone()));
+        Ok(Cq(Arc::new(CqState { handle, ring, capacity: capacity.into(), _channel })))
+    }
+}
+
+impl Channel {
+    /// Has the host count waiting events in what the VMM makes of `descriptor`. Whoever then takes
+    /// an event must first take one count.
+    pub fn attach_notifier(&self, descriptor: i32) -> Result<(), Errno> {
+        Errno::check(self.0.link.call(AttachNotifier { object: self.0.get(), descriptor })?)
+    }
+
+    /// `ibv_get_cq_event`, but it never waits: the queue of the oldest event, if there is one.
+    pub fn take_event(&self) -> Result<Option<Id>, Errno> {
+        let mut mailbox = self.0.mailbox()?;
+        let cq_context = mailbox.reserve(8);
+        Ok(mailbox.query(|cq| GetCqEvent { channel: self.0.get(), cq, cq_context }).ok().map(Id))
+    }
+
+    /// `ibv_destroy_comp_channel`.
+    pub fn destroy(&self) -> Result<(), Errno> {
+        self.0.destroy()
     }
 }
 
 impl Cq {
+    /// What its events name it by.
+    pub fn id(&self) -> Id {
+        Id(self.0.handle.get())
+    }
+
     /// How many completions the queue holds.
     pub fn capacity(&self) -> u32 {
-        self.0.capacity
+        self.0.capacity.load(Relaxed)
     }
 
     /// `ibv_poll_cq`: fills the start of `out`, and returns that part. An error is final.
     #[inline(always)]
     pub fn poll<'a>(&self, out: &'a mut [MaybeUninit<ibv_wc>]) -> Result<&'a mut [ibv_wc], Errno> {
-        let count = self.fill(out)?;
-        let filled = core::ptr::from_mut(&mut out[..count]) as *mut [ibv_wc];
-        #[allow(unsafe_code)]
-        // SAFETY: `fill` initialised that many.
-        Ok(unsafe { &mut *filled })
+        self.fill(out, |mailbox, cq, num_entries, wc| mailbox.call(PollCq { cq, num_entries, wc }))
+    }
+
+    /// The same with the extended fields.
+    #[inline(always)]
+    pub fn poll_extended<'a>(
+        &self,
+        out: &'a mut [MaybeUninit<Completion>],
+    ) -> Result<&'a mut [Completion], Errno> {
+        self.fill(out, |mailbox, cq, num_entries, completions| {
+            mailbox.call(PollCqExtended { cq, num_entries, completions })
+        })
     }
 
     #[inline(always)]
-    fn fill(&self, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, Errno> {
-        let Queue { handle, ring, .. } = &*self.0;
-        let Some(ring) = ring else { return exits::poll(handle, out) };
-        let mut completions = handle.link.lock(ring);
-        match completions.poll(&handle.link, out) {
-            Ok(0) if completions.has_lost_patience(&handle.link) => {
-                drop(completions);
-                self.wait(ring, out)
+    fn fill<'a, T: From<Completion> + FromBytes>(
+        &self,
+        out: &'a mut [MaybeUninit<T>],
+        by_exit: fn(&mut Mailbox, u64, i32, u64) -> i32,
+    ) -> Result<&'a mut [T], Errno> {
+        let link = &self.0.handle.link;
+        let found = self.0.ring.as_ref().and_then(
+            #[inline(always)]
+            |ring| {
+                let mut completions = link.lock(ring);
+                let found = completions.poll(link, out);
+                (found != Ok(0) || !completions.has_lost_patience(link)).then_some(found)
+            },
+        );
+        let count = found.unwrap_or_else(|| self.exit(out, by_exit))?;
+        let filled = core::ptr::from_mut(&mut out[..count]) as *mut [T];
+        #[allow(unsafe_code)]
+        // SAFETY: that many were initialised.
+        Ok(unsafe { &mut *filled })
+    }
+
+    /// Polls by exit, or makes the wait exit and polls the ring again.
+    #[inline(never)]
+    fn exit<T: From<Completion> + FromBytes>(
+        &self,
+        out: &mut [MaybeUninit<T>],
+        by_exit: fn(&mut Mailbox, u64, i32, u64) -> i32,
+    ) -> Result<usize, Errno> {
+        let CqState { handle, ring, .. } = &*self.0;
+        match (ring, handle.get()) {
+            (_, 0) => Err(Errno::EINVAL),
+            (None, cq) => exits::poll(&mut handle.mailbox()?, out, |mailbox, count, place| {
+                by_exit(mailbox, cq, count, place)
+            }),
+            (Some(ring), _) => {
+                handle.link.lend_thread();
+                handle.link.lock(ring).poll(&handle.link, out)
             }
-            outcome => outcome,
         }
     }
 
-    #[cold]
-    fn wait(
-        &self,
-        ring: &SpinMutex<Completions>,
-        out: &mut [MaybeUninit<ibv_wc>],
-    ) -> Result<usize, Errno> {
-        let link = &self.0.handle.link;
-        if self.0.handle.get() == 0 {
-            return Err(Errno::EINVAL);
+    /// `ibv_req_notify_cq`.
+    pub fn notify(&self, solicited_only: bool) -> Result<(), Errno> {
+        let handle = &self.0.handle;
+        Errno::check(
+            handle
+                .link
+                .call(ReqNotifyCq { cq: handle.get(), solicited_only: solicited_only.into() })?,
+        )
+    }
+
+    /// `ibv_resize_cq`.
+    pub fn resize(&self, entries: u32) -> Result<(), Errno> {
+        let CqState { handle, ring, capacity, .. } = &*self.0;
+        let resize = |entries: u32| {
+            Errno::check(handle.link.call(ResizeCq { cq: handle.get(), cqe: entries as i32 })?)
+        };
+        let mut completions = ring.as_ref().map(|ring| handle.link.lock(ring));
+        if let Some(completions) = completions.as_mut().filter(|_| entries < self.capacity()) {
+            // Changes nothing, but like every control verb brings the ring up to date.
+            resize(self.capacity())?;
+            if completions.compact(None) > entries as usize {
+                return Err(Errno::EINVAL);
+            }
         }
-        link.lend_thread();
-        link.lock(ring).poll(link, out)
+        resize(entries)?;
+        capacity.store(handle.shown::<ibv_cq>().cqe as u32, Relaxed);
+        // Without a larger ring the rest waits in the adapter's queue, so nothing is lost.
+        let _ = completions.map(|mut completions| completions.make_room(handle, self.capacity()));
+        Ok(())
     }
 
     /// `ibv_destroy_cq`.

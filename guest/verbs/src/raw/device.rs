@@ -5,10 +5,13 @@ use alloc::sync::Arc;
 
 use verbring_abi::Errno;
 use verbring_abi::ports::{
-    CloseDevice, GetDeviceGuid, GetDeviceList, OpenDevice, QueryDevice, QueryGid, QueryPkey,
-    QueryPort,
+    AttachNotifier, CloseDevice, GetAsyncEvent, GetDeviceGuid, GetDeviceList, OpenDevice,
+    QueryDevice, QueryDeviceEx, QueryGid, QueryPkey, QueryPort, QueryRtValuesEx,
 };
-use verbring_abi::verbs::{ibv_device, ibv_device_attr, ibv_gid, ibv_port_attr};
+use verbring_abi::verbs::{
+    ibv_async_event, ibv_device, ibv_device_attr, ibv_device_attr_ex, ibv_gid, ibv_port_attr,
+    ibv_values_ex,
+};
 
 use crate::handle::Handle;
 use crate::link::{Link, Mailbox};
@@ -55,6 +58,20 @@ impl Device {
     }
 }
 
+/// What events name an object by. Once it is destroyed, no event names it and another may get this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Id(pub(super) u64);
+
+/// An asynchronous event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct AsyncEvent {
+    /// An `IBV_EVENT_*` type.
+    pub kind: u32,
+    /// The queue that it is about, if any.
+    pub subject: Option<Id>,
+}
+
 /// An open device.
 pub struct Context(pub(super) Arc<Handle>);
 
@@ -62,6 +79,33 @@ impl Context {
     /// `ibv_query_device`.
     pub fn query_device(&self) -> Result<ibv_device_attr, Errno> {
         self.0.mailbox()?.query(|attr| QueryDevice { context: self.0.get(), attr })
+    }
+
+    /// `ibv_query_device_ex`.
+    pub fn query_device_ex(&self) -> Result<ibv_device_attr_ex, Errno> {
+        self.0.mailbox()?.query(|attr| QueryDeviceEx { context: self.0.get(), input: 0, attr })
+    }
+
+    /// `ibv_query_rt_values_ex`.
+    pub fn query_values(&self, asked: ibv_values_ex) -> Result<ibv_values_ex, Errno> {
+        let mut mailbox = self.0.mailbox()?;
+        let values = mailbox.put(&asked);
+        Errno::check(mailbox.call(QueryRtValuesEx { context: self.0.get(), values }))
+            .map(|()| mailbox.get(values))
+    }
+
+    /// As [`Channel::attach_notifier`](super::Channel::attach_notifier), for asynchronous events.
+    pub fn attach_notifier(&self, descriptor: i32) -> Result<(), Errno> {
+        Errno::check(self.0.link.call(AttachNotifier { object: self.0.get(), descriptor })?)
+    }
+
+    /// `ibv_get_async_event`, but it never waits.
+    pub fn take_event(&self) -> Result<Option<AsyncEvent>, Errno> {
+        let event = self.0.mailbox()?.query(|event| GetAsyncEvent { context: self.0.get(), event });
+        Ok(event.ok().map(|ibv_async_event { element, event_type, .. }| AsyncEvent {
+            kind: event_type,
+            subject: (element != 0).then_some(Id(element)),
+        }))
     }
 
     /// `ibv_query_port`.

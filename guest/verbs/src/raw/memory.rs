@@ -1,15 +1,22 @@
-//! Protection domains and memory regions.
+//! Protection domains, memory regions and memory windows.
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::Relaxed;
 
+use spin::mutex::SpinMutex;
 use verbring_abi::Errno;
-use verbring_abi::ports::{AllocPd, DeallocPd, DeregMr, Extent, RegMr, RegMrExtents};
-use verbring_abi::verbs::ibv_mr;
+use verbring_abi::ports::{
+    AllocMw, AllocPd, DeallocMw, DeallocPd, DeregMr, Extent, RegMr, RegMrExtents, ReregMrExtents,
+};
+use verbring_abi::verbs::{ibv_mr, ibv_mw, rereg_flags};
 
 use super::Context;
 use crate::Platform;
 use crate::handle::Handle;
+use crate::link::Link;
+use crate::platform::Shared;
 
 /// A protection domain.
 pub struct Pd(pub(super) Arc<Handle>);
@@ -44,15 +51,21 @@ impl Pd {
                 mailbox.create(RegMr { pd, addr: iova, length, access })
             }
             _ => {
-                let count = extents.len().try_into().map_err(|_| Errno::ENOMEM)?;
-                let mut list = link.allocate(size_of_val(&extents[..]).max(1))?;
-                list.write(0, &extents[..]);
+                let (list, count) = share(link, &extents)?;
                 mailbox.create(RegMrExtents { pd, iova, extents: list.physical, count, access })
             }
         }?;
-        let handle = self.0.child(mr, |mailbox, mr| mailbox.call(DeregMr { mr }));
+        // Not the domain's child, since it may move to another.
+        let handle = self.0.context().child(mr, |mailbox, mr| mailbox.call(DeregMr { mr }));
         let ibv_mr { lkey, rkey, .. } = handle.shown();
-        Ok(Mr { handle, lkey, rkey })
+        Ok(Mr { handle, lkey: lkey.into(), rkey: rkey.into(), pd: self.0.clone().into() })
+    }
+
+    /// `ibv_alloc_mw`.
+    pub fn alloc_mw(&self, kind: u32) -> Result<Mw, Errno> {
+        let mw = self.0.mailbox()?.create(AllocMw { pd: self.0.get(), mw_type: kind })?;
+        let handle = self.0.child(mw, |mailbox, mw| mailbox.call(DeallocMw { mw }));
+        Ok(Mw { rkey: handle.shown::<ibv_mw>().rkey.into(), handle, kind })
     }
 
     /// `ibv_dealloc_pd`.
@@ -78,25 +91,111 @@ fn extents(platform: &dyn Platform, mut address: usize, len: usize) -> Result<Ve
     Ok(extents)
 }
 
+/// A copy of `extents` that the host can read, and their number.
+fn share(link: &Link, extents: &[Extent]) -> Result<(Shared, u32), Errno> {
+    let mut list = link.allocate(size_of_val(extents).max(1))?;
+    list.write(0, extents);
+    Ok((list, extents.len().try_into().map_err(|_| Errno::ENOMEM)?))
+}
+
 /// A memory region.
 pub struct Mr {
     handle: Handle,
-    lkey: u32,
-    rkey: u32,
+    lkey: AtomicU32,
+    rkey: AtomicU32,
+    pd: SpinMutex<Arc<Handle>>,
+}
+
+/// What to change about a region.
+#[derive(Default)]
+#[non_exhaustive]
+pub struct Rereg<'a> {
+    /// Its start and length. Requests then address it from that start on.
+    pub memory: Option<(*mut u8, usize)>,
+    /// Its protection domain.
+    pub pd: Option<&'a Pd>,
+    /// Its access flags.
+    pub access: Option<u32>,
 }
 
 impl Mr {
     /// The local key.
     pub fn lkey(&self) -> u32 {
-        self.lkey
+        self.lkey.load(Relaxed)
     }
 
     /// The remote key.
     pub fn rkey(&self) -> u32 {
-        self.rkey
+        self.rkey.load(Relaxed)
     }
 
-    /// `ibv_dereg_mr`.
+    /// What the host knows it by: in a legacy block, and in a ring.
+    pub(crate) fn names(&self) -> (&Handle, u32) {
+        (&self.handle, self.lkey())
+    }
+
+    pub(super) fn shares_domain(&self, window: &Handle) -> bool {
+        window.parent().is_some_and(|pd| Arc::ptr_eq(pd, &self.handle.link.lock(&self.pd)))
+    }
+
+    /// `ibv_rereg_mr`. The keys may change. A failure changes nothing.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Pd::reg_mr`].
+    pub unsafe fn reregister(&self, change: &Rereg) -> Result<(), Errno> {
+        let (link, (start, len)) = (&self.handle.link, change.memory.unwrap_or_default());
+        let (list, count) =
+            share(link, &extents(&*link.platform, start.expose_provenance(), len)?)?;
+        let flag = |wanted: bool, flag: u32| if wanted { flag } else { 0 };
+        let mut pd = link.lock(&self.pd);
+        Errno::check(link.call(ReregMrExtents {
+            mr: self.handle.get(),
+            flags: flag(change.memory.is_some(), rereg_flags::TRANSLATION)
+                | flag(change.pd.is_some(), rereg_flags::PD)
+                | flag(change.access.is_some(), rereg_flags::ACCESS),
+            pd: self.handle.optional(change.pd.map(|pd| &*pd.0))?,
+            iova: start as u64,
+            extents: list.physical,
+            count,
+            access: change.access.unwrap_or(0),
+        })?)?;
+        let ibv_mr { lkey, rkey, .. } = self.handle.shown();
+        self.lkey.store(lkey, Relaxed);
+        self.rkey.store(rkey, Relaxed);
+        change.pd.inspect(|new| *pd = new.0.clone());
+        Ok(())
+    }
+
+    /// `ibv_dereg_mr`. While a window is bound to the region this fails, and dropping leaks it.
+    pub fn destroy(&self) -> Result<(), Errno> {
+        self.handle.destroy()
+    }
+}
+
+/// A memory window.
+pub struct Mw {
+    handle: Handle,
+    kind: u32,
+    rkey: AtomicU32,
+}
+
+impl Mw {
+    /// Its first key, or that of the latest [`Qp::bind_mw`](super::Qp::bind_mw).
+    pub fn rkey(&self) -> u32 {
+        self.rkey.load(Relaxed)
+    }
+
+    pub(super) fn set_rkey(&self, rkey: u32) {
+        self.rkey.store(rkey, Relaxed);
+    }
+
+    /// What the host knows it by, if it is of this type. Each type has its own way of being bound.
+    pub(crate) fn names(&self, kind: u32) -> Result<(&Handle, u32), Errno> {
+        if self.kind == kind { Ok((&self.handle, self.rkey())) } else { Err(Errno::EINVAL) }
+    }
+
+    /// `ibv_dealloc_mw`.
     pub fn destroy(&self) -> Result<(), Errno> {
         self.handle.destroy()
     }

@@ -18,36 +18,61 @@ use crate::platform::Shared;
 
 pub(crate) struct Completions {
     ring: Consumer,
-    pub(super) directory: Directory,
+    pub directory: Directory,
     /// Taken from the ring to get at disowned completions behind them.
-    set_aside: VecDeque<ibv_wc>,
+    set_aside: VecDeque<Completion>,
     empty_polls: u32,
-    _memory: Shared,
+    memory: Shared,
+}
+
+fn attach(cq: &Handle, entries: u32) -> Result<(Shared, Consumer), Errno> {
+    let (memory, ring, _) =
+        super::attach(cq, ring_kind::COMPLETION, super::slots_to_hold(entries)?)?;
+    Ok((memory, Consumer::new(ring)))
 }
 
 impl Completions {
     pub fn attach(cq: &Handle, entries: u32) -> Result<Self, Errno> {
-        let slots = super::slots_to_hold(entries)?;
-        let (_memory, ring, _) = super::attach(cq, ring_kind::COMPLETION, slots)?;
-        let (directory, set_aside) = Default::default();
-        Ok(Self { ring: Consumer::new(ring), directory, set_aside, empty_polls: 0, _memory })
+        let ((memory, ring), (directory, set_aside)) = (attach(cq, entries)?, Default::default());
+        Ok(Self { ring, directory, set_aside, empty_polls: 0, memory })
+    }
+
+    /// Moves to a larger ring if this one cannot hold `entries`.
+    pub fn make_room(&mut self, cq: &Handle, entries: u32) -> Result<(), Errno> {
+        if entries > self.ring.capacity() {
+            let (memory, ring) = attach(cq, entries)?;
+            self.compact(None);
+            (self.memory, self.ring) = (memory, ring);
+        }
+        Ok(())
     }
 
     #[inline(always)]
-    fn take_from_ring(&mut self) -> Option<ibv_wc> {
-        let completion: Completion = zerocopy::transmute!(self.ring.peek()?);
+    fn take_from_ring(&mut self) -> Option<Completion> {
+        let completion = zerocopy::transmute!(self.ring.peek()?);
         self.ring.advance(&mut []);
-        Some(completion.wc)
+        Some(completion)
+    }
+
+    /// The completion as the program sees it, unless it is disowned.
+    #[inline(always)]
+    fn retire(&self, completion: Completion) -> Option<Completion> {
+        let wc = ibv_wc { wr_id: self.directory.retire(&completion.wc)?, ..completion.wc };
+        Some(Completion { solicited: 0, wc, ..completion })
     }
 
     #[inline(always)]
-    pub fn poll(&mut self, link: &Link, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, Errno> {
+    pub fn poll<T: From<Completion>>(
+        &mut self,
+        link: &Link,
+        out: &mut [MaybeUninit<T>],
+    ) -> Result<usize, Errno> {
         let mut count = if self.set_aside.is_empty() { 0 } else { self.poll_set_aside(out) };
         let mut read = false;
         while let Some(place) = out.get_mut(count) {
-            let Some(wc) = self.take_from_ring() else { break };
-            if let Some(wr_id) = self.directory.retire(wc.wr_id) {
-                place.write(ibv_wc { wr_id, ..wc });
+            let Some(completion) = self.take_from_ring() else { break };
+            if let Some(completion) = self.retire(completion) {
+                place.write(completion.into());
                 count += 1;
             }
             read = true;
@@ -65,21 +90,24 @@ impl Completions {
     }
 
     #[cold]
-    fn poll_set_aside(&mut self, out: &mut [MaybeUninit<ibv_wc>]) -> usize {
-        let waiting = core::iter::from_fn(|| self.set_aside.pop_front());
+    fn poll_set_aside<T: From<Completion>>(&mut self, out: &mut [MaybeUninit<T>]) -> usize {
         let owned =
-            waiting.filter_map(|wc| Some(ibv_wc { wr_id: self.directory.retire(wc.wr_id)?, ..wc }));
-        out.iter_mut().zip(owned).map(|(place, wc)| place.write(wc)).count()
+            core::iter::from_fn(|| self.set_aside.pop_front().map(|next| self.retire(next)))
+                .flatten();
+        out.iter_mut()
+            .zip(owned)
+            .map(|(place, completion)| _ = place.write(completion.into()))
+            .count()
     }
 
     /// Counts an empty poll, and returns whether it is time for a wait exit.
     #[inline(always)]
     pub fn has_lost_patience(&mut self, link: &Link) -> bool {
         let patience = link.boards[0].patience();
-        self.empty_polls += 1;
         if patience.crowded && link.boards.iter().any(Board::has_marks) {
             return true;
         }
+        self.empty_polls += 1;
         if self.empty_polls < patience.polls {
             return false;
         }
@@ -88,13 +116,15 @@ impl Completions {
         !link.progressed.swap(false, Relaxed)
     }
 
-    /// Drops disowned completions, so that they take no room from the others.
-    pub(super) fn compact(&mut self) {
+    /// Drops disowned completions, and the shared receives of the queue pair `gone`, so that they
+    /// take no room from the others. Returns how many are left.
+    pub fn compact(&mut self, gone: Option<u32>) -> usize {
         for _ in 0..self.ring.capacity() {
-            let Some(wc) = self.take_from_ring() else { break };
-            self.set_aside.push_back(wc);
+            let Some(completion) = self.take_from_ring() else { break };
+            self.set_aside.push_back(completion);
         }
         self.ring.release();
-        self.set_aside.retain(|wc| self.directory.find(wc.wr_id).is_some());
+        self.set_aside.retain(|completion| self.directory.keeps(&completion.wc, gone));
+        self.set_aside.len()
     }
 }

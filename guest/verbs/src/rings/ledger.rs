@@ -1,22 +1,34 @@
 //! What connects a completion with its request.
 //!
 //! In place of a `wr_id` the host gets a *cookie*: the queue's tag above the request's sequence
-//! number. So a completion says which slots it frees, even when it is an error, and one that
-//! outlived its queue matches no tag.
+//! number, or for a shared queue above its slot. So a completion says which slots it frees, even
+//! when it is an error, and one that outlived its queue matches no tag.
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicU32, AtomicU64};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use verbring_abi::Errno;
+use verbring_abi::verbs::ibv_wc;
+
+use super::Completions;
 
 /// A tag is a place in the directory, under a count of that place's uses.
 const PLACES: u32 = 1 << 18;
+/// Marks the tags of shared queues, which are the same in every directory.
+const SHARED: u32 = 1 << 31;
 
-/// The outstanding requests of one queue.
-pub(crate) struct Ledger {
+/// The poster's side of a queue's outstanding requests.
+pub(crate) trait Book {
+    /// Takes a slot for a request. Returns its cookie, and how many others are known to be taken.
+    fn enter(&mut self, wr_id: u64) -> Option<(u64, u32)>;
+    fn has_room(&self, count: u32) -> bool;
+}
+
+/// The outstanding requests of a queue that completes in order.
+struct Ledger {
     /// How many requests have their slots back.
     retired: AtomicU32,
     /// By sequence number. The length is a power of two.
@@ -24,28 +36,123 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(depth: u32) -> Arc<Self> {
-        let wr_ids = (0..depth.next_power_of_two()).map(|_| AtomicU64::new(0)).collect();
-        Arc::new(Self { retired: AtomicU32::new(0), wr_ids })
-    }
-
     #[inline(always)]
     fn wr_id(&self, sequence: u32) -> &AtomicU64 {
         &self.wr_ids[sequence as usize & (self.wr_ids.len() - 1)]
     }
+}
 
-    /// How many of `posted` requests still hold a slot.
-    #[inline(always)]
-    pub fn outstanding(&self, posted: u32) -> u32 {
-        // Pairs with `Directory::retire`, which must have read a `wr_id` before it is replaced.
-        posted.wrapping_sub(self.retired.load(Acquire))
+pub(crate) struct OwnBook {
+    posted: u32,
+    depth: u32,
+    tag: u32,
+    ledger: Arc<Ledger>,
+}
+
+impl OwnBook {
+    pub fn open(depth: u32, completions: &mut Completions) -> Result<Self, Errno> {
+        let wr_ids = (0..depth.next_power_of_two()).map(|_| AtomicU64::new(0)).collect();
+        let ledger = Arc::new(Ledger { retired: AtomicU32::new(0), wr_ids });
+        let Directory { places, free, .. } = &mut completions.directory;
+        let place = free.pop().unwrap_or(places.len() as u32);
+        if place == PLACES {
+            return Err(Errno::ENOMEM);
+        }
+        places.resize_with(places.len().max(place as usize + 1), || (place, None));
+        places[place as usize].1 = Some(ledger.clone());
+        Ok(Self { posted: 0, depth, tag: places[place as usize].0, ledger })
     }
 
-    /// Keeps a request's `wr_id`, and returns its cookie.
     #[inline(always)]
-    pub fn enter(&self, tag: u32, sequence: u32, wr_id: u64) -> u64 {
-        self.wr_id(sequence).store(wr_id, Relaxed);
-        u64::from(tag) << 32 | u64::from(sequence)
+    fn outstanding(&self) -> u32 {
+        // Pairs with `Directory::retire`, which must have read a `wr_id` before it is replaced.
+        self.posted.wrapping_sub(self.ledger.retired.load(Acquire))
+    }
+
+    /// Frees every slot, and disowns the completions that are still on their way.
+    pub fn forget_requests(&mut self, completions: &mut Completions) {
+        self.tag = self.tag.wrapping_add(PLACES) & !SHARED;
+        completions.directory.places[(self.tag % PLACES) as usize].0 = self.tag;
+        if self.ledger.retired.swap(self.posted, Release) != self.posted {
+            completions.compact(None);
+        }
+    }
+
+    pub fn close(mut self, completions: &mut Completions) {
+        self.forget_requests(completions);
+        completions.directory.places[(self.tag % PLACES) as usize].1 = None;
+        completions.directory.free.push(self.tag % PLACES);
+    }
+}
+
+impl Book for OwnBook {
+    #[inline(always)]
+    fn enter(&mut self, wr_id: u64) -> Option<(u64, u32)> {
+        let (outstanding, sequence) = (self.outstanding(), self.posted);
+        (outstanding < self.depth).then(|| {
+            self.ledger.wr_id(sequence).store(wr_id, Relaxed);
+            self.posted = sequence.wrapping_add(1);
+            (u64::from(self.tag) << 32 | u64::from(sequence), outstanding)
+        })
+    }
+
+    fn has_room(&self, count: u32) -> bool {
+        self.depth - self.outstanding() >= count
+    }
+}
+
+/// The outstanding receives of a shared queue, which complete in any order and place.
+pub(crate) struct SharedLedger {
+    tag: u32,
+    /// Whether each is taken, and its `wr_id`.
+    slots: Box<[(AtomicBool, AtomicU64)]>,
+    closed: AtomicBool,
+}
+
+impl SharedLedger {
+    pub fn new(depth: u32) -> Arc<Self> {
+        static CREATED: AtomicU32 = AtomicU32::new(0);
+        let (tag, slots) = (
+            CREATED.fetch_add(1, Relaxed) | SHARED,
+            (0..depth).map(|_| Default::default()).collect(),
+        );
+        Arc::new(Self { tag, slots, closed: AtomicBool::new(false) })
+    }
+
+    /// Disowns the completions that are still on their way.
+    pub fn close(&self) {
+        self.closed.store(true, Relaxed);
+    }
+}
+
+pub(crate) struct SharedBook {
+    /// Receives are mostly used in order, so the slot after the last one taken is mostly free.
+    next: usize,
+    ledger: Arc<SharedLedger>,
+}
+
+impl SharedBook {
+    pub fn new(ledger: Arc<SharedLedger>) -> Self {
+        Self { next: 0, ledger }
+    }
+}
+
+impl Book for SharedBook {
+    #[inline(always)]
+    fn enter(&mut self, wr_id: u64) -> Option<(u64, u32)> {
+        let SharedLedger { tag, slots, .. } = &*self.ledger;
+        // Pairs with `Directory::retire`, which must have read a `wr_id` before it is replaced.
+        let slot = (self.next..slots.len())
+            .chain(0..self.next)
+            .find(|slot| !slots[*slot].0.load(Acquire))?;
+        slots[slot].1.store(wr_id, Relaxed);
+        slots[slot].0.store(true, Relaxed);
+        self.next = slot + 1;
+        Some((u64::from(*tag) << 32 | slot as u64, slots.len() as u32))
+    }
+
+    fn has_room(&self, count: u32) -> bool {
+        self.ledger.slots.iter().filter(|slot| !slot.0.load(Acquire)).count() >= count as usize
     }
 }
 
@@ -54,51 +161,56 @@ impl Ledger {
 pub(crate) struct Directory {
     places: Vec<(u32, Option<Arc<Ledger>>)>,
     free: Vec<u32>,
+    shared: Vec<Arc<SharedLedger>>,
 }
 
 impl Directory {
-    /// Returns the queue's tag.
-    pub fn add(&mut self, ledger: Arc<Ledger>) -> Result<u32, Errno> {
-        let place = match self.free.pop() {
-            Some(place) => place as usize,
-            None if self.places.len() == PLACES as usize => return Err(Errno::ENOMEM),
-            None => {
-                self.places.push((self.places.len() as u32, None));
-                self.places.len() - 1
-            }
-        };
-        self.places[place].1 = Some(ledger);
-        Ok(self.places[place].0)
-    }
-
-    /// Disowns the completions of a queue's first `posted` requests, frees their slots and returns
-    /// its new tag.
-    pub fn renew(&mut self, tag: u32, posted: u32) -> u32 {
-        let (current, ledger) = &mut self.places[(tag % PLACES) as usize];
-        ledger.as_ref().inspect(|ledger| ledger.retired.store(posted, Release));
-        *current = tag.wrapping_add(PLACES);
-        *current
-    }
-
-    /// Forgets a queue whose tag has not been used since it was renewed.
-    pub fn remove(&mut self, tag: u32) {
-        self.places[(tag % PLACES) as usize].1 = None;
-        self.free.push(tag % PLACES);
+    pub fn add_shared(&mut self, ledger: &Arc<SharedLedger>) {
+        self.shared.retain(|known| known.tag != ledger.tag && !known.closed.load(Relaxed));
+        self.shared.push(ledger.clone());
     }
 
     #[inline(always)]
-    pub fn find(&self, cookie: u64) -> Option<&Ledger> {
-        let tag = (cookie >> 32) as u32;
+    fn own(&self, tag: u32) -> Option<&Ledger> {
         let (current, ledger) = self.places.get((tag % PLACES) as usize)?;
         ledger.as_deref().filter(|_| *current == tag)
     }
 
-    /// Frees the slots up to the request with this cookie, and returns its `wr_id`.
+    fn shared(&self, tag: u32) -> Option<&SharedLedger> {
+        self.shared
+            .iter()
+            .map(|ledger| &**ledger)
+            .find(|ledger| ledger.tag == tag && !ledger.closed.load(Relaxed))
+    }
+
+    /// Frees the slots up to a completion's request, and returns its `wr_id` unless it is disowned.
     #[inline(always)]
-    pub fn retire(&self, cookie: u64) -> Option<u64> {
-        let (ledger, sequence) = (self.find(cookie)?, cookie as u32);
+    pub fn retire(&self, wc: &ibv_wc) -> Option<u64> {
+        let (tag, sequence) = ((wc.wr_id >> 32) as u32, wc.wr_id as u32);
+        let Some(ledger) = self.own(tag) else {
+            return self.retire_shared(wc.wr_id).filter(|_| wc.qp_num != 0);
+        };
         let wr_id = ledger.wr_id(sequence).load(Relaxed);
         ledger.retired.store(sequence.wrapping_add(1), Release);
         Some(wr_id)
+    }
+
+    fn retire_shared(&self, cookie: u64) -> Option<u64> {
+        let (taken, wr_id) =
+            self.shared((cookie >> 32) as u32)?.slots.get(cookie as u32 as usize)?;
+        let wr_id = wr_id.load(Relaxed);
+        taken.store(false, Release);
+        Some(wr_id)
+    }
+
+    /// Whether a completion is still wanted. A shared receive of the queue pair `gone` is not, and
+    /// gets its slot back here.
+    pub fn keeps(&self, wc: &ibv_wc, gone: Option<u32>) -> bool {
+        let tag = (wc.wr_id >> 32) as u32;
+        if tag & SHARED != 0 && (wc.qp_num == 0 || Some(wc.qp_num) == gone) {
+            self.retire_shared(wc.wr_id);
+            return false;
+        }
+        self.own(tag).is_some() || self.shared(tag).is_some()
     }
 }

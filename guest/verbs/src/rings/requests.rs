@@ -1,17 +1,14 @@
 //! The guest's end of a send or receive ring.
 
-use alloc::sync::Arc;
-
 use verbring_abi::Errno;
-use verbring_abi::entry::{HEAD_WORDS, Head, MAX_REQUEST_WORDS, STREAMING};
+use verbring_abi::entry::{Head, MAX_REQUEST_WORDS, STREAMING};
 use verbring_abi::handshake::{Board, Fencing, Watch};
 use verbring_abi::ports::DOORBELL;
 use verbring_abi::ring::{Producer, Staged};
 use verbring_abi::validate::{Rules, encode};
-use verbring_abi::verbs::ibv_sge;
 
-use super::Completions;
-use super::ledger::Ledger;
+use super::Book;
+use crate::Transport;
 use crate::handle::Handle;
 use crate::link::Link;
 use crate::platform::Shared;
@@ -20,65 +17,45 @@ use crate::request::{Checked, List, Refused, WorkRequest};
 /// From this many outstanding requests on, rate matters more than latency.
 const STREAM: u32 = 8;
 /// How many slots ahead of its writes a streaming guest claims cache lines.
-const PREFETCH: u32 = 8;
+const PREFETCH: u32 = 16;
 
-pub(crate) struct Requests {
+pub(crate) struct Requests<B> {
     ring: Producer,
     watch: Watch,
     fencing: Fencing,
-    posted: u32,
-    depth: u32,
-    tag: u32,
-    /// Whether the queue pair's state allows posting.
+    /// Whether the queue's state allows posting.
     pub open: bool,
-    ledger: Arc<Ledger>,
+    pub book: B,
     /// The worker's board, and the ring's number on it.
     place: (Board, u32),
     _memory: Shared,
 }
 
-impl Requests {
-    /// Attaches a ring of `kind` to a queue that completes to `completions`.
+impl<B: Book> Requests<B> {
+    /// Attaches a ring of this kind, or gives the book back.
     pub fn attach(
-        (qp, kind): (&Handle, u32),
+        owner: &Handle,
+        kind: u32,
         depth: u32,
         rules: &Rules,
-        completions: &mut Completions,
-    ) -> Result<Self, Errno> {
+        book: B,
+    ) -> Result<Self, (B, Errno)> {
         // The host never says how far it has read, so the ring has room for the worst case.
-        let slots = super::slots_to_hold(depth)?.max(depth * rules.max_slots());
-        let ledger = Ledger::new(depth);
-        let tag = completions.directory.add(ledger.clone())?;
-        let attached = super::attach(qp, kind, slots.next_power_of_two());
-        let (_memory, ring, attached) =
-            attached.inspect_err(|_| completions.directory.remove(tag))?;
-        Ok(Self {
-            ring: Producer::new(ring),
-            watch: Watch::of(ring),
-            fencing: qp.link.fencing,
-            posted: 0,
-            depth,
-            tag,
-            open: false,
-            ledger,
-            place: (qp.link.boards[attached.worker as usize], attached.ring),
-            _memory,
-        })
-    }
-
-    /// After a reset: frees every slot, and disowns the completions that are still on their way.
-    pub fn forget_requests(&mut self, completions: &mut Completions) {
-        let any = self.ledger.outstanding(self.posted) > 0;
-        self.tag = completions.directory.renew(self.tag, self.posted);
-        if any {
-            completions.compact();
+        let attached = super::slots_to_hold(depth).and_then(|slots| {
+            super::attach(owner, kind, slots.max(depth * rules.max_slots()).next_power_of_two())
+        });
+        match attached {
+            Err(errno) => Err((book, errno)),
+            Ok((_memory, ring, attached)) => Ok(Self {
+                ring: Producer::new(ring),
+                watch: Watch::of(ring),
+                fencing: owner.link.fencing,
+                open: false,
+                book,
+                place: (owner.link.boards[attached.worker as usize], attached.ring),
+                _memory,
+            }),
         }
-    }
-
-    /// After the queue pair's destruction.
-    pub fn detach(mut self, completions: &mut Completions) {
-        self.forget_requests(completions);
-        completions.directory.remove(self.tag);
     }
 
     #[inline(always)]
@@ -88,76 +65,88 @@ impl Requests {
         rules: &Rules,
         list: List<W>,
     ) -> Result<(), Refused<W>> {
-        let Some(checked) = list.first(rules)? else { return Ok(()) };
-        let first = self.stage(&checked).map_err(|errno| list.refuse(errno))?;
+        let first = self.stage(rules, list).map_err(|errno| list.refuse(errno))?;
         // The worker reads in order, so nothing shows until the first entry is published.
-        let outcome = self.post_rest(rules, checked.rest);
+        let outcome = list.rest().map_or(Ok(()), |rest| self.post_rest(rules, rest));
         self.ring.publish(first);
         if !self.watch.is_kept(self.fencing) {
-            self.call_worker(link);
+            self.call_worker(link).map_err(|errno| list.refuse(errno))?;
         }
         outcome
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn post_rest<W: WorkRequest>(
         &mut self,
         rules: &Rules,
-        mut list: List<W>,
+        rest: List<W>,
     ) -> Result<(), Refused<W>> {
-        while let Some(checked) = list.first(rules)? {
-            let entry = self.stage(&checked).map_err(|errno| list.refuse(errno))?;
+        rest.iter().try_for_each(|list| {
+            let entry = self.stage(rules, list).map_err(|errno| list.refuse(errno))?;
             self.ring.publish(entry);
-            list = checked.rest;
+            Ok(())
+        })
+    }
+
+    /// Fails if the host has given the ring up.
+    #[cold]
+    fn call_worker(&self, link: &Link) -> Result<(), Errno> {
+        let (board, ring) = self.place;
+        if self.ring.is_closed() {
+            return Err(Errno::EIO);
+        }
+        if board.mark(ring) {
+            link.platform.write_port(DOORBELL, 0);
         }
         Ok(())
     }
 
-    #[cold]
-    fn call_worker(&self, link: &Link) {
-        let (board, ring) = self.place;
-        if board.mark(ring) {
-            link.platform.write_port(DOORBELL, 0);
-        }
-    }
-
+    /// Takes a slot, and returns `head` as the host is to see it.
     #[inline(always)]
-    fn stage<W: WorkRequest>(&mut self, checked: &Checked<W>) -> Result<Staged, Errno> {
-        let outstanding = self.ledger.outstanding(self.posted);
-        if !self.open || outstanding >= self.depth {
-            return Err(if self.open { Errno::ENOMEM } else { Errno::EINVAL });
+    fn admit<W: WorkRequest>(&mut self, mut head: Head) -> Result<Head, Errno> {
+        if !self.open {
+            return Err(Errno::EINVAL);
         }
-        let mut head = checked.head;
-        head.wr_id = self.ledger.enter(self.tag, self.posted, head.wr_id);
-        self.posted = self.posted.wrapping_add(1);
+        let (cookie, outstanding) = self.book.enter(head.wr_id).ok_or(Errno::ENOMEM)?;
+        head.wr_id = cookie;
         if outstanding >= STREAM {
             self.ring.prefetch(PREFETCH);
             // Receives are outstanding in numbers even when nothing is happening.
             head.flags |= if W::IS_SEND { STREAMING } else { 0 };
         }
-        match checked.sges() {
-            [only] if !head.is_inline() && usize::from(head.body_len) == size_of::<ibv_sge>() => {
-                let ([a, b, c, d], [e, f]) = (head.to_words(), zerocopy::transmute!(*only));
-                Ok(self.ring.stage([a, b, c, d, e, f, 0, 0], &[]))
-            }
-            _ if head.extra_words() == 0 => Ok(self.stage_in::<W, 8>(head, checked)),
-            _ => Ok(self.stage_in::<W, MAX_REQUEST_WORDS>(head, checked)),
-        }
+        Ok(head)
     }
 
-    /// Stages a request of any shape that has at most `WORDS` words.
+    #[inline(always)]
+    fn stage<W: WorkRequest>(&mut self, rules: &Rules, list: List<W>) -> Result<Staged, Errno> {
+        let Some((head, only)) = list.plain(rules) else { return self.stage_any(rules, list) };
+        let ([a, b, c, d], [e, f]) =
+            (self.admit::<W>(head)?.to_words(), zerocopy::transmute!(only));
+        Ok(self.ring.stage([a, b, c, d, e, f, 0, 0], &[]))
+    }
+
     #[inline(never)]
-    fn stage_in<W: WorkRequest, const WORDS: usize>(
+    fn stage_any<W: WorkRequest>(&mut self, rules: &Rules, list: List<W>) -> Result<Staged, Errno> {
+        let checked = list.check(rules, Transport::Ring)?;
+        let head = self.admit::<W>(checked.head)?;
+        Ok(match head.extra_words() {
+            0 => self.stage_in(head, &checked, &mut [0; 8]),
+            _ => self.stage_in(head, &checked, &mut [0; MAX_REQUEST_WORDS]),
+        })
+    }
+
+    #[inline(always)]
+    fn stage_in<W: WorkRequest>(
         &mut self,
         head: Head,
         checked: &Checked<W>,
+        words: &mut [u64],
     ) -> Staged {
-        const { assert!(WORDS >= 2 * HEAD_WORDS) };
-        let (mut words, mut pieces) = ([0; WORDS], checked.inline_data());
+        let mut pieces = checked.inline_data();
         let read = |_, part: &mut [u8]| {
             pieces.next().map(|piece| part.copy_from_slice(piece)).ok_or(Errno::EFAULT)
         };
-        encode(head, checked.request.operands(), checked.sges(), &mut words, read)
+        encode(head, checked.request.operands(), checked.sges(), words, read)
             .expect("every element has its piece");
         let (first, extra) = words.split_first_chunk().expect("a request has a first slot");
         self.ring.stage(*first, &extra[..head.extra_words()])

@@ -1,10 +1,10 @@
 //! Requests on their way to an adapter: the host's private copies, still in the rings' format.
 
 use verbring_abi::Errno;
-use verbring_abi::entry::{HEAD_WORDS, Head, MAX_REQUEST_WORDS};
+use verbring_abi::entry::{HEAD_WORDS, Head, MAX_REQUEST_WORDS, Operands, TO_SHARED_QUEUE};
 use verbring_abi::ring::Consumer;
-use verbring_abi::validate::{Rules, encode, operands_len};
-use verbring_abi::verbs::ibv_sge;
+use verbring_abi::validate::{Rules, encode};
+use verbring_abi::verbs::{ibv_sge, send_flags};
 use zerocopy::{FromBytes, IntoBytes};
 
 const WORDS: usize = Batch::CAPACITY * MAX_REQUEST_WORDS;
@@ -54,17 +54,17 @@ impl Batch {
 
     /// Appends a request whose `head` came from [`Rules`] for the same `sges`. `read` fetches
     /// inline data. Panics if the batch is full.
-    #[inline]
+    #[inline(always)]
     pub fn push(
         &mut self,
         head: Head,
-        operands: [u64; 2],
+        operands: impl Into<Operands>,
         sges: &[ibv_sge],
         read: impl FnMut(u64, &mut [u8]) -> Result<(), Errno>,
     ) -> Result<(), Errno> {
         assert!(!self.is_full());
         let end = self.used + 8 + head.extra_words();
-        encode(head, operands, sges, &mut self.words.0[self.used..end], read)?;
+        encode(head, operands.into(), sges, &mut self.words.0[self.used..end], read)?;
         (self.used, self.len) = (end, self.len + 1);
         Ok(())
     }
@@ -130,19 +130,33 @@ impl<'a> Request<'a> {
     /// The data of an inline request.
     #[inline(always)]
     pub fn inline_data(&self) -> &'a [u8] {
-        &self.words[HEAD_WORDS..].as_bytes()[..self.head.body_len.into()]
+        let body = self.words[HEAD_WORDS..].as_bytes();
+        body.get(self.head.operands_len()..self.head.body_len.into()).unwrap_or_default()
     }
 
     /// The scatter/gather list of a request that is not inline.
     #[inline(always)]
     pub fn sges(&self) -> &'a [ibv_sge] {
-        let list = self.inline_data().get(operands_len(self.head.opcode)..).unwrap_or_default();
+        let list = self.inline_data();
         let count = list.len() / size_of::<ibv_sge>();
         <[ibv_sge]>::ref_from_prefix_with_elems(list, count).map_or(&[], |(sges, _)| sges)
     }
 
-    /// `compare_add` and `swap` of an atomic.
-    pub fn operands(&self) -> [u64; 2] {
-        [self.words[HEAD_WORDS], self.words[HEAD_WORDS + 1]]
+    /// The element of a request whose body is exactly one, which is the commonest shape.
+    #[inline(always)]
+    pub fn only_sge(&self) -> Option<ibv_sge> {
+        let Head { flags, body_len, .. } = self.head;
+        let odd = send_flags::INLINE as u8 | TO_SHARED_QUEUE;
+        let plain = usize::from(body_len) == size_of::<ibv_sge>()
+            && flags & odd == 0
+            && !self.head.has_values();
+        plain.then(|| zerocopy::transmute!([self.words[HEAD_WORDS], self.words[HEAD_WORDS + 1]]))
+    }
+
+    /// The operands. Those that the request does not have are meaningless.
+    pub fn operands(&self) -> Operands {
+        let body = &self.words[HEAD_WORDS..];
+        let values = &body[usize::from(self.head.flags & TO_SHARED_QUEUE != 0)..];
+        Operands { shared_queue: body[0] as u32, values: [values[0], values[1]] }
     }
 }

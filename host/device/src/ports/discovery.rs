@@ -6,14 +6,19 @@ use verbring_abi::Errno;
 use verbring_abi::entry::MAX_SGE;
 use verbring_abi::ports::{
     CloseDevice, FreeDeviceList, GetDeviceGuid, GetDeviceList, GetDeviceName, OpenDevice,
-    QueryDevice, QueryGid, QueryPkey, QueryPort,
+    QueryDevice, QueryDeviceEx, QueryGid, QueryPkey, QueryPort, QueryPortInline, QueryRtValuesEx,
+    VerbsGetCtx,
 };
-use verbring_abi::verbs::{ibv_context, ibv_device};
+use verbring_abi::verbs::{ibv_context, ibv_device, ibv_device_attr, ibv_values_ex};
 
 use super::Handlers;
+use crate::events::Owner;
 use crate::memory::Window;
 
 const NODE_CA: i32 = 1;
+/// The size of `verbs_context` in 2017. It ends in its size and then an `ibv_context`.
+const EXTENDED_LEN: usize = 496;
+const EXTENSION_LEN: usize = EXTENDED_LEN - size_of::<ibv_context>();
 
 /// A device list, and the device in it.
 struct List(u64);
@@ -21,6 +26,27 @@ struct List(u64);
 struct Adapter;
 pub(super) struct Context {
     device: u64,
+    pub events: Owner,
+}
+
+/// What a guest can use of the adapter.
+fn through_device(attr: ibv_device_attr) -> ibv_device_attr {
+    const NO_VENDOR: u32 = 0xff_ffff;
+    const RESIZING: u32 = 1 | 1 << 13;
+    let [max_sge, max_sge_rd, max_srq_sge] =
+        [attr.max_sge, attr.max_sge_rd, attr.max_srq_sge].map(|sges| sges.min(MAX_SGE as i32));
+    // Programs that recognise a vendor turn to its private calls, which do not pass through.
+    let (vendor_id, vendor_part_id, device_cap_flags) =
+        (NO_VENDOR, 0, attr.device_cap_flags & !RESIZING);
+    ibv_device_attr {
+        vendor_id,
+        vendor_part_id,
+        device_cap_flags,
+        max_sge,
+        max_sge_rd,
+        max_srq_sge,
+        ..attr
+    }
 }
 
 impl Handlers {
@@ -31,8 +57,8 @@ impl Handlers {
         let mut shown = ibv_device { node_type: NODE_CA, ..ibv_device::default() };
         shown.name[..63].iter_mut().zip(self.hca.name().bytes()).for_each(|(to, byte)| *to = byte);
         let mut objects = self.objects.write();
-        let device = objects.insert(&self.memory, Adapter, &[], |_| shown)?;
-        let list = objects.insert(&self.memory, List(device), &[device], |_| [device, 0]);
+        let device = objects.create(&self.memory, &[], |_| Ok((Adapter, shown)))?;
+        let list = objects.create(&self.memory, &[device], |_| Ok((List(device), [device, 0])));
         list.or_else(|errno| objects.destroy::<Adapter>(device).and(Err(errno)))
     }
 
@@ -57,13 +83,28 @@ impl Handlers {
     pub(super) fn open_device(&self, OpenDevice { device }: OpenDevice) -> Result<u64, Errno> {
         let mut objects = self.objects.write();
         objects.get::<Adapter>(device)?;
-        objects.insert(&self.memory, Context { device }, &[device], |_| ibv_context {
+        let events = Owner::default();
+        self.workers.report_failure_to(&events.0);
+        let (cmd_fd, async_fd, num_comp_vectors, abi_compat) = (-1, -1, 1, u64::MAX);
+        let shown = ibv_context {
             device,
-            cmd_fd: -1,
-            async_fd: -1,
-            num_comp_vectors: 1,
+            cmd_fd,
+            async_fd,
+            num_comp_vectors,
+            abi_compat,
             ..ibv_context::default()
-        })
+        };
+        objects
+            .create_framed(&self.memory, (EXTENSION_LEN, 0), &[device], |_| {
+                Ok((Context { device, events }, shown))
+            })
+            .and_then(|context| {
+                self.memory.write(Window(context - 8), &EXTENDED_LEN).map(|()| context)
+            })
+    }
+
+    pub(super) fn verbs_get_ctx(&self, call: VerbsGetCtx) -> Result<u64, Errno> {
+        self.check_context(call.context).map(|()| call.context - EXTENSION_LEN as u64)
     }
 
     pub(super) fn close_device(&self, CloseDevice { context }: CloseDevice) -> Result<(), Errno> {
@@ -76,19 +117,47 @@ impl Handlers {
         Ok(())
     }
 
-    fn check_context(&self, context: u64) -> Result<(), Errno> {
+    pub(super) fn check_context(&self, context: u64) -> Result<(), Errno> {
         self.objects.read().get::<Context>(context).map(drop)
     }
 
     pub(super) fn query_device(&self, call: QueryDevice) -> Result<(), Errno> {
         self.check_context(call.context)?;
-        let mut attr = self.hca.query_device()?;
-        // Programs that recognise a vendor turn to its private calls, which do not pass through.
-        (attr.vendor_id, attr.vendor_part_id) = (0, 0);
-        for sges in [&mut attr.max_sge, &mut attr.max_sge_rd, &mut attr.max_srq_sge] {
-            *sges = (*sges).min(MAX_SGE as i32);
+        self.memory.write(Window(call.attr), &through_device(self.hca.query_device()?))
+    }
+
+    pub(super) fn query_device_ex(&self, call: QueryDeviceEx) -> Result<(), Errno> {
+        self.check_context(call.context)?;
+        if call.input != 0 && self.memory.read::<u32>(Window(call.input))? != 0 {
+            return Err(Errno::EINVAL);
         }
+        let mut attr = self.hca.query_device_ex()?;
+        attr.orig_attr = through_device(attr.orig_attr);
+        attr.device_cap_flags_ex =
+            attr.device_cap_flags_ex >> 32 << 32 | u64::from(attr.orig_attr.device_cap_flags);
+        (attr.odp_caps, attr.tso_caps) = Default::default();
         self.memory.write(Window(call.attr), &attr)
+    }
+
+    pub(super) fn query_rt_values_ex(&self, call: QueryRtValuesEx) -> Result<(), Errno> {
+        const RAW_CLOCK: u32 = 1;
+        self.check_context(call.context)?;
+        match self.memory.read::<ibv_values_ex>(Window(call.values))? {
+            ibv_values_ex { comp_mask: 0, .. } => Ok(()),
+            // As providers do, whatever the size, all ticks go in the nanoseconds.
+            values @ ibv_values_ex { comp_mask: RAW_CLOCK, .. } => self.memory.write(
+                Window(call.values),
+                &ibv_values_ex { raw_clock: [0, self.hca.read_clock()?], ..values },
+            ),
+            _ => Err(Errno::EINVAL),
+        }
+    }
+
+    pub(super) fn query_port_inline(
+        &self,
+        QueryPortInline { context, port_num, attr }: QueryPortInline,
+    ) -> Result<(), Errno> {
+        self.query_port(QueryPort { context, port_num, attr })
     }
 
     pub(super) fn query_port(&self, call: QueryPort) -> Result<(), Errno> {

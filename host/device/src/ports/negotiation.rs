@@ -1,23 +1,62 @@
-//! The extension ports that set the rings up.
+//! The ports that set the pool and the rings up.
 
 use verbring_abi::handshake::{BOARD_LINES, Fencing};
-use verbring_abi::ports::{AttachRing, Attached, Enable, Hello, Offer, feature, ring_kind};
+use verbring_abi::ports::{
+    AttachRing, Attached, Enable, Hello, LEGACY_POOL_LEN, Offer, SetPoolAddress, feature, ring_kind,
+};
 use verbring_abi::ring::Ring;
 use verbring_abi::{Errno, VERSION};
 
 use super::Handlers;
-use super::queues::{CompletionQueue, QueuePair};
-use crate::memory::Physical;
+use super::completion_queues::CompletionQueue;
+use super::ethernet::WorkQueue;
+use super::posting::RequestQueue;
+use super::queue_pairs::QueuePair;
+use super::shared_queues::SharedQueue;
+use crate::events::Subscription;
+use crate::memory::{Address, Physical, Window};
 use crate::objects::Objects;
-use crate::workers::Direction;
+
+/// The queue of `object` that a ring of this kind is for, and the other queue of its pair.
+fn queues(
+    objects: &Objects,
+    object: u64,
+    kind: u32,
+) -> Result<(&RequestQueue, Option<&RequestQueue>), Errno> {
+    match (objects.get::<QueuePair>(object), kind) {
+        (Ok(pair), ring_kind::SEND) => Ok((&pair.sends, Some(&pair.receives))),
+        (Ok(pair), ring_kind::RECEIVE) => Ok((&pair.receives, Some(&pair.sends))),
+        (_, ring_kind::RECEIVE) => {
+            (objects.get::<SharedQueue>(object).map(|queue| (&queue.receives, None)))
+                .or_else(|_| objects.get::<WorkQueue>(object).map(|queue| (&queue.receives, None)))
+        }
+        _ => Err(Errno::EINVAL),
+    }
+}
+
+fn queue_mut(objects: &mut Objects, object: u64, kind: u32) -> Result<&mut RequestQueue, Errno> {
+    if objects.get::<QueuePair>(object).is_ok() {
+        let pair = objects.get_mut::<QueuePair>(object)?;
+        Ok(if kind == ring_kind::SEND { &mut pair.sends } else { &mut pair.receives })
+    } else if objects.get::<SharedQueue>(object).is_ok() {
+        Ok(&mut objects.get_mut::<SharedQueue>(object)?.receives)
+    } else {
+        Ok(&mut objects.get_mut::<WorkQueue>(object)?.receives)
+    }
+}
 
 impl Handlers {
     fn features(&self) -> u64 {
-        match (self.offer_rings, self.workers.can_fence_for_guest()) {
+        let rings = match (self.offer_rings, self.workers.can_fence_for_guest()) {
             (false, _) => 0,
             (true, false) => feature::RINGS,
             (true, true) => feature::RINGS | feature::HOST_FENCING,
-        }
+        };
+        rings | feature::GUEST_WAITS
+    }
+
+    pub(super) fn has_enabled(&self, feature: u64) -> bool {
+        self.enabled.get().is_some_and(|features| features & feature != 0)
     }
 
     pub(super) fn hello(&self, call: Hello) -> Offer {
@@ -32,6 +71,10 @@ impl Handlers {
     /// Shows objects in the `len` bytes at the physical address `start` from now on.
     pub fn use_pool(&self, start: u64, len: u64) -> Result<(), Errno> {
         self.replace_pool(&mut self.objects.write(), start, len)
+    }
+
+    pub(super) fn set_pool_address(&self, call: SetPoolAddress) -> Result<(), Errno> {
+        self.use_pool(Window(call.pool).physical(&self.memory)?, LEGACY_POOL_LEN)
     }
 
     fn replace_pool(&self, objects: &mut Objects, start: u64, len: u64) -> Result<(), Errno> {
@@ -69,39 +112,34 @@ impl Handlers {
 
     fn try_attach_ring(&self, call: AttachRing) -> Result<Attached, Errno> {
         let mut objects = self.objects.write();
-        if self.enabled.get().is_none_or(|features| features & feature::RINGS == 0) {
+        if !self.has_enabled(feature::RINGS) {
             return Err(Errno::EOPNOTSUPP);
         }
         let count = Ring::lines(call.slots).ok_or(Errno::EINVAL)?;
         let lines = self.memory.lines(Physical(call.address), count)?;
-        let direction = match call.kind {
-            ring_kind::SEND => Direction::Send,
-            ring_kind::RECEIVE => Direction::Receive,
-            ring_kind::COMPLETION => {
-                let queue = objects.get_mut::<CompletionQueue>(call.queue)?;
-                if queue.ring.is_some() {
-                    return Err(Errno::EBUSY);
-                }
-                queue.ring = Some(self.workers.attach_completions(queue.cq.clone(), lines));
-                return Ok(Attached::default());
+        if call.kind == ring_kind::COMPLETION {
+            let CompletionQueue { ring, cq, channel, .. } = objects.get_mut(call.queue)?;
+            let channel = channel.as_ref().map(Subscription::events);
+            match ring {
+                Some(ring) => ring.move_to(lines),
+                None => *ring = Some(self.workers.attach_completions(cq.clone(), lines, channel)),
             }
-            _ => return Err(Errno::EINVAL),
-        };
-
-        let pair = objects.get::<QueuePair>(call.queue)?;
-        if pair.rings[direction as usize].is_some() {
-            return Err(Errno::EBUSY);
+            return Ok(Attached::default());
         }
-        let cq = if direction == Direction::Send { pair.init.send_cq } else { pair.init.recv_cq };
-        let completions = objects.get::<CompletionQueue>(cq)?.ring.as_ref().ok_or(Errno::EINVAL)?;
+
+        let (queue, sibling) = queues(&objects, call.queue, call.kind)?;
+        if queue.by_exit().map_err(|_| Errno::EBUSY)?.rules.opcodes() == 0 {
+            return Err(Errno::EINVAL);
+        }
+        let completions = (queue.cq != 0)
+            .then(|| objects.get::<CompletionQueue>(queue.cq)?.ring.as_ref().ok_or(Errno::EINVAL));
+        let sibling = sibling.and_then(|sibling| sibling.ring.as_ref());
         let ring = self.workers.attach_requests(
-            (pair.qp.clone(), direction, pair.rules(direction)),
+            queue.target.clone(),
             lines,
-            completions,
-            pair.rings.iter().flatten().next(),
+            completions.transpose()?,
+            sibling,
         )?;
-        let attached = ring.place();
-        objects.get_mut::<QueuePair>(call.queue)?.rings[direction as usize] = Some(ring);
-        Ok(attached)
+        Ok(queue_mut(&mut objects, call.queue, call.kind)?.ring.insert(ring).place())
     }
 }

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use verbring_abi::Errno;
-use verbring_abi::ports::{AllocPd, DeallocPd, DeregMr, Extent, RegMr, RegMrExtents};
-use verbring_abi::verbs::{access, ibv_mr, ibv_pd};
+use verbring_abi::ports::{
+    AllocPd, DeallocPd, DeregMr, Extent, RegMr, RegMrExtents, ReregMr, ReregMrExtents,
+};
+use verbring_abi::verbs::{access, ibv_mr, ibv_pd, rereg_flags};
 
 use super::Handlers;
 use super::discovery::Context;
@@ -15,67 +17,161 @@ use crate::memory::{Address, Physical, Pin, Window};
 const MAX_EXTENTS: u32 = 1 << 18;
 
 /// Fields drop in order, so the adapter lets go of the memory before it is unpinned.
-struct Region {
-    _mr: Box<dyn Mr>,
-    _pins: Vec<Pin>,
+pub(super) struct Region {
+    pub mr: Box<dyn Mr>,
+    pub pd: u64,
+    memory: Pinned,
+}
+
+/// Guest memory, and the address that it is registered under.
+#[derive(Clone)]
+struct Placement {
+    iova: u64,
+    parts: Arc<[Extent]>,
+}
+
+struct Pinned {
+    placement: Placement,
+    length: u64,
+    access: u32,
+    pins: Vec<Pin>,
+}
+
+impl Pinned {
+    fn extents(&self) -> Vec<hca::Extent> {
+        self.pins.iter().flat_map(|pin| pin.extents.clone()).collect()
+    }
+}
+
+impl Region {
+    fn shown(&self, context: u64) -> ibv_mr {
+        let (addr, length) = (self.memory.placement.iova, self.memory.length);
+        let (lkey, rkey) = (self.mr.lkey(), self.mr.rkey());
+        ibv_mr { context, pd: self.pd, addr, length, lkey, rkey, ..ibv_mr::default() }
+    }
+
+    fn check_unbound(&self) -> Result<(), Errno> {
+        if self.mr.has_windows() { Err(Errno::EBUSY) } else { Ok(()) }
+    }
 }
 
 impl Handlers {
     pub(super) fn alloc_pd(&self, AllocPd { context }: AllocPd) -> Result<u64, Errno> {
         let mut objects = self.objects.write();
         objects.get::<Context>(context)?;
-        let show = |handle| ibv_pd { context, handle, ..ibv_pd::default() };
-        objects.insert(&self.memory, self.hca.alloc_pd()?, &[context], show)
+        let shown = ibv_pd { context, ..ibv_pd::default() };
+        objects.create(&self.memory, &[context], |_| Ok((self.hca.alloc_pd()?, shown)))
     }
 
     pub(super) fn dealloc_pd(&self, call: DeallocPd) -> Result<(), Errno> {
         self.objects.write().destroy::<Arc<dyn Pd>>(call.pd)
     }
 
-    pub(super) fn reg_mr(&self, call: RegMr) -> Result<u64, Errno> {
-        let len = u64::try_from(call.length).map_err(|_| Errno::EINVAL)?;
-        let address = Window(call.addr).physical(&self.memory)?;
-        self.register(call.pd, call.addr, &[Extent { address, len }], call.access)
+    fn in_window(&self, addr: u64, length: i32) -> Result<Placement, Errno> {
+        let len = u64::try_from(length).map_err(|_| Errno::EINVAL)?;
+        let address = if len == 0 { 0 } else { Window(addr).physical(&self.memory)? };
+        Ok(Placement { iova: addr, parts: [Extent { address, len }].into() })
     }
 
-    pub(super) fn reg_mr_extents(&self, call: RegMrExtents) -> Result<u64, Errno> {
-        if call.count > MAX_EXTENTS {
+    fn scattered(&self, iova: u64, list: u64, count: u32) -> Result<Placement, Errno> {
+        if count > MAX_EXTENTS {
             return Err(Errno::ENOMEM);
         }
-        let mut extents = vec![Extent::default(); call.count as usize];
-        self.memory.read_into(Physical(call.extents), &mut extents[..])?;
-        self.register(call.pd, call.iova, &extents, call.access)
+        let mut parts = vec![Extent::default(); count as usize];
+        self.memory.read_into(Physical(list), &mut parts[..])?;
+        Ok(Placement { iova, parts: parts.into() })
     }
 
-    fn register(&self, pd: u64, iova: u64, parts: &[Extent], access: u32) -> Result<u64, Errno> {
-        let end = parts.iter().try_fold(iova, |end, part| end.checked_add(part.len));
+    /// This may fault in gigabytes, so it comes before the table is locked.
+    fn pin(&self, placement: Placement, access: u32) -> Result<Pinned, Errno> {
+        let Placement { iova, parts } = &placement;
+        let end = parts.iter().try_fold(*iova, |end, part| end.checked_add(part.len));
         let length = end.ok_or(Errno::EINVAL)? - iova;
         let writes = access::LOCAL_WRITE | access::REMOTE_WRITE | access::REMOTE_ATOMIC;
         let writable = access & (writes | access::MW_BIND) != 0;
-        // Pinning may fault in gigabytes, so it comes before the table is locked.
+        if access & access::ON_DEMAND != 0 {
+            return Err(Errno::EOPNOTSUPP);
+        }
         let pins = (parts.iter().filter(|part| part.len != 0))
             .map(|part| self.memory.pinner.pin(part.address, part.len, writable))
             .collect::<Result<Vec<Pin>, Errno>>()?;
-        let extents: Vec<hca::Extent> = pins.iter().flat_map(|pin| pin.extents.clone()).collect();
+        Ok(Pinned { placement, length, access, pins })
+    }
 
+    pub(super) fn reg_mr(&self, call: RegMr) -> Result<u64, Errno> {
+        self.register(call.pd, self.pin(self.in_window(call.addr, call.length)?, call.access)?)
+    }
+
+    pub(super) fn reg_mr_extents(&self, call: RegMrExtents) -> Result<u64, Errno> {
+        self.register(
+            call.pd,
+            self.pin(self.scattered(call.iova, call.extents, call.count)?, call.access)?,
+        )
+    }
+
+    fn register(&self, pd: u64, memory: Pinned) -> Result<u64, Errno> {
         // A request that was published with a key that does not exist yet must still fail.
         let mut objects = self.after_submitting();
-        let mr = self.hca.reg_mr(objects.get(pd)?, iova, &extents, access)?;
-        let (context, lkey, rkey) = (objects.context_of(pd)?, mr.lkey(), mr.rkey());
-        let region = Region { _mr: mr, _pins: pins };
-        objects.insert(&self.memory, region, &[context, pd], |handle| ibv_mr {
-            context,
-            pd,
-            addr: iova,
-            length,
-            handle,
-            lkey,
-            rkey,
-            ..ibv_mr::default()
+        let mr = self.hca.reg_mr(
+            objects.get(pd)?,
+            memory.placement.iova,
+            &memory.extents(),
+            memory.access,
+        )?;
+        let (context, region) = (objects.context_of(pd)?, Region { mr, pd, memory });
+        let shown = region.shown(context);
+        objects.create(&self.memory, &[context, pd], |_| Ok((region, shown)))
+    }
+
+    /// Every failure leaves the region as it was, which is what `IBV_REREG_MR_ERR_INPUT`, -1, says.
+    pub(super) fn rereg_mr(&self, call: ReregMr) -> Result<(), Errno> {
+        self.reregister(call.mr, call.flags, call.pd, call.access, || {
+            self.in_window(call.addr, call.length)
         })
     }
 
+    pub(super) fn rereg_mr_extents(&self, call: ReregMrExtents) -> Result<(), Errno> {
+        self.reregister(call.mr, call.flags, call.pd, call.access, || {
+            self.scattered(call.iova, call.extents, call.count)
+        })
+    }
+
+    fn reregister(
+        &self,
+        mr: u64,
+        flags: u32,
+        pd: u64,
+        access: u32,
+        placement: impl FnOnce() -> Result<Placement, Errno>,
+    ) -> Result<(), Errno> {
+        use rereg_flags::{ACCESS, PD, TRANSLATION};
+        if flags == 0 || flags & !(TRANSLATION | PD | ACCESS) != 0 {
+            return Err(Errno::EINVAL);
+        }
+        let old = |region: &Region| (region.memory.placement.clone(), region.memory.access);
+        let old = self.objects.read().get(mr).map(old)?;
+        let placement = if flags & TRANSLATION == 0 { old.0 } else { placement()? };
+        let memory = self.pin(placement, if flags & ACCESS == 0 { old.1 } else { access })?;
+        if flags & TRANSLATION != 0 && memory.length == 0 {
+            return Err(Errno::EINVAL);
+        }
+
+        let mut objects = self.after_submitting();
+        let (context, old_pd) = (objects.context_of(mr)?, objects.get::<Region>(mr)?.pd);
+        let pd = if flags & PD == 0 { old_pd } else { pd };
+        let domain = objects.get_in::<Arc<dyn Pd>>(context, pd)?.clone();
+        let region = objects.get_mut::<Region>(mr)?;
+        region.check_unbound()?;
+        region.mr.reregister(&domain, memory.placement.iova, &memory.extents(), memory.access)?;
+        (region.pd, region.memory) = (pd, memory);
+        let shown = region.shown(context);
+        objects.reparent(mr, old_pd, pd);
+        self.memory.write(Window(mr), &shown)
+    }
+
     pub(super) fn dereg_mr(&self, call: DeregMr) -> Result<(), Errno> {
-        self.after_submitting().destroy::<Region>(call.mr)
+        let mut objects = self.after_submitting();
+        objects.get::<Region>(call.mr)?.check_unbound()?;
+        objects.destroy::<Region>(call.mr)
     }
 }

@@ -9,6 +9,8 @@ use verbring_abi::entry::Completion;
 use verbring_abi::ring::{Producer, Ring};
 use verbring_abi::verbs::{ibv_wc, wc_status};
 
+use super::notification::Notification;
+use crate::events::Events;
 use crate::hca::{Batch, Cq};
 use crate::memory::SharedLines;
 use crate::stats::Tally;
@@ -49,13 +51,35 @@ pub(super) struct Forwarder {
     pub used: bool,
     waker: Waker,
     refusals: Arc<Refusals>,
+    notification: Option<Notification>,
     _lines: SharedLines,
 }
 
 impl Forwarder {
-    pub fn new(cq: Arc<dyn Cq>, lines: SharedLines, waker: Waker, refusals: Arc<Refusals>) -> Self {
-        let ring = Producer::new(Ring::new(lines.lines));
-        Self { ring, cq, closed: false, active: false, used: false, waker, refusals, _lines: lines }
+    pub fn new(
+        cq: Arc<dyn Cq>,
+        lines: SharedLines,
+        waker: Waker,
+        refusals: Arc<Refusals>,
+        channel: Option<Events>,
+    ) -> Self {
+        let (ring, notification) =
+            (Producer::new(Ring::new(lines.lines)), channel.map(Notification::new));
+        let (closed, active, used) = Default::default();
+        Self { ring, cq, closed, active, used, waker, refusals, notification, _lines: lines }
+    }
+
+    pub fn move_to(&mut self, lines: SharedLines) {
+        (self.ring, self._lines) = (Producer::new(Ring::new(lines.lines)), lines);
+        if self.closed {
+            self.close();
+        }
+    }
+
+    pub fn notify(&mut self, solicited_only: bool) {
+        if let Some(notification) = &mut self.notification {
+            notification.arm(solicited_only, &self.ring);
+        }
     }
 
     /// Moves completions to the ring while it has room, and returns whether there were any.
@@ -80,6 +104,9 @@ impl Forwarder {
                 }
                 self.ring.push(zerocopy::transmute!(*completion), &[]);
                 self.ring.prefetch(PREFETCH);
+            }
+            if let Some(notification) = &mut self.notification {
+                notification.published(&room[..count]);
             }
             tally.poll.record(count);
             (any, self.used) = (true, true);

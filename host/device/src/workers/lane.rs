@@ -11,11 +11,13 @@ use parking_lot::Mutex;
 use slab::Slab;
 use verbring_abi::Errno;
 use verbring_abi::handshake::{BOARD_RINGS, Board, Fencing};
+use verbring_abi::ring::MAX_SLOTS;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::completion::{Buffer, Forwarder};
 use super::scheduler;
-use super::submission::{Direction, Found, Submitter};
+use super::submission::{Found, Submitter};
+use super::target::Direction;
 use crate::hca::Batch;
 use crate::stats::Tally;
 
@@ -148,6 +150,13 @@ impl Queues {
         index
     }
 
+    /// Lets `job` change a forwarder that has caught up with its queue.
+    pub fn with_forwarder(&mut self, index: usize, job: impl FnOnce(&mut Forwarder)) {
+        let forwarder = &mut self.forwarders[index];
+        (0..LENT_ROUNDS).find(|_| !forwarder.forward(&mut self.buffer, &mut self.tally));
+        job(forwarder);
+    }
+
     pub fn remove_forwarder(&mut self, index: usize) {
         self.forwarders.remove(index);
         self.active_forwarders.retain(|active| *active != index);
@@ -163,7 +172,7 @@ impl Queues {
             if !std::mem::replace(&mut submitter.active, true) {
                 self.active[submitter.direction as usize].push(index as usize);
             }
-            if watching && !std::mem::replace(&mut submitter.watched, true) {
+            if watching && !submitter.broken && !std::mem::replace(&mut submitter.watched, true) {
                 submitter.watch.begin();
             }
         });
@@ -180,24 +189,21 @@ impl Queues {
         }
     }
 
-    /// Gives every active ring one turn: a batch of requests, or the completions that are there.
+    /// Gives every active ring one turn: its receives, a batch of sends, or its completions.
     /// Receives go first, since a send may be what tells a peer that they are posted.
     #[inline]
     pub fn round(&mut self, watching: bool) -> Found {
         self.admit_marked(watching);
         let mut found = Found::Nothing;
-        for list in &self.active {
-            for &index in list {
-                let submitter = &mut self.submitters[index];
-                let here = submitter.submit(&mut self.batch, &mut self.tally);
-                if here == Found::Nothing {
-                    continue;
-                }
-                found = found.max(here);
-                if let (Direction::Send, Some(own)) = (submitter.direction, submitter.forwarder) {
-                    self.delivered |=
-                        self.forwarders[own].forward(&mut self.buffer, &mut self.tally);
-                }
+        for &index in &self.active[Direction::Receive as usize] {
+            found = found.max(self.submitters[index].submit_all(&mut self.batch, &mut self.tally));
+        }
+        for &index in &self.active[Direction::Send as usize] {
+            let submitter = &mut self.submitters[index];
+            let here = submitter.submit(&mut self.batch, &mut self.tally);
+            found = found.max(here);
+            if let (true, Some(own)) = (here != Found::Nothing, submitter.forwarder) {
+                self.delivered |= self.forwarders[own].forward(&mut self.buffer, &mut self.tally);
             }
         }
         if self.forward() && found == Found::Nothing { Found::Work } else { found }
@@ -239,7 +245,7 @@ impl Queues {
     pub fn submit_all(&mut self) {
         self.submit_published(Direction::Receive);
         self.submit_published(Direction::Send);
-        (0..LENT_ROUNDS).find(|_| !self.forward());
+        (0..MAX_SLOTS as usize / Batch::CAPACITY).find(|_| !self.forward());
     }
 
     /// Stops polling idle rings. One that turns out to have work stays.
@@ -300,8 +306,9 @@ impl Queues {
         !self.active_forwarders.is_empty()
     }
 
-    /// Makes the guest's polls fail, so that it does not wait for a worker that is gone.
+    /// Makes the guest's posts and polls fail, so that it does not wait for a worker that is gone.
     pub fn close(&mut self) {
         self.forwarders.iter_mut().for_each(|(_, forwarder)| forwarder.close());
+        self.submitters.iter_mut().for_each(|(_, submitter)| submitter.close());
     }
 }

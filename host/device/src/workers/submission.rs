@@ -5,38 +5,13 @@ use std::sync::Arc;
 use verbring_abi::entry::{Head, STREAMING};
 use verbring_abi::handshake::Watch;
 use verbring_abi::ring::{Consumer, Ring};
-use verbring_abi::validate::Rules;
-use verbring_abi::verbs::{ibv_qp_attr, qp_attr_mask, qp_state, send_flags, wr_opcode};
+use verbring_abi::verbs::{send_flags, wr_opcode};
 
 use super::completion::Refusals;
-use crate::hca::{Batch, Qp, Refused};
+use super::target::{Direction, Target};
+use crate::hca::{Batch, Refused};
 use crate::memory::SharedLines;
-use crate::stats::{Histogram, Tally};
-
-/// The two queues of a queue pair.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Direction {
-    Receive,
-    Send,
-}
-
-impl Direction {
-    #[inline]
-    pub fn post(self, qp: &dyn Qp, batch: &Batch) -> Result<(), Refused> {
-        match self {
-            Self::Send => qp.post_send(batch),
-            Self::Receive => qp.post_recv(batch),
-        }
-    }
-
-    #[inline]
-    pub fn histogram(self, tally: &mut Tally) -> &mut Histogram {
-        match self {
-            Self::Send => &mut tally.send,
-            Self::Receive => &mut tally.recv,
-        }
-    }
-}
+use crate::stats::Tally;
 
 /// What one look at a ring found.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,11 +25,10 @@ pub(super) enum Found {
 
 pub(super) struct Submitter {
     ring: Consumer,
-    rules: Rules,
-    qp: Arc<dyn Qp>,
+    target: Target,
     pub direction: Direction,
     /// The guest broke the protocol, and the ring is no longer read.
-    broken: bool,
+    pub broken: bool,
     /// In its lane's list of rings to poll.
     pub active: bool,
     /// The guest has been told so.
@@ -64,23 +38,22 @@ pub(super) struct Submitter {
     /// The ring of its completions, if that is in the same lane.
     pub forwarder: Option<usize>,
     pub watch: Watch,
-    refusals: Arc<Refusals>,
+    refusals: Option<Arc<Refusals>>,
     _lines: SharedLines,
 }
 
 impl Submitter {
     pub fn new(
-        (qp, direction, rules): (Arc<dyn Qp>, Direction, Rules),
+        target: Target,
         lines: SharedLines,
-        refusals: Arc<Refusals>,
+        refusals: Option<Arc<Refusals>>,
         forwarder: Option<usize>,
     ) -> Self {
         let ring = Ring::new(lines.lines);
         Self {
             ring: Consumer::new(ring),
-            rules,
-            qp,
-            direction,
+            direction: target.direction(),
+            target,
             broken: false,
             active: false,
             watched: false,
@@ -103,12 +76,12 @@ impl Submitter {
         if !self.has_requests() {
             return Found::Nothing;
         }
-        let flags = batch.refill(&mut self.ring, &self.rules);
+        let flags = batch.refill(&mut self.ring, &self.target.rules);
         let (full, count) = (batch.is_full(), batch.len());
         self.used = true;
         if count > 0 {
             self.direction.histogram(tally).record(count);
-            if let Err(refused) = self.direction.post(&*self.qp, batch) {
+            if let Err(refused) = self.target.post(batch) {
                 self.flush_refused(batch, refused);
             }
         }
@@ -120,23 +93,33 @@ impl Submitter {
     }
 
     /// Posts all that was published before the call. A guest that keeps posting cannot prolong it.
-    pub fn submit_all(&mut self, batch: &mut Batch, tally: &mut Tally) {
+    #[inline]
+    pub fn submit_all(&mut self, batch: &mut Batch, tally: &mut Tally) -> Found {
+        let mut found = Found::Nothing;
         for _ in 0..=self.ring.capacity() as usize / Batch::CAPACITY {
-            if self.submit(batch, tally) == Found::Nothing {
+            let here = self.submit(batch, tally);
+            found = found.max(here);
+            if here == Found::Nothing || !batch.is_full() {
                 break;
             }
         }
+        found
     }
 
     /// The guest was told that these requests are posted, so each must complete. Empty stand-ins
-    /// on the failed queue pair do that in the right order.
+    /// on the failed queue do that in the right order.
     #[cold]
     fn flush_refused(&mut self, batch: &mut Batch, Refused { index, errno }: Refused) {
-        let qp = self.qp.number();
-        tracing::debug!(qp, %errno, "the adapter refused a request that the guest had accepted");
+        tracing::debug!(%errno, "the adapter refused a request that the guest had accepted");
         let ids: Vec<u64> = batch.iter().skip(index).map(|request| request.head().wr_id).collect();
-        self.refusals.note(qp, ids[0]);
-        self.fail_queue_pair();
+        let (Some(refusals), Some(number), Some(first)) =
+            (&self.refusals, self.target.number(), ids.first())
+        else {
+            self.abandon("the adapter refused one of its requests");
+            return;
+        };
+        refusals.note(number, *first);
+        self.target.fail();
         let (opcode, flags) = match self.direction {
             Direction::Send => (wr_opcode::SEND as u8, send_flags::SIGNALED as u8),
             Direction::Receive => (0, 0),
@@ -146,25 +129,27 @@ impl Submitter {
             let head = Head { opcode, flags, wr_id, ..Head::default() };
             batch.push(head, [0; 2], &[], |_, _| Ok(()))
         });
-        if filled.is_err() || self.direction.post(&*self.qp, batch).is_err() {
+        if filled.is_err() || self.target.post(batch).is_err() {
             self.abandon("it holds more requests than its queue");
         }
     }
 
     #[cold]
     fn abandon(&mut self, reason: &str) -> Found {
-        if !std::mem::replace(&mut self.broken, true) {
-            let (qp, direction) = (self.qp.number(), self.direction);
-            tracing::warn!(qp, ?direction, "giving up a ring because {reason}");
-            self.fail_queue_pair();
+        if !self.broken {
+            let (queue, direction) = (self.target.number(), self.direction);
+            tracing::warn!(queue, ?direction, "giving up a ring because {reason}");
+            self.close();
+            self.target.fail();
+            self.target.report_failure();
         }
         Found::Work
     }
 
-    fn fail_queue_pair(&self) {
-        let attr = ibv_qp_attr { qp_state: qp_state::ERR, ..ibv_qp_attr::default() };
-        if let Err(errno) = self.qp.modify(&attr, qp_attr_mask::STATE) {
-            tracing::debug!(qp = self.qp.number(), %errno, "no change to the error state");
-        }
+    /// Stops reading the ring. A guest that finds it unwatched looks whether it is closed.
+    pub fn close(&mut self) {
+        self.broken = true;
+        self.ring.close();
+        self.watch.end();
     }
 }

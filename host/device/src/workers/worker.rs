@@ -2,6 +2,7 @@
 
 use std::os::fd::AsRawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Weak;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -58,6 +59,12 @@ pub(super) fn run(shared: &Shared, index: usize) {
         Err(_) => tracing::error!(index, "a worker panicked"),
     }
     shared.lanes.iter().for_each(|lane| lane.queues.lock().close());
+    shared
+        .contexts
+        .lock()
+        .iter()
+        .filter_map(Weak::upgrade)
+        .for_each(|context| context.report_failure());
 }
 
 impl Worker<'_> {

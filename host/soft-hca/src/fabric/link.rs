@@ -8,18 +8,24 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use verbring_abi::entry::{HEAD_WORDS, Head, MAX_REQUEST_WORDS};
+use verbring_abi::entry::{HEAD_WORDS, Head};
 use verbring_abi::ring::{Consumer, Producer, slots_for};
+use verbring_abi::verbs::ibv_grh;
 use verbring_host::hca::Request;
+use zerocopy::IntoBytes;
 
 use super::Node;
 use super::segment::{INBOX_SLOTS, Inbox};
 use crate::Lock;
+use crate::attributes::MAX_DATAGRAM;
 
 const PREFETCH: u32 = 8;
 
+/// The longest body of a message, which is a datagram's.
+const MAX_BODY: usize = size_of::<ibv_grh>() + MAX_DATAGRAM as usize;
+
 /// Room for the words of one message.
-pub type Words = [u64; MAX_REQUEST_WORDS];
+pub type Words = [u64; HEAD_WORDS + MAX_BODY / 8];
 
 /// Another adapter, and the way to it.
 pub struct Peer {
@@ -28,8 +34,8 @@ pub struct Peer {
     inbox: usize,
 }
 
-/// Who awaits the verdict on a message.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// Who awaits the verdict on a message. By default nobody does.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Sender {
     pub qp: u32,
     pub attempt: u32,
@@ -41,7 +47,8 @@ pub struct Outbox {
     answered: u32,
     unanswered: VecDeque<(Sender, u32)>,
     /// Queue pairs that found the inbox full.
-    pub blocked: Vec<u32>,
+    blocked: Vec<u32>,
+    words: Box<Words>,
 }
 
 impl Peer {
@@ -59,6 +66,7 @@ impl Peer {
             answered: 0,
             unanswered: VecDeque::new(),
             blocked: Vec::new(),
+            words: Box::new([0; _]),
         });
         Ok(Self { node, outbox, inbox })
     }
@@ -108,20 +116,29 @@ impl Peer {
 }
 
 impl Outbox {
-    /// Sends the message whose body follows the first [`HEAD_WORDS`] of `words`, if there is room.
-    /// The peer must be woken afterwards.
-    #[inline]
+    /// Sends a message whose body `write` fills in, if there is room. The peer must be woken
+    /// afterwards.
+    #[inline(always)]
     #[must_use]
-    pub fn push(&mut self, sender: Sender, head: Head, words: &mut Words) -> bool {
+    pub fn push(&mut self, sender: Sender, head: Head, write: impl FnOnce(&mut [u8])) -> bool {
         let slots = slots_for(head.extra_words());
         let Some(left) = self.free_slots.checked_sub(slots) else { return false };
+        let words = &mut *self.words;
         words[..HEAD_WORDS].copy_from_slice(&head.to_words());
+        write(&mut words[HEAD_WORDS..].as_mut_bytes()[..head.body_len.into()]);
         let (first, extra) = words.split_first_chunk().expect("a message has a first slot");
         self.ring.push(*first, &extra[..head.extra_words()]);
         self.ring.prefetch(PREFETCH);
         self.free_slots = left;
         self.unanswered.push_back((sender, slots));
         true
+    }
+
+    /// Has a queue pair resumed when there is room again.
+    pub fn wait_for_room(&mut self, qp: u32) {
+        if !self.blocked.contains(&qp) {
+            self.blocked.push(qp);
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -160,7 +177,7 @@ impl Incoming {
     pub fn take<'a>(&mut self, words: &'a mut Words) -> Option<Request<'a>> {
         let first @ [a, b, c, d, ..] = self.ring.peek()?;
         let mut head = Head::from_words([a, b, c, d]);
-        head.body_len = head.body_len.min(8 * (MAX_REQUEST_WORDS - HEAD_WORDS) as u16);
+        head.body_len = head.body_len.min(MAX_BODY as u16);
         words[..8].copy_from_slice(&first);
         words[0] = head.to_words()[0];
         self.ring.advance(&mut words[8..][..head.extra_words()]);

@@ -12,7 +12,7 @@ use verbring_abi::ring::{HEADER_LINES, Ring};
 use verbring_abi::{Line, Lines};
 use vm_memory::{FileOffset, MmapRegion};
 
-use crate::attributes::{MAX_MR, MAX_QP};
+use crate::attributes::{MAX_MR, MAX_QP, MAX_SRQ};
 
 /// Changes with the layout or its meaning. Adapters that differ in it refuse each other.
 const FORMAT: u64 = u64::from_le_bytes(*b"vbrsoft1");
@@ -27,6 +27,7 @@ pub struct Layout {
     /// The identity of the adapter that writes each inbox, or zero.
     pub inbox_owners: [AtomicU64; MAX_PEERS],
     pub qps: [QpRecord; MAX_QP as usize],
+    pub srqs: [SrqRecord; MAX_SRQ as usize],
     pub regions: [RegionRecord; MAX_MR as usize],
     pub extents: [ExtentRecord; MAX_EXTENTS as usize],
     pub inboxes: [Inbox; MAX_PEERS],
@@ -62,7 +63,9 @@ impl<T> Deref for Apart<T> {
 pub struct QpRecord {
     /// Both ends of the connection while it accepts requests, and otherwise zero.
     pub connection: AtomicU64,
+    /// For a receiving XRC queue pair, its XRC domain.
     pub pd: AtomicU32,
+    /// The access flags, under the kind of service in the high byte.
     pub rights: AtomicU32,
     /// Changes when the queue pair takes its unfinished sends back.
     pub epoch: AtomicU32,
@@ -72,6 +75,16 @@ pub struct QpRecord {
     pub polled: Apart<[AtomicU32; 2]>,
 }
 
+/// An XRC shared receive queue, whose protection domain is that of the requests that name it.
+#[repr(C)]
+pub struct SrqRecord {
+    /// Zero while the record is free.
+    pub number: AtomicU32,
+    pub xrcd: AtomicU32,
+    pub pd: AtomicU32,
+}
+
+/// A region, or a window: a part of a region, with no extents of its own.
 #[repr(C, align(64))]
 pub struct RegionRecord {
     /// Zero while the record is free.
@@ -84,6 +97,12 @@ pub struct RegionRecord {
     pub len: AtomicU64,
     /// The owner's address of a region of one extent, and otherwise zero.
     pub host: AtomicU64,
+    /// A window's region, by its key. Zero in a region.
+    pub parent: AtomicU32,
+    /// The only queue pair that may use a window, or zero.
+    pub qp: AtomicU32,
+    /// Where a window begins in its region's addresses.
+    pub start: AtomicU64,
 }
 
 #[repr(C)]

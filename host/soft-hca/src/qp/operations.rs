@@ -3,50 +3,23 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use verbring_abi::entry::{HEAD_WORDS, Head};
-use verbring_abi::verbs::{access, ibv_sge, send_flags, wr_opcode};
+use verbring_abi::entry::Head;
+use verbring_abi::verbs::{access, ibv_sge, qp_type, send_flags, wr_opcode};
 use verbring_host::hca::Request;
 use zerocopy::IntoBytes;
 
-use super::responder::Responder;
+use super::message::{Envelope, FAULT_NOTICE, PULL_PREAMBLE, Service};
+use super::responder::{Arrival, Responder};
 use super::{End, QueuePair, Verdict, connection};
 use crate::Guard;
 use crate::attributes::MAX_MESSAGE;
 use crate::fabric::Claim;
-use crate::fabric::link::{Outbox, Peer, Sender, Words};
+use crate::fabric::link::{Outbox, Peer, Sender};
 use crate::spans::{Domain, Payload, Span, Spans};
 
-/// The opcode of a message that tells a responder of a request that broke its rules.
-pub const FAULT_NOTICE: u8 = 0xff;
-/// The key of the element that precedes a message's list, and holds the epoch and the length.
-pub const PULL_PREAMBLE: u32 = 0;
 /// Payloads up to this size travel in the message. For larger ones that costs more than the
 /// receiver's claim and lookup.
 const CARRIED_BYTES: u32 = 256;
-
-/// What a message has in place of a `wr_id`.
-#[derive(Clone, Copy)]
-pub struct Envelope {
-    pub to: u32,
-    pub from: u32,
-    pub sequence: u16,
-}
-
-impl Envelope {
-    #[inline(always)]
-    pub fn of(Head { wr_id: word, .. }: Head) -> Self {
-        Self {
-            to: (word >> 40) as u32,
-            from: (word >> 16) as u32 & 0xff_ffff,
-            sequence: word as u16,
-        }
-    }
-
-    #[inline(always)]
-    fn word(self) -> u64 {
-        u64::from(self.to) << 40 | u64::from(self.from) << 16 | u64::from(self.sequence)
-    }
-}
 
 /// Where a queue pair's peer is.
 #[derive(Default)]
@@ -69,25 +42,25 @@ pub struct Tools {
 /// Whether the responder takes part in requests with this opcode.
 #[inline(always)]
 pub fn is_message(head: Head) -> bool {
-    use wr_opcode::{RDMA_WRITE_WITH_IMM, SEND, SEND_WITH_IMM};
-    matches!(head.opcode.into(), SEND | SEND_WITH_IMM | RDMA_WRITE_WITH_IMM)
+    use wr_opcode::{RDMA_WRITE_WITH_IMM, SEND, SEND_WITH_IMM, SEND_WITH_INV};
+    matches!(head.opcode.into(), SEND | SEND_WITH_IMM | SEND_WITH_INV | RDMA_WRITE_WITH_IMM)
 }
 
 /// The bytes that a request sends.
 #[inline(always)]
-fn payload<'a>(
+pub fn payload<'a>(
     qp: &QueuePair,
     request: Request,
     spans: &'a mut Spans,
 ) -> Result<Payload<'a>, Verdict> {
-    if request.head().is_inline() {
-        return Ok(Payload::One(Span::of(request.inline_data())));
-    }
-    if let [only] = request.sges()
+    if let Some(only) = request.only_sge()
         && only.length <= MAX_MESSAGE
         && let Some(span) = qp.domain().contiguous(only.lkey, only.addr, only.length, 0)
     {
         return Ok(Payload::One(span));
+    }
+    if request.head().is_inline() {
+        return Ok(Payload::One(Span::of(request.inline_data())));
     }
     own_list(qp, request, spans, 0).map(|len| Payload::Many(spans, len))
 }
@@ -134,70 +107,127 @@ impl<'a> Burst<'a> {
         let head = request.head();
         if u32::from(head.opcode) == wr_opcode::RDMA_WRITE {
             let payload = payload(self.qp, request, &mut tools.own)?;
-            let (len, domain) = (payload.len(), self.reach(access::REMOTE_WRITE)?);
+            let (len, domain) = (payload.len(), self.reach(request, access::REMOTE_WRITE)?);
             let target = domain.contiguous(head.rkey, head.remote_addr, len, access::REMOTE_WRITE);
             if let (Some(target), Payload::One(source)) = (target, payload) {
                 target.fill_from(source);
             } else {
-                self.find(head, len, access::REMOTE_WRITE, &mut tools.theirs)?;
+                self.find(request, len, access::REMOTE_WRITE, &mut tools.theirs)?;
                 payload.copy_to(&tools.theirs);
             }
             Ok(len)
         } else if is_message(head) {
             let payload = payload(self.qp, request, &mut tools.own)?;
             let Route::Local(peer) = self.route else { return Err(Verdict::Lost) };
+            let (head, shared_queue) =
+                (self.envelope(tools.sequence).around(head), request.operands().shared_queue);
             let responder = self.responder.get_or_insert_with(|| peer.responder.lock());
-            match responder.deliver(peer, (self.qp.end(), tools.sequence), head, payload) {
+            match responder
+                .deliver(peer, &Arrival { head, from: self.qp.end(), shared_queue, payload })
+            {
                 Verdict::Done => tools.sequence = tools.sequence.wrapping_add(1),
                 verdict => return Err(verdict),
             }
             Ok(payload.len())
         } else {
-            self.fetch(request, tools)
+            self.execute_other(request, tools)
         }
     }
 
-    /// A read or an atomic.
+    #[inline(always)]
+    fn envelope(&self, sequence: u16) -> Envelope {
+        Envelope { to: self.peer.qp, from: self.qp.number, sequence, service: self.qp.service }
+    }
+
     #[inline(never)]
+    fn execute_other(&mut self, request: Request, tools: &mut Tools) -> Result<u32, Verdict> {
+        match request.head().opcode.into() {
+            wr_opcode::BIND_MW | wr_opcode::LOCAL_INV => {
+                // Requests reach an XRC window through other queue pairs than the one that binds it.
+                let qp = if self.qp.kind == qp_type::XRC_SEND { 0 } else { self.qp.number };
+                self.qp
+                    .adapter
+                    .change_window(Domain { qp, ..self.qp.domain() }, request)
+                    .map(|()| 0)
+            }
+            wr_opcode::ATOMIC_WRITE => {
+                let mut word = 0_u64;
+                let source = Some(payload(self.qp, request, &mut tools.own)?)
+                    .filter(|source| source.len() == 8);
+                source.ok_or(Verdict::LOCAL_LENGTH)?.copy_out(word.as_mut_bytes());
+                self.update(request, access::REMOTE_WRITE, &mut tools.theirs, |_| Some(word))
+                    .map(|_| 8)
+            }
+            _ => self.fetch(request, tools),
+        }
+    }
+
+    /// Changes the remote word of a request atomically, and returns what it was.
+    fn update(
+        &mut self,
+        request: Request,
+        right: u32,
+        theirs: &mut Spans,
+        change: impl FnMut(u64) -> Option<u64>,
+    ) -> Result<u64, Verdict> {
+        if !request.head().remote_addr.is_multiple_of(8) {
+            self.reach(request, right)?;
+            return Err(self.violation(Verdict::INVALID_REQUEST));
+        }
+        self.find(request, 8, right, theirs)?;
+        theirs.update_word(change).ok_or_else(|| self.violation(Verdict::INVALID_REQUEST))
+    }
+
+    /// A read or an atomic.
     fn fetch(&mut self, request: Request, tools: &mut Tools) -> Result<u32, Verdict> {
         let (head, Tools { own, theirs, .. }) = (request.head(), tools);
         let len = own_list(self.qp, request, own, access::LOCAL_WRITE)?;
         if u32::from(head.opcode) == wr_opcode::RDMA_READ {
-            self.find(head, len, access::REMOTE_READ, theirs)?;
+            self.find(request, len, access::REMOTE_READ, theirs)?;
             own.fill_from(theirs.pieces());
             return Ok(len);
         }
         if len != 8 {
             return Err(Verdict::LOCAL_LENGTH);
         }
-        self.find(head, len, access::REMOTE_ATOMIC, theirs)?;
-        let [operand, swap] = request.operands();
+        let [operand, swap] = request.operands().values;
         let change = |old: u64| match head.opcode.into() {
             wr_opcode::ATOMIC_FETCH_AND_ADD => Some(old.wrapping_add(operand)),
             _ => (old == operand).then_some(swap),
         };
-        let old = head.remote_addr.is_multiple_of(8).then(|| theirs.update_word(change)).flatten();
-        let old = old.ok_or_else(|| self.violation(Verdict::INVALID_REQUEST))?;
+        let old = self.update(request, access::REMOTE_ATOMIC, theirs, change)?;
         own.fill_from(&[Span::of(old.as_bytes())]);
         Ok(len)
     }
 
     /// Looks up the remote range of a request.
     #[inline(never)]
-    fn find(&mut self, head: Head, len: u32, right: u32, spans: &mut Spans) -> Result<(), Verdict> {
+    fn find(
+        &mut self,
+        request: Request,
+        len: u32,
+        right: u32,
+        spans: &mut Spans,
+    ) -> Result<(), Verdict> {
+        let Head { rkey, remote_addr, .. } = request.head();
         let found =
-            spans.set_range(self.reach(right)?, head.rkey, head.remote_addr, len.into(), right);
+            spans.set_range(self.reach(request, right)?, rkey, remote_addr, len.into(), right);
         found.ok_or_else(|| self.violation(Verdict::REMOTE_ACCESS))
     }
 
-    /// The peer's domain, if its queue pair is connected to ours and grants `right`.
+    /// The peer's domain for a request, if its queue pair is connected to ours and grants `right`.
     #[inline(always)]
-    fn reach(&mut self, right: u32) -> Result<Domain<'a>, Verdict> {
+    fn reach(&mut self, request: Request, right: u32) -> Result<Domain<'a>, Verdict> {
         let (domain, rights) = match self.target {
             Some(target) => target,
             None => self.connect().inspect(|target| self.target = Some(*target))?,
         };
-        if rights & right == 0 { Err(self.violation(Verdict::INVALID_REQUEST)) } else { Ok(domain) }
+        let pd = match self.qp.service {
+            Service::Extended => domain.node.xrc_pd(domain.pd, request.operands().shared_queue),
+            _ => Some(domain.pd),
+        };
+        let granted = pd.filter(|_| rights & right != 0).map(|pd| Domain { pd, ..domain });
+        granted.ok_or_else(|| self.violation(Verdict::INVALID_REQUEST))
     }
 
     #[inline(always)]
@@ -215,30 +245,36 @@ impl<'a> Burst<'a> {
         if !node.is_local() && connected() {
             self.claim = Claim::take(&record.claims[0], self.qp.end().lid);
         }
-        if !connected() || !(node.is_local() || self.claim.is_some()) {
+        let (connected, rights) = (connected(), record.rights.load(Relaxed));
+        if !connected
+            || !(node.is_local() || self.claim.is_some())
+            || rights >> 24 != self.qp.service as u32
+        {
             return Err(Verdict::Lost);
         }
-        Ok((Domain { node, pd: record.pd.load(Relaxed) }, record.rights.load(Relaxed)))
+        Ok((Domain { node, pd: record.pd.load(Relaxed), qp: self.peer.qp }, rights))
     }
 
     /// Fails the peer's queue pair too, as a responder does that refuses a request.
     #[cold]
     fn violation(&mut self, verdict: Verdict) -> Verdict {
         match self.route {
+            _ if !self.qp.service.is_acknowledged() => {}
             Route::Local(peer) => {
                 let responder = self.responder.get_or_insert_with(|| peer.responder.lock());
                 if peer.accepts(self.qp.end()) {
-                    responder.fail(peer, None, verdict);
+                    responder.fail(peer, verdict);
                 }
             }
             // The memory of a dead process cannot be opened, which is no fault of the request.
             Route::Remote(peer) if !peer.node.is_alive() => return Verdict::Gone,
             Route::Remote(peer) => {
-                let envelope = Envelope { to: self.peer.qp, from: self.qp.number, sequence: 0 };
-                let head = Head { opcode: FAULT_NOTICE, wr_id: envelope.word(), ..Head::default() };
+                let rkey = u8::from(verdict).into();
+                let head =
+                    self.envelope(0).around(Head { opcode: FAULT_NOTICE, rkey, ..Head::default() });
                 let outbox = self.outbox.get_or_insert_with(|| peer.outbox.lock());
                 // Like a packet, the notice may be lost. No queue pair awaits its verdict.
-                let _ = outbox.push(Sender { qp: 0, attempt: 0 }, head, &mut [0; _]);
+                let _ = outbox.push(Sender::default(), head, |_| ());
             }
             Route::Unknown => {}
         }
@@ -252,36 +288,44 @@ impl<'a> Burst<'a> {
         request: Request,
         attempt: u32,
         tools: &mut Tools,
-        words: &mut Words,
     ) -> Result<bool, Verdict> {
         let (qp, Route::Remote(peer)) = (self.qp, self.route) else { return Err(Verdict::Lost) };
         let payload = payload(qp, request, &mut tools.own)?;
-        let envelope = Envelope { to: self.peer.qp, from: qp.number, sequence: tools.sequence };
-        let mut head = Head { wr_id: envelope.word(), ..request.head() };
-        let body = words[HEAD_WORDS..].as_mut_bytes();
-        if head.is_inline() || payload.len() <= CARRIED_BYTES {
+        let mut head = self.envelope(tools.sequence).around(request.head());
+        let (operands, carried) =
+            (head.operands_len(), head.is_inline() || payload.len() <= CARRIED_BYTES);
+        if carried {
             head.flags |= send_flags::INLINE as u8;
-            head.body_len = payload.len() as u16;
-            payload.copy_out(&mut body[..payload.len() as usize]);
+            head.body_len = (operands + payload.len() as usize) as u16;
         } else {
-            let addr = qp.record().epoch.load(Relaxed).into();
-            let preamble = ibv_sge { addr, length: payload.len(), lkey: PULL_PREAMBLE };
-            let (first, list) = body.split_at_mut(size_of::<ibv_sge>());
-            first.copy_from_slice(preamble.as_bytes());
-            list[..head.body_len.into()].copy_from_slice(request.sges().as_bytes());
             head.body_len += size_of::<ibv_sge>() as u16;
         }
+        let write = |body: &mut [u8]| {
+            let (shared_queue, body) = body.split_at_mut(operands);
+            if operands > 0 {
+                shared_queue.copy_from_slice(u64::from(request.operands().shared_queue).as_bytes());
+            }
+            if carried {
+                return payload.copy_out(body);
+            }
+            let addr = qp.record().epoch.load(Relaxed).into();
+            let (first, list) = body.split_at_mut(size_of::<ibv_sge>());
+            first.copy_from_slice(
+                ibv_sge { addr, length: payload.len(), lkey: PULL_PREAMBLE }.as_bytes(),
+            );
+            list.copy_from_slice(request.sges().as_bytes());
+        };
 
         let outbox = self.outbox.get_or_insert_with(|| peer.outbox.lock());
         // Checked under the lock, so that nothing is queued after a dead peer was given up.
         if peer.node.dead.load(Relaxed) {
             return Err(Verdict::Gone);
         }
-        let sent = outbox.push(Sender { qp: qp.number, attempt }, head, words);
+        let sent = outbox.push(Sender { qp: qp.number, attempt }, head, write);
         if sent {
             tools.sequence = tools.sequence.wrapping_add(1);
-        } else if !outbox.blocked.contains(&qp.number) {
-            outbox.blocked.push(qp.number);
+        } else {
+            outbox.wait_for_room(qp.number);
         }
         Ok(sent)
     }

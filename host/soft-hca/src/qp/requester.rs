@@ -1,17 +1,20 @@
 //! The sending half of a queue pair: keeps requests in order, retries them and completes them.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use verbring_abi::entry::Head;
-use verbring_abi::verbs::{ibv_qp_attr, qp_state, send_flags, wc_opcode, wc_status, wr_opcode};
+use verbring_abi::verbs::{
+    event_type, ibv_qp_attr, qp_state, send_flags, wc_opcode, wc_status, wr_opcode,
+};
 use verbring_host::hca::{Batch, Request};
 
-use super::backlog::{self, Backlog};
+use super::datagrams::Datagrams;
+use super::message::Service;
 use super::operations::{Burst, Route, Tools};
 use super::verdict::{retry_delay, rnr_delay};
 use super::{End, QueuePair, Verdict};
+use crate::backlog::{self, Backlog};
 use crate::cq::Entry;
-use crate::fabric::link::Words;
 
 /// The value of `rnr_retry` that never runs out.
 const FOR_EVER: u8 = 7;
@@ -28,8 +31,11 @@ pub struct Requester {
     route: Route,
     tools: Tools,
     retries: Retries,
-    /// Room for a message to another process.
-    words: Option<Box<Words>>,
+    datagrams: Option<Box<Datagrams>>,
+    /// The oldest request has revoked a key, and waits for the copies that may use it.
+    revoking: bool,
+    /// An event is due when no message is in flight.
+    pub reports_drain: bool,
 }
 
 #[derive(Default)]
@@ -53,6 +59,13 @@ struct Ledger {
 
 impl Ledger {
     #[inline(always)]
+    fn commit(&mut self, qp: &QueuePair) {
+        if let Some(cq) = &qp.send_cq {
+            cq.append(&mut self.staged);
+        }
+    }
+
+    #[inline(always)]
     fn finish(&mut self, qp: &QueuePair, head: Head, byte_len: u32, status: u32) {
         self.finished = self.finished.wrapping_add(1);
         let signalled = u32::from(head.flags) & send_flags::SIGNALED != 0 || qp.signal_all;
@@ -62,6 +75,9 @@ impl Ledger {
                 wr_opcode::RDMA_READ => wc_opcode::RDMA_READ,
                 wr_opcode::ATOMIC_CMP_AND_SWP => wc_opcode::COMP_SWAP,
                 wr_opcode::ATOMIC_FETCH_AND_ADD => wc_opcode::FETCH_ADD,
+                wr_opcode::BIND_MW => wc_opcode::BIND_MW,
+                wr_opcode::LOCAL_INV => wc_opcode::LOCAL_INV,
+                wr_opcode::ATOMIC_WRITE => wc_opcode::ATOMIC_WRITE,
                 _ => wc_opcode::SEND,
             };
             self.staged.push(Entry {
@@ -79,8 +95,8 @@ impl Ledger {
 
 fn payload_len(request: Request) -> u32 {
     match request.head() {
-        head if head.is_inline() => head.body_len.into(),
-        _ => request.sges().iter().map(|sge| sge.length).sum(),
+        head if head.is_inline() => request.inline_data().len() as u32,
+        _ => request.sges().iter().fold(0, |sum, sge| sum.wrapping_add(sge.length)),
     }
 }
 
@@ -94,7 +110,9 @@ impl Requester {
             // A reset forgets the count, and verdicts from before it may still arrive.
             retries.attempt = qp.record().epoch.load(std::sync::atomic::Ordering::Relaxed) << 16;
         }
-        if std::mem::replace(&mut self.peer, peer) != peer {
+        if qp.service == Service::Datagram {
+            self.datagrams.get_or_insert_default().qkey = attr.qkey;
+        } else if std::mem::replace(&mut self.peer, peer) != peer {
             self.find_route(qp);
         }
     }
@@ -113,14 +131,34 @@ impl Requester {
         self.in_flight > 0
     }
 
+    pub fn room(&self, qp: &QueuePair) -> u32 {
+        qp.room(false, qp.cap.max_send_wr, self.posted)
+    }
+
+    /// Completes the oldest request.
+    #[inline(always)]
+    fn finish_oldest(&mut self, qp: &QueuePair, byte_len: u32, status: u32) -> Option<()> {
+        self.ledger.finish(qp, self.backlog.pop()?, byte_len, status);
+        self.retries.spent = (0, 0);
+        if let Some(datagrams) = &mut self.datagrams {
+            datagrams.addresses.pop_front();
+            datagrams.remaining = None;
+        }
+        Some(())
+    }
+
     /// Starts as much of `batch` as fits, and returns how much that is.
     #[inline(always)]
     pub fn post(&mut self, qp: &QueuePair, batch: &Batch) -> usize {
         let count = qp.admit(false, qp.cap.max_send_wr, &mut self.posted, batch);
         let mut requests = batch.iter().take(count);
         let mut setback = None;
-        // With nothing ahead of it, a request runs at once and is never stored.
-        if self.backlog.is_empty() && qp.state() == qp_state::RTS {
+        if let Some(datagrams) = &mut self.datagrams {
+            let known = qp.adapter.addresses.read();
+            let address = |request: Request| known.get(request.head().remote_addr as u32).copied();
+            datagrams.addresses.extend(batch.iter().take(count).map(address));
+        } else if self.backlog.is_empty() && qp.state() == qp_state::RTS {
+            // With nothing ahead of it, a request runs at once and is never stored.
             let mut burst = Burst::new(qp, self.peer, &self.route);
             for request in &mut requests {
                 if !burst.needs_mail(request.head()) {
@@ -141,7 +179,7 @@ impl Requester {
             self.suffer(qp, verdict, false);
         }
         if self.backlog.is_empty() {
-            qp.send_cq.append(&mut self.ledger.staged);
+            self.ledger.commit(qp);
         } else {
             self.pump(qp, false);
         }
@@ -154,14 +192,37 @@ impl Requester {
         if qp.state() == qp_state::ERR {
             return self.flush(qp);
         }
-        if qp.state() == qp_state::RTS && self.retries.due.is_none() {
-            let before = self.ledger.finished;
+        let before = self.ledger.finished;
+        while qp.state() == qp_state::RTS && self.retries.due.is_none() {
+            let current = |this: &Self| receives_current && this.ledger.finished == before;
+            let outcome = match self.datagrams {
+                Some(_) => self.start_datagrams(qp, current(self)),
+                None => self.start_requests(qp),
+            };
             // A failure behind messages in flight comes up again when its turn has come.
-            if let (Err(verdict), 0) = (self.start_requests(qp), self.in_flight) {
-                self.suffer(qp, verdict, receives_current && self.ledger.finished == before);
-            }
+            let (Err(verdict), 0) = (outcome, self.in_flight) else { break };
+            self.suffer(qp, verdict, current(self));
         }
-        qp.send_cq.append(&mut self.ledger.staged);
+        self.ledger.commit(qp);
+        if self.in_flight == 0 && self.reports_drain {
+            self.reports_drain = false;
+            qp.events.raise(event_type::SQ_DRAINED);
+        }
+    }
+
+    fn start_datagrams(
+        &mut self,
+        qp: &QueuePair,
+        mut receives_current: bool,
+    ) -> Result<(), Verdict> {
+        while let (Some(request), Some(datagrams)) = (self.backlog.at(0), &mut self.datagrams) {
+            let Some(len) = datagrams.send(qp, request, std::mem::take(&mut receives_current))?
+            else {
+                break;
+            };
+            self.finish_oldest(qp, len, wc_status::SUCCESS);
+        }
+        Ok(())
     }
 
     fn start_requests(&mut self, qp: &QueuePair) -> Result<(), Verdict> {
@@ -169,8 +230,7 @@ impl Requester {
         while let Some(request) = self.backlog.at(self.in_flight_words) {
             let head = request.head();
             if burst.needs_mail(head) {
-                let words = self.words.get_or_insert_with(|| Box::new([0; _]));
-                if !burst.mail(request, self.retries.attempt, &mut self.tools, words)? {
+                if !burst.mail(request, self.retries.attempt, &mut self.tools)? {
                     break;
                 }
                 self.in_flight += 1;
@@ -194,7 +254,16 @@ impl Requester {
         let Retries { timeout, lost_limit, rnr_limit, spent: (lost, rnr), .. } = &mut self.retries;
         let delay = match verdict {
             // Progress has the receives submitted and then tries again, which does not count.
-            Verdict::NotReady(_) if !receives_current => Ok(std::time::Duration::ZERO),
+            Verdict::NotReady(_) if !receives_current => Ok(Duration::ZERO),
+            Verdict::Revoking => {
+                self.revoking = true;
+                Ok(Duration::ZERO)
+            }
+            _ if !qp.service.is_acknowledged() && !verdict.is_local() => {
+                let len = self.backlog.at(0).map_or(0, payload_len);
+                self.finish_oldest(qp, len, wc_status::SUCCESS);
+                return;
+            }
             Verdict::NotReady(timer) if *rnr_limit == FOR_EVER || rnr < rnr_limit => {
                 *rnr = rnr.saturating_add(1);
                 Ok(rnr_delay(timer))
@@ -214,7 +283,7 @@ impl Requester {
             Err(status) => {
                 qp.disconnect(qp_state::ERR);
                 qp.wait_out_peer();
-                self.backlog.pop().inspect(|head| self.ledger.finish(qp, *head, 0, status));
+                self.finish_oldest(qp, 0, status);
                 self.flush(qp);
             }
         }
@@ -231,10 +300,8 @@ impl Requester {
     pub fn flush(&mut self, qp: &QueuePair) {
         qp.wait_out_peer();
         self.take_back();
-        while let Some(head) = self.backlog.pop() {
-            self.ledger.finish(qp, head, 0, wc_status::WR_FLUSH_ERR);
-        }
-        qp.send_cq.append(&mut self.ledger.staged);
+        while self.finish_oldest(qp, 0, wc_status::WR_FLUSH_ERR).is_some() {}
+        self.ledger.commit(qp);
         qp.responder.lock().flush(qp);
     }
 }
@@ -246,18 +313,16 @@ impl QueuePair {
         for verdict in verdicts {
             let awaited = attempt == requester.retries.attempt && requester.in_flight > 0;
             let Some(request) = requester.backlog.at(0).filter(|_| awaited) else { break };
-            if verdict != Verdict::Done {
+            if verdict != Verdict::Done && (self.service.is_acknowledged() || verdict.is_local()) {
                 if self.state() != qp_state::ERR {
                     requester.suffer(self, verdict, true);
                 }
                 break;
             }
-            let (head, len) = (request.head(), payload_len(request));
-            requester.ledger.finish(self, head, len, wc_status::SUCCESS);
-            requester.backlog.pop();
+            let (size, len) = (backlog::size(request.head()), payload_len(request));
+            requester.finish_oldest(self, len, wc_status::SUCCESS);
             requester.in_flight -= 1;
-            requester.in_flight_words -= backlog::size(head);
-            requester.retries.spent = (0, 0);
+            requester.in_flight_words -= size;
         }
         requester.pump(self, false);
     }
@@ -265,7 +330,13 @@ impl QueuePair {
     /// Goes on after a timer, a failure or a full inbox. Published receives have been posted.
     pub fn resume(&self) {
         let mut requester = self.requester.lock();
-        if requester.retries.due.take_if(|due| *due <= Instant::now()).is_some() {
+        while std::mem::take(&mut requester.revoking) {
+            drop(requester);
+            self.adapter.wait_out_copies();
+            requester = self.requester.lock();
+        }
+        let due = requester.retries.due.take_if(|due| *due <= Instant::now()).is_some();
+        if due && requester.retries.spent.0 > 0 {
             // The peer may have appeared, or been replaced, meanwhile.
             requester.find_route(self);
         }

@@ -6,21 +6,40 @@ use std::time::Instant;
 
 use verbring_abi::entry::Head;
 use verbring_abi::verbs::{
-    access, ibv_qp_attr, qp_state, wc_flags, wc_opcode, wc_status, wr_opcode,
+    access, event_type, ibv_grh, ibv_qp_attr, qp_state, send_flags, wc_flags, wc_opcode, wc_status,
+    wr_opcode,
 };
 use verbring_host::hca::{Batch, Request};
+use zerocopy::IntoBytes;
 
-use super::backlog::Backlog;
-use super::operations::{Envelope, FAULT_NOTICE, PULL_PREAMBLE};
+use super::message::{Envelope, Service};
 use super::{End, QueuePair, Verdict};
-use crate::adapter::Adapter;
+use crate::backlog::Backlog;
 use crate::cq::Entry;
-use crate::fabric::Claim;
-use crate::fabric::link::{Incoming, Words};
-use crate::spans::{Domain, Payload, Span, Spans};
+use crate::spans::{Domain, Payload, Spans};
+use crate::srq::SharedQueue;
 
-/// The most messages that one inbox delivers before the sender hears back.
-const TURN: usize = 32;
+/// A message on a connection. Its head has an envelope.
+#[derive(Clone, Copy)]
+pub struct Arrival<'a> {
+    pub head: Head,
+    pub from: End,
+    /// The XRC queue that it is for.
+    pub shared_queue: u32,
+    pub payload: Payload<'a>,
+}
+
+/// Its head has an envelope, and the Q_Key in the high half of `remote_addr`.
+pub struct Datagram<'a> {
+    pub head: Head,
+    pub from: End,
+    pub header: Option<ibv_grh>,
+    pub payload: Payload<'a>,
+}
+
+/// Why a message that found a receive was not delivered: the status of that receive, if it is the
+/// one to fail, and the sender's verdict.
+type Failure = (Option<u32>, Verdict);
 
 #[derive(Default)]
 pub struct Responder {
@@ -30,15 +49,114 @@ pub struct Responder {
     /// The low bits of the next message's sequence number.
     expected: u16,
     rnr_timer: u8,
+    qkey: u32,
+    /// The connection's first message has yet to come, and the queue pair to be made ready to send.
+    unestablished: bool,
+    reported_last_receive: bool,
     staged: Vec<Entry>,
     target: Spans,
     /// The payload of a message from another process.
-    source: Spans,
+    pub source: Spans,
+    /// The XRC queue that the last message was for.
+    named: Option<Arc<SharedQueue>>,
+}
+
+/// The completion of a message, as far as the message decides it.
+#[inline(always)]
+fn completion(head: Head, from: End, byte_len: u32) -> Entry {
+    let (opcode, flags) = match head.opcode.into() {
+        wr_opcode::SEND => (wc_opcode::RECV, 0),
+        wr_opcode::SEND_WITH_INV => (wc_opcode::RECV, wc_flags::WITH_INV),
+        wr_opcode::SEND_WITH_IMM => (wc_opcode::RECV, wc_flags::WITH_IMM),
+        _ => (wc_opcode::RECV_RDMA_WITH_IMM, wc_flags::WITH_IMM),
+    };
+    Entry {
+        byte_len,
+        imm_data: if flags == 0 { 0 } else { head.imm_data },
+        src_qp: from.qp,
+        slid: from.lid,
+        opcode: opcode as u8,
+        flags: flags as u8,
+        solicited: u32::from(head.flags) & send_flags::SOLICITED != 0,
+        ..Entry::default()
+    }
+}
+
+fn failed(status: u32) -> Entry {
+    Entry { status: status as u8, opcode: wc_opcode::RECV as u8, ..Entry::default() }
+}
+
+/// Makes `target` the first `len` bytes of a receive.
+fn find_room(
+    target: &mut Spans,
+    domain: Domain,
+    receive: Request,
+    len: u32,
+) -> Result<(), Failure> {
+    match target.set_list(domain, receive.sges(), len.into(), access::LOCAL_WRITE) {
+        Some(room) if room == u64::from(len) => Ok(()),
+        Some(_) => Err((Some(wc_status::LOC_LEN_ERR), Verdict::INVALID_REQUEST)),
+        None => Err((Some(wc_status::LOC_PROT_ERR), Verdict::REMOTE_OPERATION)),
+    }
+}
+
+impl Arrival<'_> {
+    /// Carries the message out with `receive`, whose keys are of `domain`.
+    #[inline(always)]
+    fn place(
+        &self,
+        qp: &QueuePair,
+        domain: Domain,
+        receive: Request,
+        target: &mut Spans,
+    ) -> Result<Entry, Failure> {
+        let Self { head, payload, .. } = *self;
+        if let (wr_opcode::SEND | wr_opcode::SEND_WITH_IMM, Payload::One(source)) =
+            (head.opcode.into(), payload)
+            && let Some(only) = receive.only_sge().filter(|only| payload.len() <= only.length)
+            && let Some(target) =
+                domain.contiguous(only.lkey, only.addr, payload.len(), access::LOCAL_WRITE)
+        {
+            target.fill_from(source);
+        } else {
+            self.place_any(qp, domain, receive, target)?;
+        }
+        Ok(completion(head, self.from, payload.len()))
+    }
+
+    #[inline(never)]
+    fn place_any(
+        &self,
+        qp: &QueuePair,
+        domain: Domain,
+        receive: Request,
+        target: &mut Spans,
+    ) -> Result<(), Failure> {
+        let (Head { opcode, rkey, remote_addr, imm_data, .. }, len) =
+            (self.head, self.payload.len());
+        let remote = if qp.service == Service::Extended { domain } else { qp.domain() };
+        let refused = (None, Verdict::REMOTE_ACCESS);
+        if u32::from(opcode) != wr_opcode::RDMA_WRITE_WITH_IMM {
+            find_room(target, domain, receive, len)?;
+        } else if qp.record().rights.load(Relaxed) & access::REMOTE_WRITE == 0 {
+            return Err((None, Verdict::INVALID_REQUEST));
+        } else {
+            target
+                .set_range(remote, rkey, remote_addr, len.into(), access::REMOTE_WRITE)
+                .ok_or(refused)?;
+        }
+        if u32::from(opcode) == wr_opcode::SEND_WITH_INV {
+            qp.adapter.invalidate_remotely(remote, imm_data).ok_or(refused)?;
+        }
+        self.payload.copy_to(target);
+        Ok(())
+    }
 }
 
 impl Responder {
     pub fn configure(&mut self, attr: &ibv_qp_attr, new_sequence: bool) {
-        self.rnr_timer = attr.min_rnr_timer;
+        (self.rnr_timer, self.qkey) = (attr.min_rnr_timer, attr.qkey);
+        self.unestablished = attr.qp_state == qp_state::RTR;
         if new_sequence {
             self.expected = attr.rq_psn as u16;
         }
@@ -55,177 +173,149 @@ impl Responder {
         count
     }
 
+    /// Whether this is the message that the connection is waiting for.
+    #[inline(always)]
+    pub fn awaits(&self, qp: &QueuePair, from: End, envelope: Envelope) -> bool {
+        let in_order = envelope.sequence == self.expected || qp.service == Service::Unreliable;
+        qp.accepts(from) && envelope.service == qp.service && in_order
+    }
+
     /// Delivers a send, or a write with immediate data. [`Responder::commit`] must follow.
     #[inline(always)]
-    pub fn deliver(
-        &mut self,
-        qp: &QueuePair,
-        (from, sequence): (End, u16),
-        head: Head,
-        payload: Payload,
-    ) -> Verdict {
-        if !qp.accepts(from) || sequence != self.expected {
+    pub fn deliver(&mut self, qp: &QueuePair, arrival: &Arrival) -> Verdict {
+        if !self.awaits(qp, arrival.from, Envelope::of(arrival.head)) {
             return Verdict::Lost;
         }
-        let Some(receive) = self.receives.at(0) else { return Verdict::NotReady(self.rnr_timer) };
-        let (len, opcode) = (payload.len(), u32::from(head.opcode));
-        let mut entry = Entry { byte_len: len, slid: from.lid, ..Entry::default() };
-        entry.opcode = wc_opcode::RECV as u8;
-        if opcode != wr_opcode::SEND {
-            (entry.flags, entry.imm_data) = (wc_flags::WITH_IMM, head.imm_data);
+        if self.unestablished {
+            self.unestablished = false;
+            qp.events.raise(event_type::COMM_EST);
         }
-
-        if opcode == wr_opcode::RDMA_WRITE_WITH_IMM {
-            entry.opcode = wc_opcode::RECV_RDMA_WITH_IMM as u8;
-            if let Err(verdict) = self.write(qp, head, payload) {
-                return self.fail(qp, None, verdict);
-            }
-        } else if let (Payload::One(source), [only]) = (payload, receive.sges())
-            && len <= only.length
-            && let Some(target) =
-                qp.domain().contiguous(only.lkey, only.addr, len, access::LOCAL_WRITE)
-        {
-            target.fill_from(source);
+        let verdict = if qp.service == Service::Extended {
+            self.deliver_named(qp, arrival)
         } else {
-            match self.target.set_list(qp.domain(), receive.sges(), len.into(), access::LOCAL_WRITE)
-            {
-                Some(room) if room == u64::from(len) => payload.copy_to(&self.target),
-                Some(_) => {
-                    return self.fail(qp, Some(wc_status::LOC_LEN_ERR), Verdict::INVALID_REQUEST);
-                }
-                None => {
-                    return self.fail(qp, Some(wc_status::LOC_PROT_ERR), Verdict::REMOTE_OPERATION);
-                }
-            }
+            self.receive(
+                qp,
+                qp.srq.as_deref(),
+                #[inline(always)]
+                |domain, receive, target| arrival.place(qp, domain, receive, target),
+            )
+        };
+        if verdict == Verdict::Done {
+            self.expected = self.expected.wrapping_add(1);
         }
-        self.expected = self.expected.wrapping_add(1);
-        self.finish(qp, entry);
-        Verdict::Done
+        verdict
     }
 
-    fn write(&mut self, qp: &QueuePair, head: Head, payload: Payload) -> Result<(), Verdict> {
-        if qp.record().rights.load(Relaxed) & access::REMOTE_WRITE == 0 {
-            return Err(Verdict::INVALID_REQUEST);
-        }
-        let (Head { rkey, remote_addr, .. }, len) = (head, payload.len().into());
-        let found =
-            self.target.set_range(qp.domain(), rkey, remote_addr, len, access::REMOTE_WRITE);
-        found.map(|()| payload.copy_to(&self.target)).ok_or(Verdict::REMOTE_ACCESS)
+    #[inline(never)]
+    fn deliver_named(&mut self, qp: &QueuePair, arrival: &Arrival) -> Verdict {
+        let (adapter, number) = (&qp.adapter, arrival.shared_queue);
+        let known = self.named.take().filter(|queue| queue.number == number);
+        let queue = known.or_else(|| adapter.srqs.read().get(number).cloned());
+        let Some(queue) = queue.filter(|_| adapter.node.xrc_pd(qp.pd, number).is_some()) else {
+            return self.fail(qp, Verdict::INVALID_REQUEST);
+        };
+        let verdict = self.receive(qp, Some(&queue), |domain, receive, target| {
+            arrival.place(qp, domain, receive, target)
+        });
+        self.named = Some(queue);
+        verdict
     }
 
-    /// Completes the oldest receive, if there is one.
+    /// Delivers a datagram. [`Responder::commit`] must follow.
+    pub fn take_datagram(&mut self, qp: &QueuePair, datagram: &Datagram) -> Verdict {
+        let Datagram { head, from, header, payload } = *datagram;
+        let open =
+            qp.service == Service::Datagram && (qp_state::RTR..qp_state::ERR).contains(&qp.state());
+        if !open || (head.remote_addr >> 32) as u32 != self.qkey {
+            return Verdict::Lost;
+        }
+        self.receive(qp, qp.srq.as_deref(), |domain, receive, target| {
+            let mut entry = completion(head, from, size_of::<ibv_grh>() as u32 + payload.len());
+            find_room(target, domain, receive, entry.byte_len)?;
+            payload.copy_behind(header.unwrap_or_default().as_bytes(), target);
+            entry.flags |= if header.is_some() { wc_flags::GRH as u8 } else { 0 };
+            Ok(Entry { sl: Envelope::of(head).sequence as u8, ..entry })
+        })
+    }
+
+    /// Lets `place` use the oldest receive of `shared`, or of the queue pair, and completes that.
     #[inline(always)]
-    fn finish(&mut self, qp: &QueuePair, entry: Entry) -> bool {
-        let Some(Head { wr_id, .. }) = self.receives.pop() else { return false };
+    fn receive(
+        &mut self,
+        qp: &QueuePair,
+        shared: Option<&SharedQueue>,
+        place: impl FnOnce(Domain, Request, &mut Spans) -> Result<Entry, Failure>,
+    ) -> Verdict {
+        let mut held = shared.map(|queue| (queue, queue.receives.lock()));
+        let (receives, pd, srq) = match &mut held {
+            Some((queue, receives)) => (&mut receives.backlog, queue.pd, queue.number),
+            None => (&mut self.receives, qp.pd, 0),
+        };
+        let Some(receive) = receives.at(0) else { return Verdict::NotReady(self.rnr_timer) };
+        let (entry, verdict) = match place(Domain { pd, ..qp.domain() }, receive, &mut self.target)
+        {
+            Ok(entry) => (entry, Verdict::Done),
+            Err((Some(status), verdict)) => (failed(status), verdict),
+            // Without acknowledgements, a request that breaks the rules is only dropped.
+            Err((None, _)) if qp.service == Service::Unreliable => return Verdict::Lost,
+            Err((None, verdict)) => return self.fail(qp, verdict),
+        };
+        let wr_id = receive.head().wr_id;
+        receives.pop();
         self.finished = self.finished.wrapping_add(1);
-        self.staged.push(Entry { wr_id, finished: self.finished, qp: qp.number, ..entry });
-        true
-    }
-
-    fn finish_with(&mut self, qp: &QueuePair, status: u32) -> bool {
-        let (status, opcode) = (status as u8, wc_opcode::RECV as u8);
-        self.finish(qp, Entry { status, opcode, ..Entry::default() })
+        self.staged.push(Entry { wr_id, finished: self.finished, qp: qp.number, srq, ..entry });
+        if verdict != Verdict::Done {
+            qp.disconnect(qp_state::ERR);
+        }
+        if let Some((queue, receives)) = &mut held {
+            queue.count_taken(receives);
+            queue.cq.as_ref().inspect(|cq| cq.append(&mut self.staged));
+        }
+        if verdict != Verdict::Done {
+            self.flush_both(qp);
+        }
+        verdict
     }
 
     /// Hands the completions of earlier deliveries to their queue.
     #[inline(always)]
     pub fn commit(&mut self, qp: &QueuePair) {
-        qp.recv_cq.append(&mut self.staged);
+        if let Some(cq) = &qp.recv_cq {
+            cq.append(&mut self.staged);
+        }
     }
 
     pub fn flush(&mut self, qp: &QueuePair) {
-        while self.finish_with(qp, wc_status::WR_FLUSH_ERR) {}
+        while let Some(Head { wr_id, .. }) = self.receives.pop() {
+            self.finished = self.finished.wrapping_add(1);
+            self.staged.push(Entry {
+                wr_id,
+                finished: self.finished,
+                qp: qp.number,
+                ..failed(wc_status::WR_FLUSH_ERR)
+            });
+        }
         self.commit(qp);
+        if qp.srq.is_some() && !std::mem::replace(&mut self.reported_last_receive, true) {
+            qp.events.raise(event_type::QP_LAST_WQE_REACHED);
+        }
     }
 
-    /// Fails the queue pair over a request of its peer, and the oldest receive with `status`.
     #[cold]
-    pub fn fail(&mut self, qp: &QueuePair, status: Option<u32>, verdict: Verdict) -> Verdict {
-        qp.disconnect(qp_state::ERR);
-        status.map(|status| self.finish_with(qp, status));
+    fn flush_both(&mut self, qp: &QueuePair) {
         self.flush(qp);
         // The requester's lock comes before this one, so it flushes later.
         qp.adapter.schedule(qp.number, Instant::now());
+    }
+
+    /// Fails the queue pair over a request of its peer that no receive is to blame for.
+    #[cold]
+    pub fn fail(&mut self, qp: &QueuePair, verdict: Verdict) -> Verdict {
+        qp.disconnect(qp_state::ERR);
+        self.commit(qp);
+        let access = verdict == Verdict::REMOTE_ACCESS;
+        qp.events.raise(if access { event_type::QP_ACCESS_ERR } else { event_type::QP_REQ_ERR });
+        self.flush_both(qp);
         verdict
     }
-
-    /// Delivers a message from another process.
-    #[inline(always)]
-    fn deliver_mail(&mut self, qp: &QueuePair, inbox: &Incoming, message: Request) -> Verdict {
-        let (head, envelope) = (message.head(), Envelope::of(message.head()));
-        let origin @ (from, _) = (End { lid: inbox.lid, qp: envelope.from }, envelope.sequence);
-        if head.opcode == FAULT_NOTICE {
-            return if qp.accepts(from) {
-                self.fail(qp, None, Verdict::Done)
-            } else {
-                Verdict::Lost
-            };
-        }
-        if head.is_inline() {
-            return self.deliver(qp, origin, head, Payload::One(Span::of(message.inline_data())));
-        }
-
-        // The payload is still in the sender's memory.
-        let (Some(peer), Some((preamble, list))) = (&inbox.peer, message.sges().split_first())
-        else {
-            return Verdict::Lost;
-        };
-        let record = peer.node.qp(from.qp);
-        let claim = Claim::take(&record.claims[1], qp.end().lid);
-        let current = u64::from(record.epoch.load(Relaxed)) == preamble.addr;
-        if claim.is_none() || !current || preamble.lkey != PULL_PREAMBLE {
-            return Verdict::Lost;
-        }
-        let domain = Domain { node: &peer.node, pd: record.pd.load(Relaxed) };
-        let mut source = std::mem::take(&mut self.source);
-        let verdict = match source.set_list(domain, list, preamble.length.into(), 0) {
-            Some(len) => self.deliver(qp, origin, head, Payload::Many(&source, len as u32)),
-            None if qp.accepts(from) && envelope.sequence == self.expected => {
-                Verdict::LOCAL_PROTECTION
-            }
-            None => Verdict::Lost,
-        };
-        self.source = source;
-        verdict
-    }
-}
-
-/// Delivers the messages in an inbox, up to a turn's worth, and answers them.
-pub fn receive_mail(
-    adapter: &Adapter,
-    inbox: &mut Incoming,
-    words: &mut Words,
-    submit_receives: &mut dyn FnMut(),
-) {
-    let addressee = |message: Request| Envelope::of(message.head()).to;
-    let mut left = TURN;
-    let mut next = inbox.take(words);
-    while let Some(mut message) = next {
-        let number = addressee(message);
-        let qp: Option<Arc<QueuePair>> = adapter.find_qp(number);
-        // One lock serves a run of messages to the same queue pair.
-        let mut responder = qp.as_ref().map(|qp| (qp, qp.responder.lock()));
-        let mut looked_again = false;
-        next = loop {
-            let verdict = (responder.as_mut()).map_or(Verdict::Lost, |(qp, responder)| {
-                responder.deliver_mail(qp, inbox, message)
-            });
-            if matches!(verdict, Verdict::NotReady(_)) && !looked_again {
-                let held = responder.take().map(|(qp, _)| qp);
-                submit_receives();
-                (responder, looked_again) = (held.map(|qp| (qp, qp.responder.lock())), true);
-                continue;
-            }
-            inbox.answer(&adapter.node, verdict.into());
-            (left, looked_again) = (left - 1, false);
-            match if left > 0 { inbox.take(words) } else { None } {
-                Some(following) if addressee(following) == number => message = following,
-                other => break other,
-            }
-        };
-        if let Some((qp, mut responder)) = responder {
-            responder.commit(qp);
-        }
-    }
-    inbox.publish(&adapter.node);
 }

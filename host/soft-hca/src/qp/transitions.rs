@@ -1,17 +1,31 @@
-//! Which modifications a reliable connection allows, and with which attributes.
+//! Which modifications a queue pair allows, and with which attributes.
 
 use verbring_abi::Errno;
 use verbring_abi::verbs::ibv_qp_attr;
 use verbring_abi::verbs::qp_attr_mask::*;
 use verbring_abi::verbs::qp_state::{ERR, INIT, RESET, RTR, RTS, SQD};
+use verbring_abi::verbs::qp_type;
 
 use crate::attributes::{self, MAX_MTU, MAX_RD_ATOMIC};
 
-const BINDING: u32 = PKEY_INDEX | PORT | ACCESS_FLAGS;
+const BINDING: u32 = PKEY_INDEX | PORT | ACCESS_FLAGS | QKEY;
 const RECEIVING: u32 = AV | PATH_MTU | DEST_QPN | RQ_PSN | MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER;
 const SENDING: u32 = TIMEOUT | RETRY_CNT | RNR_RETRY | SQ_PSN | MAX_QP_RD_ATOMIC;
-const RUNNING: u32 = CUR_STATE | ALT_PATH | ACCESS_FLAGS | MIN_RNR_TIMER | PATH_MIG_STATE;
+const RUNNING: u32 = CUR_STATE | ALT_PATH | ACCESS_FLAGS | MIN_RNR_TIMER | PATH_MIG_STATE | QKEY;
 const FIXED: u32 = CUR_STATE | PATH_MTU | DEST_QPN | RQ_PSN | SQ_PSN;
+
+/// The attributes that a type of queue pair has, and those that it accepts and ignores.
+fn attributes_of(kind: u32) -> (u32, u32) {
+    const RESPONDING: u32 = MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER;
+    const REQUESTING: u32 = MAX_QP_RD_ATOMIC | RETRY_CNT | RNR_RETRY;
+    match kind {
+        qp_type::UD => (CUR_STATE | EN_SQD_ASYNC_NOTIFY | PKEY_INDEX | PORT | QKEY | SQ_PSN, 0),
+        qp_type::UC => (!(QKEY | RESPONDING | REQUESTING | TIMEOUT), 0),
+        qp_type::XRC_SEND => (!(QKEY | RESPONDING), RESPONDING),
+        qp_type::XRC_RECV => (!(QKEY | REQUESTING), REQUESTING),
+        _ => (!QKEY, 0),
+    }
+}
 
 /// The attributes that a transition requires, and those that it allows besides.
 fn masks(from: u32, to: u32) -> Option<(u32, u32)> {
@@ -19,7 +33,7 @@ fn masks(from: u32, to: u32) -> Option<(u32, u32)> {
         (_, RESET) | (INIT.., ERR) => (0, 0),
         (RESET, INIT) => (BINDING, 0),
         (INIT, INIT) => (0, BINDING),
-        (INIT, RTR) => (RECEIVING, ALT_PATH | ACCESS_FLAGS | PKEY_INDEX),
+        (INIT, RTR) => (RECEIVING, ALT_PATH | ACCESS_FLAGS | PKEY_INDEX | QKEY),
         (RTR, RTS) => (SENDING, RUNNING),
         (RTS | SQD, RTS) => (0, RUNNING),
         (RTS, SQD) => (0, EN_SQD_ASYNC_NOTIFY),
@@ -30,13 +44,16 @@ fn masks(from: u32, to: u32) -> Option<(u32, u32)> {
 
 /// The attributes after a modification in state `from`, if it is allowed.
 pub fn apply(
+    kind: u32,
     from: u32,
     current: &ibv_qp_attr,
     changes: &ibv_qp_attr,
     mask: u32,
 ) -> Result<ibv_qp_attr, Errno> {
     let to = if mask & STATE != 0 { changes.qp_state } else { from };
+    let (known, ignored) = attributes_of(kind);
     let (required, optional) = masks(from, to).ok_or(Errno::EINVAL)?;
+    let (mask, required, optional) = (mask & !ignored, required & known, optional & known);
     if mask & required != required || mask & !(required | optional | STATE) != 0 {
         return Err(Errno::EINVAL);
     }
@@ -58,8 +75,8 @@ pub fn apply(
         ACCESS_FLAGS: qp_access_flags,
         PKEY_INDEX: pkey_index if pkey_index == 0,
         PORT: port_num if port_num == attributes::PORT,
-        AV: ah_attr if ah_attr.port_num == attributes::PORT
-            && (ah_attr.is_global == 0 || ah_attr.grh.sgid_index == 0),
+        QKEY: qkey,
+        AV: ah_attr if attributes::is_valid(&ah_attr),
         PATH_MTU: path_mtu if (1..=MAX_MTU).contains(&path_mtu),
         TIMEOUT: timeout if timeout < 32,
         RETRY_CNT: retry_cnt if retry_cnt < 8,

@@ -13,6 +13,8 @@ pub enum Verdict {
     Gone,
     /// No receive was posted. Carries the responder's RNR timer.
     NotReady(u8),
+    /// It took a window's key back, and goes on once no copy uses that key.
+    Revoking,
     /// Carries the status of the request's completion.
     Failed(u8),
 }
@@ -23,6 +25,17 @@ impl Verdict {
     pub const INVALID_REQUEST: Self = Self::Failed(wc_status::REM_INV_REQ_ERR as u8);
     pub const REMOTE_ACCESS: Self = Self::Failed(wc_status::REM_ACCESS_ERR as u8);
     pub const REMOTE_OPERATION: Self = Self::Failed(wc_status::REM_OP_ERR as u8);
+    pub const LOCAL_OPERATION: Self = Self::Failed(wc_status::LOC_QP_OP_ERR as u8);
+    pub const BAD_BIND: Self = Self::Failed(wc_status::MW_BIND_ERR as u8);
+
+    /// Whether a sender learns of this even without acknowledgements.
+    pub fn is_local(self) -> bool {
+        use Verdict as V;
+        matches!(
+            self,
+            V::LOCAL_LENGTH | V::LOCAL_PROTECTION | V::LOCAL_OPERATION | V::BAD_BIND | V::Revoking
+        )
+    }
 }
 
 impl From<Verdict> for u8 {
@@ -30,7 +43,7 @@ impl From<Verdict> for u8 {
     fn from(verdict: Verdict) -> Self {
         match verdict {
             Verdict::Done => 0,
-            Verdict::Lost => 1,
+            Verdict::Lost | Verdict::Revoking => 1,
             Verdict::Gone => 2,
             Verdict::NotReady(timer) => 0x40 | timer,
             Verdict::Failed(status) => 0x80 | status,

@@ -1,0 +1,157 @@
+//! Completion channels and asynchronous events.
+//!
+//! Each descriptor is an eventfd in which the host counts the waiting events. So `read` does the
+//! waiting, with the kernel's own rules for `O_NONBLOCK` and signals.
+
+use alloc::collections::BTreeMap;
+use core::ffi::{c_int, c_uint};
+use core::mem::MaybeUninit;
+
+use verbring_abi::Errno;
+use verbring_abi::verbs::{ibv_async_event, ibv_comp_channel};
+use verbring_guest::raw::{self, Id};
+
+use crate::context::Context;
+use crate::cq::Cq;
+use crate::mutex::Mutex;
+use crate::object::{Object, last_errno, minus_one, pointer};
+
+/// The objects that events can name.
+struct Subjects {
+    addresses: BTreeMap<Id, u64>,
+    /// By address. Absent means none.
+    unacknowledged: BTreeMap<u64, u32>,
+}
+
+static SUBJECTS: Mutex<Subjects> =
+    Mutex::new(Subjects { addresses: BTreeMap::new(), unacknowledged: BTreeMap::new() });
+
+/// Lets events name a new object.
+pub fn register<T>(id: Id, object: *mut T) -> *mut T {
+    SUBJECTS.lock().addresses.insert(id, object.expose_provenance() as u64);
+    object
+}
+
+/// Destroys an object by `verb`, and waits until the events that it gave out are acknowledged.
+pub fn destroy(id: Id, verb: impl FnOnce() -> Result<(), Errno>) -> Result<(), Errno> {
+    let mut subjects = SUBJECTS.lock();
+    verb()?;
+    let address = subjects.addresses.remove(&id).unwrap_or(0);
+    while subjects.unacknowledged.contains_key(&address) {
+        subjects.wait();
+    }
+    Ok(())
+}
+
+fn acknowledge(address: u64, count: u32) {
+    let mut subjects = SUBJECTS.lock();
+    let left = subjects.unacknowledged.remove(&address).unwrap_or(0).saturating_sub(count);
+    if left > 0 {
+        subjects.unacknowledged.insert(address, left);
+    }
+    subjects.announce();
+}
+
+/// The program's descriptor for a channel or a context.
+pub struct Notifier(pub c_int);
+
+impl Notifier {
+    pub fn new(attach: impl FnOnce(c_int) -> Result<(), Errno>) -> Result<Self, Errno> {
+        // SAFETY: the call takes no pointer.
+        match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_SEMAPHORE) } {
+            ..0 => Err(last_errno()),
+            descriptor => {
+                let notifier = Self(descriptor);
+                attach(descriptor).map(|()| notifier)
+            }
+        }
+    }
+
+    /// Waits for an event, which `take` fetches with its subject. Returns the subject's address.
+    fn next<T>(
+        &self,
+        take: impl Fn() -> Result<Option<(Option<Id>, T)>, Errno>,
+    ) -> Result<(u64, T), Errno> {
+        loop {
+            // SAFETY: the call writes one count.
+            if unsafe { libc::read(self.0, [0_u8; 8].as_mut_ptr().cast(), 8) } < 0 {
+                return Err(last_errno());
+            }
+            // Held from here on, so that the subject cannot be freed before its event is counted.
+            let mut subjects = SUBJECTS.lock();
+            // There is none if it was taken back after the read.
+            if let Some((subject, event)) = take()? {
+                let address = subject.and_then(|id| subjects.addresses.get(&id).copied());
+                if let Some(address) = address {
+                    *subjects.unacknowledged.entry(address).or_default() += 1;
+                }
+                return Ok((address.unwrap_or(0), event));
+            }
+        }
+    }
+}
+
+impl Drop for Notifier {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is the library's.
+        unsafe { libc::close(self.0) };
+    }
+}
+
+pub type Channel = Object<ibv_comp_channel, (raw::Channel, Notifier)>;
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_create_comp_channel(context: &Context) -> *mut Channel {
+    pointer(|| {
+        let channel = context.raw.create_channel()?;
+        let notifier = Notifier::new(|descriptor| channel.attach_notifier(descriptor))?;
+        Ok(Object::new(
+            ibv_comp_channel { context: context.address(), fd: notifier.0, refcnt: 0 },
+            (channel, notifier),
+        ))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_destroy_comp_channel(channel: *mut Channel) -> c_int {
+    // SAFETY: the verb's contract.
+    unsafe { Object::destroy(channel, |(channel, _)| channel.destroy()) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_get_cq_event(
+    channel: &Channel,
+    cq: &mut MaybeUninit<u64>,
+    cq_context: &mut MaybeUninit<u64>,
+) -> c_int {
+    let event = channel.1.next(|| Ok(channel.0.take_event()?.map(|id| (Some(id), ()))));
+    minus_one(event.and_then(|(address, ())| {
+        // SAFETY: the queue lives until this event is acknowledged.
+        cq_context.write(unsafe { (*Cq::at(address)?.shown.get()).cq.cq.cq_context });
+        cq.write(address);
+        Ok(())
+    }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_ack_cq_events(cq: *const Cq, count: c_uint) {
+    acknowledge(cq as u64, count);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_get_async_event(
+    context: &Context,
+    out: &mut MaybeUninit<ibv_async_event>,
+) -> c_int {
+    let event = context
+        .notifier
+        .next(|| Ok(context.raw.take_event()?.map(|event| (event.subject, event.kind))));
+    minus_one(event.map(|(element, event_type)| {
+        _ = out.write(ibv_async_event { element, event_type, _padding: 0 })
+    }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_ack_async_event(event: &ibv_async_event) {
+    acknowledge(event.element, 1);
+}

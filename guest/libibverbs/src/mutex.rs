@@ -1,0 +1,79 @@
+//! The C library's mutex, for what must sleep or stay locked from one verb to the next.
+
+use core::cell::UnsafeCell;
+use core::ops::{Deref, DerefMut};
+
+pub struct Mutex<T> {
+    mutex: UnsafeCell<libc::pthread_mutex_t>,
+    changed: UnsafeCell<libc::pthread_cond_t>,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the value is only reached with the mutex held.
+unsafe impl<T: Send> Sync for Mutex<T> {}
+
+pub struct Guard<'a, T>(&'a Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub const fn new(value: T) -> Self {
+        Self {
+            mutex: UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER),
+            changed: UnsafeCell::new(libc::PTHREAD_COND_INITIALIZER),
+            value: UnsafeCell::new(value),
+        }
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Guard<'_, T> {
+        // SAFETY: the mutex is initialised, and cannot move while it is borrowed.
+        unsafe { libc::pthread_mutex_lock(self.mutex.get()) };
+        Guard(self)
+    }
+
+    /// Takes up a guard that an earlier verb has forgotten.
+    ///
+    /// # Safety
+    ///
+    /// This thread must hold the mutex, and no other guard of it.
+    #[inline]
+    pub unsafe fn resume(&self) -> core::mem::ManuallyDrop<Guard<'_, T>> {
+        core::mem::ManuallyDrop::new(Guard(self))
+    }
+}
+
+impl<T> Guard<'_, T> {
+    /// Sleeps, unlocked, until [`Guard::announce`] or for no reason.
+    pub fn wait(&mut self) {
+        // SAFETY: this thread holds the mutex.
+        unsafe { libc::pthread_cond_wait(self.0.changed.get(), self.0.mutex.get()) };
+    }
+
+    pub fn announce(&self) {
+        // SAFETY: the condition is initialised.
+        unsafe { libc::pthread_cond_broadcast(self.0.changed.get()) };
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: this thread holds the mutex.
+        unsafe { &*self.0.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: this thread holds the mutex, through this guard alone.
+        unsafe { &mut *self.0.value.get() }
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: this thread holds the mutex.
+        unsafe { libc::pthread_mutex_unlock(self.0.mutex.get()) };
+    }
+}

@@ -1,0 +1,131 @@
+//! A send or receive queue of any object, on either transport.
+
+use alloc::sync::Arc;
+
+use spin::mutex::SpinMutex;
+use verbring_abi::Errno;
+use verbring_abi::validate::Rules;
+
+use crate::handle::Handle;
+use crate::link::{Link, Mailbox};
+use crate::raw::CqState;
+use crate::request::{List, Refused, WorkRequest};
+use crate::rings::{Book, OwnBook, Requests};
+use crate::{Transport, exits};
+
+/// On cache lines of its own, since another thread may use its neighbour.
+#[repr(align(64))]
+pub(crate) struct Queue<B> {
+    /// Empty on the exit transport, and after destruction. Exits hold the lock too, or another
+    /// thread's requests could land inside a long list.
+    pub ring: SpinMutex<Option<Requests<B>>>,
+    pub rules: Rules,
+    /// Where all its requests complete, if that is one place.
+    pub cq: Option<Arc<CqState>>,
+}
+
+impl<B: Book> Queue<B> {
+    pub fn new(rules: Rules, cq: Option<Arc<CqState>>) -> Self {
+        Self { ring: SpinMutex::new(None), rules, cq }
+    }
+
+    /// `by_exit` calls the verb with the handle, `wr` and `bad_wr`.
+    #[inline(always)]
+    pub fn post<W: WorkRequest>(
+        &self,
+        owner: &Handle,
+        list: Option<List<W>>,
+        by_exit: impl FnMut(&mut Mailbox, u64, u64, u64) -> i32,
+    ) -> Result<(), Refused<W>> {
+        let Some(list) = list else { return Ok(()) };
+        match &mut *owner.link.lock(&self.ring) {
+            Some(ring) => ring.post(&owner.link, &self.rules, list),
+            None => self.post_by_exit(owner, list, by_exit),
+        }
+    }
+
+    /// Posts every request or none. The first call of `by_exit` is also given their number.
+    pub fn post_all<W: WorkRequest>(
+        &self,
+        owner: &Handle,
+        list: List<W>,
+        mut by_exit: impl FnMut(&mut Mailbox, u64, u64, u64, u32) -> i32,
+    ) -> Result<(), Errno> {
+        let check = |count: u32, list: List<W>| match list.plain(&self.rules) {
+            Some(_) => Ok(count + 1),
+            None => list.check(&self.rules, Transport::Ring).map(|_| count + 1),
+        };
+        let mut count = list.iter().try_fold(0, check)?;
+        let outcome = match &mut *owner.link.lock(&self.ring) {
+            Some(ring) if ring.open && !ring.book.has_room(count) => return Err(Errno::ENOMEM),
+            Some(ring) => ring.post(&owner.link, &self.rules, list),
+            None => self.post_by_exit(owner, list, |mailbox, queue, wr, bad_wr| {
+                by_exit(mailbox, queue, wr, bad_wr, core::mem::take(&mut count))
+            }),
+        };
+        outcome.map_err(|refused| refused.errno)
+    }
+
+    #[inline(never)]
+    fn post_by_exit<W: WorkRequest>(
+        &self,
+        owner: &Handle,
+        list: List<W>,
+        mut call: impl FnMut(&mut Mailbox, u64, u64, u64) -> i32,
+    ) -> Result<(), Refused<W>> {
+        let mut mailbox = owner.mailbox().map_err(|errno| list.refuse(errno))?;
+        exits::post(&mut mailbox, &self.rules, list, |mailbox, wr, bad_wr| {
+            call(mailbox, owner.get(), wr, bad_wr)
+        })
+    }
+
+    /// Takes the ring away once the host has let go of it. If the host will not, it is leaked.
+    pub fn take_ring(&self, owner: &Handle) -> Option<Requests<B>> {
+        let ring = owner.link.lock(&self.ring).take();
+        if owner.get() == 0 { ring } else { ring.map(core::mem::forget).and(None) }
+    }
+}
+
+impl Queue<OwnBook> {
+    /// Gives the queue a ring of this kind, if it takes requests and its completions have one.
+    pub fn attach(&mut self, owner: &Handle, kind: u32, depth: u32) -> Result<(), Errno> {
+        let ring = self.cq.as_ref().and_then(|cq| cq.ring.as_ref());
+        if let Some(completions) = ring.filter(|_| self.rules.opcodes() != 0) {
+            let book = OwnBook::open(depth, &mut owner.link.lock(completions))?;
+            let attached = Requests::attach(owner, kind, depth, &self.rules, book);
+            *self.ring.get_mut() = Some(attached.map_err(|(book, errno)| {
+                book.close(&mut owner.link.lock(completions));
+                errno
+            })?);
+        }
+        Ok(())
+    }
+
+    /// Follows a change of state. The completion ring is locked after request rings.
+    pub fn follow(
+        &self,
+        link: &Link,
+        ring: &mut Option<Requests<OwnBook>>,
+        open: bool,
+        reset: bool,
+    ) {
+        let (Some(ring), Some(completions)) =
+            (ring, self.cq.as_ref().and_then(|cq| cq.ring.as_ref()))
+        else {
+            return;
+        };
+        ring.open = open;
+        if reset {
+            ring.book.forget_requests(&mut link.lock(completions));
+        }
+    }
+
+    /// After the owner's destruction.
+    pub fn detach(&self, owner: &Handle) {
+        if let (Some(ring), Some(completions)) =
+            (self.take_ring(owner), self.cq.as_ref().and_then(|cq| cq.ring.as_ref()))
+        {
+            ring.book.close(&mut owner.link.lock(completions));
+        }
+    }
+}

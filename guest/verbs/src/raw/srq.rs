@@ -1,0 +1,174 @@
+//! Shared receive queues and XRC domains.
+
+use alloc::sync::Arc;
+
+use verbring_abi::Errno;
+use verbring_abi::ports::{
+    CloseXrcd, CreateSrq, CreateSrqEx, DestroySrq, GetSrqNum, ModifySrq, OpenXrcd, PostSrqRecv,
+    QuerySrq, ring_kind,
+};
+use verbring_abi::validate::Rules;
+use verbring_abi::verbs::{
+    ibv_recv_wr, ibv_srq_attr, ibv_srq_init_attr_ex, ibv_xrcd_init_attr, srq_init_mask, srq_type,
+    xrcd_init_mask,
+};
+
+use super::{Context, Cq, CqState, Id, Pd};
+use crate::handle::Handle;
+use crate::queue::Queue;
+use crate::request::{List, Pointers, Refused};
+use crate::rings::{Requests, SharedBook, SharedLedger};
+
+/// An XRC domain.
+pub struct Xrcd(pub(super) Arc<Handle>);
+
+impl Context {
+    /// `ibv_open_xrcd`. The VMM says what file a `descriptor` other than -1 stands for.
+    pub fn open_xrcd(&self, descriptor: i32, oflags: i32) -> Result<Xrcd, Errno> {
+        let mut mailbox = self.0.mailbox()?;
+        let attr = ibv_xrcd_init_attr {
+            comp_mask: xrcd_init_mask::FD | xrcd_init_mask::OFLAGS,
+            fd: descriptor,
+            oflags,
+        };
+        let call = OpenXrcd { context: self.0.get(), init_attr: mailbox.put(&attr) };
+        Ok(Xrcd(Arc::new(
+            self.0.child(mailbox.create(call)?, |mailbox, xrcd| mailbox.call(CloseXrcd { xrcd })),
+        )))
+    }
+}
+
+impl Xrcd {
+    /// `ibv_close_xrcd`.
+    pub fn destroy(&self) -> Result<(), Errno> {
+        self.0.destroy()
+    }
+}
+
+/// A shared receive queue.
+pub struct Srq(pub(super) Arc<SrqState>);
+
+pub(super) struct SrqState {
+    pub handle: Handle,
+    queue: Queue<SharedBook>,
+    /// Absent on the exit transport.
+    ledger: Option<Arc<SharedLedger>>,
+    attr: ibv_srq_attr,
+    _xrcd: Option<Arc<Handle>>,
+}
+
+impl Pd {
+    /// `ibv_create_srq`, or with an XRC domain and a completion queue `ibv_create_srq_ex`.
+    pub fn create_srq(&self, attr: ibv_srq_attr, xrc: Option<(&Xrcd, &Cq)>) -> Result<Srq, Errno> {
+        use srq_init_mask::{CQ, PD, TYPE, XRCD};
+        let (pd, mut mailbox) = (self.0.get(), self.0.mailbox()?);
+        // The extended attributes begin with the basic ones.
+        let init_attr = mailbox.put(&ibv_srq_init_attr_ex {
+            attr,
+            comp_mask: TYPE | PD | XRCD | CQ,
+            srq_type: srq_type::XRC,
+            pd,
+            xrcd: self.0.optional(xrc.map(|(xrcd, _)| &*xrcd.0))?,
+            cq: self.0.optional(xrc.map(|(_, cq)| &cq.0.handle))?,
+            ..Default::default()
+        });
+        let srq = match xrc {
+            None => mailbox.create(CreateSrq { pd, init_attr }),
+            Some(_) => mailbox.create(CreateSrqEx { context: self.0.context().get(), init_attr }),
+        }?;
+        let attr = mailbox.get::<ibv_srq_init_attr_ex>(init_attr).attr;
+        drop(mailbox);
+
+        let mut state = SrqState {
+            handle: self.0.child(srq, |mailbox, srq| mailbox.call(DestroySrq { srq })),
+            queue: Queue::new(Rules::for_receives(attr.max_sge), xrc.map(|(_, cq)| cq.0.clone())),
+            ledger: self.0.link.has_rings().then(|| SharedLedger::new(attr.max_wr)),
+            attr,
+            _xrcd: xrc.map(|(xrcd, _)| xrcd.0.clone()),
+        };
+        if let Some(book) = state.ledger.clone().map(SharedBook::new) {
+            let ring = Requests::attach(
+                &state.handle,
+                ring_kind::RECEIVE,
+                attr.max_wr,
+                &state.queue.rules,
+                book,
+            );
+            state.queue.ring.get_mut().insert(ring.map_err(|(_, errno)| errno)?).open = true;
+        }
+        xrc.inspect(|(_, cq)| state.complete_to(&cq.0));
+        Ok(Srq(Arc::new(state)))
+    }
+}
+
+impl Srq {
+    /// What its events name it by.
+    pub fn id(&self) -> Id {
+        Id(self.0.handle.get())
+    }
+
+    /// The depth and the list length that were granted.
+    pub fn cap(&self) -> (u32, u32) {
+        (self.0.attr.max_wr, self.0.attr.max_sge)
+    }
+
+    /// `ibv_get_srq_num`.
+    pub fn number(&self) -> Result<u32, Errno> {
+        self.0.handle.mailbox()?.query(|srq_num| GetSrqNum { srq: self.0.handle.get(), srq_num })
+    }
+
+    /// `ibv_post_srq_recv`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Qp::post_send`](super::Qp::post_send).
+    #[inline(always)]
+    pub unsafe fn post_recv(&self, first: *const ibv_recv_wr) -> Result<(), Refused<ibv_recv_wr>> {
+        // SAFETY: the caller's promise.
+        let list = unsafe { List::new(first, &Pointers::DIRECT) };
+        self.0.queue.post(&self.0.handle, list, |mailbox, srq, wr, bad_wr| {
+            mailbox.call(PostSrqRecv { srq, wr, bad_wr })
+        })
+    }
+
+    /// `ibv_modify_srq`.
+    pub fn modify(&self, attr: &ibv_srq_attr, attr_mask: u32) -> Result<(), Errno> {
+        let mut mailbox = self.0.handle.mailbox()?;
+        let call = ModifySrq { srq: self.0.handle.get(), attr: mailbox.put(attr), attr_mask };
+        Errno::check(mailbox.call(call))
+    }
+
+    /// `ibv_query_srq`.
+    pub fn query(&self) -> Result<ibv_srq_attr, Errno> {
+        self.0.handle.mailbox()?.query(|attr| QuerySrq { srq: self.0.handle.get(), attr })
+    }
+
+    /// `ibv_destroy_srq`.
+    pub fn destroy(&self) -> Result<(), Errno> {
+        self.0.handle.destroy().inspect(|()| self.0.detach())
+    }
+}
+
+impl SrqState {
+    /// Lets `cq` make sense of the queue's completions.
+    pub fn complete_to(&self, cq: &CqState) {
+        if let (Some(ledger), Some(ring)) = (&self.ledger, &cq.ring) {
+            self.handle.link.lock(ring).directory.add_shared(ledger);
+        }
+    }
+
+    fn detach(&self) {
+        if let (Some(_), Some(ledger)) = (self.queue.take_ring(&self.handle), &self.ledger) {
+            ledger.close();
+            let ring = self.queue.cq.as_ref().and_then(|cq| cq.ring.as_ref());
+            ring.map(|ring| self.handle.link.lock(ring).compact(None));
+        }
+    }
+}
+
+impl Drop for SrqState {
+    fn drop(&mut self) {
+        self.handle.release();
+        self.detach();
+    }
+}

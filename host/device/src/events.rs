@@ -1,0 +1,202 @@
+//! The events that wait in a channel or a context.
+//!
+//! They stay with the host until the guest fetches them, so those of a destroyed object can be
+//! taken back and the notifier counts exactly what is waiting.
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io::{IoSliceMut, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::io::{ReadWriteFlags, preadv2};
+use verbring_abi::Errno;
+use verbring_abi::verbs::event_type;
+
+use crate::Vmm;
+
+/// Bounds a wait whose signal came just before it began.
+const RECHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
+/// The most events that wait in one queue. Further ones are dropped.
+const MAX_WAITING: usize = 1 << 18;
+
+/// Where an adapter reports what happens to one object. The default reports to nobody.
+#[derive(Clone, Default)]
+pub struct Events(Option<Arc<Source>>);
+
+impl Events {
+    /// Reports an `IBV_EVENT_*` type. It takes no lock that is held around a call to an adapter.
+    pub fn raise(&self, event_type: u32) {
+        if let Some(source) = &self.0 {
+            source.queue.push(Event { source: Some(source.clone()), event_type });
+        }
+    }
+}
+
+pub(crate) struct Source {
+    queue: Arc<EventQueue>,
+    pub handle: u64,
+    /// A completion queue's `cq_context`.
+    pub opaque: u64,
+    /// Counted only for a guest that does not wait itself.
+    pub unacknowledged: AtomicU32,
+    gone: AtomicBool,
+}
+
+pub(crate) struct Event {
+    /// Absent for an event of the whole device.
+    pub source: Option<Arc<Source>>,
+    pub event_type: u32,
+}
+
+/// An object's right to raise events. Dropping it takes back those that wait.
+pub(crate) struct Subscription(Arc<Source>);
+
+impl Subscription {
+    pub fn new(queue: &Arc<EventQueue>, handle: u64, opaque: u64) -> Self {
+        let (unacknowledged, gone) = Default::default();
+        Self(Arc::new(Source { queue: queue.clone(), handle, opaque, unacknowledged, gone }))
+    }
+
+    pub fn events(&self) -> Events {
+        Events(Some(self.0.clone()))
+    }
+
+    pub fn acknowledge(&self, count: u32) {
+        let _ =
+            self.0.unacknowledged.fetch_update(Relaxed, Relaxed, |n| Some(n.saturating_sub(count)));
+    }
+
+    /// A C verb would wait for the acknowledgement, but the vCPU that waits may be the only one.
+    pub fn check_acknowledged(&self) -> Result<(), Errno> {
+        if self.0.unacknowledged.load(Relaxed) == 0 { Ok(()) } else { Err(Errno::EBUSY) }
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        let mut state = self.0.queue.0.lock();
+        self.0.gone.store(true, Relaxed);
+        let before = state.waiting.len();
+        state
+            .waiting
+            .retain(|event| event.source.as_ref().is_none_or(|its| !Arc::ptr_eq(its, &self.0)));
+        (state.waiting.len()..before).for_each(|_| state.count_down());
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct EventQueue(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    waiting: VecDeque<Event>,
+    /// An eventfd that is counted up for each event, and down by whoever is about to fetch one.
+    notifier: Option<Arc<File>>,
+    closed: bool,
+}
+
+impl State {
+    fn count_up(&self) {
+        if let Some(notifier) = self.notifier.as_deref() {
+            // A write would block, with a lock held, if the guest had filled the counter.
+            let mut room = [PollFd::new(notifier, PollFlags::OUT)];
+            if poll(&mut room, Some(&Default::default())) == Ok(1) {
+                let _ = { notifier }.write(&1_u64.to_ne_bytes());
+            }
+        }
+    }
+
+    /// Finds nothing if a guest thread was quicker, and that thread then finds no event.
+    fn count_down(&self) {
+        if let Some(notifier) = &self.notifier {
+            let _ = preadv2(
+                notifier,
+                &mut [IoSliceMut::new(&mut [0; 8])],
+                u64::MAX,
+                ReadWriteFlags::NOWAIT,
+            );
+        }
+    }
+
+    fn use_notifier(&mut self, eventfd: OwnedFd) {
+        self.notifier = Some(Arc::new(eventfd.into()));
+        (0..self.waiting.len()).for_each(|_| self.count_up());
+    }
+}
+
+impl EventQueue {
+    fn push(&self, event: Event) {
+        let mut state = self.0.lock();
+        let gone = event.source.as_ref().is_some_and(|source| source.gone.load(Relaxed));
+        if !gone && state.waiting.len() < MAX_WAITING {
+            state.waiting.push_back(event);
+            state.count_up();
+        }
+    }
+
+    pub fn report_failure(&self) {
+        self.push(Event { source: None, event_type: event_type::DEVICE_FATAL });
+    }
+
+    pub fn attach_notifier(&self, descriptor: OwnedFd) -> Result<(), Errno> {
+        let kind = fs::read_link(format!("/proc/self/fd/{}", descriptor.as_raw_fd()));
+        if !kind.is_ok_and(|kind| kind.as_os_str() == "anon_inode:[eventfd]") {
+            return Err(Errno::EINVAL);
+        }
+        let mut state = self.0.lock();
+        if state.notifier.is_some() {
+            return Err(Errno::EBUSY);
+        }
+        state.use_notifier(descriptor);
+        Ok(())
+    }
+
+    pub fn take(&self) -> Result<Event, Errno> {
+        self.0.lock().waiting.pop_front().ok_or(Errno::EAGAIN)
+    }
+
+    /// Blocks until there is an event, a signal arrives or the queue is closed.
+    pub fn wait(&self, vmm: &dyn Vmm) -> Result<Event, Errno> {
+        let errno = |error: rustix::io::Errno| Errno(error.raw_os_error());
+        loop {
+            let mut state = self.0.lock();
+            if state.closed {
+                return Err(Errno::EINVAL);
+            }
+            state.count_down();
+            if let Some(event) = state.waiting.pop_front() {
+                event.source.as_ref().map(|source| source.unacknowledged.fetch_add(1, Relaxed));
+                return Ok(event);
+            }
+            let Some(notifier) = state.notifier.clone() else {
+                let flags =
+                    EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE | EventfdFlags::NONBLOCK;
+                state.use_notifier(eventfd(0, flags).map_err(errno)?);
+                continue;
+            };
+            drop(state);
+            if vmm.is_interrupted() {
+                return Err(Errno::EINTR);
+            }
+            poll(&mut [PollFd::new(&notifier, PollFlags::IN)], Some(&RECHECK)).map_err(errno)?;
+        }
+    }
+}
+
+/// Owns a queue, and ends every wait on it when it is dropped.
+#[derive(Default)]
+pub(crate) struct Owner(pub Arc<EventQueue>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        let mut state = self.0.0.lock();
+        state.closed = true;
+        state.waiting.clear();
+        state.count_up();
+    }
+}

@@ -1,0 +1,42 @@
+//! Host memory, as an adapter is given it.
+
+use std::sync::Arc;
+
+use vm_memory::{FileOffset, MmapRegion};
+
+/// A part of a host mapping, which it keeps alive.
+#[derive(Clone)]
+pub struct Extent {
+    mapping: Arc<MmapRegion>,
+    offset: usize,
+    size: usize,
+}
+
+impl Extent {
+    /// The `size` bytes at `offset`, if `mapping` has them.
+    pub fn new(mapping: Arc<MmapRegion>, offset: usize, size: usize) -> Option<Self> {
+        (offset.checked_add(size)? <= mapping.size()).then_some(Self { mapping, offset, size })
+    }
+
+    /// The host address of the first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.mapping.as_ptr().wrapping_add(self.offset)
+    }
+
+    /// The length in bytes.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Whether the mapping allows writing.
+    pub fn is_writable(&self) -> bool {
+        self.mapping.prot() & libc::PROT_WRITE != 0
+    }
+
+    /// The file and offset through which another process can reach the same bytes, if any.
+    pub fn shared_file(&self) -> Option<FileOffset> {
+        let file = self.mapping.file_offset()?;
+        (self.mapping.flags() & libc::MAP_SHARED != 0)
+            .then(|| FileOffset::from_arc(file.arc().clone(), file.start() + self.offset as u64))
+    }
+}

@@ -1,0 +1,86 @@
+//! Argument blocks: each is read once, and the result is stored behind it.
+
+use std::mem::offset_of;
+
+use verbring_abi::Errno;
+use verbring_abi::ports::{Call, ResolveEthL2FromGid, WANT_ERRNO};
+use zerocopy::FromZeros;
+
+use super::Handlers;
+use crate::memory::Physical;
+
+/// A handler that can fail.
+pub(super) trait Handler<C, T>: FnOnce(&Handlers, C) -> Result<T, Errno> {}
+impl<C, T, F: FnOnce(&Handlers, C) -> Result<T, Errno>> Handler<C, T> for F {}
+
+/// Each method is one of the ways in which C verbs report their outcome. It fails only if the
+/// block itself is unusable.
+pub(super) struct Block<'a> {
+    pub handlers: &'a Handlers,
+    pub address: u64,
+}
+
+impl Block<'_> {
+    fn result_of<C>(&self) -> Physical {
+        Physical(self.address + size_of::<C>() as u64)
+    }
+
+    pub fn value<C: Call>(
+        &self,
+        handler: impl FnOnce(&Handlers, C) -> C::Result,
+    ) -> Result<(), Errno> {
+        let memory = &self.handlers.memory;
+        // A verb whose result has nowhere to go must not take effect.
+        memory.check(Physical(self.address), size_of::<C>() + size_of::<C::Result>())?;
+        let result = handler(self.handlers, memory.read(Physical(self.address))?);
+        memory.write(self.result_of::<C>(), &result)
+    }
+
+    fn fallible<C: Call, T>(
+        &self,
+        handler: impl Handler<C, T>,
+        report: impl FnOnce(Result<T, Errno>) -> C::Result,
+    ) -> Result<(), Errno> {
+        self.value(|handlers, call| {
+            let outcome = handler(handlers, call);
+            match &outcome {
+                Ok(_) => tracing::trace!(verb = C::VERB.name(), "done"),
+                Err(errno) => tracing::debug!(verb = C::VERB.name(), %errno, "refused"),
+            }
+            report(outcome)
+        })
+    }
+
+    /// For a verb that has no way of reporting failure.
+    pub fn or_zero<C: Call>(&self, handler: impl Handler<C, C::Result>) -> Result<(), Errno> {
+        self.fallible(handler, |outcome| outcome.unwrap_or_else(|_| C::Result::new_zeroed()))
+    }
+
+    pub fn errno<C: Call<Result = i32>>(&self, handler: impl Handler<C, ()>) -> Result<(), Errno> {
+        self.fallible(handler, Errno::code)
+    }
+
+    pub fn minus_one<C: Call<Result = i32>>(
+        &self,
+        handler: impl Handler<C, ()>,
+    ) -> Result<(), Errno> {
+        self.fallible(handler, |outcome| outcome.map_or(-1, |()| 0))
+    }
+
+    pub fn pointer<C: Call<Result = u64>>(
+        &self,
+        handler: impl Handler<C, u64>,
+    ) -> Result<(), Errno> {
+        let wants_errno = self.handlers.memory.read(self.result_of::<C>()) == Ok(WANT_ERRNO);
+        let failure = |errno: Errno| if wants_errno { -i64::from(errno.0) as u64 } else { 0 };
+        self.fallible(handler, |outcome| outcome.unwrap_or_else(failure))
+    }
+
+    /// The one verb that has a result among its arguments.
+    pub fn mac(&self, handler: impl Handler<ResolveEthL2FromGid, [u8; 6]>) -> Result<(), Errno> {
+        let place = Physical(self.address + offset_of!(ResolveEthL2FromGid, eth_mac) as u64);
+        self.errno(|handlers: &Handlers, call| {
+            handlers.memory.write(place, &handler(handlers, call)?)
+        })
+    }
+}

@@ -1,0 +1,117 @@
+//! The life of completion queues.
+
+use std::mem::offset_of;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use verbring_abi::Errno;
+use verbring_abi::entry::Completion;
+use verbring_abi::ports::{CreateCq, CreateCqEx, DestroyCq, ReqNotifyCq, ResizeCq};
+use verbring_abi::verbs::{cq_flags, cq_init_mask, ibv_cq, ibv_cq_init_attr_ex, wc_fields};
+
+use super::Handlers;
+use super::discovery::Context;
+use super::events::Channel;
+use crate::events::Subscription;
+use crate::hca::{Cq, CqSpec};
+use crate::memory::Window;
+use crate::workers::Attachment;
+
+/// The size of `ibv_cq_ex` in 2017.
+const EXTENDED_LEN: usize = 272;
+
+pub(super) struct CompletionQueue {
+    pub ring: Option<Attachment>,
+    pub cq: Arc<dyn Cq>,
+    /// The completion that an extended queue's poll stands at.
+    pub current: Option<Mutex<Completion>>,
+    pub channel: Option<Subscription>,
+    pub events: Subscription,
+}
+
+impl Handlers {
+    pub(super) fn create_cq(&self, call: CreateCq) -> Result<u64, Errno> {
+        let CreateCq { context, cqe, cq_context, channel, comp_vector } = call;
+        let (cqe, comp_vector) = (cqe as u32, comp_vector as u32);
+        let init =
+            ibv_cq_init_attr_ex { cqe, cq_context, channel, comp_vector, ..Default::default() };
+        self.create_any_cq(context, init, false)
+    }
+
+    pub(super) fn create_cq_ex(&self, call: CreateCqEx) -> Result<u64, Errno> {
+        self.create_any_cq(call.context, self.memory.read(Window(call.init_attr))?, true)
+    }
+
+    fn create_any_cq(
+        &self,
+        context: u64,
+        init: ibv_cq_init_attr_ex,
+        extended: bool,
+    ) -> Result<u64, Errno> {
+        use wc_fields::{CVLAN, FLOW_TAG, STANDARD, TIMESTAMP};
+        let ibv_cq_init_attr_ex { cqe, cq_context, channel, .. } = init;
+        let flags = if init.comp_mask & cq_init_mask::FLAGS == 0 { 0 } else { init.flags };
+        let mut objects = self.objects.write();
+        let asynchronous = objects.get::<Context>(context)?.events.0.clone();
+        let queue =
+            objects.get_optional::<Channel>(context, channel)?.map(|channel| channel.0.0.clone());
+        if cqe as i32 <= 0 || init.comp_vector != 0 {
+            return Err(Errno::EINVAL);
+        }
+        if init.comp_mask & !cq_init_mask::FLAGS != 0
+            || flags & !(cq_flags::SINGLE_THREADED | cq_flags::IGNORE_OVERRUN) != 0
+            || init.wc_flags & !u64::from(STANDARD | TIMESTAMP | CVLAN | FLOW_TAG) != 0
+        {
+            return Err(Errno::EOPNOTSUPP);
+        }
+
+        let frame = (0, if extended { EXTENDED_LEN - size_of::<ibv_cq>() } else { 0 });
+        objects.create_framed(&self.memory, frame, &[context, channel], |handle| {
+            let events = Subscription::new(&asynchronous, handle, 0);
+            let cq = self.hca.create_cq(&CqSpec {
+                entries: cqe,
+                fields: init.wc_flags as u32 & !STANDARD,
+                ignore_overrun: flags & cq_flags::IGNORE_OVERRUN != 0,
+                events: events.events(),
+            })?;
+            let cqe = cq.capacity() as i32;
+            let shown = ibv_cq { context, channel, cq_context, cqe, ..ibv_cq::default() };
+            let channel = queue.map(|queue| Subscription::new(&queue, handle, cq_context));
+            let current = extended.then(Mutex::default);
+            Ok((CompletionQueue { ring: None, cq, current, channel, events }, shown))
+        })
+    }
+
+    pub(super) fn resize_cq(&self, call: ResizeCq) -> Result<(), Errno> {
+        let entries =
+            u32::try_from(call.cqe).ok().filter(|entries| *entries > 0).ok_or(Errno::EINVAL)?;
+        let objects = self.after_submitting();
+        let cq = &objects.get::<CompletionQueue>(call.cq)?.cq;
+        cq.resize(entries)?;
+        self.memory.write(Window(call.cq + offset_of!(ibv_cq, cqe) as u64), &cq.capacity())
+    }
+
+    pub(super) fn req_notify_cq(&self, call: ReqNotifyCq) -> Result<(), Errno> {
+        let objects = self.objects.read();
+        let CompletionQueue { ring, cq, channel, .. } = objects.get(call.cq)?;
+        match (ring, channel) {
+            (_, None) => Ok(()),
+            (None, Some(channel)) => cq.notify(call.solicited_only != 0, &channel.events()),
+            (Some(ring), Some(_)) => {
+                ring.notify(call.solicited_only != 0);
+                Ok(())
+            }
+        }
+    }
+
+    pub(super) fn destroy_cq(&self, call: DestroyCq) -> Result<(), Errno> {
+        let mut objects = self.objects.write();
+        let queue = objects.get::<CompletionQueue>(call.cq)?;
+        queue
+            .channel
+            .iter()
+            .chain([&queue.events])
+            .try_for_each(Subscription::check_acknowledged)?;
+        objects.destroy::<CompletionQueue>(call.cq)
+    }
+}

@@ -1,0 +1,32 @@
+//! Legacy verbs that only look something up.
+
+use std::ffi::CStr;
+
+use verbring_abi::Errno;
+use verbring_abi::ports::{GetMrLkey, GetQpNum, IsQptSupported};
+
+use super::Handlers;
+use super::queue_pairs::QueuePair;
+use super::regions::Region;
+use crate::memory::Window;
+
+impl Handlers {
+    /// The address of a constant string in the pool, where each has one place for good.
+    pub(super) fn show_text(&self, text: &'static CStr) -> Result<u64, Errno> {
+        let (mut objects, bytes) = (self.objects.write(), text.to_bytes_with_nul());
+        let place = objects.pool.constant(text)?;
+        self.memory.write(Window(place), bytes).map(|()| place)
+    }
+
+    pub(super) fn is_qpt_supported(&self, call: IsQptSupported) -> i32 {
+        call.caps.checked_shr(call.qp_type).map_or(0, |bits| bits as i32 & 1)
+    }
+
+    pub(super) fn get_mr_lkey(&self, call: GetMrLkey) -> Result<u32, Errno> {
+        self.objects.read().get::<Region>(call.mr).map(|region| region.mr.lkey())
+    }
+
+    pub(super) fn get_qp_num(&self, call: GetQpNum) -> Result<u32, Errno> {
+        self.objects.read().get::<QueuePair>(call.qp).map(|pair| pair.qp.number())
+    }
+}

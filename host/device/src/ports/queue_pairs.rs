@@ -1,0 +1,269 @@
+//! The life of queue pairs.
+
+use std::mem::offset_of;
+use std::sync::Arc;
+
+use verbring_abi::Errno;
+use verbring_abi::entry::{MAX_INLINE, MAX_SGE};
+use verbring_abi::ports::{CreateQp, CreateQpEx, DestroyQp, ModifyQp, OpenQp, QueryQp};
+use verbring_abi::validate::Rules;
+use verbring_abi::verbs::{
+    ibv_gid, ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr_ex, ibv_qp_open_attr, qp_attr_mask,
+    qp_init_mask, qp_open_mask, qp_type,
+};
+
+use super::Handlers;
+use super::completion_queues::CompletionQueue;
+use super::discovery::Context;
+use super::posting::RequestQueue;
+use super::shared_queues::SharedQueue;
+use crate::events::Subscription;
+use crate::hca::{Pd, Qp, QpSpec, Xrcd};
+use crate::memory::Window;
+use crate::objects::Objects;
+use crate::workers::{Sink, Target};
+
+pub(super) struct QueuePair {
+    pub sends: RequestQueue,
+    pub receives: RequestQueue,
+    pub qp: Arc<dyn Qp>,
+    /// The multicast groups that it is attached to.
+    pub groups: Vec<(ibv_gid, u16)>,
+    /// As asked for, with the capacities that were granted.
+    pub init: ibv_qp_init_attr_ex,
+    pub events: Subscription,
+}
+
+impl QueuePair {
+    fn new(
+        context: u64,
+        qp: Arc<dyn Qp>,
+        init: ibv_qp_init_attr_ex,
+        events: Subscription,
+    ) -> (Self, ibv_qp) {
+        let ibv_qp_init_attr_ex { qp_context, pd, send_cq, recv_cq, srq, qp_type, .. } = init;
+        let (cap, qp_num) = (within_entry_limits(qp.cap()), qp.number());
+        let queue = |sink, exists: bool, rules, cq| {
+            let rules = if exists { rules } else { Rules::default() };
+            RequestQueue::new(Target { sink, rules, events: events.events() }, cq)
+        };
+        let own_receives = recv_cq != 0 && srq == 0;
+        let pair = Self {
+            sends: queue(
+                Sink::Sends(qp.clone()),
+                send_cq != 0,
+                Rules::for_sends(qp_type, &cap),
+                send_cq,
+            ),
+            receives: queue(
+                Sink::Receives(qp.clone()),
+                own_receives,
+                Rules::for_receives(cap.max_recv_sge),
+                recv_cq,
+            ),
+            qp,
+            groups: Vec::new(),
+            init: ibv_qp_init_attr_ex { cap, ..init },
+            events,
+        };
+        (
+            pair,
+            ibv_qp {
+                context,
+                qp_context,
+                pd,
+                send_cq,
+                recv_cq,
+                srq,
+                qp_num,
+                qp_type,
+                ..ibv_qp::default()
+            },
+        )
+    }
+}
+
+/// The part of `cap` that a ring entry can hold.
+fn within_entry_limits(cap: ibv_qp_cap) -> ibv_qp_cap {
+    ibv_qp_cap {
+        max_send_sge: cap.max_send_sge.min(MAX_SGE),
+        max_recv_sge: cap.max_recv_sge.min(MAX_SGE),
+        max_inline_data: cap.max_inline_data.min(MAX_INLINE),
+        ..cap
+    }
+}
+
+/// `init` with zero in every field that its mask or its type leaves unused, if it has all the others.
+fn normalised(mut init: ibv_qp_init_attr_ex) -> Result<ibv_qp_init_attr_ex, Errno> {
+    use qp_init_mask::{CREATE_FLAGS, IND_TABLE, MAX_TSO_HEADER, PD, RX_HASH, XRCD};
+    let has = |bits: u32| init.comp_mask & bits != 0;
+    if has(!(PD | XRCD | CREATE_FLAGS | MAX_TSO_HEADER | IND_TABLE | RX_HASH))
+        || has(MAX_TSO_HEADER) && init.max_tso_header != 0
+    {
+        return Err(Errno::EOPNOTSUPP);
+    }
+    let scaled = has(IND_TABLE | RX_HASH);
+    let (sends, receives) = match init.qp_type {
+        qp_type::RAW_PACKET | qp_type::UD if scaled => (init.cap.max_send_wr != 0, false),
+        _ if scaled => return Err(Errno::EINVAL),
+        qp_type::RC | qp_type::UC | qp_type::UD | qp_type::RAW_PACKET => (true, true),
+        qp_type::XRC_SEND => (true, false),
+        qp_type::XRC_RECV => (false, false),
+        _ => return Err(Errno::EINVAL),
+    };
+    let target = init.qp_type == qp_type::XRC_RECV;
+    let part = |used: bool, given: bool, handle: u64| match handle {
+        _ if !used => Ok(0),
+        1.. if given => Ok(handle),
+        _ => Err(Errno::EINVAL),
+    };
+    (init.pd, init.xrcd, init.rwq_ind_tbl, init.create_flags) = (
+        part(!target, has(PD), init.pd)?,
+        part(target, has(XRCD), init.xrcd)?,
+        part(scaled, has(IND_TABLE) && has(RX_HASH), init.rwq_ind_tbl)?,
+        if has(CREATE_FLAGS) { init.create_flags } else { 0 },
+    );
+    (init.send_cq, init.recv_cq) =
+        (part(sends, true, init.send_cq)?, part(receives, true, init.recv_cq)?);
+    if !receives {
+        init.srq = 0;
+    }
+    if !receives || init.srq != 0 {
+        (init.cap.max_recv_wr, init.cap.max_recv_sge) = (0, 0);
+    }
+    if !sends {
+        (init.cap.max_send_wr, init.cap.max_send_sge, init.cap.max_inline_data) = (0, 0, 0);
+    }
+    if within_entry_limits(init.cap) == init.cap { Ok(init) } else { Err(Errno::EINVAL) }
+}
+
+impl Handlers {
+    pub(super) fn create_qp(&self, CreateQp { pd, init_attr }: CreateQp) -> Result<u64, Errno> {
+        let context = self.objects.read().context_of(pd)?;
+        self.create_any_qp(
+            context,
+            ibv_qp_init_attr_ex::basic(pd, self.memory.read(Window(init_attr))?),
+            init_attr,
+        )
+    }
+
+    pub(super) fn create_qp_ex(&self, call: CreateQpEx) -> Result<u64, Errno> {
+        self.create_any_qp(call.context, self.memory.read(Window(call.init_attr))?, call.init_attr)
+    }
+
+    fn describe(
+        &self,
+        objects: &Objects,
+        context: u64,
+        init: &ibv_qp_init_attr_ex,
+    ) -> Result<QpSpec, Errno> {
+        let cq = |handle| objects.get_optional::<CompletionQueue>(context, handle);
+        let srq = objects.get_optional::<SharedQueue>(context, init.srq)?;
+        if srq.is_some_and(SharedQueue::is_xrc) {
+            return Err(Errno::EINVAL);
+        }
+        Ok(QpSpec {
+            kind: init.qp_type,
+            pd: objects.get_optional::<Arc<dyn Pd>>(context, init.pd)?.cloned(),
+            xrcd: objects.get_optional::<Arc<dyn Xrcd>>(context, init.xrcd)?.cloned(),
+            send_cq: cq(init.send_cq)?.map(|queue| queue.cq.clone()),
+            recv_cq: cq(init.recv_cq)?.map(|queue| queue.cq.clone()),
+            srq: srq.map(|queue| queue.srq.clone()),
+            rss: (init.rwq_ind_tbl != 0)
+                .then(|| self.describe_rss(objects, context, init))
+                .transpose()?,
+            cap: init.cap,
+            signal_all: init.sq_sig_all != 0,
+            create_flags: init.create_flags,
+            source_qpn: init.source_qpn,
+            events: Default::default(),
+        })
+    }
+
+    /// Writes the capacities that were granted back to the attributes at `origin`.
+    fn create_any_qp(
+        &self,
+        context: u64,
+        init: ibv_qp_init_attr_ex,
+        origin: u64,
+    ) -> Result<u64, Errno> {
+        let init = normalised(init)?;
+        let mut objects = self.objects.write();
+        let queue = objects.get::<Context>(context)?.events.0.clone();
+        let spec = self.describe(&objects, context, &init)?;
+        let parents =
+            [context, init.pd, init.xrcd, init.send_cq, init.recv_cq, init.srq, init.rwq_ind_tbl];
+        objects.create(&self.memory, &parents, |handle| {
+            let events = Subscription::new(&queue, handle, 0);
+            let qp = self.hca.create_qp(&QpSpec { events: events.events(), ..spec })?;
+            let (pair, shown) = QueuePair::new(context, qp, init, events);
+            self.memory.write(
+                Window(origin + offset_of!(ibv_qp_init_attr_ex, cap) as u64),
+                &pair.init.cap,
+            )?;
+            Ok((pair, shown))
+        })
+    }
+
+    pub(super) fn open_qp(&self, OpenQp { context, open_attr }: OpenQp) -> Result<u64, Errno> {
+        use qp_open_mask::{CONTEXT, NUM, TYPE, XRCD};
+        let ibv_qp_open_attr { comp_mask, qp_num, xrcd, qp_context, qp_type, .. } =
+            self.memory.read(Window(open_attr))?;
+        if comp_mask | CONTEXT != NUM | XRCD | CONTEXT | TYPE || qp_type != qp_type::XRC_RECV {
+            return Err(Errno::EINVAL);
+        }
+        let mut objects = self.objects.write();
+        let queue = objects.get::<Context>(context)?.events.0.clone();
+        let qp = self.hca.open_qp(objects.get_in(context, xrcd)?, qp_num)?;
+        let state = qp.query()?.qp_state;
+        let qp_context = if comp_mask & CONTEXT == 0 { 0 } else { qp_context };
+        let init = ibv_qp_init_attr_ex { qp_context, qp_type, xrcd, ..Default::default() };
+        objects.create(&self.memory, &[context, xrcd], |handle| {
+            let (pair, shown) =
+                QueuePair::new(context, qp, init, Subscription::new(&queue, handle, 0));
+            Ok((pair, ibv_qp { state, ..shown }))
+        })
+    }
+
+    pub(super) fn modify_qp(&self, call: ModifyQp) -> Result<(), Errno> {
+        let attr: ibv_qp_attr = self.memory.read(Window(call.attr))?;
+        let objects = self.after_submitting();
+        // The rings were sized for the capacities of the creation.
+        if call.attr_mask & qp_attr_mask::CAP != 0 {
+            return Err(Errno::EINVAL);
+        }
+        objects.get::<QueuePair>(call.qp)?.qp.modify(&attr, call.attr_mask)?;
+        // What the change flushed is there for the next poll, as it is after a synchronous verb.
+        self.workers.submit_published();
+        if call.attr_mask & qp_attr_mask::STATE != 0 {
+            self.show_state(call.qp, attr.qp_state)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn query_qp(&self, call: QueryQp) -> Result<(), Errno> {
+        let objects = self.after_submitting();
+        let pair = objects.get::<QueuePair>(call.qp)?;
+        let attr = ibv_qp_attr { cap: pair.init.cap, ..pair.qp.query()? };
+        self.show_state(call.qp, attr.qp_state)?;
+        self.memory.write(Window(call.attr), &attr)?;
+        self.memory.write(Window(call.init_attr), &pair.init.to_basic())
+    }
+
+    fn show_state(&self, qp: u64, state: u32) -> Result<(), Errno> {
+        self.memory.write(Window(qp + offset_of!(ibv_qp, state) as u64), &state)
+    }
+
+    pub(super) fn destroy_qp(&self, call: DestroyQp) -> Result<(), Errno> {
+        let mut objects = self.after_submitting();
+        let pair = objects.get::<QueuePair>(call.qp)?;
+        pair.events.check_acknowledged()?;
+        if !pair.groups.is_empty() {
+            return Err(Errno::EBUSY);
+        }
+        objects.destroy::<QueuePair>(call.qp)?;
+        // So that the guest finds in its ring whatever a worker was about to put there.
+        self.workers.submit_published();
+        Ok(())
+    }
+}

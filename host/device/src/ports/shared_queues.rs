@@ -1,0 +1,154 @@
+//! Shared receive queues, and the XRC domains that some belong to.
+
+use std::mem::offset_of;
+use std::sync::Arc;
+
+use verbring_abi::Errno;
+use verbring_abi::entry::MAX_SGE;
+use verbring_abi::ports::{
+    CloseXrcd, CreateSrq, CreateSrqEx, DestroySrq, GetSrqNum, ModifySrq, OpenXrcd, QuerySrq,
+};
+use verbring_abi::validate::Rules;
+use verbring_abi::verbs::{
+    ibv_srq, ibv_srq_attr, ibv_srq_init_attr, ibv_srq_init_attr_ex, ibv_xrcd, ibv_xrcd_init_attr,
+    srq_attr_mask, srq_init_mask, srq_type, xrcd_init_mask,
+};
+
+use super::Handlers;
+use super::completion_queues::CompletionQueue;
+use super::discovery::Context;
+use super::posting::RequestQueue;
+use crate::events::Subscription;
+use crate::hca::{Pd, Srq, SrqSpec, Xrcd};
+use crate::memory::Window;
+use crate::workers::{Sink, Target};
+
+pub(super) struct SharedQueue {
+    pub receives: RequestQueue,
+    pub srq: Arc<dyn Srq>,
+    pub events: Subscription,
+}
+
+impl SharedQueue {
+    pub fn is_xrc(&self) -> bool {
+        self.receives.cq != 0
+    }
+}
+
+fn query(srq: &dyn Srq) -> Result<ibv_srq_attr, Errno> {
+    srq.query().map(|attr| ibv_srq_attr { max_sge: attr.max_sge.min(MAX_SGE), ..attr })
+}
+
+impl Handlers {
+    pub(super) fn open_xrcd(
+        &self,
+        OpenXrcd { context, init_attr }: OpenXrcd,
+    ) -> Result<u64, Errno> {
+        let ibv_xrcd_init_attr { comp_mask, fd, oflags } = self.memory.read(Window(init_attr))?;
+        if comp_mask != xrcd_init_mask::FD | xrcd_init_mask::OFLAGS
+            || fd == -1 && oflags & libc::O_CREAT == 0
+        {
+            return Err(Errno::EINVAL);
+        }
+        let mut objects = self.objects.write();
+        objects.get::<Context>(context)?;
+        let file = (fd != -1).then(|| self.open_descriptor(fd)).transpose()?;
+        let xrcd = self.hca.open_xrcd(file, oflags & (libc::O_CREAT | libc::O_EXCL))?;
+        objects.create(&self.memory, &[context], |_| Ok((xrcd, ibv_xrcd { context })))
+    }
+
+    pub(super) fn close_xrcd(&self, call: CloseXrcd) -> Result<(), Errno> {
+        self.objects.write().destroy::<Arc<dyn Xrcd>>(call.xrcd)
+    }
+
+    pub(super) fn create_srq(&self, CreateSrq { pd, init_attr }: CreateSrq) -> Result<u64, Errno> {
+        let ibv_srq_init_attr { srq_context, attr, .. } = self.memory.read(Window(init_attr))?;
+        let init = ibv_srq_init_attr_ex {
+            srq_context,
+            attr,
+            comp_mask: srq_init_mask::PD,
+            pd,
+            ..Default::default()
+        };
+        let context = self.objects.read().context_of(pd)?;
+        self.create_any_srq(context, init, init_attr)
+    }
+
+    pub(super) fn create_srq_ex(&self, call: CreateSrqEx) -> Result<u64, Errno> {
+        self.create_any_srq(call.context, self.memory.read(Window(call.init_attr))?, call.init_attr)
+    }
+
+    /// Writes the capacities that were granted back to the attributes at `origin`.
+    fn create_any_srq(
+        &self,
+        context: u64,
+        init: ibv_srq_init_attr_ex,
+        origin: u64,
+    ) -> Result<u64, Errno> {
+        use srq_init_mask::{CQ, PD, TYPE, XRCD};
+        let ibv_srq_init_attr_ex { srq_context, attr, comp_mask, pd, .. } = init;
+        let (needed, xrcd, cq) =
+            match if comp_mask & TYPE == 0 { srq_type::BASIC } else { init.srq_type } {
+                _ if comp_mask & !(TYPE | PD | XRCD | CQ) != 0 => return Err(Errno::EOPNOTSUPP),
+                srq_type::BASIC => (PD, None, 0),
+                srq_type::XRC => (PD | XRCD | CQ, Some(init.xrcd), init.cq),
+                _ => return Err(Errno::EOPNOTSUPP),
+            };
+        if comp_mask & needed != needed || attr.max_sge > MAX_SGE {
+            return Err(Errno::EINVAL);
+        }
+        let mut objects = self.objects.write();
+        let queue = objects.get::<Context>(context)?.events.0.clone();
+        let domain = objects.get_in::<Arc<dyn Pd>>(context, pd)?.clone();
+        let xrc = xrcd.map(|xrcd| {
+            let cq = objects.get_in::<CompletionQueue>(context, cq)?.cq.clone();
+            Ok((objects.get_in::<Arc<dyn Xrcd>>(context, xrcd)?.clone(), cq))
+        });
+        let xrc = xrc.transpose()?;
+        objects.create(&self.memory, &[context, pd, xrcd.unwrap_or(0), cq], |handle| {
+            let events = Subscription::new(&queue, handle, 0);
+            let srq =
+                self.hca.create_srq(&SrqSpec { pd: domain, attr, xrc, events: events.events() })?;
+            let ibv_srq_attr { max_wr, max_sge, .. } = query(&*srq)?;
+            self.memory.write(
+                Window(origin + offset_of!(ibv_srq_init_attr, attr) as u64),
+                &[max_wr, max_sge],
+            )?;
+            let (sink, rules) = (Sink::Shared(srq.clone()), Rules::for_receives(max_sge));
+            let receives = RequestQueue::new(Target { sink, rules, events: events.events() }, cq);
+            Ok((
+                SharedQueue { receives, srq, events },
+                ibv_srq { context, srq_context, pd, ..ibv_srq::default() },
+            ))
+        })
+    }
+
+    pub(super) fn modify_srq(&self, call: ModifySrq) -> Result<(), Errno> {
+        let attr: ibv_srq_attr = self.memory.read(Window(call.attr))?;
+        let objects = self.after_submitting();
+        let srq = &objects.get::<SharedQueue>(call.srq)?.srq;
+        match call.attr_mask {
+            0 => Ok(()),
+            srq_attr_mask::LIMIT => srq.set_limit(attr.srq_limit),
+            // Resizing too: the ring was sized for the depth of the creation.
+            _ => Err(Errno::EINVAL),
+        }
+    }
+
+    pub(super) fn query_srq(&self, call: QuerySrq) -> Result<(), Errno> {
+        let attr = query(&*self.after_submitting().get::<SharedQueue>(call.srq)?.srq)?;
+        self.memory.write(Window(call.attr), &attr)
+    }
+
+    pub(super) fn get_srq_num(&self, call: GetSrqNum) -> Result<(), Errno> {
+        let objects = self.objects.read();
+        let queue = Some(objects.get::<SharedQueue>(call.srq)?).filter(|queue| queue.is_xrc());
+        self.memory.write(Window(call.srq_num), &queue.ok_or(Errno::EOPNOTSUPP)?.srq.number())
+    }
+
+    pub(super) fn destroy_srq(&self, call: DestroySrq) -> Result<(), Errno> {
+        let mut objects = self.after_submitting();
+        objects.get::<SharedQueue>(call.srq)?.events.check_acknowledged()?;
+        objects.destroy::<SharedQueue>(call.srq)
+    }
+}

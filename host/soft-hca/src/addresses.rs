@@ -1,0 +1,49 @@
+//! Address handles.
+
+use std::sync::Arc;
+
+use verbring_abi::Errno;
+use verbring_abi::verbs::{ibv_ah_attr, ibv_global_route};
+use verbring_host::hca::Ah;
+
+use crate::adapter::Adapter;
+use crate::attributes;
+
+#[derive(Clone, Copy)]
+pub struct Address {
+    pub pd: u32,
+    pub lid: u16,
+    pub sl: u8,
+    pub route: Option<ibv_global_route>,
+}
+
+pub struct Handle {
+    adapter: Arc<Adapter>,
+    number: u32,
+}
+
+impl Handle {
+    pub fn new(adapter: &Arc<Adapter>, pd: u32, attr: &ibv_ah_attr) -> Result<Self, Errno> {
+        if !attributes::is_valid(attr) {
+            return Err(Errno::EINVAL);
+        }
+        let route = (attr.is_global != 0).then_some(attr.grh);
+        let address = Address { pd, lid: attributes::destination(attr), sl: attr.sl & 0xf, route };
+        Ok(Self {
+            number: adapter.addresses.write().insert(|_| address)?.0,
+            adapter: adapter.clone(),
+        })
+    }
+}
+
+impl Ah for Handle {
+    fn number(&self) -> u32 {
+        self.number
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.adapter.addresses.write().remove(self.number);
+    }
+}

@@ -1,0 +1,88 @@
+//! Multicast groups. An adapter that has members in one shows a name in the abstract socket
+//! namespace, so a sender finds all of them in the kernel's list and none outlives its process.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::fs;
+use std::ops::RangeInclusive;
+use std::os::fd::OwnedFd;
+
+use rustix::process::geteuid;
+use verbring_abi::Errno;
+use verbring_abi::verbs::ibv_gid;
+
+use crate::attributes::MAX_GROUPS;
+use crate::fabric;
+
+pub const LIDS: RangeInclusive<u16> = 0xc000..=0xfffe;
+/// The queue pair number that datagrams to a group carry.
+pub const EVERY_QP: u32 = 0xff_ffff;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Group([u8; 16], u16);
+
+impl Group {
+    pub fn new(gid: ibv_gid, lid: u16) -> Option<Self> {
+        (gid.raw[0] == 0xff && LIDS.contains(&lid)).then_some(Self(gid.raw, lid))
+    }
+
+    /// What each member's name begins with. Its LID follows.
+    fn prefix(self) -> String {
+        format!(
+            "verbring-group-{}-{:x}-{:x}-",
+            geteuid().as_raw(),
+            u128::from_be_bytes(self.0),
+            self.1
+        )
+    }
+
+    /// The LIDs of the adapters that have members.
+    pub fn adapters(self) -> Vec<u16> {
+        let sockets = fs::read("/proc/net/unix")
+            .inspect_err(|error| tracing::warn!("cannot list multicast members: {error}"));
+        let prefix = format!(" @{}", self.prefix());
+        let member = |line: &str| line.split_once(&prefix)?.1.parse().ok();
+        let mut lids: Vec<u16> = String::from_utf8_lossy(&sockets.unwrap_or_default())
+            .lines()
+            .filter_map(member)
+            .collect();
+        // The list may repeat a line when it changes while it is read.
+        lids.sort_unstable();
+        lids.dedup();
+        lids
+    }
+}
+
+/// The members in this adapter.
+#[derive(Default)]
+pub struct Groups(HashMap<Group, (Vec<u32>, OwnedFd)>);
+
+impl Groups {
+    pub fn join(&mut self, group: Group, own_lid: u16, qp: u32) -> Result<(), Errno> {
+        let full = self.0.len() == MAX_GROUPS;
+        match self.0.entry(group) {
+            Entry::Occupied(mut known) => known.get_mut().0.push(qp),
+            Entry::Vacant(_) if full => return Err(Errno::ENOMEM),
+            Entry::Vacant(place) => {
+                let beacon = fabric::beacon(&format!("{}{own_lid}", group.prefix()));
+                place.insert((
+                    vec![qp],
+                    beacon.map_err(|error| error.raw_os_error().map_or(Errno::EIO, Errno))?,
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes a queue pair out of one group, or out of all.
+    pub fn leave(&mut self, group: Option<Group>, qp: u32) {
+        self.0.retain(|known, (members, _)| {
+            members.retain(|member| *member != qp || group.is_some_and(|group| group != *known));
+            !members.is_empty()
+        });
+    }
+
+    pub fn members(&self, group: Group) -> Vec<u32> {
+        self.0.get(&group).map(|(members, _)| members.clone()).unwrap_or_default()
+    }
+}

@@ -1,0 +1,169 @@
+//! Sending datagrams. One that leaves the process travels whole in its message, so it completes at
+//! once and needs no verdict.
+
+use std::collections::VecDeque;
+
+use verbring_abi::entry::Head;
+use verbring_abi::verbs::{ibv_global_route, ibv_grh, send_flags};
+use verbring_host::hca::Request;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::message::{Envelope, Service};
+use super::operations::payload;
+use super::responder::Datagram;
+use super::{End, QueuePair, Verdict};
+use crate::adapter::Adapter;
+use crate::addresses::Address;
+use crate::attributes::{self, MAX_DATAGRAM};
+use crate::fabric::link::Sender;
+use crate::groups::{self, EVERY_QP, Group};
+use crate::spans::{Payload, Span, Spans};
+
+/// In a message's `remote_addr`, under the Q_Key: the body begins with a header.
+const WITH_HEADER: u64 = 1 << 16;
+
+#[derive(Default)]
+pub struct Datagrams {
+    /// One for each unfinished request, since its handle may be destroyed once it is posted.
+    pub addresses: VecDeque<Option<Address>>,
+    /// The adapters that the oldest request has yet to reach, once it has started.
+    pub remaining: Option<Vec<u16>>,
+    pub qkey: u32,
+    source: Spans,
+}
+
+fn header(qp: &QueuePair, route: &ibv_global_route, len: u32) -> ibv_grh {
+    const TRANSPORT_HEADER: u8 = 0x1b;
+    /// The transport headers and the checksum count as payload.
+    const FRAMING: u32 = 12 + 8 + 4;
+    let first_word = 6 << 28 | u32::from(route.traffic_class) << 20 | route.flow_label & 0xf_ffff;
+    ibv_grh {
+        version_tclass_flow: first_word.to_be(),
+        paylen: ((len.next_multiple_of(4) + FRAMING) as u16).to_be(),
+        next_hdr: TRANSPORT_HEADER,
+        hop_limit: route.hop_limit,
+        sgid: attributes::gid(qp.end().lid),
+        dgid: route.dgid,
+    }
+}
+
+impl Datagrams {
+    /// Sends the oldest request, and returns its length, or `None` if an inbox is full.
+    pub fn send(
+        &mut self,
+        qp: &QueuePair,
+        request: Request,
+        receives_current: bool,
+    ) -> Result<Option<u32>, Verdict> {
+        let address = self.addresses[0]
+            .filter(|address| address.pd == qp.pd)
+            .ok_or(Verdict::LOCAL_OPERATION)?;
+        let payload = payload(qp, request, &mut self.source)?;
+        if payload.len() > MAX_DATAGRAM {
+            return Err(Verdict::LOCAL_LENGTH);
+        }
+        let mut head = request.head();
+        // A Q_Key with its high bit set stands for the queue pair's own.
+        let qkey = Some((head.remote_addr >> 32) as u32)
+            .filter(|qkey| qkey >> 31 == 0)
+            .unwrap_or(self.qkey);
+        let header = address.route.map(|route| header(qp, &route, payload.len()));
+        let to = head.rkey & EVERY_QP;
+        let with_header = if header.is_some() { WITH_HEADER } else { 0 };
+        head.remote_addr = u64::from(qkey) << 32 | with_header | u64::from(address.lid);
+        let envelope = Envelope {
+            to,
+            from: qp.number,
+            sequence: address.sl.into(),
+            service: Service::Datagram,
+        };
+        let datagram = Datagram { head: envelope.around(head), from: qp.end(), header, payload };
+
+        if !groups::LIDS.contains(&address.lid) {
+            return Ok(datagram.reach(qp, address.lid, receives_current)?.then_some(payload.len()));
+        }
+        let remaining = self
+            .remaining
+            .get_or_insert_with(|| datagram.group().map(Group::adapters).unwrap_or_default());
+        while let Some(&lid) = remaining.last() {
+            if !datagram.reach(qp, lid, receives_current)? {
+                return Ok(None);
+            }
+            remaining.pop();
+        }
+        Ok(Some(payload.len()))
+    }
+}
+
+impl<'a> Datagram<'a> {
+    /// The datagram in a message from the adapter `lid`.
+    pub fn in_message(lid: u16, message: Request<'a>) -> Self {
+        let (head, body) = (message.head(), message.inline_data());
+        let split =
+            ibv_grh::read_from_prefix(body).ok().filter(|_| head.remote_addr & WITH_HEADER != 0);
+        let (header, data) = split.map_or((None, body), |(header, data)| (Some(header), data));
+        Self {
+            head,
+            from: End { lid, qp: Envelope::of(head).from },
+            header,
+            payload: Payload::One(Span::of(data)),
+        }
+    }
+
+    fn group(&self) -> Option<Group> {
+        Group::new(self.header?.dgid, self.head.remote_addr as u16)
+            .filter(|_| Envelope::of(self.head).to == EVERY_QP)
+    }
+
+    /// Hands the datagram to the adapter `lid`, unless its inbox is full.
+    fn reach(&self, qp: &QueuePair, lid: u16, receives_current: bool) -> Result<bool, Verdict> {
+        let adapter = &*qp.adapter;
+        if lid == qp.end().lid {
+            return self.deliver(adapter, receives_current).map(|()| true);
+        }
+        let Some(peer) = adapter.fabric.recent_peer(&adapter.node, lid) else { return Ok(true) };
+        let header = self.header.as_ref().map_or(&[][..], IntoBytes::as_bytes);
+        let body_len = (header.len() + self.payload.len() as usize) as u16;
+        let head =
+            Head { body_len, flags: self.head.flags | send_flags::INLINE as u8, ..self.head };
+        let mut outbox = peer.outbox.lock();
+        // Looked at under the lock, so that nothing is queued after a dead peer was given up.
+        let sent = !peer.node.was_alive_lately()
+            || outbox.push(Sender::default(), head, |body| {
+                body[..header.len()].copy_from_slice(header);
+                self.payload.copy_out(&mut body[header.len()..]);
+            });
+        if !sent {
+            outbox.wait_for_room(qp.number);
+        }
+        drop(outbox);
+        peer.node.wake();
+        adapter.watch_for_death();
+        Ok(sent)
+    }
+
+    /// Delivers within `adapter`. Without `receives_current` nothing is dropped for want of a
+    /// receive: the caller is told to submit them and try again.
+    pub fn deliver(&self, adapter: &Adapter, receives_current: bool) -> Result<(), Verdict> {
+        let take = |number: u32| {
+            adapter.find_qp(number).map_or(Verdict::Lost, |qp| {
+                let mut responder = qp.responder.lock();
+                let verdict = responder.take_datagram(&qp, self);
+                responder.commit(&qp);
+                verdict
+            })
+        };
+        match self.group() {
+            Some(_) if !receives_current => Err(Verdict::NotReady(0)),
+            Some(group) => {
+                let members = adapter.groups.lock().members(group);
+                members.into_iter().for_each(|member| _ = take(member));
+                Ok(())
+            }
+            None => match take(Envelope::of(self.head).to) {
+                verdict @ Verdict::NotReady(_) if !receives_current => Err(verdict),
+                _ => Ok(()),
+            },
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Creating and destroying queue pairs, and the verbs that the device calls on them.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use verbring_abi::Errno;
+use verbring_abi::entry::{MAX_INLINE, MAX_SGE};
+use verbring_abi::verbs::{ibv_gid, ibv_qp_attr, ibv_qp_cap, qp_attr_mask, qp_state};
+use verbring_host::hca::{Batch, Qp, QpSpec, Refused};
+
+use super::QueuePair;
+use super::message::Service;
+use crate::adapter::Adapter;
+use crate::attributes::MAX_QP_WR;
+use crate::groups::Group;
+use crate::xrcd::XrcDomain;
+use crate::{Lock, srq};
+
+/// The owner's reference to a queue pair. Peers and timers hold others, which do not keep it going.
+pub struct Handle {
+    qp: Arc<QueuePair>,
+    xrcd: Option<Arc<XrcDomain>>,
+}
+
+impl Handle {
+    pub fn new(adapter: &Arc<Adapter>, spec: &QpSpec) -> Result<Arc<Self>, Errno> {
+        let mut cap = spec.cap;
+        if cap.max_send_wr.max(cap.max_recv_wr) > MAX_QP_WR
+            || cap.max_send_sge.max(cap.max_recv_sge) > MAX_SGE
+            || cap.max_inline_data > MAX_INLINE
+        {
+            return Err(Errno::EINVAL);
+        }
+        let plain = spec.create_flags == 0 && spec.rss.is_none();
+        let service = Service::of_type(spec.kind).filter(|_| plain).ok_or(Errno::EOPNOTSUPP)?;
+        // What fits in the first slot of a request costs nothing.
+        cap.max_inline_data = cap.max_inline_data.max(if spec.send_cq.is_some() { 32 } else { 0 });
+        let [send_cq, recv_cq] = [&spec.send_cq, &spec.recv_cq]
+            .map(|cq| cq.clone().map(|cq| adapter.own(cq)).transpose());
+        let (send_cq, recv_cq) = (send_cq?, recv_cq?);
+        let srq = spec.srq.clone().map(|srq| adapter.own::<srq::Handle>(srq)).transpose()?;
+        let xrcd = spec.xrcd.clone().map(|xrcd| adapter.own::<XrcDomain>(xrcd)).transpose()?;
+        let pd = match &xrcd {
+            Some(xrcd) => xrcd.domain.tag(),
+            None => adapter.pd_number(spec.pd.as_ref().ok_or(Errno::EINVAL)?)?,
+        };
+
+        let make = |number| {
+            Arc::new(QueuePair {
+                requester: Lock::default(),
+                responder: Lock::default(),
+                number,
+                state: AtomicU32::new(qp_state::RESET),
+                kind: spec.kind,
+                service,
+                pd,
+                cap,
+                signal_all: spec.signal_all,
+                send_cq,
+                recv_cq,
+                srq: srq.map(|handle| handle.queue.clone()),
+                events: spec.events.clone(),
+                adapter: adapter.clone(),
+                attributes: Mutex::default(),
+            })
+        };
+        let qp = adapter.qps.write().insert(make)?.1.clone();
+        qp.record().pd.store(pd, Relaxed);
+        let handle = Arc::new(Self { qp, xrcd });
+        handle.xrcd.as_ref().inspect(|xrcd| xrcd.add_target(&handle));
+        Ok(handle)
+    }
+}
+
+/// The result of posting the first `count` requests of `batch`.
+#[inline(always)]
+pub fn accepted(count: usize, batch: &Batch) -> Result<(), Refused> {
+    if count == batch.len() { Ok(()) } else { Err(Refused { index: count, errno: Errno::ENOMEM }) }
+}
+
+impl Qp for Handle {
+    fn number(&self) -> u32 {
+        self.qp.number
+    }
+
+    fn cap(&self) -> ibv_qp_cap {
+        self.qp.cap
+    }
+
+    fn modify(&self, attr: &ibv_qp_attr, mask: u32) -> Result<(), Errno> {
+        self.qp.modify(attr, mask)
+    }
+
+    fn query(&self) -> Result<ibv_qp_attr, Errno> {
+        let (attr, state) = (*self.qp.attributes.lock(), self.qp.state());
+        let draining = state == qp_state::SQD && self.qp.requester.lock().has_sends_in_flight();
+        let (cap, sq_draining) = (self.qp.cap, draining.into());
+        Ok(ibv_qp_attr { qp_state: state, cur_qp_state: state, cap, sq_draining, ..attr })
+    }
+
+    #[inline]
+    fn post_send(&self, batch: &Batch) -> Result<(), Refused> {
+        let mut requester = self.qp.requester.lock();
+        if self.qp.state() < qp_state::RTS {
+            return Err(Refused { index: 0, errno: Errno::EINVAL });
+        }
+        accepted(requester.post(&self.qp, batch), batch)
+    }
+
+    #[inline]
+    fn post_recv(&self, batch: &Batch) -> Result<(), Refused> {
+        let mut responder = self.qp.responder.lock();
+        if self.qp.state() == qp_state::RESET {
+            return Err(Refused { index: 0, errno: Errno::EINVAL });
+        }
+        accepted(responder.post(&self.qp, batch), batch)
+    }
+
+    fn send_room(&self) -> Result<u32, Errno> {
+        Ok(self.qp.requester.lock().room(&self.qp))
+    }
+
+    fn join(&self, gid: ibv_gid, lid: u16) -> Result<(), Errno> {
+        let (group, own) = (Group::new(gid, lid).ok_or(Errno::EINVAL)?, self.qp.end());
+        self.qp.adapter.groups.lock().join(group, own.lid, own.qp)
+    }
+
+    fn leave(&self, gid: ibv_gid, lid: u16) -> Result<(), Errno> {
+        let group = Group::new(gid, lid).ok_or(Errno::EINVAL)?;
+        self.qp.adapter.groups.lock().leave(Some(group), self.qp.number);
+        Ok(())
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let reset = ibv_qp_attr { qp_state: qp_state::RESET, ..ibv_qp_attr::default() };
+        self.qp.modify(&reset, qp_attr_mask::STATE).expect("every state may be reset");
+        let QueuePair { adapter, number, .. } = &*self.qp;
+        self.xrcd.as_ref().inspect(|xrcd| xrcd.remove_target(*number));
+        adapter.groups.lock().leave(None, *number);
+        adapter.qps.write().remove(*number);
+    }
+}

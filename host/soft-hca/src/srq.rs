@@ -1,0 +1,145 @@
+//! Shared receive queues. A slot is free as soon as a message has taken its receive.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::fence;
+
+use verbring_abi::Errno;
+use verbring_abi::entry::MAX_SGE;
+use verbring_abi::verbs::{event_type, ibv_srq_attr};
+use verbring_host::hca::{Batch, Events, Refused, Srq, SrqSpec};
+
+use crate::Lock;
+use crate::adapter::{Adapter, Owned};
+use crate::attributes::{MAX_QP_WR, MAX_SRQ};
+use crate::backlog::Backlog;
+use crate::cq::CompletionQueue;
+use crate::fabric::Node;
+use crate::fabric::segment::SrqRecord;
+use crate::qp::accepted;
+use crate::xrcd::XrcDomain;
+
+pub struct SharedQueue {
+    pub receives: Lock<Receives>,
+    pub number: u32,
+    pub pd: u32,
+    /// Where an XRC queue's receives complete.
+    pub cq: Option<Arc<CompletionQueue>>,
+    attr: ibv_srq_attr,
+    events: Events,
+}
+
+#[derive(Default)]
+pub struct Receives {
+    pub backlog: Backlog,
+    count: u32,
+    limit: u32,
+}
+
+impl SharedQueue {
+    /// Notes that a receive has left the backlog.
+    #[inline]
+    pub fn count_taken(&self, receives: &mut Receives) {
+        receives.count -= 1;
+        if receives.count < receives.limit {
+            receives.limit = 0;
+            self.events.raise(event_type::SRQ_LIMIT_REACHED);
+        }
+    }
+}
+
+impl Node {
+    fn srq(&self, number: u32) -> &SrqRecord {
+        &self.segment.srqs[(number % MAX_SRQ) as usize]
+    }
+
+    /// The protection domain of an XRC queue, if there is one of this number in `xrcd`.
+    pub fn xrc_pd(&self, xrcd: u32, number: u32) -> Option<u32> {
+        let record = self.srq(number);
+        // Pairs with the release in `Handle::new`.
+        let known = record.number.load(Acquire) == number && number != 0;
+        (known && record.xrcd.load(Relaxed) == xrcd).then(|| record.pd.load(Relaxed))
+    }
+}
+
+/// The owner's reference to a shared queue.
+pub struct Handle {
+    pub queue: Arc<SharedQueue>,
+    adapter: Arc<Adapter>,
+}
+
+impl Handle {
+    pub fn new(adapter: &Arc<Adapter>, spec: &SrqSpec) -> Result<Self, Errno> {
+        let attr = ibv_srq_attr { max_sge: spec.attr.max_sge.max(1), srq_limit: 0, ..spec.attr };
+        if !(1..=MAX_QP_WR).contains(&attr.max_wr) || attr.max_sge > MAX_SGE {
+            return Err(Errno::EINVAL);
+        }
+        let pd = adapter.pd_number(&spec.pd)?;
+        let xrcd = spec
+            .xrc
+            .as_ref()
+            .map(|(xrcd, _)| adapter.own::<XrcDomain>(xrcd.clone()))
+            .transpose()?;
+        let cq = spec.xrc.as_ref().map(|(_, cq)| adapter.own(cq.clone())).transpose()?;
+        let (receives, events) = (Lock::new(Receives::default()), spec.events.clone());
+        let queue = adapter
+            .srqs
+            .write()
+            .insert(|number| Arc::new(SharedQueue { receives, number, pd, cq, attr, events }))?
+            .1
+            .clone();
+        if let Some(xrcd) = xrcd {
+            let record = adapter.node.srq(queue.number);
+            record.xrcd.store(xrcd.domain.tag(), Relaxed);
+            record.pd.store(pd, Relaxed);
+            record.number.store(queue.number, Release);
+        }
+        Ok(Self { queue, adapter: adapter.clone() })
+    }
+}
+
+impl Owned for Handle {
+    fn adapter(&self) -> &Adapter {
+        &self.adapter
+    }
+}
+
+impl Srq for Handle {
+    fn number(&self) -> u32 {
+        self.queue.number
+    }
+
+    fn query(&self) -> Result<ibv_srq_attr, Errno> {
+        Ok(ibv_srq_attr { srq_limit: self.queue.receives.lock().limit, ..self.queue.attr })
+    }
+
+    fn set_limit(&self, limit: u32) -> Result<(), Errno> {
+        if limit > self.queue.attr.max_wr {
+            return Err(Errno::EINVAL);
+        }
+        self.queue.receives.lock().limit = limit;
+        Ok(())
+    }
+
+    fn post_recv(&self, batch: &Batch) -> Result<(), Refused> {
+        let mut receives = self.queue.receives.lock();
+        let count = batch.len().min((self.queue.attr.max_wr - receives.count) as usize);
+        batch.iter().take(count).for_each(|request| receives.backlog.push(request));
+        receives.count += count as u32;
+        accepted(count, batch)
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let SharedQueue { number, cq, .. } = &*self.queue;
+        if let Some(cq) = cq {
+            self.adapter.node.srq(*number).number.store(0, Relaxed);
+            // Pairs with the fence in `Claim::take`, as when a key is revoked.
+            fence(SeqCst);
+            self.adapter.wait_out_copies();
+            cq.purge(|entry| entry.srq == *number);
+        }
+        self.adapter.srqs.write().remove(*number);
+    }
+}

@@ -1,0 +1,70 @@
+//! XRC domains. Those that are opened with the same file are one, within this adapter.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use verbring_abi::Errno;
+use verbring_host::hca::{Qp, Xrcd};
+
+use crate::adapter::{Adapter, Domain, Owned};
+use crate::qp;
+
+pub struct XrcDomain {
+    /// Numbered like a protection domain, so that no key can have its tag.
+    pub domain: Domain,
+    /// Device and inode, and the file, which keeps them from being reused.
+    file: Option<((u64, u64), File)>,
+    targets: Mutex<HashMap<u32, Weak<qp::Handle>>>,
+}
+
+impl XrcDomain {
+    pub fn open(
+        adapter: &Arc<Adapter>,
+        file: Option<File>,
+        flags: i32,
+    ) -> Result<Arc<Self>, Errno> {
+        let identify = |file: File| file.metadata().map(|about| ((about.dev(), about.ino()), file));
+        let file = file.map(identify).transpose().map_err(|_| Errno::EIO)?;
+        let mut named = adapter.xrcds.lock();
+        named.retain(|domain| domain.strong_count() > 0);
+        let id = |file: &Option<((u64, u64), File)>| file.as_ref().map(|(id, _)| *id);
+        match named.iter().filter_map(Weak::upgrade).find(|domain| id(&domain.file) == id(&file)) {
+            Some(_) if flags & libc::O_EXCL != 0 => Err(Errno::EINVAL),
+            Some(known) => Ok(known),
+            None if flags & libc::O_CREAT == 0 => Err(Errno::EAGAIN),
+            None => {
+                let new = Arc::new(Self {
+                    domain: Domain::new(adapter)?,
+                    file,
+                    targets: Mutex::default(),
+                });
+                named.extend(new.file.is_some().then(|| Arc::downgrade(&new)));
+                Ok(new)
+            }
+        }
+    }
+
+    pub fn add_target(&self, qp: &Arc<qp::Handle>) {
+        self.targets.lock().insert(qp.number(), Arc::downgrade(qp));
+    }
+
+    pub fn remove_target(&self, number: u32) {
+        self.targets.lock().remove(&number);
+    }
+
+    /// One of the domain's receiving queue pairs.
+    pub fn target(&self, number: u32) -> Option<Arc<qp::Handle>> {
+        self.targets.lock().get(&number)?.upgrade()
+    }
+}
+
+impl Xrcd for XrcDomain {}
+
+impl Owned for XrcDomain {
+    fn adapter(&self) -> &Adapter {
+        self.domain.adapter()
+    }
+}
