@@ -24,38 +24,68 @@ macro_rules! cases {
     };
 }
 
+mod addresses;
+mod async_events;
 mod atomics;
+mod batches;
+mod capabilities;
 mod completions;
+mod datagrams;
 mod depth;
 mod discovery;
+mod extended_polling;
 mod inline;
 mod lifetimes;
+mod multicast;
+mod notification;
 mod posting;
 mod progress;
 mod protection;
 mod readiness;
+mod regions;
+mod resizing;
+mod shared_queues;
 mod states;
 mod threads;
 mod transfers;
+mod unreliable;
+mod window_invalidation;
+mod windows;
+mod xrc;
 
 pub fn all() -> impl Iterator<Item = Case> {
     macro_rules! topics {
         ($($topic:ident),* $(,)?) => { [$((stringify!($topic), $topic::CASES)),*] };
     }
     let topics = topics![
+        addresses,
+        async_events,
         atomics,
+        batches,
+        capabilities,
         completions,
+        datagrams,
         depth,
         discovery,
+        extended_polling,
         inline,
         lifetimes,
+        multicast,
+        notification,
         posting,
         progress,
         protection,
         readiness,
+        regions,
+        resizing,
+        shared_queues,
         states,
         threads,
         transfers,
+        unreliable,
+        window_invalidation,
+        windows,
+        xrc,
     ];
     topics
         .into_iter()

@@ -4,23 +4,19 @@
 //! To add a case, write a function in a file of `cases/` and name it in that file's `CASES`.
 
 mod cases;
+mod coverage;
 mod kvm;
 mod mode;
 mod worker;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::{env, thread};
 
 use libtest_mimic::{Arguments, FormatSetting, Trial};
-use verbring_abi::ports::Verb;
-use verbring_guest::Transport;
-use verbring_testing::{has_kvm, with_time_limit, with_time_limit_as};
+use verbring_testing::{has_kvm, with_time_limit_as};
 
-use mode::{Mode, Place, Worker};
-
-/// The guest library has no use for these ports, so the device's own tests call them.
-const LEGACY_ONLY: &[Verb] = &[Verb::FreeDeviceList, Verb::GetDeviceName];
+use coverage::every_verb_is_exercised;
+use mode::{Mode, Place};
 
 fn main() {
     match &env::args().collect::<Vec<_>>()[1..] {
@@ -59,19 +55,4 @@ fn trial(name: String, body: impl FnOnce() + Send + 'static) -> Trial {
         body();
         Ok(())
     })
-}
-
-fn every_verb_is_exercised() {
-    with_time_limit(|| {
-        let mut called = BTreeSet::new();
-        for transport in [Transport::Ring, Transport::Exit] {
-            let mode = Mode { place: Place::Process, transport, worker: Worker::Normal };
-            let (rig, machine) = mode.start_in_process();
-            cases::all().for_each(|case| (case.run)(&rig));
-            called.extend(machine.device().stats().verbs.into_keys());
-        }
-        let wanted = Verb::ALL.iter().filter(|verb| !LEGACY_ONLY.contains(verb));
-        let missed: Vec<_> = wanted.filter(|verb| !called.contains(verb.name())).collect();
-        assert!(missed.is_empty(), "no case calls {missed:?}");
-    });
 }

@@ -11,12 +11,14 @@ macro_rules! tests {
 
 mod bare_guest;
 mod batching;
+mod exits;
 mod idle;
 mod peers;
 mod ports;
 mod refusals;
 mod rings;
 mod shutdown;
+mod sizes;
 
 use std::env;
 use std::sync::Arc;
@@ -35,12 +37,14 @@ fn main() {
         _ => {
             let files = [
                 batching::trials(),
+                exits::trials(),
                 idle::trials(),
                 peers::trials(),
                 ports::trials(),
                 refusals::trials(),
                 rings::trials(),
                 shutdown::trials(),
+                sizes::trials(),
             ];
             libtest_mimic::run(&Arguments::from_args(), files.into_iter().flatten().collect())
                 .exit()
@@ -55,6 +59,10 @@ fn trial(module: &str, function: &str, body: fn()) -> Trial {
         Ok(())
     })
 }
+
+struct Bystander;
+
+impl Observer for Bystander {}
 
 /// One guest on the rings, whose adapter `observer` watches.
 fn observed_rig(observer: Arc<dyn Observer>, workers: usize) -> (Rig, Arc<Machine>) {

@@ -3,17 +3,19 @@
 use std::sync::Arc;
 
 use verbring_fixture::hca::{Observer, Queue};
-use verbring_fixture::{Wr, wait_for};
+use verbring_fixture::{End, Notifier, Receive, Wr, wait_for};
+use verbring_guest::Errno;
+use verbring_guest::verbs::event_type::DEVICE_FATAL;
 use verbring_guest::verbs::wc_status::SUCCESS;
 use verbring_host::hca::{Batch, Refused};
 
-use crate::observed_rig;
+use crate::{Bystander, observed_rig};
 
-tests![a_machine_goes_with_its_last_user, a_dead_worker_makes_polls_fail];
-
-struct Bystander;
-
-impl Observer for Bystander {}
+tests![
+    a_machine_goes_with_its_last_user,
+    a_dead_worker_makes_polls_fail,
+    a_dead_worker_is_reported_and_makes_posts_fail,
+];
 
 fn a_machine_goes_with_its_last_user() {
     let observer = Arc::new(Bystander);
@@ -44,4 +46,26 @@ fn a_dead_worker_makes_polls_fail() {
     wait_for("the worker's call", || (machine.device().stats().requests == 1).then_some(()));
     let outcome = wait_for("the poll to fail", || a.sends.poll().transpose());
     assert!(outcome.is_err(), "{outcome:?}");
+}
+
+/// A pair whose post has killed one of two workers.
+fn orphaned_pair() -> (End, End) {
+    let (rig, _) = observed_rig(Arc::new(Saboteur), 2);
+    let ((a, b), notifier) = (rig.pair(), Notifier::default());
+    b.context.attach_notifier(notifier.descriptor()).unwrap();
+    // Any other verb could take the request to the adapter on this thread. The post fails if the
+    // worker dies before it returns.
+    let _ = a.try_post([Wr::write(1, [a.slot(0)], b.slot(0))]);
+    notifier.take();
+    (a, b)
+}
+
+fn a_dead_worker_is_reported_and_makes_posts_fail() {
+    let (a, b) = orphaned_pair();
+    for end in [&a, &b] {
+        end.expect_event(DEVICE_FATAL, None);
+        assert_eq!(end.try_post([Wr::send(2, [])]), Err((0, Errno::EIO)));
+        assert_eq!(end.try_receive([Receive::new(3, [])]), Err((0, Errno::EIO)));
+        assert_eq!([end.qp.destroy(), end.sends.cq.destroy()], [Ok(()); 2]);
+    }
 }

@@ -2,11 +2,14 @@
 
 use std::thread;
 
-use verbring_fixture::{End, Rig, Wr};
-use verbring_guest::verbs::wc_opcode;
-use verbring_guest::verbs::wc_status::{REM_INV_REQ_ERR, SUCCESS};
+use verbring_fixture::{ALL_RIGHTS, End, Rig, Wr};
+use verbring_guest::verbs::wc_status::{LOC_LEN_ERR, REM_ACCESS_ERR, REM_INV_REQ_ERR, SUCCESS};
+use verbring_guest::verbs::{access, send_flags, wc_opcode};
 
 cases![
+    an_atomic_write_stores_a_word_from_a_buffer_or_inline,
+    an_atomic_write_is_checked_like_a_write_and_an_atomic,
+    a_fenced_send_carries_what_an_atomic_fetched,
     fetch_and_add_returns_the_old_value_and_wraps,
     compare_and_swap_swaps_only_on_a_match,
     a_misaligned_word_is_refused,
@@ -59,4 +62,46 @@ fn additions_from_several_queue_pairs_are_atomic(rig: &Rig) {
     });
     seen.sort_unstable();
     assert_eq!(seen, Vec::from_iter(0..2 * EACH));
+}
+
+fn an_atomic_write_stores_a_word_from_a_buffer_or_inline(rig: &Rig) {
+    let (a, b) = rig.pair();
+    let sent = a.at(1..17).fill(1);
+    a.post([
+        Wr::atomic_write(1, a.at(1..9), b.slot(1)),
+        Wr::atomic_write(2, a.at(9..17).with_bad_keys(), b.slot(2)).inline(),
+    ]);
+    for id in [1, 2] {
+        assert_eq!(a.sends.expect(id, SUCCESS).opcode, wc_opcode::ATOMIC_WRITE);
+    }
+    b.at(0..32).expect(&[&[0; 8], &sent[..], &[0; 8]].concat());
+}
+
+fn an_atomic_write_is_checked_like_a_write_and_an_atomic(rig: &Rig) {
+    let no_writes = ALL_RIGHTS & !access::REMOTE_WRITE;
+    for (len, start, rights, status) in [
+        (8, 4, ALL_RIGHTS, REM_INV_REQ_ERR),
+        (4, 0, ALL_RIGHTS, LOC_LEN_ERR),
+        (8, 0, no_writes, REM_ACCESS_ERR),
+    ] {
+        let (a, b) = rig.pair();
+        let region = b.register(0..16, rights);
+        a.slot(0).fill(1);
+        a.post([Wr::atomic_write(1, a.at(0..len), b.at(start..start + 8).under(&region))]);
+        a.sends.expect(1, status);
+        b.at(0..16).expect_untouched();
+    }
+}
+
+fn a_fenced_send_carries_what_an_atomic_fetched(rig: &Rig) {
+    let (a, b) = rig.pair();
+    let old = b.slot(0).fill(1);
+    b.receive(3, [b.slot(1)]);
+    a.post([
+        Wr::fetch_add(1, a.slot(0), b.slot(0), 1),
+        Wr::send(2, [a.slot(0)]).flagged(send_flags::FENCE),
+    ]);
+    a.sends.expect_all([1, 2], SUCCESS);
+    b.receives.expect(3, SUCCESS);
+    b.slot(1).expect(&old);
 }

@@ -3,8 +3,9 @@
 use std::sync::mpsc;
 use std::thread;
 
-use verbring_fixture::{End, Rig, Setup, Wr};
+use verbring_fixture::{End, PREFIX, Rig, Setup, Wr};
 use verbring_guest::verbs::qp_state::{ERR, RTS};
+use verbring_guest::verbs::qp_type::{RC, UC, UD};
 use verbring_guest::verbs::wc_status::{RNR_RETRY_EXC_ERR, SUCCESS, WR_FLUSH_ERR};
 
 cases![
@@ -16,11 +17,17 @@ cases![
     receives_posted_in_init_are_ready_in_rtr,
 ];
 
-const ROUNDS: u64 = 100;
+const ROUNDS: u64 = 40;
 
 /// One receive at a time, and no second chance.
 fn unforgiving() -> Setup {
     Setup { depth: 1, rnr_retry: 0, ..Setup::default() }
+}
+
+/// Every kind of pair that loses a message, or fails, when its receive is not ready.
+fn unforgiving_pairs(rig: &Rig) -> impl Iterator<Item = (End, End)> {
+    let kinds = [(RC, false), (UC, false), (UD, false), (RC, true)].into_iter();
+    kinds.map(|(kind, shared)| rig.pair_with(Setup { kind, shared, ..unforgiving() }))
 }
 
 fn a_send_with_no_receive_fails_once_its_retries_are_spent(rig: &Rig) {
@@ -47,17 +54,18 @@ fn a_send_that_retries_for_ever_waits_for_a_receive(rig: &Rig) {
 
 /// Has `b` post a receive and give `go_ahead`, on which another thread sends at once.
 fn converse((a, b): (&End, &End), go_ahead: impl Fn(u64), await_go_ahead: impl FnMut(u64) + Send) {
+    let path = (a.setup.kind == UD).then(|| a.path_to(b));
     thread::scope(|scope| {
         scope.spawn(move || {
             let mut await_go_ahead = await_go_ahead;
             for round in 0..ROUNDS {
                 await_go_ahead(round);
-                a.post([Wr::send(round, [a.slot(1)])]);
+                a.post([path.iter().fold(Wr::send(round, [a.slot(1)]), Wr::along)]);
                 a.sends.expect(round, SUCCESS);
             }
         });
         for round in 0..ROUNDS {
-            b.receive(round, [b.slot(1)]);
+            b.receive(round, [b.at(8..16 + PREFIX)]);
             go_ahead(round);
             b.receives.expect(round, SUCCESS);
         }
@@ -74,24 +82,44 @@ fn converse_by_writes(pair: (&End, &End), from: &End, to: &End) {
     converse(pair, go_ahead, |round| to.at(0..1).watch_for(&[round as u8 + 1]));
 }
 
+fn converse_by_datagrams(a: &End, b: &End) {
+    let back = b.path_to(a);
+    let go_ahead = |round| {
+        b.post([Wr::send(round, []).along(&back)]);
+        b.sends.expect(round, SUCCESS);
+    };
+    a.receive(0, [a.at(64..64 + PREFIX)]);
+    converse((a, b), go_ahead, |round| {
+        a.receives.expect(round, SUCCESS);
+        a.receive(round + 1, [a.at(64..64 + PREFIX)]);
+    });
+}
+
 fn a_receive_is_ready_for_a_go_ahead_on_its_queue_pair(rig: &Rig) {
-    let (a, b) = rig.pair_with(unforgiving());
-    converse_by_writes((&a, &b), &b, &a);
+    for (a, b) in unforgiving_pairs(rig) {
+        if a.setup.kind == UD {
+            converse_by_datagrams(&a, &b);
+        } else {
+            converse_by_writes((&a, &b), &b, &a);
+        }
+    }
 }
 
 fn a_receive_is_ready_for_a_go_ahead_on_another_queue_pair(rig: &Rig) {
-    let (a, b) = rig.pair_with(unforgiving());
-    // Made in this order, so that two workers get one of `b`'s queue pairs each.
-    let (from, to) = (b.sibling(), a.sibling());
-    End::join(&from, &to);
-    converse_by_writes((&a, &b), &from, &to);
+    for (a, b) in unforgiving_pairs(rig) {
+        // Made in this order, so that two workers get one of `b`'s queue pairs each.
+        let (from, to) = (b.cousin(RC), a.cousin(RC));
+        End::join(&from, &to);
+        converse_by_writes((&a, &b), &from, &to);
+    }
 }
 
 fn a_receive_is_ready_for_a_go_ahead_outside_the_verbs(rig: &Rig) {
-    let (a, b) = rig.pair_with(unforgiving());
-    let (tell, told) = mpsc::channel();
-    let hear = move |round| assert_eq!(told.recv(), Ok(round));
-    converse((&a, &b), move |round| tell.send(round).unwrap(), hear);
+    for (a, b) in unforgiving_pairs(rig) {
+        let (tell, told) = mpsc::channel();
+        let hear = move |round| assert_eq!(told.recv(), Ok(round));
+        converse((&a, &b), move |round| tell.send(round).unwrap(), hear);
+    }
 }
 
 fn receives_posted_in_init_are_ready_in_rtr(rig: &Rig) {

@@ -1,0 +1,55 @@
+//! Lists that are posted whole or not at all, as by `ibv_wr_complete`.
+
+use verbring_fixture::{Rig, Setup, Wr};
+use verbring_guest::Errno;
+use verbring_guest::verbs::wc_status::SUCCESS;
+
+cases![
+    an_invalid_member_stops_the_whole_batch,
+    a_batch_needs_room_for_every_member,
+    a_batch_needs_a_queue_pair_that_may_send,
+];
+
+/// More requests than one exit carries.
+const LONG: u64 = 600;
+
+fn deep(depth: u64) -> Setup {
+    Setup { depth: depth as u32, cq_entries: depth as u32, inline: 0, ..Setup::default() }
+}
+
+fn an_invalid_member_stops_the_whole_batch(rig: &Rig) {
+    let (a, b) = rig.pair_with(deep(LONG + 1));
+    a.slot(0).fill(1);
+    let write = |id| Wr::write(id, [a.slot(0)], b.slot(0));
+    for (count, invalid) in
+        [(2, Wr::send(0, [a.slot(0); 5])), (LONG, Wr::send(0, [a.at(0..2000)]).inline())]
+    {
+        assert_eq!(a.post_all((0..count).map(write).chain([invalid])), Err(Errno::EINVAL));
+    }
+    a.expect_no_completion();
+    b.slot(0).expect_untouched();
+    assert_eq!(a.post_all((0..=LONG).map(write)), Ok(()));
+    a.sends.expect_all(0..=LONG, SUCCESS);
+}
+
+fn a_batch_needs_room_for_every_member(rig: &Rig) {
+    for depth in [3, LONG] {
+        let (a, b) = rig.pair_with(deep(depth));
+        let batch = || (1..=depth).map(|id| Wr::write(id, [a.slot(0)], b.slot(0)));
+        a.post([Wr::write(0, [], b.slot(0))]);
+        assert_eq!(a.post_all(batch()), Err(Errno::ENOMEM));
+        a.sends.expect(0, SUCCESS);
+        a.expect_no_completion();
+        assert_eq!(a.post_all(batch()), Ok(()));
+        a.sends.expect_all(1..=depth, SUCCESS);
+    }
+}
+
+fn a_batch_needs_a_queue_pair_that_may_send(rig: &Rig) {
+    let (a, b) = rig.unconnected(Setup::default());
+    a.initialise();
+    a.start_receiving(b.address());
+    assert_eq!(a.post_all([1, 2].map(|id| Wr::write(id, [], b.slot(0)))), Err(Errno::EINVAL));
+    a.start_sending();
+    a.expect_no_completion();
+}

@@ -1,0 +1,63 @@
+//! Extended completion queues.
+
+use std::mem::MaybeUninit;
+
+use verbring_fixture::{Completions, End, Rig, Setup, Wr, wait_for};
+use verbring_guest::raw::CqInit;
+use verbring_guest::verbs::wc_status::SUCCESS;
+use verbring_guest::verbs::{ibv_values_ex, wc_fields};
+use verbring_guest::{Completion, Errno};
+
+cases![
+    a_timestamp_lies_between_two_readings_of_the_clock,
+    both_polls_serve_one_queue,
+    a_field_that_the_adapter_lacks_is_refused,
+];
+
+fn stamped() -> Setup {
+    Setup { fields: wc_fields::STANDARD | wc_fields::TIMESTAMP, ..Setup::default() }
+}
+
+fn take(queue: &Completions) -> Completion {
+    let poll = || queue.cq.poll_extended(&mut [MaybeUninit::uninit()]).unwrap().first().copied();
+    wait_for("a completion", poll)
+}
+
+fn clock(end: &End) -> u64 {
+    const RAW_CLOCK: u32 = 1;
+    let asked = ibv_values_ex { comp_mask: RAW_CLOCK, ..Default::default() };
+    let told = end.context.query_values(asked).unwrap();
+    assert_eq!(told.comp_mask, RAW_CLOCK);
+    told.raw_clock[0] * 1_000_000_000 + told.raw_clock[1]
+}
+
+fn a_timestamp_lies_between_two_readings_of_the_clock(rig: &Rig) {
+    let (a, b) = rig.pair_with(stamped());
+    let before = [&a, &b].map(clock);
+    b.receive(1, []);
+    a.post([Wr::send(2, [])]);
+    for (end, queue, before) in [(&a, &a.sends, before[0]), (&b, &b.receives, before[1])] {
+        let times = [before, take(queue).timestamp, clock(end)];
+        assert!(times.is_sorted(), "{times:?}");
+    }
+}
+
+fn both_polls_serve_one_queue(rig: &Rig) {
+    let (a, b) = rig.pair_with(stamped());
+    (0..3).for_each(|id| b.receive(id, [b.slot(0)]));
+    a.post((0..3).map(|id| Wr::send(id, [a.slot(0)]).with_immediate(7)));
+    let first = take(&b.receives);
+    let mut second = b.receives.expect(1, SUCCESS);
+    let third = take(&b.receives);
+    second.wr_id = 0;
+    assert_eq!((first.wc, third.wc.wr_id), (second, 2));
+    assert!(first.timestamp <= third.timestamp);
+}
+
+fn a_field_that_the_adapter_lacks_is_refused(rig: &Rig) {
+    let (context, mut init) = (rig.device().open().unwrap(), CqInit::default());
+    for fields in [wc_fields::CVLAN, wc_fields::FLOW_TAG, 1 << 20] {
+        (init.entries, init.fields) = (1, fields.into());
+        assert_eq!(context.create_cq_with(&init).err(), Some(Errno::EOPNOTSUPP));
+    }
+}

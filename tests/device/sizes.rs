@@ -1,0 +1,56 @@
+//! Regions that are too large for the conformance matrix, and rings that are full.
+
+use std::sync::Arc;
+
+use verbring_fixture::{End, Guest, Receive, Setup, Wr};
+use verbring_guest::verbs::wc_status::{LOC_LEN_ERR, REM_ACCESS_ERR, SUCCESS};
+use verbring_guest::{Errno, Transport};
+use verbring_soft_hca::SoftHca;
+
+use crate::{Bystander, observed_rig};
+
+tests![
+    a_region_over_two_gibibytes_is_reached_to_its_end,
+    a_message_over_two_gibibytes_fails,
+];
+
+const LIMIT: usize = 1 << 31;
+/// Only the pages that a test touches take memory.
+const HUGE: usize = LIMIT + (1 << 20);
+
+fn guest(transport: Transport) -> Arc<Guest> {
+    Arc::new(Guest::in_process(SoftHca::new().unwrap(), 1, transport).0)
+}
+
+fn huge_end(guest: &Arc<Guest>) -> End {
+    End::new(guest, Setup { memory: HUGE, ..Setup::default() })
+}
+
+fn a_region_over_two_gibibytes_is_reached_to_its_end() {
+    for (transport, apart) in [(Transport::Ring, false), (Transport::Exit, true)] {
+        let home = guest(transport);
+        let a = End::new(&if apart { guest(transport) } else { home.clone() }, Setup::default());
+        let b = huge_end(&home);
+        End::join(&a, &b);
+        for start in [LIMIT - 500, HUGE - 1000] {
+            let (far, sent) = (b.at(start..start + 1000), a.at(0..1000).fill(start as u64));
+            a.post([Wr::write(1, [a.at(0..1000)], far)]);
+            a.sends.expect(1, SUCCESS);
+            far.expect(&sent);
+            a.receive(2, [a.at(1000..2000)]);
+            b.post([Wr::send(3, [far])]);
+            a.receives.expect(2, SUCCESS);
+            a.at(1000..2000).expect(&sent);
+        }
+        a.post([Wr::write(4, [a.slot(0)], b.at(HUGE - 7..HUGE))]);
+        a.sends.expect(4, REM_ACCESS_ERR);
+    }
+}
+
+fn a_message_over_two_gibibytes_fails() {
+    let a = huge_end(&guest(Transport::Ring));
+    a.connect(a.address());
+    assert_eq!(a.context.query_port(1).unwrap().max_msg_sz as usize, LIMIT);
+    a.post([Wr::write(1, [a.at(0..LIMIT + 1)], a.at(0..0))]);
+    a.sends.expect(1, LOC_LEN_ERR);
+}
