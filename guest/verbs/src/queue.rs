@@ -53,7 +53,8 @@ impl<B: Book> Queue<B> {
     ) -> Result<(), Errno> {
         let check = |count: u32, list: List<W>| match list.plain(&self.rules) {
             Some(_) => Ok(count + 1),
-            None => list.check(&self.rules, Transport::Ring).map(|_| count + 1),
+            // That transport's check also finds the objects that are gone.
+            None => list.check(&self.rules, Transport::Exit).map(|_| count + 1),
         };
         let mut count = list.iter().try_fold(0, check)?;
         let outcome = match &mut *owner.link.lock(&self.ring) {

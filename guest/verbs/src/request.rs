@@ -207,7 +207,10 @@ impl<'a, W: WorkRequest> List<'a, W> {
                     Reference::Region => (*pointer::<Mr>(address).byte_add(offsets.mr)).names(),
                 }
             };
-            Ok(if transport == Transport::Exit { handle.get() } else { number.into() })
+            match transport {
+                Transport::Exit => Some(handle.get()).filter(|own| *own != 0).ok_or(Errno::EINVAL),
+                Transport::Ring => Ok(number.into()),
+            }
         })?;
         Ok(Checked { head: request.head(rules, sges)?, request, sges })
     }

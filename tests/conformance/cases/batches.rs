@@ -2,10 +2,12 @@
 
 use verbring_fixture::{Rig, Setup, Wr};
 use verbring_guest::Errno;
+use verbring_guest::verbs::qp_type::UD;
 use verbring_guest::verbs::wc_status::SUCCESS;
 
 cases![
     an_invalid_member_stops_the_whole_batch,
+    a_member_whose_object_is_gone_stops_the_whole_batch,
     a_batch_needs_room_for_every_member,
     a_batch_needs_a_queue_pair_that_may_send,
 ];
@@ -30,6 +32,17 @@ fn an_invalid_member_stops_the_whole_batch(rig: &Rig) {
     b.slot(0).expect_untouched();
     assert_eq!(a.post_all((0..=LONG).map(write)), Ok(()));
     a.sends.expect_all(0..=LONG, SUCCESS);
+}
+
+fn a_member_whose_object_is_gone_stops_the_whole_batch(rig: &Rig) {
+    let (a, b) = rig.pair_with(Setup::of(UD));
+    let paths = [a.path_to(&b), a.path_to(&b)];
+    paths[1].ah.destroy().unwrap();
+    assert_eq!(
+        a.post_all(paths.iter().map(|path| Wr::send(1, []).along(path))),
+        Err(Errno::EINVAL)
+    );
+    a.expect_no_completion();
 }
 
 fn a_batch_needs_room_for_every_member(rig: &Rig) {
