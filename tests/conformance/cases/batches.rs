@@ -1,15 +1,23 @@
 //! Lists that are posted whole or not at all, as by `ibv_wr_complete`.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+
 use verbring_fixture::{Rig, Setup, Wr};
 use verbring_guest::Errno;
+use verbring_guest::verbs::mw_type::TYPE_1;
 use verbring_guest::verbs::qp_type::UD;
 use verbring_guest::verbs::wc_status::SUCCESS;
+
+use super::windows::binding;
 
 cases![
     an_invalid_member_stops_the_whole_batch,
     a_member_whose_object_is_gone_stops_the_whole_batch,
     a_batch_needs_room_for_every_member,
     a_batch_needs_a_queue_pair_that_may_send,
+    a_bind_from_another_thread_stays_out_of_a_batch,
 ];
 
 /// More requests than one exit carries.
@@ -65,4 +73,20 @@ fn a_batch_needs_a_queue_pair_that_may_send(rig: &Rig) {
     assert_eq!(a.post_all([1, 2].map(|id| Wr::write(id, [], b.slot(0)))), Err(Errno::EINVAL));
     a.start_sending();
     a.expect_no_completion();
+}
+
+fn a_bind_from_another_thread_stays_out_of_a_batch(rig: &Rig) {
+    const BINDS: u64 = 10_000;
+    let (a, b) = rig.pair_with(deep(4 * LONG + BINDS));
+    let (window, posted) = (a.pd.alloc_mw(TYPE_1).unwrap(), AtomicBool::new(false));
+    let bind = || a.qp.bind_mw(&window, None, binding(a.at(0..0), 0)).unwrap();
+    let batch: Vec<_> = (1..=4 * LONG).map(|id| Wr::write(id, [], b.slot(0))).collect();
+    thread::scope(|scope| {
+        scope.spawn(|| (0..BINDS).take_while(|_| !posted.load(Relaxed)).for_each(|_| bind()));
+        a.sends.expect(0, SUCCESS);
+        a.post_all(batch).unwrap();
+        posted.store(true, Relaxed);
+    });
+    while a.sends.take().wr_id == 0 {}
+    a.sends.expect_all(2..=4 * LONG, SUCCESS);
 }

@@ -110,7 +110,8 @@ impl Qp {
             self.0.post_send(list).map_err(|refused| refused.errno)?;
         } else {
             bind.bind_info.mr = qp.optional(mr.map(|mr| mr.names().0))?;
-            let mut mailbox = qp.mailbox()?;
+            // Held as by any post, which keeps the bind out of another thread's long list.
+            let (_posting, mut mailbox) = (qp.link.lock(&self.0.send.ring), qp.mailbox()?);
             let call = BindMw { qp: qp.get(), mw: window.get(), bind: mailbox.put(&bind) };
             Errno::check(mailbox.call(call))?;
         }
