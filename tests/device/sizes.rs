@@ -12,6 +12,7 @@ use crate::{Bystander, observed_rig};
 tests![
     a_region_over_two_gibibytes_is_reached_to_its_end,
     a_message_over_two_gibibytes_fails,
+    shared_slots_come_back_from_behind_a_full_ring,
 ];
 
 const LIMIT: usize = 1 << 31;
@@ -53,4 +54,19 @@ fn a_message_over_two_gibibytes_fails() {
     assert_eq!(a.context.query_port(1).unwrap().max_msg_sz as usize, LIMIT);
     a.post([Wr::write(1, [a.at(0..LIMIT + 1)], a.at(0..0))]);
     a.sends.expect(1, LOC_LEN_ERR);
+}
+
+fn shared_slots_come_back_from_behind_a_full_ring() {
+    // A queue this large gets a ring with no spare slots.
+    let setup = Setup { depth: 1100, cq_entries: 1024, shared: true, ..Setup::default() };
+    let (a, b) = observed_rig(Arc::new(Bystander), 1).0.pair_with(setup);
+    let receives = |count| (0..count).map(|id| Receive::new(id, []));
+    b.receive_all(receives(1100));
+    for ids in [0..1024, 1024..1100] {
+        a.post(ids.clone().map(|id| Wr::send(id, [])));
+        a.sends.expect_all(ids, SUCCESS);
+        b.qp.query().unwrap();
+    }
+    assert_eq!([b.qp.destroy(), b.receives.cq.destroy()], [Ok(()); 2]);
+    assert_eq!(b.try_receive(receives(1101)), Err((1100, Errno::ENOMEM)));
 }

@@ -124,6 +124,9 @@ impl Qp {
         let mut mailbox = self.0.handle.mailbox()?;
         let call = ModifyQp { qp: self.0.handle.get(), attr: mailbox.put(attr), attr_mask };
         let state = (attr_mask & qp_attr_mask::STATE != 0).then_some(attr.qp_state);
+        if state == Some(qp_state::RESET) {
+            self.0.make_room_for_shared_receives();
+        }
         self.0.follow_state(|| Errno::check(mailbox.call(call)).map(|()| ((), state)))
     }
 
@@ -153,6 +156,7 @@ impl Qp {
 
     /// `ibv_destroy_qp`.
     pub fn destroy(&self) -> Result<(), Errno> {
+        self.0.make_room_for_shared_receives();
         self.0.handle.destroy().inspect(|()| self.0.detach())
     }
 }
@@ -185,10 +189,19 @@ impl QpState {
         Ok(result)
     }
 
+    /// Empties the completion ring, so that the next verb can forward every receive that it orphans.
+    fn make_room_for_shared_receives(&self) {
+        self.compact_shared_receives(None);
+    }
+
     fn disown_shared_receives(&self) {
+        self.compact_shared_receives(Some(self.number));
+    }
+
+    fn compact_shared_receives(&self, gone: Option<u32>) {
         let ring = self.receive.cq.as_ref().and_then(|cq| cq.ring.as_ref());
         if let Some(ring) = ring.filter(|_| self.shares_receives) {
-            self.handle.link.lock(ring).compact(Some(self.number));
+            self.handle.link.lock(ring).compact(gone);
         }
     }
 
@@ -215,6 +228,7 @@ impl Drop for QpState {
                 .clone()
                 .into_iter()
                 .for_each(|(group, lid)| _ = self.leave(group, lid));
+            self.make_room_for_shared_receives();
             self.handle.release();
             self.detach();
         }
