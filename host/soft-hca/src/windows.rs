@@ -124,7 +124,10 @@ impl Mw for Window {
 
 impl Drop for Window {
     fn drop(&mut self) {
-        self.adapter.windows.lock().0.remove(&self.number.index);
+        if let Some(window) = self.adapter.windows.lock().0.remove(&self.number.index) {
+            // Binds change the key's low byte, and the place's next key must follow the last one.
+            self.number.generation = window.key;
+        }
         self.adapter.revoke(self.number.index);
         self.adapter.wait_out_copies();
         self.adapter.keys.lock().numbers.give_back(self.number);

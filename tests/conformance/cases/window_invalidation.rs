@@ -14,6 +14,7 @@ cases![
     only_the_current_key_of_a_type_2_window_can_be_invalidated,
     a_send_invalidates_a_window_of_its_receiver,
     a_send_invalidates_nothing_that_its_connection_does_not_own,
+    the_last_key_of_a_window_does_not_pass_to_its_successor,
 ];
 
 fn rebinding_a_type_1_window_retires_its_old_key(rig: &Rig) {
@@ -93,4 +94,13 @@ fn a_send_invalidates_nothing_that_its_connection_does_not_own(rig: &Rig) {
         c.sends.expect(2, REM_ACCESS_ERR);
         assert_eq!(write(&a, b.slot(0).keyed(key)), SUCCESS);
     }
+}
+
+fn the_last_key_of_a_window_does_not_pass_to_its_successor(rig: &Rig) {
+    let (_a, b) = rig.pair();
+    let window = Window::new(&b, TYPE_2);
+    let key = window.bind(b.slot(0), REMOTE);
+    assert_eq!(key, next_rkey(window.mw.rkey()));
+    drop(window);
+    (0..100).for_each(|_| assert_ne!(b.register(0..8, ALL_RIGHTS).rkey(), key));
 }
