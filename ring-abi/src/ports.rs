@@ -40,6 +40,13 @@ pub mod ring_kind {
     pub const COMPLETION: u32 = 2;
 }
 
+/// Bits of [`ReqNotifyCq::solicited_only`] for a queue that has a ring.
+pub mod arming {
+    pub const SOLICITED_ONLY: i32 = 1 << 0;
+    /// The guest holds entries that it has taken from the ring and the program has yet to poll.
+    pub const HOLDS_ENTRIES: i32 = 1 << 1;
+}
+
 /// The answer to [`Hello`]. It stays zeroed where there is no verbring device.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

@@ -15,6 +15,7 @@ cases![
     solicited_only_wakes_for_solicited_receives_and_errors,
     the_wider_of_two_armings_holds,
     an_entry_between_the_poll_and_the_arming_fires,
+    an_unpolled_entry_still_fires_after_a_resize_or_a_neighbours_end,
     an_arming_outlasts_a_resize,
     a_sleeper_misses_nothing_from_a_racing_sender,
     the_notifier_is_readable_exactly_while_an_event_waits,
@@ -91,6 +92,27 @@ fn an_entry_between_the_poll_and_the_arming_fires(rig: &Rig) {
     }
     b.receives.cq.notify(false).unwrap();
     b.expect_no_event();
+}
+
+fn an_unpolled_entry_still_fires_after_a_resize_or_a_neighbours_end(rig: &Rig) {
+    let end_a_neighbour = |end: &End| {
+        let neighbour = end.sibling();
+        neighbour.initialise();
+        neighbour.receive(0, []);
+    };
+    let upheavals: [fn(&End); 3] = [
+        |end| end.receives.cq.resize(5000).unwrap(),
+        |end| end.receives.cq.resize(100).unwrap(),
+        end_a_neighbour,
+    ];
+    for upheaval in upheavals {
+        let (a, b) = pair(rig);
+        send(&a, 0);
+        upheaval(&b);
+        b.receives.cq.notify(false).unwrap();
+        assert_eq!(b.channel().take_event(), Ok(Some(b.receives.cq.id())));
+        b.receives.expect(0, SUCCESS);
+    }
 }
 
 fn an_arming_outlasts_a_resize(rig: &Rig) {

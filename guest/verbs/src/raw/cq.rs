@@ -10,7 +10,7 @@ use verbring_abi::Errno;
 use verbring_abi::entry::Completion;
 use verbring_abi::ports::{
     AttachNotifier, CreateCompChannel, CreateCq, CreateCqEx, DestroyCompChannel, DestroyCq,
-    GetCqEvent, PollCq, PollCqExtended, ReqNotifyCq, ResizeCq,
+    GetCqEvent, PollCq, PollCqExtended, ReqNotifyCq, ResizeCq, arming,
 };
 use verbring_abi::verbs::{cq_flags, cq_init_mask, ibv_cq, ibv_cq_init_attr_ex, ibv_wc};
 use zerocopy::FromBytes;
@@ -189,12 +189,12 @@ impl Cq {
 
     /// `ibv_req_notify_cq`.
     pub fn notify(&self, solicited_only: bool) -> Result<(), Errno> {
-        let handle = &self.0.handle;
-        Errno::check(
-            handle
-                .link
-                .call(ReqNotifyCq { cq: handle.get(), solicited_only: solicited_only.into() })?,
-        )
+        let CqState { handle, ring, .. } = &*self.0;
+        let completions = ring.as_ref().map(|ring| handle.link.lock(ring));
+        let holds = completions.as_ref().is_some_and(|completions| completions.holds_entries());
+        let flags = if solicited_only { arming::SOLICITED_ONLY } else { 0 }
+            | if holds { arming::HOLDS_ENTRIES } else { 0 };
+        Errno::check(handle.link.call(ReqNotifyCq { cq: handle.get(), solicited_only: flags })?)
     }
 
     /// `ibv_resize_cq`.

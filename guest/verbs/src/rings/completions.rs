@@ -100,6 +100,11 @@ impl Completions {
             .count()
     }
 
+    /// Whether unpolled completions are out of the host's sight.
+    pub fn holds_entries(&self) -> bool {
+        !self.set_aside.is_empty()
+    }
+
     /// Counts an empty poll, and returns whether it is time for a wait exit.
     #[inline(always)]
     pub fn has_lost_patience(&mut self, link: &Link) -> bool {

@@ -98,7 +98,7 @@ impl Handlers {
             (_, None) => Ok(()),
             (None, Some(channel)) => cq.notify(call.solicited_only != 0, &channel.events()),
             (Some(ring), Some(_)) => {
-                ring.notify(call.solicited_only != 0);
+                ring.notify(call.solicited_only);
                 Ok(())
             }
         }

@@ -28,12 +28,9 @@ impl Attachment {
         self.lane.queues.lock().with_forwarder(self.index, |forwarder| forwarder.move_to(lines));
     }
 
-    /// Asks for one event from a completion ring.
-    pub fn notify(&self, solicited_only: bool) {
-        self.lane
-            .queues
-            .lock()
-            .with_forwarder(self.index, |forwarder| forwarder.notify(solicited_only));
+    /// Asks for one event from a completion ring, with `arming` flags.
+    pub fn notify(&self, flags: i32) {
+        self.lane.queues.lock().with_forwarder(self.index, |forwarder| forwarder.notify(flags));
     }
 }
 

@@ -76,9 +76,9 @@ impl Forwarder {
         }
     }
 
-    pub fn notify(&mut self, solicited_only: bool) {
+    pub fn notify(&mut self, flags: i32) {
         if let Some(notification) = &mut self.notification {
-            notification.arm(solicited_only, &self.ring);
+            notification.arm(flags, &self.ring);
         }
     }
 

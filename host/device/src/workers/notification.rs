@@ -2,6 +2,7 @@
 //! never comes before its entry is in the ring.
 
 use verbring_abi::entry::Completion;
+use verbring_abi::ports::arming;
 use verbring_abi::ring::Producer;
 use verbring_abi::verbs::wc_status;
 
@@ -34,9 +35,11 @@ impl Notification {
 
     /// An entry that is neither announced nor polled fires at once. Programs that poll and only then
     /// arm depend on that.
-    pub fn arm(&mut self, solicited_only: bool, ring: &Producer) {
-        self.armed = Some(solicited_only && self.armed != Some(false));
-        self.ages = self.ages.map(|age| age.filter(|age| ring.is_unread(*age)));
+    pub fn arm(&mut self, flags: i32, ring: &Producer) {
+        self.armed = Some(flags & arming::SOLICITED_ONLY != 0 && self.armed != Some(false));
+        if flags & arming::HOLDS_ENTRIES == 0 {
+            self.ages = self.ages.map(|age| age.filter(|age| ring.is_unread(*age)));
+        }
         self.fire_if_due();
     }
 
