@@ -5,6 +5,7 @@ use std::sync::Arc;
 use verbring_fixture::hca::{Observer, Queue};
 use verbring_fixture::{End, Notifier, Receive, Wr, wait_for};
 use verbring_guest::Errno;
+use verbring_guest::raw::QpInit;
 use verbring_guest::verbs::event_type::DEVICE_FATAL;
 use verbring_guest::verbs::wc_status::SUCCESS;
 use verbring_host::hca::{Batch, Refused};
@@ -15,6 +16,7 @@ tests![
     a_machine_goes_with_its_last_user,
     a_dead_worker_makes_polls_fail,
     a_dead_worker_is_reported_and_makes_posts_fail,
+    no_queue_is_created_for_a_dead_worker
 ];
 
 fn a_machine_goes_with_its_last_user() {
@@ -68,4 +70,10 @@ fn a_dead_worker_is_reported_and_makes_posts_fail() {
         assert_eq!(end.try_receive([Receive::new(3, [])]), Err((0, Errno::EIO)));
         assert_eq!([end.qp.destroy(), end.sends.cq.destroy()], [Ok(()); 2]);
     }
+}
+
+fn no_queue_is_created_for_a_dead_worker() {
+    let (a, _b) = orphaned_pair();
+    let init = QpInit::new(&a.sends.cq, &a.sends.cq, a.setup.kind, a.qp.cap());
+    assert_eq!(a.pd.create_qp(&init).err(), Some(Errno::EIO));
 }

@@ -52,6 +52,7 @@ impl Lane {
             buffer: Buffer::default(),
             tally: Tally::default(),
             delivered: false,
+            closed: false,
         };
         let queues = CachePadded::new(Mutex::new(queues));
         Ok(Self { queues, alarm, polling: AtomicBool::new(false), sleeps: AtomicU64::new(0) })
@@ -116,6 +117,8 @@ pub(super) struct Queues {
     pub tally: Tally,
     /// A completion was forwarded since this was cleared.
     delivered: bool,
+    /// A worker has died.
+    closed: bool,
 }
 
 impl Queues {
@@ -132,6 +135,9 @@ impl Queues {
     }
 
     pub fn add_submitter(&mut self, submitter: Submitter) -> Result<usize, Errno> {
+        if self.closed {
+            return Err(Errno::EIO);
+        }
         let fits = self.submitters.len() < BOARD_RINGS as usize;
         fits.then(|| self.submitters.insert(submitter)).ok_or(Errno::ENOMEM)
     }
@@ -308,6 +314,7 @@ impl Queues {
 
     /// Makes the guest's posts and polls fail, so that it does not wait for a worker that is gone.
     pub fn close(&mut self) {
+        self.closed = true;
         self.forwarders.iter_mut().for_each(|(_, forwarder)| forwarder.close());
         self.submitters.iter_mut().for_each(|(_, submitter)| submitter.close());
     }
