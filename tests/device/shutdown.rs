@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use verbring_fixture::hca::{Observer, Queue};
-use verbring_fixture::{End, Notifier, Receive, Wr, wait_for};
+use verbring_fixture::{End, Notifier, Receive, Setup, Wr, wait_for};
 use verbring_guest::Errno;
 use verbring_guest::raw::QpInit;
 use verbring_guest::verbs::event_type::DEVICE_FATAL;
-use verbring_guest::verbs::wc_status::SUCCESS;
+use verbring_guest::verbs::wc_status::{SUCCESS, WR_FLUSH_ERR};
 use verbring_host::hca::{Batch, Refused};
 
 use crate::{Bystander, observed_rig};
@@ -16,6 +16,7 @@ tests![
     a_machine_goes_with_its_last_user,
     a_dead_worker_makes_polls_fail,
     a_dead_worker_is_reported_and_makes_posts_fail,
+    a_dead_worker_flushes_and_so_wakes_those_who_wait,
     no_queue_is_created_for_a_dead_worker
 ];
 
@@ -33,7 +34,10 @@ fn a_machine_goes_with_its_last_user() {
 struct Saboteur;
 
 impl Observer for Saboteur {
-    fn posting(&self, _: Queue, _: &Batch) -> Result<(), Refused> {
+    fn posting(&self, queue: Queue, _: &Batch) -> Result<(), Refused> {
+        if queue == Queue::Receive {
+            return Ok(());
+        }
         // Unlike `panic!`, this prints nothing.
         std::panic::resume_unwind(Box::new(()))
     }
@@ -70,6 +74,21 @@ fn a_dead_worker_is_reported_and_makes_posts_fail() {
         assert_eq!(end.try_receive([Receive::new(3, [])]), Err((0, Errno::EIO)));
         assert_eq!([end.qp.destroy(), end.sends.cq.destroy()], [Ok(()); 2]);
     }
+}
+
+fn a_dead_worker_flushes_and_so_wakes_those_who_wait() {
+    let (rig, _) = observed_rig(Arc::new(Saboteur), 2);
+    let (a, b) = rig.pair_with(Setup { channel: true, ..Setup::default() });
+    let (fatal, completed) = (Notifier::default(), Notifier::default());
+    b.context.attach_notifier(fatal.descriptor()).unwrap();
+    b.channel().attach_notifier(completed.descriptor()).unwrap();
+    b.receives.cq.notify(true).unwrap();
+    b.receive_all((0..64).map(|id| Receive::new(id, [])));
+    let _ = a.try_post([Wr::send(1, [])]);
+    fatal.take();
+    assert!(completed.is_readable());
+    b.receives.expect_all(0..64, WR_FLUSH_ERR);
+    assert_eq!(b.receives.poll(), Err(Errno::EIO));
 }
 
 fn no_queue_is_created_for_a_dead_worker() {

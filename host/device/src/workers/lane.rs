@@ -312,6 +312,11 @@ impl Queues {
         !self.active_forwarders.is_empty()
     }
 
+    /// Moves every queue to its error state, in which its requests are flushed.
+    pub fn fail_all(&mut self) {
+        self.submitters.iter().for_each(|(_, submitter)| submitter.fail());
+    }
+
     /// Makes the guest's posts and polls fail, so that it does not wait for a worker that is gone.
     pub fn close(&mut self) {
         self.closed = true;

@@ -146,6 +146,10 @@ impl Submitter {
         Found::Work
     }
 
+    pub fn fail(&self) {
+        self.target.fail();
+    }
+
     /// Stops reading the ring. A guest that finds it unwatched looks whether it is closed.
     pub fn close(&mut self) {
         self.broken = true;

@@ -58,6 +58,13 @@ pub(super) fn run(shared: &Shared, index: usize) {
         Ok(Err(error)) => tracing::error!(index, %error, "a worker cannot sleep, and stops"),
         Err(_) => tracing::error!(index, "a worker panicked"),
     }
+    // The second submission forwards what the first has flushed into another lane's queues. Each
+    // step may panic as the worker did, and the rings must be closed all the same.
+    for step in [Queues::fail_all, Queues::submit_all, Queues::submit_all] {
+        for lane in &shared.lanes {
+            let _ = catch_unwind(AssertUnwindSafe(|| step(&mut lane.queues.lock())));
+        }
+    }
     shared.lanes.iter().for_each(|lane| lane.queues.lock().close());
     shared
         .contexts
