@@ -18,6 +18,7 @@ mod ports;
 mod refusals;
 mod rings;
 mod shutdown;
+mod signals;
 mod sizes;
 
 use std::env;
@@ -44,6 +45,7 @@ fn main() {
                 refusals::trials(),
                 rings::trials(),
                 shutdown::trials(),
+                signals::trials(),
                 sizes::trials(),
             ];
             libtest_mimic::run(&Arguments::from_args(), files.into_iter().flatten().collect())

@@ -1,4 +1,4 @@
-//! Re-registration.
+//! What can be registered, and re-registration.
 
 use verbring_fixture::{ALL_RIGHTS, Rig, Span, Wr};
 use verbring_guest::Errno;
@@ -9,6 +9,7 @@ use verbring_guest::verbs::wc_status::{LOC_PROT_ERR, REM_ACCESS_ERR, SUCCESS};
 use super::windows::write;
 
 cases![
+    the_stack_and_the_heap_can_be_registered_if_the_guest_maps_them,
     a_region_moves_to_other_memory,
     rights_come_and_go,
     a_region_moves_to_another_domain,
@@ -25,6 +26,26 @@ fn change<'a>(region: &Mr, choose: impl FnOnce(&mut Rereg<'a>)) -> Result<(), Er
 
 fn memory(span: Span) -> Option<(*mut u8, usize)> {
     Some((std::ptr::with_exposed_provenance_mut(span.address as usize), span.sge().length as usize))
+}
+
+fn the_stack_and_the_heap_can_be_registered_if_the_guest_maps_them(rig: &Rig) {
+    let (a, b) = rig.pair();
+    let sent = b.at(0..5000).fill(1);
+    for bytes in [&mut [0; 5001][1..], &mut vec![0; 5003][3..]] {
+        let span = Span::unregistered(bytes);
+        let (start, len) = memory(span).unwrap();
+        // SAFETY: the bytes outlive the region, and are touched only atomically meanwhile.
+        let region = unsafe { a.pd.reg_mr(start, len, span.address, LOCAL_WRITE) };
+        // A guest in this process maps only what it has allocated.
+        if rig.platform().translate(start.addr(), len).is_none() {
+            assert_eq!(region.err(), Some(Errno::EFAULT));
+            continue;
+        }
+        let region = region.unwrap();
+        a.post([Wr::read(1, [span.under(&region)], b.at(0..5000))]);
+        a.sends.expect(1, SUCCESS);
+        span.expect(&sent);
+    }
 }
 
 fn a_region_moves_to_other_memory(rig: &Rig) {
