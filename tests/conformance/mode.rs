@@ -43,7 +43,14 @@ impl Mode {
         [Place::Process, Place::Fabric, Place::Kvm].into_iter().flat_map(|place| {
             [Transport::Ring, Transport::Exit].into_iter().flat_map(move |transport| {
                 let workers = [Worker::Normal, Worker::Asleep, Worker::Delayed, Worker::Two];
-                workers.map(|worker| Self { place, transport, worker })
+                // Without rings a second worker has nothing to do.
+                let useful =
+                    move |worker: &Worker| transport == Transport::Ring || *worker != Worker::Two;
+                workers.into_iter().filter(useful).map(move |worker| Self {
+                    place,
+                    transport,
+                    worker,
+                })
             })
         })
     }
