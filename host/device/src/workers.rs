@@ -200,6 +200,16 @@ impl Workers {
         }
     }
 
+    /// Submits what is published, and lets the adapter finish the work that it put off. That is
+    /// bounded, since incoming traffic need never end.
+    pub fn catch_up(&self) {
+        const ROUNDS: usize = 1 << 10;
+        self.submit_published();
+        // Also waits out the first worker, which may be halfway through that work.
+        let mut queues = self.shared.lanes[0].queues.lock();
+        (0..ROUNDS).find(|_| !self.shared.progress(Some(&mut queues)));
+    }
+
     /// Lets a vCPU that polls by exit handle the adapter's traffic.
     pub fn drive_adapter(&self) {
         self.shared.helped.store(true, Relaxed);

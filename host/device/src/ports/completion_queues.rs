@@ -85,6 +85,8 @@ impl Handlers {
     pub(super) fn resize_cq(&self, call: ResizeCq) -> Result<(), Errno> {
         let entries =
             u32::try_from(call.cqe).ok().filter(|entries| *entries > 0).ok_or(Errno::EINVAL)?;
+        // Whether the completions fit must not depend on when a worker last had its turn.
+        self.workers.catch_up();
         let objects = self.after_submitting();
         let cq = &objects.get::<CompletionQueue>(call.cq)?.cq;
         cq.resize(entries)?;
