@@ -1,11 +1,18 @@
 //! `verbring run` as its users meet it: Debian's unmodified programs, the library that they are
 //! given, and the command line.
 
+mod api;
 mod command_line;
+mod commands;
+mod layouts;
 mod library;
 mod pairs;
+mod pyverbs;
 
 use std::process::Command;
+
+const HEADER: &str = "/usr/include/infiniband/verbs.h";
+const TRANSPORTS: [&str; 2] = ["ring", "exit"];
 
 /// `verbring run`, ready for options and a program.
 fn verbring_run() -> Command {

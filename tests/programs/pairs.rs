@@ -8,39 +8,14 @@ use std::sync::Mutex;
 use verbring_host::stats::Stats;
 use verbring_testing::{Finished, Running, has_kvm, has_programs, run};
 
-use crate::verbring_run;
-
-/// Makes a test for each transport from each line of the table.
-macro_rules! pairs {
-    ($($name:ident: $command:literal, $report:literal, $sends:literal;)*) => {$(
-        mod $name {
-            #[test]
-            fn ring() {
-                super::run_pair("ring", $command, $report, $sends);
-            }
-
-            #[test]
-            fn exit() {
-                super::run_pair("exit", $command, $report, $sends);
-            }
-        }
-    )*};
-}
-
-// The command of both sides, what the client prints, and how many sends it posts.
-pairs! {
-    rc_pingpong: "ibv_rc_pingpong -c", "1000 iters in", 1000;
-    rc_pingpong_large: "ibv_rc_pingpong -c -s 1000000 -n 20", "20 iters in", 20;
-    write_bw: "ib_write_bw", " 65536 5000 ", 5000;
-    write_bw_lists: "ib_write_bw -s 8 -l 16 -n 1600", " 8 1600 ", 1600;
-}
+use crate::{TRANSPORTS, verbring_run};
 
 #[test]
 fn devinfo_describes_an_active_port() {
     if !(has_kvm() && has_programs(&["ibv_devinfo"])) {
         return;
     }
-    for transport in ["ring", "exit"] {
+    for transport in TRANSPORTS {
         let found = run(verbring_run().args(["--transport", transport, "ibv_devinfo", "-v"]));
         assert_eq!(found.stderr, "");
         let report = squeezed(&found.success());
@@ -92,12 +67,21 @@ fn failed_to_calibrate(side: &Finished) -> bool {
     !side.status.success() && side.stderr.contains("Correlation coefficient r^2")
 }
 
-fn run_pair(transport: &str, command: &str, report: &str, sends: u64) {
+/// Returns how many sends the client posted, unless the test is skipped.
+pub fn run_pair(transport: &str, command: &str, report: &str) -> Option<u64> {
     const ATTEMPTS: usize = 8;
+    const DATA_PATH: &[&str] = &[
+        "post_send",
+        "post_send_all",
+        "post_recv",
+        "post_srq_recv",
+        "poll_cq",
+        "poll_cq_extended",
+    ];
 
     let words: Vec<&str> = command.split(' ').collect();
     if !(has_kvm() && has_programs(&words[..1])) {
-        return;
+        return None;
     }
     let folder = tempfile::tempdir().unwrap();
     let mut attempts = (0..ATTEMPTS).map(|_| run_sides(transport, &words, folder.path()));
@@ -111,15 +95,15 @@ fn run_pair(transport: &str, command: &str, report: &str, sends: u64) {
         serde_json::from_slice::<Stats>(&fs::read(folder.path().join(name)).unwrap()).unwrap()
     });
     let batches = &client.batches.send;
-    let batched = batches.sizes.iter().map(|(size, calls)| u64::from(*size) * calls);
-    assert_eq!(batched.sum::<u64>(), sends, "{client:#?}");
+    let sends = batches.sizes.iter().map(|(size, calls)| u64::from(*size) * calls).sum();
     assert!(batches.mean >= 1.0 && client.completions > 0, "{client:#?}");
     for stats in [server, client] {
         let by_ring: u64 = stats.workers.iter().map(|worker| worker.requests).sum();
-        let exits = ["post_send", "post_recv", "poll_cq"].map(|verb| stats.verbs.get(verb));
+        let exits = DATA_PATH.iter().any(|verb| stats.verbs.contains_key(*verb));
         match transport {
-            "ring" => assert_eq!((by_ring, exits), (stats.requests, [None; 3])),
-            _ => assert_eq!((by_ring, exits != [None; 3]), (0, stats.requests > 0)),
+            "ring" => assert_eq!((by_ring, exits), (stats.requests, false)),
+            _ => assert_eq!((by_ring, exits), (0, stats.requests > 0)),
         }
     }
+    Some(sends)
 }

@@ -1,0 +1,55 @@
+//! rdma-core's own test suite, inside the guest.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+
+use verbring_testing::{has_file, has_kvm, has_programs, run};
+
+use crate::verbring_run;
+
+const SUITE: &str = "/usr/share/doc/rdma-core/tests";
+/// The only Python that finds Debian's packages.
+const PYTHON: &str = "/usr/bin/python3";
+/// The suite skips whatever answers `EOPNOTSUPP`, so its own verdict would hide a lost verb.
+const MUST_PASS: &str = include_str!("pyverbs-passes.txt");
+
+/// The tests that a verbose report shows as passed. A verdict may come lines after its name.
+fn passes(report: &str) -> BTreeSet<&str> {
+    let mut current = None;
+    let passed = report.lines().filter_map(|line| {
+        if let Some((_, rest)) = line.split_once(" (tests.") {
+            current = rest.split(')').next();
+        }
+        current.take_if(|_| line == "ok" || line.ends_with(" ... ok"))
+    });
+    passed.collect()
+}
+
+fn run_suite(transport: &str) {
+    let installed = has_file(&format!("{SUITE}/run_tests.py")) && has_file(PYTHON);
+    if !(installed && has_programs(&["gunzip"]) && has_kvm()) {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    run(Command::new("cp").args(["-RL", SUITE]).arg(folder.path())).success();
+    run(Command::new("gunzip").arg("-r").arg(folder.path())).success();
+
+    let mut suite = verbring_run();
+    suite.args(["--transport", transport, PYTHON, "tests/run_tests.py", "--dev", "soft0", "-v"]);
+    let found = run(suite.current_dir(&folder));
+    let verdict = found.stderr.lines().rfind(|line| line.starts_with("OK"));
+    assert!(found.status.success() && verdict.is_some(), "{}\n{}", found.status, found.stderr);
+    let passed = passes(&found.stderr);
+    let lost: Vec<&str> = MUST_PASS.lines().filter(|name| !passed.contains(name)).collect();
+    assert!(lost.is_empty(), "these did not pass: {lost:#?}\n{}", found.stderr);
+}
+
+#[test]
+fn ring() {
+    run_suite("ring");
+}
+
+#[test]
+fn exit() {
+    run_suite("exit");
+}
