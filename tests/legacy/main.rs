@@ -2,6 +2,7 @@
 
 mod discovery;
 mod ethernet;
+mod ethernet_library;
 mod events;
 mod guest;
 mod handles;

@@ -10,9 +10,10 @@ use verbring_abi::ports::{
 };
 use verbring_abi::validate::Rules;
 use verbring_abi::verbs::{
-    ibv_recv_wr, ibv_rwq_ind_table, ibv_rwq_ind_table_init_attr, ibv_wq, ibv_wq_attr,
-    ibv_wq_init_attr, wq_attr_mask, wq_state,
+    ibv_flow_attr, ibv_flow_spec, ibv_recv_wr, ibv_rwq_ind_table, ibv_rwq_ind_table_init_attr,
+    ibv_wq, ibv_wq_attr, ibv_wq_init_attr, wq_attr_mask, wq_state,
 };
+use zerocopy::FromBytes;
 
 use super::qp::QpState;
 use super::{Context, Cq, Id, Pd, Qp};
@@ -174,15 +175,27 @@ pub struct Flow {
     _qp: Arc<QpState>,
 }
 
+/// Whether every specification ends within `rule`. The host cannot tell where the slice ends.
+fn is_whole<'a>(rule: &'a [u8]) -> bool {
+    let skip_spec = |rest: &'a [u8], _| {
+        let size = ibv_flow_spec::read_from_prefix(rest).ok()?.0.size;
+        rest.get(usize::from(size)..)
+    };
+    ibv_flow_attr::read_from_prefix(rule)
+        .is_ok_and(|(attr, specs)| (0..attr.num_of_specs).try_fold(specs, skip_spec).is_some())
+}
+
 impl Qp {
     /// `ibv_create_flow`. `rule` is an `ibv_flow_attr` and the specifications behind it.
     pub fn create_flow(&self, rule: &[u8]) -> Result<Flow, Errno> {
-        /// More than the host ever reads, so that a short rule cannot be completed by old bytes.
+        /// More than the longest rule that the host accepts.
         const ROOM: usize = 1024;
-        let (qp, mut padded) = (&self.0.handle, [0; ROOM]);
-        padded.get_mut(..rule.len()).ok_or(Errno::EINVAL)?.copy_from_slice(rule);
+        if rule.len() > ROOM || !is_whole(rule) {
+            return Err(Errno::EINVAL);
+        }
+        let qp = &self.0.handle;
         let mut mailbox = qp.mailbox()?;
-        let call = CreateFlow { qp: qp.get(), attr: mailbox.put(&padded) };
+        let call = CreateFlow { qp: qp.get(), attr: mailbox.put(rule) };
         let handle = qp
             .context()
             .child(mailbox.create(call)?, |mailbox, flow| mailbox.call(DestroyFlow { flow }));
