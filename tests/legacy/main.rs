@@ -11,6 +11,7 @@ mod memory;
 mod polling;
 mod program;
 mod recorder;
+mod runner;
 mod sizes;
 mod traffic;
 

@@ -20,6 +20,10 @@ use crate::workers::Workers;
 /// The most workers that a device may have.
 pub const MAX_WORKERS: usize = 256;
 
+/// The hole in the later legacy map. The device takes it, and ignores it, so that no port within
+/// a map ends the guest.
+const UNASSIGNED: u16 = 0x668;
+
 /// What a VMM may do for the device. Every service is optional.
 pub trait Vmm: Send + Sync {
     /// A new host descriptor for what the guest calls `number`. For a notifier it must be an
@@ -93,7 +97,8 @@ impl Device {
 
     /// The ports whose 32-bit writes belong to [`Device::write`].
     pub fn ports(&self) -> Vec<u16> {
-        Verb::ALL.iter().flat_map(|verb| verb.ports()).copied().chain([DOORBELL, WAIT]).collect()
+        let verbs = Verb::ALL.iter().flat_map(|verb| verb.ports()).copied();
+        verbs.chain([UNASSIGNED, DOORBELL, WAIT]).collect()
     }
 
     /// The doorbell's port and event. Register them as an ioeventfd to spare it the exit.
@@ -114,7 +119,7 @@ impl Device {
                 self.waits.fetch_add(1, Relaxed);
                 self.handlers.workers.lend_thread();
             }
-            _ => tracing::debug!(port, "a write to a port that is not the device's"),
+            _ => tracing::debug!(port, "a write to a port that has no verb"),
         }
     }
 
