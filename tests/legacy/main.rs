@@ -1,6 +1,7 @@
 //! A guest of HermitCore's kind, which knows only the legacy ports, on both of their maps.
 
 mod discovery;
+mod documentation;
 mod ethernet;
 mod ethernet_library;
 mod events;
