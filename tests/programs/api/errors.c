@@ -63,6 +63,22 @@ static void some_return_the_number(void)
 	COMPLETES(cq, 1, SUCCESS);
 }
 
+static void nothing_is_not_an_error(void)
+{
+	struct ibv_send_wr *bad;
+	struct ibv_recv_wr *bad_receive;
+
+	OK(ibv_post_send(qp, NULL, &bad));
+	OK(ibv_post_recv(qp, NULL, &bad_receive));
+	OK(ibv_poll_cq(cq, 0, NULL));
+	OK(ibv_req_notify_cq(cq, 0));
+	ibv_ack_cq_events(cq, 0);
+	OK(ibv_dereg_mr(MADE(ibv_reg_mr(pd, NULL, 0, 0))));
+	OK(ibv_close_device(MADE(ibv_open_device(context->device))));
+	write_to(qp, 2, memory.in, mr->rkey);
+	COMPLETES(cq, 2, SUCCESS);
+}
+
 static void newer_verbs_are_not_supported(void)
 {
 	struct ibv_srq_init_attr_ex tags = {
@@ -117,6 +133,7 @@ int main(void)
 	some_return_null();
 	some_return_minus_one();
 	some_return_the_number();
+	nothing_is_not_an_error();
 	newer_verbs_are_not_supported();
 	the_software_adapter_has_no_ethernet();
 	puts("passed");
