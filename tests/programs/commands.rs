@@ -66,7 +66,8 @@ commands! {
     send_lat [ring exit]: "ib_send_lat -n 64", " 2 64 ", 64,
     send_lat_sizes [ring]: "ib_send_lat -a -n 5", " 8388608 5 ", 115,
     send_lat_duration [ring]: "ib_send_lat -D 1", " 2 ", 1..,
-    send_lat_events [ring]: "ib_send_lat -e -n 64", " 2 64 ", 64,
+    // Long, since it fails only when a reply overtakes the completion of its request.
+    send_lat_events [ring exit]: "ib_send_lat -e -n 2000", " 2 2000 ", 2000,
     send_lat_uc [ring]: "ib_send_lat -c UC -n 64", " 2 64 ", 64,
     send_lat_ud [ring exit]: "ib_send_lat -c UD -n 64", " 2 64 ", 64,
     send_lat_srq [ring]: "ib_send_lat --use-srq -n 64", " 2 64 ", 64,

@@ -95,17 +95,16 @@ impl Adapter {
         }
         let mut worked = false;
         for inbox in state.inboxes.iter_mut().filter(|inbox| inbox.has_mail()) {
+            // As on a wire, a send completes before the reply to it arrives. Programs that share
+            // one channel between both queues rely on that.
+            if let Some(peer) = &inbox.peer {
+                self.take_verdicts(peer, &mut state.verdicts, &mut state.resumed);
+            }
             qp::receive_mail(self, inbox, &mut state.words, submit_receives);
             worked = true;
         }
         for peer in &state.peers {
-            peer.collect(Verdict::Gone.into(), &mut state.verdicts, &mut state.resumed);
-            for run in state.verdicts.chunk_by(|a, b| a.0 == b.0) {
-                let (sender, verdicts) = (run[0].0, run.iter().map(|(_, v)| Verdict::from(*v)));
-                self.find_qp(sender.qp).inspect(|qp| qp.settle(sender.attempt, verdicts));
-                worked = true;
-            }
-            state.verdicts.clear();
+            worked |= self.take_verdicts(peer, &mut state.verdicts, &mut state.resumed);
         }
         if self.progress.has_timers.load(Relaxed) {
             self.take_due(&mut state.resumed);
@@ -120,6 +119,22 @@ impl Adapter {
             CALLS_PER_CHECK
         });
         worked
+    }
+
+    /// Returns whether there were any.
+    #[inline]
+    fn take_verdicts(
+        &self,
+        peer: &Peer,
+        verdicts: &mut Vec<(Sender, u8)>,
+        resumed: &mut Vec<u32>,
+    ) -> bool {
+        peer.collect(Verdict::Gone.into(), verdicts, resumed);
+        for run in verdicts.chunk_by(|a, b| a.0 == b.0) {
+            let (sender, verdicts) = (run[0].0, run.iter().map(|(_, v)| Verdict::from(*v)));
+            self.find_qp(sender.qp).inspect(|qp| qp.settle(sender.attempt, verdicts));
+        }
+        verdicts.drain(..).len() > 0
     }
 
     fn take_due(&self, due: &mut Vec<u32>) {

@@ -193,10 +193,9 @@ impl Incoming {
         self.handled = self.handled.wrapping_add(1);
     }
 
-    /// Lets the sender see the answers.
+    /// Lets the sender see the answers. It must be woken afterwards.
     pub fn publish(&self, own: &Node) {
         // Pairs with the acquire in `Peer::collect`.
         own.segment.inboxes[self.index].handled.store(self.handled, Release);
-        self.peer.as_ref().inspect(|peer| peer.node.wake());
     }
 }

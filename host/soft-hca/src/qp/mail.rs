@@ -102,9 +102,11 @@ pub fn receive_mail(
                 other => break other,
             }
         };
+        // Before the program can see the messages, so that no reply overtakes their answers.
+        inbox.publish(&adapter.node);
         if let Some((qp, mut responder)) = responder {
             responder.commit(qp);
         }
     }
-    inbox.publish(&adapter.node);
+    inbox.peer.as_ref().inspect(|peer| peer.node.wake());
 }
