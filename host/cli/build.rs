@@ -67,7 +67,7 @@ fn main() {
             .arg(&versions)
             .arg("-Wl,--whole-archive")
             .arg(&archive)
-            .args(["-Wl,--no-whole-archive", "-o"])
+            .args(["-Wl,--no-whole-archive,--as-needed", "-ldl", "-o"])
             .arg(out.join("libibverbs.so.1")),
     );
 

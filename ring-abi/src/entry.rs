@@ -91,12 +91,39 @@ impl Head {
         8 * usize::from(self.flags & TO_SHARED_QUEUE != 0) + 16 * usize::from(self.has_values())
     }
 
+    /// Whether the request is a [`Plain`] one.
+    #[inline(always)]
+    pub fn is_plain(self) -> bool {
+        let odd = send_flags::INLINE as u8 | TO_SHARED_QUEUE;
+        usize::from(self.body_len) == size_of::<ibv_sge>()
+            && self.flags & odd == 0
+            && !self.has_values()
+    }
+
     /// Words of the body that do not fit in the first slot.
     #[inline(always)]
     pub fn extra_words(self) -> usize {
         usize::from(self.body_len).div_ceil(8).saturating_sub(8 - HEAD_WORDS)
     }
 }
+
+/// The slot of a request of the commonest shape: a [`Head`] and one element, and nothing else.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+#[allow(missing_docs, reason = "the fields are those of `Head`")]
+pub struct Plain {
+    stamp: u32,
+    pub opcode: u8,
+    pub flags: u8,
+    pub body_len: u16,
+    pub wr_id: u64,
+    pub remote_addr: u64,
+    pub rkey: u32,
+    pub imm_data: u32,
+    pub sge: ibv_sge,
+    unused: [u64; 2],
+}
+layout!(Plain, 64, opcode = 4, sge = 32);
 
 /// What some requests need beyond their head, in the order of the body.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

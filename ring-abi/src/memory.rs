@@ -78,3 +78,13 @@ impl Slots {
         unsafe { self.0.get_unchecked(position as usize & (self.0.len() - 1)) }
     }
 }
+
+/// `value`, in a way that keeps the compiler from loading it together with its neighbours.
+#[inline(always)]
+pub(crate) fn apart(mut value: u32) -> u32 {
+    // SAFETY: there is no instruction.
+    unsafe {
+        core::arch::asm!("/* {0:e} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags))
+    };
+    value
+}

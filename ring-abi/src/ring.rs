@@ -88,12 +88,12 @@ impl Producer {
     }
 
     /// Writes an entry, except for the word that makes it valid. The low half of `first[0]` is
-    /// the ring's own.
+    /// the ring's own. Words of the slot that `first` does not reach keep their old content.
     #[inline(always)]
-    pub fn stage(&mut self, first: [u64; 8], extra: &[u64]) -> Staged {
+    pub fn stage<const WORDS: usize>(&mut self, first: [u64; WORDS], extra: &[u64]) -> Staged {
         let position = self.tail;
         let slot = &self.ring.slots.at(position).0;
-        for index in 1..8 {
+        for index in 1..WORDS {
             slot[index].store(first[index], Relaxed);
         }
         self.tail = position.wrapping_add(1);
@@ -126,6 +126,18 @@ impl Producer {
     pub fn push(&mut self, first: [u64; 8], extra: &[u64]) {
         let entry = self.stage(first, extra);
         self.publish(entry);
+    }
+
+    /// Publishes entries of one slot, each at once, prefetching `ahead` as it goes.
+    #[inline(always)]
+    pub fn push_each(&mut self, entries: &[[u64; 8]], ahead: u32) {
+        // A copy, which the compiler can keep in registers across the atomic accesses.
+        let mut ring = Self { ..*self };
+        for entry in entries {
+            ring.push(*entry, &[]);
+            ring.prefetch(ahead);
+        }
+        self.tail = ring.tail;
     }
 
     /// Takes ownership of the slot `ahead` places on, which the consumer read a lap ago.
@@ -199,6 +211,29 @@ impl Consumer {
             words.iter_mut().zip(&slot[1..]).for_each(|(word, from)| *word = from.load(Relaxed));
             self.head = self.head.wrapping_add(1);
         }
+    }
+
+    /// Copies entries of one slot to `out` while `accept` takes their first words. Returns their
+    /// number, and whether it stopped at an entry that was not accepted.
+    #[inline(always)]
+    pub fn take_while(
+        &mut self,
+        out: &mut [[u64; 8]],
+        accept: impl Fn(u64) -> bool,
+    ) -> (usize, bool) {
+        // A copy, which the compiler can keep in registers across the atomic accesses.
+        let mut ring = Self { ..*self };
+        let mut refused = false;
+        for place in out {
+            let Some(entry) = ring.peek() else { break };
+            refused = !accept(entry[0]);
+            if refused {
+                break;
+            }
+            *place = entry;
+            ring.advance(&mut []);
+        }
+        (ring.head.wrapping_sub(core::mem::replace(&mut self.head, ring.head)) as usize, refused)
     }
 
     /// Tells the producer that no more entries will be read.

@@ -27,6 +27,10 @@ fn among(set: u32, opcode: u32) -> bool {
     set.checked_shr(opcode).is_some_and(|bits| bits & 1 != 0)
 }
 
+const fn plain_mask(free_flags: u8) -> u32 {
+    !((free_flags as u32) << 8 | 31)
+}
+
 /// An object that a send request points to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reference {
@@ -44,6 +48,8 @@ pub struct Rules {
     opcodes: u32,
     /// Those that need no further check with one element and no unusual flag.
     plain_opcodes: u32,
+    /// The bits of opcode, flags and length that such a request has no choice in.
+    plain_mask: u32,
     /// The flags that a head may have, and those that it must.
     flags: (u8, u8),
     datagrams: bool,
@@ -67,6 +73,7 @@ impl Rules {
         Self {
             opcodes,
             plain_opcodes: if plain { opcodes & (MESSAGES | WRITES | 1 << RDMA_READ) } else { 0 },
+            plain_mask: plain_mask(PASSED_FLAGS as u8 | STREAMING),
             flags: (allowed | required, required),
             datagrams: kind == qp_type::UD,
             max_sge: cap.max_send_sge.min(MAX_SGE) as usize,
@@ -77,7 +84,14 @@ impl Rules {
     /// The rules of a receive queue, whose requests all have opcode zero.
     pub fn for_receives(max_sge: u32) -> Self {
         let (plain_opcodes, max_sge) = (u32::from(max_sge > 0), max_sge.min(MAX_SGE) as usize);
-        Self { opcodes: 1, plain_opcodes, flags: (STREAMING, 0), max_sge, ..Self::default() }
+        Self {
+            opcodes: 1,
+            plain_opcodes,
+            plain_mask: plain_mask(STREAMING),
+            flags: (STREAMING, 0),
+            max_sge,
+            ..Self::default()
+        }
     }
 
     /// The opcodes that the queue accepts, one bit each.
@@ -119,10 +133,20 @@ impl Rules {
     /// Checks a head. If it passes, the request fits in [`MAX_REQUEST_WORDS`].
     #[inline(always)]
     pub fn check(&self, head: Head) -> Result<(), Errno> {
-        let plain = among(self.plain_opcodes, head.opcode.into())
-            && usize::from(head.body_len) == SGE_LEN
-            && head.flags & !(self.flags.0 & !(send_flags::INLINE as u8)) == 0;
-        if plain || self.allows(head) { Ok(()) } else { Err(Errno::EINVAL) }
+        if self.allows_plain(head.to_words()[0]) || self.allows(head) {
+            Ok(())
+        } else {
+            Err(Errno::EINVAL)
+        }
+    }
+
+    /// Whether a request that begins with this word is [plain](Head::is_plain) and needs no further
+    /// check. If not, it may still pass [`Rules::check`].
+    #[inline(always)]
+    pub fn allows_plain(&self, first_word: u64) -> bool {
+        let shape = (first_word >> 32) as u32;
+        shape & self.plain_mask == (SGE_LEN as u32) << 16
+            && self.plain_opcodes >> (shape % 32) & 1 != 0
     }
 
     #[inline]

@@ -47,10 +47,6 @@ impl Clone for Native {
     }
 }
 
-fn no_inline_data(_: u64, _: &mut [u8]) -> Result<(), Errno> {
-    Err(Errno::EINVAL)
-}
-
 impl Verbs for Native {
     type Memory = (Box<dyn Mr>, Extent);
     type Cq = Arc<dyn Cq>;
@@ -92,8 +88,7 @@ impl Verbs for Native {
     fn post_send(&mut self, qp: &mut QueuePair, sends: &Sends) -> Result<(), Errno> {
         self.batch.clear();
         for (wr, sge) in &sends.0 {
-            let sges = slice::from_ref(sge);
-            self.batch.push(qp.sends.send_head(wr, sges)?, wr.operands(), sges, no_inline_data)?;
+            self.batch.push_plain(qp.sends.plain_head(wr).ok_or(Errno::EINVAL)?, *sge);
         }
         qp.qp.post_send(&self.batch).map_err(|refused| refused.errno)
     }
@@ -101,12 +96,7 @@ impl Verbs for Native {
     #[inline(always)]
     fn post_recv(&mut self, qp: &mut QueuePair, wr_id: u64, sge: ibv_sge) -> Result<(), Errno> {
         self.batch.clear();
-        self.batch.push(
-            qp.receives.receive_head(wr_id, &[sge])?,
-            [0; 2],
-            &[sge],
-            no_inline_data,
-        )?;
+        self.batch.push_plain(qp.receives.receive_head(wr_id, &[sge])?, sge);
         qp.qp.post_recv(&self.batch).map_err(|refused| refused.errno)
     }
 

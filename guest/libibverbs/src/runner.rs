@@ -1,6 +1,7 @@
 //! The platform of `verbring run`, where virtual addresses are physical ones.
 
 use core::ptr::{self, NonNull};
+use core::sync::atomic::AtomicBool;
 
 use verbring_guest::{Extent, Placement, Platform};
 
@@ -33,5 +34,16 @@ unsafe impl Platform for Runner {
 
     fn translate(&self, address: usize, len: usize) -> Option<Extent> {
         Some(Extent { address: address as u64, len: len as u64 })
+    }
+
+    fn alone(&self) -> &'static AtomicBool {
+        static UNKNOWN: AtomicBool = AtomicBool::new(false);
+        // SAFETY: the name is a C string. Where the C library has the variable, it is zero or one.
+        unsafe {
+            libc::dlsym(libc::RTLD_DEFAULT, c"__libc_single_threaded".as_ptr())
+                .cast::<AtomicBool>()
+                .as_ref()
+        }
+        .unwrap_or(&UNKNOWN)
     }
 }

@@ -9,6 +9,8 @@ mod exits;
 mod handle;
 mod link;
 #[allow(unsafe_code)]
+mod lock;
+#[allow(unsafe_code)]
 mod platform;
 mod queue;
 pub mod raw;

@@ -6,12 +6,12 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::sync::atomic::AtomicBool;
 
-use spin::mutex::{SpinMutex, SpinMutexGuard};
 use verbring_abi::handshake::{BOARD_LINES, Board, Fencing};
 use verbring_abi::ports::{Call, Enable, Hello, WAIT, feature};
 use verbring_abi::{Errno, Line, VERSION};
 use zerocopy::FromBytes;
 
+use crate::lock::{Guard, Lock};
 use crate::platform::{Placement, Platform, Shared};
 pub(crate) use mailbox::Mailbox;
 
@@ -47,6 +47,7 @@ impl Default for Options {
 
 pub(crate) struct Link {
     pub platform: Arc<dyn Platform>,
+    alone: &'static AtomicBool,
     pub window_base: u64,
     pub fencing: Fencing,
     /// One per worker, and none without rings.
@@ -55,7 +56,7 @@ pub(crate) struct Link {
     pub progressed: AtomicBool,
     /// Never freed, like the boards: the host keeps both for good.
     pool: Shared,
-    spare_mailboxes: SpinMutex<Vec<Shared>>,
+    spare_mailboxes: Lock<Vec<Shared>>,
 }
 
 impl Link {
@@ -63,12 +64,13 @@ impl Link {
         let sparse = Placement { sparse: true, ..Placement::default() };
         let mut link = Self {
             pool: Shared::new(&platform, options.pool_len, sparse)?,
+            alone: platform.alone(),
             platform,
             window_base: 0,
             fencing: Fencing::Guest,
             boards: Vec::new(),
             progressed: AtomicBool::new(false),
-            spare_mailboxes: SpinMutex::default(),
+            spare_mailboxes: Lock::default(),
         };
         link.negotiate(options.transport)?;
         link.pool.keep_for_good();
@@ -132,15 +134,17 @@ impl Link {
     }
 
     #[inline(always)]
-    pub fn lock<'a, T>(&self, mutex: &'a SpinMutex<T>) -> SpinMutexGuard<'a, T> {
-        mutex.try_lock().unwrap_or_else(|| self.wait_for(mutex))
+    pub fn lock<'a, T>(&self, mutex: &'a Lock<T>) -> Guard<'a, T> {
+        mutex.try_lock(self.alone).unwrap_or_else(|| self.wait_for(mutex))
     }
 
     #[cold]
-    fn wait_for<'a, T>(&self, mutex: &'a SpinMutex<T>) -> SpinMutexGuard<'a, T> {
+    fn wait_for<'a, T>(&self, mutex: &'a Lock<T>) -> Guard<'a, T> {
         loop {
             for _ in 0..LOCK_SPINS {
-                if let Some(guard) = (!mutex.is_locked()).then(|| mutex.try_lock()).flatten() {
+                if let Some(guard) =
+                    (!mutex.is_held()).then(|| mutex.try_lock(self.alone)).flatten()
+                {
                     return guard;
                 }
                 core::hint::spin_loop();

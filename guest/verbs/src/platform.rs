@@ -2,6 +2,7 @@
 
 use alloc::sync::Arc;
 use core::ptr::NonNull;
+use core::sync::atomic::AtomicBool;
 
 use verbring_abi::ports::Extent;
 use verbring_abi::{Errno, Line, Lines};
@@ -30,6 +31,13 @@ pub unsafe trait Platform: Send + Sync {
     /// Where the `len` bytes at `address` begin in physical memory, and how many of them are
     /// contiguous there. They must stay there while they are allocated or registered.
     fn translate(&self, address: usize, len: usize) -> Option<Extent>;
+
+    /// A flag that is set only while no two threads can run at once or preempt each other, and that
+    /// the one thread clears before it makes another. Locks are cheaper while it is set.
+    fn alone(&self) -> &'static AtomicBool {
+        static NEVER: AtomicBool = AtomicBool::new(false);
+        &NEVER
+    }
 }
 
 /// What else an allocation needs.

@@ -2,12 +2,12 @@
 
 use alloc::sync::Arc;
 
-use spin::mutex::SpinMutex;
 use verbring_abi::Errno;
 use verbring_abi::validate::Rules;
 
 use crate::handle::Handle;
 use crate::link::{Link, Mailbox};
+use crate::lock::Lock;
 use crate::raw::CqState;
 use crate::request::{List, Refused, WorkRequest};
 use crate::rings::{Book, OwnBook, Requests};
@@ -18,7 +18,7 @@ use crate::{Transport, exits};
 pub(crate) struct Queue<B> {
     /// Empty on the exit transport, and after destruction. Exits hold the lock too, or another
     /// thread's requests could land inside a long list.
-    pub ring: SpinMutex<Option<Requests<B>>>,
+    pub ring: Lock<Option<Requests<B>>>,
     pub rules: Rules,
     /// Where all its requests complete, if that is one place.
     pub cq: Option<Arc<CqState>>,
@@ -26,7 +26,7 @@ pub(crate) struct Queue<B> {
 
 impl<B: Book> Queue<B> {
     pub fn new(rules: Rules, cq: Option<Arc<CqState>>) -> Self {
-        Self { ring: SpinMutex::new(None), rules, cq }
+        Self { ring: Lock::new(None), rules, cq }
     }
 
     /// `by_exit` calls the verb with the handle, `wr` and `bad_wr`.

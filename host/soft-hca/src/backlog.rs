@@ -1,7 +1,7 @@
 //! Requests that must wait, kept back to back so that keeping one allocates nothing.
 
-use verbring_abi::entry::{HEAD_WORDS, Head};
-use verbring_host::hca::Request;
+use verbring_abi::entry::{HEAD_WORDS, Head, Plain};
+use verbring_host::hca::{Batch, Request};
 
 /// Dead words that are not yet worth moving the living ones for.
 const SLACK: usize = 1024;
@@ -25,10 +25,42 @@ impl Backlog {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, request: Request) {
+    fn reclaim(&mut self) {
         if self.start >= SLACK && self.start * 2 >= self.words.len() {
             self.words.drain(..std::mem::take(&mut self.start));
         }
+    }
+
+    /// Appends the first `count` requests of `batch`.
+    #[inline(always)]
+    pub fn extend(&mut self, batch: &Batch, count: usize) {
+        let Some(plain) = batch.plain().get(..count) else {
+            return batch.iter().take(count).for_each(|request| self.push(request));
+        };
+        self.reclaim();
+        let slots: &[[u64; 8]] = zerocopy::transmute_ref!(plain);
+        match slots {
+            [only] => self.words.extend_from_slice(only),
+            _ => self.words.extend_from_slice(slots.as_flattened()),
+        }
+    }
+
+    /// The requests as slots, which are meaningless from the first that is not plain.
+    #[inline(always)]
+    pub fn slots(&self) -> &[Plain] {
+        let slots: &[[u64; 8]] = self.words[self.start..].as_chunks().0;
+        zerocopy::transmute_ref!(slots)
+    }
+
+    /// Removes the oldest requests, which must be plain.
+    #[inline(always)]
+    pub fn pop_plain(&mut self, count: usize) {
+        self.start += 8 * count;
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, request: Request) {
+        self.reclaim();
         let (first, extra) = request.words().split_at(8);
         self.words.extend_from_slice(first);
         if !extra.is_empty() {

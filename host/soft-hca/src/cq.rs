@@ -1,6 +1,8 @@
 //! Completion queues.
 
-use std::collections::VecDeque;
+mod entries;
+
+use std::mem::take;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -9,35 +11,15 @@ use std::task::Waker;
 use rustix::time::{ClockId, clock_gettime};
 use verbring_abi::Errno;
 use verbring_abi::entry::Completion;
-use verbring_abi::verbs::{event_type, ibv_wc, wc_fields, wc_opcode};
+use verbring_abi::verbs::{event_type, wc_fields, wc_opcode};
 use verbring_host::hca::{Cq, CqSpec, Events};
 
-use crate::Lock;
 use crate::adapter::{Adapter, Owned};
-use crate::attributes::MAX_CQE;
+use crate::attributes::{MAX_CQE, MAX_QP};
 use crate::numbers::Number;
-
-/// A completion, in less space than the public form.
-#[derive(Clone, Copy, Default)]
-pub struct Entry {
-    pub wr_id: u64,
-    pub timestamp: u64,
-    /// How many requests of its queue have finished, counting this one.
-    pub finished: u32,
-    pub qp: u32,
-    pub byte_len: u32,
-    pub imm_data: u32,
-    pub src_qp: u32,
-    /// The shared queue that it took its receive from, or zero.
-    pub srq: u32,
-    pub slid: u16,
-    pub sl: u8,
-    pub status: u8,
-    /// Set on errors too, since it tells which queue gets its slots back.
-    pub opcode: u8,
-    pub flags: u8,
-    pub solicited: bool,
-}
+use crate::{Guard, Lock};
+use entries::Entries;
+pub use entries::Entry;
 
 /// The adapter's clock, in nanoseconds.
 pub fn clock() -> u64 {
@@ -60,7 +42,7 @@ pub struct CompletionQueue {
 
 #[derive(Default)]
 struct State {
-    entries: VecDeque<Entry>,
+    entries: Entries,
     overrun: bool,
     waker: Option<Waker>,
     /// Where the next event goes, and whether only solicited entries count.
@@ -72,9 +54,9 @@ struct State {
 impl State {
     /// Raises the event that is asked for, if an entry from `first` on calls for it.
     fn announce(&mut self, first: usize) {
-        let mut entries = self.entries.range(first..).filter(|entry| entry.qp != 0);
+        let mut entries = self.entries.iter_from(first).filter(|entry| entry.qp != 0);
         let due = |(_, only): &mut (Events, bool)| {
-            entries.any(|entry| !*only || entry.solicited || entry.status != 0)
+            entries.any(|entry| !*only || entry.solicited != 0 || entry.status != 0)
         };
         if let Some((channel, _)) = self.armed.take_if(due) {
             self.announced = self.entries.len();
@@ -103,50 +85,61 @@ impl CompletionQueue {
         })
     }
 
-    /// Moves `staged` here. What does not fit overruns the queue, which is final.
-    #[inline]
+    /// Moves `staged` here.
+    #[inline(always)]
     pub fn append(&self, staged: &mut Vec<Entry>) {
-        if staged.is_empty() {
-            return;
+        if !staged.is_empty() {
+            self.add_staged(staged);
         }
+    }
+
+    #[inline(never)]
+    fn add_staged(&self, staged: &mut Vec<Entry>) {
+        self.add(staged.len(), |index| staged[index]);
+        staged.clear();
+    }
+
+    /// Adds the `count` entries that `entry` makes. What does not fit overruns the queue, which is
+    /// final.
+    #[inline(always)]
+    pub fn add(&self, mut count: usize, entry: impl Fn(usize) -> Entry) {
         let mut state = self.state.lock();
+        if state.entries.len() + count > self.capacity() as usize || state.overrun {
+            count = self.overrun(&mut state, count);
+        }
+        state.entries.extend(count, entry);
+        self.has_news.store(true, Relaxed);
+        if self.stamps || state.armed.is_some() || state.waker.is_some() {
+            self.report(state, count);
+        }
+    }
+
+    /// Does what is left to do about the newest `count` entries.
+    #[inline(never)]
+    fn report(&self, mut state: Guard<State>, count: usize) {
+        let first = state.entries.len() - count;
         if self.stamps {
             let now = clock();
-            staged.iter_mut().for_each(|entry| entry.timestamp = now);
+            (first..first + count).for_each(|index| state.entries.at(index).timestamp = now);
         }
-        let before = state.entries.len();
-        if before + staged.len() > self.capacity() as usize || state.overrun {
-            self.overrun(&mut state, staged);
-        }
-        match staged[..] {
-            [only] => state.entries.push_back(only),
-            ref several => state.entries.extend(several),
-        }
-        self.has_news.store(true, Relaxed);
-        if state.armed.is_some() {
-            state.announce(before);
-        }
+        state.announce(first);
         let waker = state.waker.take();
         drop(state);
-        staged.clear();
         if let Some(waker) = waker {
             waker.wake();
         }
     }
 
-    /// Cuts `staged` down to what fits. Orphans take no room from the others.
+    /// Returns how many of `wanted` entries fit. Orphans take no room from the others.
     #[cold]
-    fn overrun(&self, state: &mut State, staged: &mut Vec<Entry>) {
-        let held = || state.entries.iter().filter(|entry| entry.qp != 0).count();
+    fn overrun(&self, state: &mut State, wanted: usize) -> usize {
+        let held = || state.entries.iter_from(0).filter(|entry| entry.qp != 0).count();
         let room =
             if state.overrun { 0 } else { (self.capacity() as usize).saturating_sub(held()) };
-        if staged.len() > room
-            && !self.ignore_overrun
-            && !std::mem::replace(&mut state.overrun, true)
-        {
+        if wanted > room && !self.ignore_overrun && !std::mem::replace(&mut state.overrun, true) {
             self.events.raise(event_type::CQ_ERR);
         }
-        staged.truncate(room);
+        wanted.min(room)
     }
 
     /// Forgets the completions of a queue pair. Those from a shared queue stay, as orphans.
@@ -163,7 +156,7 @@ impl CompletionQueue {
     pub fn purge(&self, mut doomed: impl FnMut(&mut Entry) -> bool) {
         let State { entries, announced, .. } = &mut *self.state.lock();
         let mut kept = 0;
-        entries.retain_mut(|entry| {
+        entries.retain(|entry| {
             let keep = !doomed(entry);
             kept += usize::from(keep);
             *announced -= usize::from(!keep && kept < *announced);
@@ -190,41 +183,22 @@ impl Cq for CompletionQueue {
             return Ok(0);
         }
         let mut state = self.state.lock();
-        if state.entries.is_empty() && state.overrun {
+        if state.entries.len() == 0 && state.overrun {
             return Err(Errno::EIO);
         }
-        let mut count = 0;
-        for place in out {
-            let Some(entry) = state.entries.pop_front() else { break };
-            if entry.srq == 0 {
-                let receive = u32::from(entry.opcode) & wc_opcode::RECV != 0;
+        let (count, records) = (out.len().min(state.entries.len()), &self.adapter.node.segment.qps);
+        let out: &mut [Entry] = zerocopy::transmute_mut!(&mut out[..count]);
+        state.entries.move_to(out);
+        for entry in out {
+            let (finished, srq) = (take(&mut entry.finished), take(&mut entry.srq));
+            if srq == 0 {
                 // As on hardware, a queue's slots come back when their completion is polled.
-                self.adapter.node.qp(entry.qp).polled[usize::from(receive)]
-                    .store(entry.finished, Relaxed);
+                let polled = &records[(entry.qp % MAX_QP) as usize].polled;
+                polled[usize::from(entry.opcode & wc_opcode::RECV != 0)].store(finished, Relaxed);
             }
-            let wc = ibv_wc {
-                wr_id: entry.wr_id,
-                status: entry.status.into(),
-                opcode: entry.opcode.into(),
-                byte_len: entry.byte_len,
-                imm_data: entry.imm_data,
-                qp_num: entry.qp,
-                src_qp: entry.src_qp,
-                wc_flags: entry.flags.into(),
-                slid: entry.slid,
-                sl: entry.sl,
-                ..ibv_wc::default()
-            };
-            *place = Completion {
-                solicited: entry.solicited.into(),
-                flow_tag: 0,
-                wc,
-                timestamp: entry.timestamp,
-            };
-            count += 1;
         }
         state.announced = state.announced.saturating_sub(count);
-        self.has_news.store(!state.entries.is_empty() || state.overrun, Relaxed);
+        self.has_news.store(state.entries.len() > 0 || state.overrun, Relaxed);
         Ok(count)
     }
 
@@ -242,7 +216,7 @@ impl Cq for CompletionQueue {
 
     fn resize(&self, entries: u32) -> Result<(), Errno> {
         let state = self.state.lock();
-        let held = state.entries.iter().filter(|entry| entry.qp != 0).count();
+        let held = state.entries.iter_from(0).filter(|entry| entry.qp != 0).count();
         if !(held.max(1) as u32..=MAX_CQE).contains(&entries) {
             return Err(Errno::EINVAL);
         }

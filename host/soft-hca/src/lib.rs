@@ -13,6 +13,8 @@ mod cq;
 mod fabric;
 mod groups;
 mod keys;
+#[allow(unsafe_code)]
+mod lock;
 mod numbers;
 mod progress;
 mod qp;
@@ -35,11 +37,7 @@ use verbring_abi::verbs::{
 use verbring_host::hca::{Ah, Cq, CqSpec, Extent, Hca, Mr, Mw, Pd, Qp, QpSpec, Srq, SrqSpec, Xrcd};
 
 use adapter::{Adapter, Domain};
-
-/// The lock of the data path: one locked instruction when free, and fair, so that a control verb
-/// gets past a worker that never rests.
-type Lock<T> = spin::mutex::TicketMutex<T, spin::relax::Yield>;
-type Guard<'a, T> = spin::mutex::TicketMutexGuard<'a, T, spin::relax::Yield>;
+use lock::{Guard, Lock};
 
 /// One adapter with one port, and a LID that is unique on this machine.
 pub struct SoftHca(Arc<Adapter>);

@@ -1,7 +1,9 @@
 //! Queue pairs and their state changes. The traffic is in the submodules.
 
 mod datagrams;
+mod express;
 mod handle;
+mod ledger;
 mod mail;
 mod message;
 mod operations;

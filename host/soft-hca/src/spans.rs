@@ -23,6 +23,57 @@ pub struct Domain<'a> {
     pub qp: u32,
 }
 
+/// An adapter's table of keys.
+#[derive(Clone, Copy)]
+pub struct Regions<'a>(&'a [RegionRecord; MAX_MR as usize]);
+
+impl Node {
+    #[inline(always)]
+    pub fn regions(&self) -> Regions<'_> {
+        Regions(&self.segment.regions)
+    }
+}
+
+impl<'a> Regions<'a> {
+    #[inline(always)]
+    fn find(self, pd: u32, key: u32, rights: u32) -> Option<&'a RegionRecord> {
+        let record = &self.0[((key >> 8) % MAX_MR) as usize];
+        // Pairs with the release that publishes the key.
+        let granted = record.key.load(Acquire) == key
+            && key != 0
+            && record.pd.load(Relaxed) == pd
+            && (rights == 0 || record.rights.load(Relaxed) & rights == rights);
+        granted.then_some(record)
+    }
+
+    /// The region with this key, if it is contiguous and grants `rights`, which is the common case.
+    /// The table must be this process's own.
+    #[inline(always)]
+    pub fn contiguous(self, pd: u32, key: u32, rights: u32) -> Option<Contiguous> {
+        let record = self.find(pd, key, rights)?;
+        let (iova, len, host) =
+            (record.iova.load(Relaxed), record.len.load(Relaxed), record.host.load(Relaxed));
+        (host != 0).then_some(Contiguous { iova, len, host })
+    }
+}
+
+/// A region in one piece. It is valid for as long as a span is.
+#[derive(Clone, Copy)]
+pub struct Contiguous {
+    iova: u64,
+    len: u64,
+    host: u64,
+}
+
+impl Contiguous {
+    #[inline(always)]
+    pub fn span(self, addr: u64, len: u32) -> Option<Span> {
+        let offset = addr.wrapping_sub(self.iova);
+        (offset.checked_add(len.into())? <= self.len)
+            .then(|| Span::at(self.host + offset, len as usize))
+    }
+}
+
 impl<'a> Domain<'a> {
     /// The region or window that grants `rights` to the range, and the range's offset in it.
     #[inline(always)]
@@ -33,15 +84,9 @@ impl<'a> Domain<'a> {
         len: u64,
         rights: u32,
     ) -> Option<(&'a RegionRecord, u64)> {
-        let record = &self.node.segment.regions[((key >> 8) % MAX_MR) as usize];
-        // Pairs with the release that publishes the key.
-        let known = record.key.load(Acquire) == key && key != 0;
+        let record = self.node.regions().find(self.pd, key, rights)?;
         let offset = addr.wrapping_sub(record.iova.load(Relaxed));
-        let granted = known
-            && record.pd.load(Relaxed) == self.pd
-            && record.rights.load(Relaxed) & rights == rights
-            && offset.checked_add(len).is_some_and(|end| end <= record.len.load(Relaxed));
-        granted.then_some((record, offset))
+        (offset.checked_add(len)? <= record.len.load(Relaxed)).then_some((record, offset))
     }
 
     /// The same, but for a window the region behind it. Only peers may use a window.
@@ -64,12 +109,14 @@ impl<'a> Domain<'a> {
             .filter(|_| usable)
     }
 
-    /// The range as one span, which is the common case: a contiguous region of this process.
+    /// The range as one span, if it lies in a contiguous region of this process.
     #[inline(always)]
     pub fn contiguous(self, key: u32, addr: u64, len: u32, rights: u32) -> Option<Span> {
-        let (record, offset) = self.region(key, addr, len.into(), rights)?;
-        let host = record.host.load(Relaxed);
-        (host != 0 && self.node.is_local()).then(|| Span::at(host + offset, len as usize))
+        self.node
+            .regions()
+            .contiguous(self.pd, key, rights)
+            .filter(|_| self.node.is_local())?
+            .span(addr, len)
     }
 }
 

@@ -124,7 +124,7 @@ impl Srq for Handle {
     fn post_recv(&self, batch: &Batch) -> Result<(), Refused> {
         let mut receives = self.queue.receives.lock();
         let count = batch.len().min((self.queue.attr.max_wr - receives.count) as usize);
-        batch.iter().take(count).for_each(|request| receives.backlog.push(request));
+        receives.backlog.extend(batch, count);
         receives.count += count as u32;
         accepted(count, batch)
     }

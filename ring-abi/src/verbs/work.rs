@@ -59,6 +59,15 @@ super::structures! {
     ibv_async_event (16) { element: u64, event_type: u32, _padding: u32 }
 }
 
+impl ibv_sge {
+    /// The element as it lies in a slot. It is read field by field: a program has often just
+    /// written one, and a wider load would have to wait for that store.
+    #[inline(always)]
+    pub fn to_words(&self) -> [u64; 2] {
+        [self.addr, u64::from(self.length) | u64::from(crate::memory::apart(self.lkey)) << 32]
+    }
+}
+
 impl ibv_mw_bind {
     /// The request that binds the window `mw` under the key `mw_rkey`.
     pub fn to_request(self, mw: u64, mw_rkey: u32) -> ibv_send_wr {

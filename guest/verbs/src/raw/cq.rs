@@ -5,7 +5,6 @@ use core::mem::MaybeUninit;
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
-use spin::mutex::SpinMutex;
 use verbring_abi::Errno;
 use verbring_abi::entry::Completion;
 use verbring_abi::ports::{
@@ -19,6 +18,7 @@ use super::{Context, Id};
 use crate::exits;
 use crate::handle::Handle;
 use crate::link::Mailbox;
+use crate::lock::Lock;
 use crate::rings::Completions;
 
 /// A completion channel.
@@ -44,7 +44,7 @@ pub struct Cq(pub(crate) Arc<CqState>);
 /// Fields drop in order, so the host lets go of the ring before it is freed.
 pub(crate) struct CqState {
     pub handle: Handle,
-    pub ring: Option<SpinMutex<Completions>>,
+    pub ring: Option<Lock<Completions>>,
     capacity: AtomicU32,
     _channel: Option<Arc<Handle>>,
 }
@@ -92,7 +92,7 @@ impl Context {
         let capacity = handle.shown::<ibv_cq>().cqe as u32;
         let ring = handle.link.has_rings().then(|| Completions::attach(&handle, capacity));
         let (ring, _channel) =
-            (ring.transpose()?.map(SpinMutex::new), init.channel.map(|channel| channel.0.clone()));
+            (ring.transpose()?.map(Lock::new), init.channel.map(|channel| channel.0.clone()));
         Ok(Cq(Arc::new(CqState { handle, ring, capacity: capacity.into(), _channel })))
     }
 }

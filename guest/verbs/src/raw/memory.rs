@@ -5,7 +5,6 @@ use alloc::vec::Vec;
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
-use spin::mutex::SpinMutex;
 use verbring_abi::Errno;
 use verbring_abi::ports::{
     AllocMw, AllocPd, DeallocMw, DeallocPd, DeregMr, Extent, RegMr, RegMrExtents, ReregMrExtents,
@@ -16,6 +15,7 @@ use super::Context;
 use crate::Platform;
 use crate::handle::Handle;
 use crate::link::Link;
+use crate::lock::Lock;
 use crate::platform::Shared;
 
 /// A protection domain.
@@ -58,7 +58,7 @@ impl Pd {
         // Not the domain's child, since it may move to another.
         let handle = self.0.context().child(mr, |mailbox, mr| mailbox.call(DeregMr { mr }));
         let ibv_mr { lkey, rkey, .. } = handle.shown();
-        Ok(Mr { handle, lkey: lkey.into(), rkey: rkey.into(), pd: self.0.clone().into() })
+        Ok(Mr { handle, lkey: lkey.into(), rkey: rkey.into(), pd: Lock::new(self.0.clone()) })
     }
 
     /// `ibv_alloc_mw`.
@@ -103,7 +103,7 @@ pub struct Mr {
     handle: Handle,
     lkey: AtomicU32,
     rkey: AtomicU32,
-    pd: SpinMutex<Arc<Handle>>,
+    pd: Lock<Arc<Handle>>,
 }
 
 /// What to change about a region.

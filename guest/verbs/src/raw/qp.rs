@@ -4,7 +4,6 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::any::Any;
 
-use spin::mutex::SpinMutex;
 use verbring_abi::Errno;
 use verbring_abi::ports::{
     AttachMcast, BindMw, DetachMcast, ModifyQp, PostRecv, PostSend, PostSendAll, QueryQp,
@@ -16,6 +15,7 @@ use verbring_abi::verbs::{
 
 use super::{Id, Mr, Mw};
 use crate::handle::Handle;
+use crate::lock::Lock;
 use crate::queue::Queue;
 use crate::request::{List, Pointers, Refused};
 use crate::rings::OwnBook;
@@ -31,7 +31,7 @@ pub(super) struct QpState {
     pub number: u32,
     pub cap: ibv_qp_cap,
     pub shares_receives: bool,
-    pub groups: SpinMutex<Vec<(ibv_gid, u16)>>,
+    pub groups: Lock<Vec<(ibv_gid, u16)>>,
     /// Its shared queue or indirection table.
     pub _uses: Option<Arc<dyn Any + Send + Sync>>,
 }

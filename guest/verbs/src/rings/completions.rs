@@ -16,6 +16,9 @@ use crate::handle::Handle;
 use crate::link::Link;
 use crate::platform::Shared;
 
+/// After this many empty polls each one pauses, since the worker may share this core's units.
+const EAGER_POLLS: u32 = 128;
+
 pub(crate) struct Completions {
     ring: Consumer,
     pub directory: Directory,
@@ -113,6 +116,9 @@ impl Completions {
             return true;
         }
         self.empty_polls += 1;
+        if self.empty_polls > EAGER_POLLS {
+            core::hint::spin_loop();
+        }
         if self.empty_polls < patience.polls {
             return false;
         }

@@ -27,18 +27,24 @@ pub(crate) trait Book {
     fn has_room(&self, count: u32) -> bool;
 }
 
-/// The outstanding requests of a queue that completes in order.
-struct Ledger {
-    /// How many requests have their slots back.
-    retired: AtomicU32,
-    /// By sequence number. The length is a power of two.
-    wr_ids: Box<[AtomicU64]>,
-}
+/// The outstanding requests of a queue that completes in order: how many have their slots back,
+/// and then the `wr_id`s by sequence number. One allocation, so that reaching either is one load.
+#[derive(Clone)]
+struct Ledger(Arc<[AtomicU64]>);
 
 impl Ledger {
+    fn new(depth: u32) -> Self {
+        Self((0..=depth.next_power_of_two()).map(|_| AtomicU64::new(0)).collect())
+    }
+
+    #[inline(always)]
+    fn retired(&self) -> &AtomicU64 {
+        &self.0[0]
+    }
+
     #[inline(always)]
     fn wr_id(&self, sequence: u32) -> &AtomicU64 {
-        &self.wr_ids[sequence as usize & (self.wr_ids.len() - 1)]
+        &self.0[1 + (sequence as usize & (self.0.len() - 2))]
     }
 }
 
@@ -46,13 +52,12 @@ pub(crate) struct OwnBook {
     posted: u32,
     depth: u32,
     tag: u32,
-    ledger: Arc<Ledger>,
+    ledger: Ledger,
 }
 
 impl OwnBook {
     pub fn open(depth: u32, completions: &mut Completions) -> Result<Self, Errno> {
-        let wr_ids = (0..depth.next_power_of_two()).map(|_| AtomicU64::new(0)).collect();
-        let ledger = Arc::new(Ledger { retired: AtomicU32::new(0), wr_ids });
+        let ledger = Ledger::new(depth);
         let Directory { places, free, .. } = &mut completions.directory;
         let place = free.pop().unwrap_or(places.len() as u32);
         if place == PLACES {
@@ -66,14 +71,14 @@ impl OwnBook {
     #[inline(always)]
     fn outstanding(&self) -> u32 {
         // Pairs with `Directory::retire`, which must have read a `wr_id` before it is replaced.
-        self.posted.wrapping_sub(self.ledger.retired.load(Acquire))
+        self.posted.wrapping_sub(self.ledger.retired().load(Acquire) as u32)
     }
 
     /// Frees every slot, and disowns the completions that are still on their way.
     pub fn forget_requests(&mut self, completions: &mut Completions) {
         self.tag = self.tag.wrapping_add(PLACES) & !SHARED;
         completions.directory.places[(self.tag % PLACES) as usize].0 = self.tag;
-        if self.ledger.retired.swap(self.posted, Release) != self.posted {
+        if self.ledger.retired().swap(self.posted.into(), Release) != self.posted.into() {
             completions.compact(None);
         }
     }
@@ -159,7 +164,7 @@ impl Book for SharedBook {
 /// The queues that complete to one completion queue.
 #[derive(Default)]
 pub(crate) struct Directory {
-    places: Vec<(u32, Option<Arc<Ledger>>)>,
+    places: Vec<(u32, Option<Ledger>)>,
     free: Vec<u32>,
     shared: Vec<Arc<SharedLedger>>,
 }
@@ -173,7 +178,7 @@ impl Directory {
     #[inline(always)]
     fn own(&self, tag: u32) -> Option<&Ledger> {
         let (current, ledger) = self.places.get((tag % PLACES) as usize)?;
-        ledger.as_deref().filter(|_| *current == tag)
+        ledger.as_ref().filter(|_| *current == tag)
     }
 
     fn shared(&self, tag: u32) -> Option<&SharedLedger> {
@@ -191,10 +196,11 @@ impl Directory {
             return self.retire_shared(wc.wr_id).filter(|_| wc.qp_num != 0);
         };
         let wr_id = ledger.wr_id(sequence).load(Relaxed);
-        ledger.retired.store(sequence.wrapping_add(1), Release);
+        ledger.retired().store(sequence.wrapping_add(1).into(), Release);
         Some(wr_id)
     }
 
+    #[inline(never)]
     fn retire_shared(&self, cookie: u64) -> Option<u64> {
         let (taken, wr_id) =
             self.shared((cookie >> 32) as u32)?.slots.get(cookie as u32 as usize)?;

@@ -120,9 +120,8 @@ impl<B: Book> Requests<B> {
     #[inline(always)]
     fn stage<W: WorkRequest>(&mut self, rules: &Rules, list: List<W>) -> Result<Staged, Errno> {
         let Some((head, only)) = list.plain(rules) else { return self.stage_any(rules, list) };
-        let ([a, b, c, d], [e, f]) =
-            (self.admit::<W>(head)?.to_words(), zerocopy::transmute!(only));
-        Ok(self.ring.stage([a, b, c, d, e, f, 0, 0], &[]))
+        let ([a, b, c, d], [e, f]) = (self.admit::<W>(head)?.to_words(), only.to_words());
+        Ok(self.ring.stage([a, b, c, d, e, f], &[]))
     }
 
     #[inline(never)]
@@ -148,7 +147,7 @@ impl<B: Book> Requests<B> {
         };
         encode(head, checked.request.operands(), checked.sges(), words, read)
             .expect("every element has its piece");
-        let (first, extra) = words.split_first_chunk().expect("a request has a first slot");
+        let (first, extra) = words.split_first_chunk::<8>().expect("a request has a first slot");
         self.ring.stage(*first, &extra[..head.extra_words()])
     }
 }

@@ -1,10 +1,10 @@
 //! Requests on their way to an adapter: the host's private copies, still in the rings' format.
 
 use verbring_abi::Errno;
-use verbring_abi::entry::{HEAD_WORDS, Head, MAX_REQUEST_WORDS, Operands, TO_SHARED_QUEUE};
+use verbring_abi::entry::{HEAD_WORDS, Head, MAX_REQUEST_WORDS, Operands, Plain, TO_SHARED_QUEUE};
 use verbring_abi::ring::Consumer;
 use verbring_abi::validate::{Rules, encode};
-use verbring_abi::verbs::{ibv_sge, send_flags};
+use verbring_abi::verbs::ibv_sge;
 use zerocopy::{FromBytes, IntoBytes};
 
 const WORDS: usize = Batch::CAPACITY * MAX_REQUEST_WORDS;
@@ -17,11 +17,13 @@ pub struct Batch {
     words: Box<Words>,
     used: usize,
     len: usize,
+    /// How many of the first requests are known to be plain.
+    plain: usize,
 }
 
 impl Default for Batch {
     fn default() -> Self {
-        Self { words: Box::new(Words([0; WORDS])), used: 0, len: 0 }
+        Self { words: Box::new(Words([0; WORDS])), used: 0, len: 0, plain: 0 }
     }
 }
 
@@ -49,7 +51,7 @@ impl Batch {
     /// Removes all requests.
     #[inline]
     pub fn clear(&mut self) {
-        (self.used, self.len) = (0, 0);
+        (self.used, self.len, self.plain) = (0, 0, 0);
     }
 
     /// Appends a request whose `head` came from [`Rules`] for the same `sges`. `read` fetches
@@ -62,6 +64,10 @@ impl Batch {
         sges: &[ibv_sge],
         read: impl FnMut(u64, &mut [u8]) -> Result<(), Errno>,
     ) -> Result<(), Errno> {
+        if let ([only], true) = (sges, head.is_plain()) {
+            self.push_plain(head, *only);
+            return Ok(());
+        }
         assert!(!self.is_full());
         let end = self.used + 8 + head.extra_words();
         encode(head, operands.into(), sges, &mut self.words.0[self.used..end], read)?;
@@ -69,25 +75,49 @@ impl Batch {
         Ok(())
     }
 
+    /// Appends a request with a [plain](Head::is_plain) head. Panics if the batch is full.
+    #[inline(always)]
+    pub fn push_plain(&mut self, head: Head, only: ibv_sge) {
+        let Self { used, len, plain, .. } = *self;
+        assert!(len < Self::CAPACITY);
+        let ([a, b, c, d], [e, f]) = (head.to_words(), only.to_words());
+        self.words.0[used..][..6].copy_from_slice(&[a, b, c, d, e, f]);
+        (self.used, self.len, self.plain) = (used + 8, len + 1, plain + usize::from(plain == len));
+    }
+
     /// Replaces the requests with those published in `ring`, as far as they fit, and returns the
     /// last one's flags. Stops with an error before a request that breaks `rules`.
     #[inline]
     pub(crate) fn refill(&mut self, ring: &mut Consumer, rules: &Rules) -> Result<u8, Errno> {
-        let (mut used, mut len, mut outcome) = (0, 0, Ok(0));
-        while len < Self::CAPACITY {
+        let slots = &mut self.words.0.as_chunks_mut().0[..Self::CAPACITY];
+        let (plain, more) = ring.take_while(slots, |first_word| rules.allows_plain(first_word));
+        let flags = plain
+            .checked_sub(1)
+            .map_or(0, |last| Head::from_words([slots[last][0], 0, 0, 0]).flags);
+        (self.used, self.len, self.plain) = (8 * plain, plain, plain);
+        if more { self.append_any(ring, rules) } else { Ok(flags) }
+    }
+
+    #[inline(never)]
+    fn append_any(&mut self, ring: &mut Consumer, rules: &Rules) -> Result<u8, Errno> {
+        let mut flags = 0;
+        while !self.is_full() {
             let Some(first @ [a, b, c, d, ..]) = ring.peek() else { break };
             let head = Head::from_words([a, b, c, d]);
-            outcome = rules.check(head).map(|()| head.flags);
-            if outcome.is_err() {
-                break;
-            }
-            let (slot, extra) = self.words.0[used..][..8 + head.extra_words()].split_at_mut(8);
+            rules.check(head)?;
+            let (slot, extra) = self.words.0[self.used..][..8 + head.extra_words()].split_at_mut(8);
             slot.copy_from_slice(&first);
             ring.advance(extra);
-            (used, len) = (used + 8 + extra.len(), len + 1);
+            (self.used, self.len, flags) = (self.used + 8 + extra.len(), self.len + 1, head.flags);
         }
-        (self.used, self.len) = (used, len);
-        outcome
+        Ok(flags)
+    }
+
+    /// Some of the first requests, all plain: in the common case, the whole batch.
+    #[inline(always)]
+    pub fn plain(&self) -> &[Plain] {
+        let slots: &[[u64; 8]] = &self.words.0.as_chunks().0[..self.plain];
+        zerocopy::transmute_ref!(slots)
     }
 
     /// The requests, in order.
@@ -145,12 +175,8 @@ impl<'a> Request<'a> {
     /// The element of a request whose body is exactly one, which is the commonest shape.
     #[inline(always)]
     pub fn only_sge(&self) -> Option<ibv_sge> {
-        let Head { flags, body_len, .. } = self.head;
-        let odd = send_flags::INLINE as u8 | TO_SHARED_QUEUE;
-        let plain = usize::from(body_len) == size_of::<ibv_sge>()
-            && flags & odd == 0
-            && !self.head.has_values();
-        plain.then(|| zerocopy::transmute!([self.words[HEAD_WORDS], self.words[HEAD_WORDS + 1]]))
+        let only = || zerocopy::transmute!([self.words[HEAD_WORDS], self.words[HEAD_WORDS + 1]]);
+        self.head.is_plain().then(only)
     }
 
     /// The operands. Those that the request does not have are meaningless.

@@ -98,13 +98,13 @@ impl Forwarder {
             if count == 0 {
                 break;
             }
-            for completion in &mut room[..count] {
-                if completion.wc.status == wc_status::WR_FLUSH_ERR {
-                    self.refusals.correct(&mut completion.wc);
-                }
-                self.ring.push(zerocopy::transmute!(*completion), &[]);
-                self.ring.prefetch(PREFETCH);
-            }
+            let flushed =
+                |completion: &&mut Completion| completion.wc.status == wc_status::WR_FLUSH_ERR;
+            room[..count]
+                .iter_mut()
+                .filter(flushed)
+                .for_each(|completion| self.refusals.correct(&mut completion.wc));
+            self.ring.push_each(zerocopy::transmute_ref!(&room[..count]), PREFETCH);
             if let Some(notification) = &mut self.notification {
                 notification.published(&room[..count]);
             }

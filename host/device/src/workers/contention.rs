@@ -16,10 +16,10 @@ const LONGEST_HOLD: Duration = Duration::from_millis(256);
 /// A shortage this soon after the last one ended is the same shortage.
 const RELAPSE: Duration = Duration::from_millis(5);
 
-/// Empty polls before a wait exit. Each takes a few nanoseconds.
+/// Empty polls before a wait exit. Each takes some 20 ns.
 const CROWDED_POLLS: u32 = 1 << 5;
-const FEWEST_POLLS: u32 = 1 << 13;
-const MOST_POLLS: u32 = 1 << 17;
+const FEWEST_POLLS: u32 = 1 << 12;
+const MOST_POLLS: u32 = 1 << 15;
 
 pub(super) struct Contention {
     crowded: AtomicBool,

@@ -1,20 +1,19 @@
 //! The sending half of a queue pair: keeps requests in order, retries them and completes them.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use verbring_abi::entry::Head;
-use verbring_abi::verbs::{
-    event_type, ibv_qp_attr, qp_state, send_flags, wc_opcode, wc_status, wr_opcode,
-};
+use verbring_abi::verbs::{event_type, ibv_qp_attr, qp_state, wc_status};
 use verbring_host::hca::{Batch, Request};
 
 use super::datagrams::Datagrams;
+use super::express;
+use super::ledger::Ledger;
 use super::message::Service;
 use super::operations::{Burst, Route, Tools};
 use super::verdict::{retry_delay, rnr_delay};
 use super::{End, QueuePair, Verdict};
 use crate::backlog::{self, Backlog};
-use crate::cq::Entry;
 
 /// The value of `rnr_retry` that never runs out.
 const FOR_EVER: u8 = 7;
@@ -49,48 +48,6 @@ struct Retries {
     due: Option<Instant>,
     /// Tells the verdicts that still matter from those on messages that were taken back.
     attempt: u32,
-}
-
-#[derive(Default)]
-struct Ledger {
-    finished: u32,
-    staged: Vec<Entry>,
-}
-
-impl Ledger {
-    #[inline(always)]
-    fn commit(&mut self, qp: &QueuePair) {
-        if let Some(cq) = &qp.send_cq {
-            cq.append(&mut self.staged);
-        }
-    }
-
-    #[inline(always)]
-    fn finish(&mut self, qp: &QueuePair, head: Head, byte_len: u32, status: u32) {
-        self.finished = self.finished.wrapping_add(1);
-        let signalled = u32::from(head.flags) & send_flags::SIGNALED != 0 || qp.signal_all;
-        if signalled || status != wc_status::SUCCESS {
-            let opcode = match head.opcode.into() {
-                wr_opcode::RDMA_WRITE | wr_opcode::RDMA_WRITE_WITH_IMM => wc_opcode::RDMA_WRITE,
-                wr_opcode::RDMA_READ => wc_opcode::RDMA_READ,
-                wr_opcode::ATOMIC_CMP_AND_SWP => wc_opcode::COMP_SWAP,
-                wr_opcode::ATOMIC_FETCH_AND_ADD => wc_opcode::FETCH_ADD,
-                wr_opcode::BIND_MW => wc_opcode::BIND_MW,
-                wr_opcode::LOCAL_INV => wc_opcode::LOCAL_INV,
-                wr_opcode::ATOMIC_WRITE => wc_opcode::ATOMIC_WRITE,
-                _ => wc_opcode::SEND,
-            };
-            self.staged.push(Entry {
-                wr_id: head.wr_id,
-                finished: self.finished,
-                qp: qp.number,
-                byte_len,
-                status: status as u8,
-                opcode: opcode as u8,
-                ..Entry::default()
-            });
-        }
-    }
 }
 
 fn payload_len(request: Request) -> u32 {
@@ -151,12 +108,28 @@ impl Requester {
     #[inline(always)]
     pub fn post(&mut self, qp: &QueuePair, batch: &Batch) -> usize {
         let count = qp.admit(false, qp.cap.max_send_wr, &mut self.posted, batch);
-        let mut requests = batch.iter().take(count);
+        let mut done = 0;
+        if let Route::Local(peer) = &self.route
+            && self.backlog.is_empty()
+            && qp.state() == qp_state::RTS
+        {
+            let requests = &batch.plain()[..count.min(batch.plain().len())];
+            done = express::run((qp, peer), requests, &mut self.tools.sequence, &mut self.ledger);
+        }
+        if done < count {
+            self.post_any(qp, batch, done..count);
+        }
+        count
+    }
+
+    #[inline(never)]
+    fn post_any(&mut self, qp: &QueuePair, batch: &Batch, range: Range<usize>) {
+        let mut requests = batch.iter().take(range.end).skip(range.start);
         let mut setback = None;
         if let Some(datagrams) = &mut self.datagrams {
             let known = qp.adapter.addresses.read();
             let address = |request: Request| known.get(request.head().remote_addr as u32).copied();
-            datagrams.addresses.extend(batch.iter().take(count).map(address));
+            datagrams.addresses.extend(batch.iter().take(range.end).map(address));
         } else if self.backlog.is_empty() && qp.state() == qp_state::RTS {
             // With nothing ahead of it, a request runs at once and is never stored.
             let mut burst = Burst::new(qp, self.peer, &self.route);
@@ -183,7 +156,6 @@ impl Requester {
         } else {
             self.pump(qp, false);
         }
-        count
     }
 
     /// Starts whatever can start, and hands over the completions. `receives_current` says that

@@ -43,15 +43,15 @@ type Failure = (Option<u32>, Verdict);
 
 #[derive(Default)]
 pub struct Responder {
-    receives: Backlog,
+    pub(super) receives: Backlog,
     posted: u32,
-    finished: u32,
+    pub(super) finished: u32,
     /// The low bits of the next message's sequence number.
-    expected: u16,
+    pub(super) expected: u16,
     rnr_timer: u8,
     qkey: u32,
     /// The connection's first message has yet to come, and the queue pair to be made ready to send.
-    unestablished: bool,
+    pub(super) unestablished: bool,
     reported_last_receive: bool,
     staged: Vec<Entry>,
     target: Spans,
@@ -63,7 +63,7 @@ pub struct Responder {
 
 /// The completion of a message, as far as the message decides it.
 #[inline(always)]
-fn completion(head: Head, from: End, byte_len: u32) -> Entry {
+pub(super) fn completion(head: Head, from: End, byte_len: u32) -> Entry {
     let (opcode, flags) = match head.opcode.into() {
         wr_opcode::SEND => (wc_opcode::RECV, 0),
         wr_opcode::SEND_WITH_INV => (wc_opcode::RECV, wc_flags::WITH_INV),
@@ -75,15 +75,15 @@ fn completion(head: Head, from: End, byte_len: u32) -> Entry {
         imm_data: if flags == 0 { 0 } else { head.imm_data },
         src_qp: from.qp,
         slid: from.lid,
-        opcode: opcode as u8,
-        flags: flags as u8,
-        solicited: u32::from(head.flags) & send_flags::SOLICITED != 0,
+        opcode,
+        flags,
+        solicited: u32::from(head.flags) & send_flags::SOLICITED,
         ..Entry::default()
     }
 }
 
 fn failed(status: u32) -> Entry {
-    Entry { status: status as u8, opcode: wc_opcode::RECV as u8, ..Entry::default() }
+    Entry { status, opcode: wc_opcode::RECV, ..Entry::default() }
 }
 
 /// Makes `target` the first `len` bytes of a receive.
@@ -166,7 +166,7 @@ impl Responder {
     #[inline]
     pub fn post(&mut self, qp: &QueuePair, batch: &Batch) -> usize {
         let count = qp.admit(true, qp.cap.max_recv_wr, &mut self.posted, batch);
-        batch.iter().take(count).for_each(|request| self.receives.push(request));
+        self.receives.extend(batch, count);
         if qp.state() == qp_state::ERR {
             self.flush(qp);
         }
@@ -233,8 +233,8 @@ impl Responder {
             let mut entry = completion(head, from, size_of::<ibv_grh>() as u32 + payload.len());
             find_room(target, domain, receive, entry.byte_len)?;
             payload.copy_behind(header.unwrap_or_default().as_bytes(), target);
-            entry.flags |= if header.is_some() { wc_flags::GRH as u8 } else { 0 };
-            Ok(Entry { sl: Envelope::of(head).sequence as u8, ..entry })
+            entry.flags |= if header.is_some() { wc_flags::GRH } else { 0 };
+            Ok(Entry { sl: Envelope::of(head).sequence.into(), ..entry })
         })
     }
 

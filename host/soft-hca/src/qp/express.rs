@@ -1,0 +1,160 @@
+//! The short way for a run of plain writes, or of plain sends, within one adapter.
+//!
+//! It makes every check that the general way makes, but only knows success. At the first request
+//! that is unusual in any way it stops, having changed nothing, and leaves the rest to that.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use verbring_abi::entry::{Head, Plain};
+use verbring_abi::verbs::{access, ibv_sge, wc_opcode, wc_status, wr_opcode};
+
+use super::ledger::{Ledger, is_signalled};
+use super::responder::completion;
+use super::{QueuePair, connection};
+use crate::attributes::MAX_MESSAGE;
+use crate::cq::Entry;
+
+/// A queue pair and its peer.
+type Pair<'a> = (&'a QueuePair, &'a QueuePair);
+
+/// Carries out and completes the first of `requests`, and returns how many.
+#[inline(always)]
+pub fn run((qp, peer): Pair, requests: &[Plain], sequence: &mut u16, ledger: &mut Ledger) -> usize {
+    match requests.first().map(|request| request.opcode.into()) {
+        _ if qp.service != peer.service => 0,
+        Some(wr_opcode::RDMA_WRITE) => write((qp, peer), requests, ledger),
+        Some(wr_opcode::SEND) => send((qp, peer), requests, sequence, ledger),
+        _ => 0,
+    }
+}
+
+/// Copies for the first of `requests`, each to the key and address that `target` gives for its
+/// place. Returns their number, and the flags that all of them have.
+#[inline(always)]
+fn copy(
+    (qp, peer): Pair,
+    requests: &[Plain],
+    opcode: u32,
+    right: u32,
+    target: impl Fn(usize, &Plain) -> Option<(u32, u64)>,
+) -> (usize, u8) {
+    let (regions, mut count, mut flags) = (qp.adapter.node.regions(), 0, u8::MAX);
+    // Keys seldom change from one request to the next, so they are looked up once for each run.
+    while let Some(first) = requests.get(count)
+        && let Some((key, _)) = target(count, first)
+        && let Some(from) = regions.contiguous(qp.pd, first.sge.lkey, 0)
+        && let Some(to) = regions.contiguous(peer.pd, key, right)
+    {
+        let start = count;
+        while let Some(request @ &Plain { sge, .. }) = requests.get(count)
+            && u32::from(request.opcode) == opcode
+            && sge.lkey == first.sge.lkey
+            && sge.length <= MAX_MESSAGE
+            && let Some((_, address)) = target(count, request).filter(|(its, _)| *its == key)
+            && let (Some(source), Some(target)) =
+                (from.span(sge.addr, sge.length), to.span(address, sge.length))
+        {
+            target.fill_from(source);
+            (count, flags) = (count + 1, flags & request.flags);
+        }
+        if count == start {
+            break;
+        }
+    }
+    (count, flags)
+}
+
+/// Completes requests that succeeded, and counts them. `flags` are those that all of them have.
+#[inline(always)]
+fn complete(qp: &QueuePair, done: &[Plain], flags: u8, opcode: u32, ledger: &mut Ledger) -> usize {
+    match &qp.send_cq {
+        Some(cq) if is_signalled(qp, flags) && !done.is_empty() => {
+            let (first, number) = (ledger.finished, qp.number);
+            ledger.finished = first.wrapping_add(done.len() as u32);
+            cq.add(
+                done.len(),
+                #[inline(always)]
+                |index| {
+                    let (Plain { wr_id, sge, .. }, finished) =
+                        (done[index], first.wrapping_add(index as u32 + 1));
+                    Entry {
+                        wr_id,
+                        finished,
+                        qp: number,
+                        byte_len: sge.length,
+                        opcode,
+                        ..Entry::default()
+                    }
+                },
+            );
+        }
+        _ => complete_some(qp, done, ledger),
+    }
+    done.len()
+}
+
+#[inline(never)]
+fn complete_some(qp: &QueuePair, done: &[Plain], ledger: &mut Ledger) {
+    for &Plain { opcode, flags, wr_id, sge, .. } in done {
+        ledger.finish(
+            qp,
+            Head { opcode, flags, wr_id, ..Head::default() },
+            sge.length,
+            wc_status::SUCCESS,
+        );
+    }
+    ledger.commit(qp);
+}
+
+#[inline(always)]
+fn write((qp, peer): Pair, requests: &[Plain], ledger: &mut Ledger) -> usize {
+    let record = qp.adapter.node.qp(peer.number);
+    let connected = record.connection.load(Acquire) == connection(peer.number, qp.end());
+    if !connected || record.rights.load(Relaxed) & access::REMOTE_WRITE == 0 {
+        return 0;
+    }
+    let target = |_, request: &Plain| Some((request.rkey, request.remote_addr));
+    let (count, flags) =
+        copy((qp, peer), requests, wr_opcode::RDMA_WRITE, access::REMOTE_WRITE, target);
+    complete(qp, &requests[..count], flags, wc_opcode::RDMA_WRITE, ledger)
+}
+
+#[inline(never)]
+fn send((qp, peer): Pair, requests: &[Plain], sequence: &mut u16, ledger: &mut Ledger) -> usize {
+    let responder = &mut *peer.responder.lock();
+    let Some(recv_cq) = &peer.recv_cq else { return 0 };
+    if !peer.accepts(qp.end()) || responder.expected != *sequence || responder.unestablished {
+        return 0;
+    }
+    let (from, to, receives) = (qp.end(), peer.number, responder.receives.slots());
+    let target = |index: usize, request: &Plain| {
+        let Plain { body_len, sge, .. } = receives.get(index)?;
+        let fits =
+            usize::from(*body_len) == size_of::<ibv_sge>() && request.sge.length <= sge.length;
+        fits.then_some((sge.lkey, sge.addr))
+    };
+    let (count, flags) = copy((qp, peer), requests, wr_opcode::SEND, access::LOCAL_WRITE, target);
+
+    let first = responder.finished;
+    if count > 0 {
+        recv_cq.add(
+            count,
+            #[inline(always)]
+            |index| {
+                let (Plain { flags, sge, .. }, wr_id) = (requests[index], receives[index].wr_id);
+                let head = Head { opcode: wr_opcode::SEND as u8, flags, ..Head::default() };
+                Entry {
+                    wr_id,
+                    finished: first.wrapping_add(index as u32 + 1),
+                    qp: to,
+                    ..completion(head, from, sge.length)
+                }
+            },
+        );
+    }
+    responder.receives.pop_plain(count);
+    responder.finished = first.wrapping_add(count as u32);
+    *sequence = sequence.wrapping_add(count as u16);
+    responder.expected = *sequence;
+    complete(qp, &requests[..count], flags, wc_opcode::SEND, ledger)
+}
