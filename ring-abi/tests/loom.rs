@@ -68,6 +68,18 @@ fn rule_2_an_entry_appears_whole_with_its_extra_slots() {
 }
 
 #[test]
+fn rule_2_a_run_of_entries_appears_whole_and_in_order() {
+    model(2, |ring, _| {
+        let host = thread::spawn(move || Producer::new(ring).push_each(&[entry(1), entry(2)], 1));
+        let (mut consumer, mut run) = (Consumer::new(ring), [[0; 8]; 2]);
+        let (count, _) = consumer.take_while(&mut run, |_| true);
+        host.join().unwrap();
+        assert_eq!(consumer.take_while(&mut run[count..], |_| true), (2 - count, false));
+        assert_eq!(run.map(|words| (words[1], words[7])), [(1, 1), (2, 2)]);
+    });
+}
+
+#[test]
 fn rule_3_a_list_appears_at_once() {
     model(2, |ring, _| {
         let guest = thread::spawn(move || {

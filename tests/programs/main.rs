@@ -2,6 +2,7 @@
 //! given, and the command line.
 
 mod api;
+mod bench;
 mod command_line;
 mod commands;
 mod layouts;

@@ -1,0 +1,74 @@
+//! `verbring bench` measures what it says. How fast anything was is not looked at.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+use verbring_testing::{compile_c, has_file, has_kvm, run};
+
+use crate::HEADER;
+
+/// The report, the samples and the plot of one short round.
+fn bench(arguments: &[&str]) -> (String, Value, String) {
+    let folder = tempfile::tempdir().unwrap();
+    let [json, plot] = ["samples.json", "plot.svg"].map(|name| folder.path().join(name));
+    let mut command = Command::new(env!("CARGO_BIN_EXE_verbring"));
+    command.args(["bench", "--quick", "--rounds", "1"]).args(arguments);
+    let report = run(command.arg("--json").arg(&json).arg("--plot").arg(&plot)).success();
+    let [json, plot] = [json, plot].map(|path| fs::read_to_string(path).unwrap());
+    (report, serde_json::from_str(&json).unwrap(), plot)
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap()
+}
+
+fn sample<'a>(results: &'a Value, row: &str, series: &str) -> Option<&'a Value> {
+    let row = list(&results["rows"]).iter().find(|found| found["id"] == row)?;
+    list(&row["series"]).iter().find(|found| found["name"] == series).map(|it| &it["samples"][0])
+}
+
+fn only_the_exit_column_calls_verbs(results: &Value) {
+    let [ring, exit] = ["ring", "exit"].map(|name| sample(results, "write-single", name).unwrap());
+    assert!(ring["operations"].as_u64() > Some(0) && ring["exits"]["verbs"] == 0, "{ring}");
+    assert!(exit["exits"]["verbs"].as_u64() > exit["operations"].as_u64(), "{exit}");
+}
+
+#[test]
+fn every_row_is_measured_under_kvm() {
+    if !has_kvm() {
+        return;
+    }
+    let (report, results, plot) = bench(&[]);
+    assert!(report.contains("KVM back end") && plot.contains("exit"), "{report}");
+    only_the_exit_column_calls_verbs(&results);
+    for row in list(&results["rows"]) {
+        assert!(report.contains(row["title"].as_str().unwrap()), "{}", row["title"]);
+        let ring = sample(&results, row["id"].as_str().unwrap(), "ring").unwrap();
+        assert!(ring["operations"].as_u64() > Some(0), "{row}");
+    }
+    let rung = sample(&results, "doorbell", "ring").unwrap();
+    assert!(rung["exits"]["doorbell"].as_u64() >= rung["operations"].as_u64(), "{rung}");
+}
+
+#[test]
+fn without_kvm_no_exit_is_reported() {
+    let (report, results, plot) = bench(&["--no-kvm", "--only", "write-,send-,bandwidth-4K"]);
+    assert!(report.contains("--no-kvm was given") && plot.contains("ring"), "{report}");
+    assert!(sample(&results, "write-single", "ring").unwrap()["operations"].as_u64() > Some(0));
+    assert_eq!(sample(&results, "write-single", "exit"), None);
+}
+
+#[test]
+fn the_c_program_can_be_the_guest() {
+    if !has_kvm() || !has_file(HEADER) {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../benches/c/workload.c");
+    let guest = compile_c(&source, folder.path(), &["-libverbs"]);
+    let (_, results, _) =
+        bench(&["--guest", guest.to_str().unwrap(), "--only", "write-,send-,two"]);
+    only_the_exit_column_calls_verbs(&results);
+}
