@@ -236,7 +236,13 @@ impl Requester {
                 self.finish_oldest(qp, len, wc_status::SUCCESS);
                 return;
             }
-            Verdict::NotReady(timer) if *rnr_limit == FOR_EVER || rnr < rnr_limit => {
+            // Retries that never run out need not be spread over the whole delay, which Open MPI
+            // sets to 61 ms. They start with the shortest one and double.
+            Verdict::NotReady(timer) if *rnr_limit == FOR_EVER => {
+                *rnr = rnr.saturating_add(1);
+                Ok(rnr_delay(timer).min(rnr_delay(1) * (1 << (*rnr).min(16))))
+            }
+            Verdict::NotReady(timer) if rnr < rnr_limit => {
                 *rnr = rnr.saturating_add(1);
                 Ok(rnr_delay(timer))
             }
