@@ -13,6 +13,8 @@ use crate::object::pointer;
 use crate::runner::Runner;
 
 const NODE_CA: i32 = 1;
+/// The file in `/dev/infiniband` that `verbring run` presents for the device.
+const DEVICE_FILE: &[u8] = b"verbring0";
 /// Room for a hundred thousand queue pairs. Pages that are not used cost nothing.
 const POOL_LEN: usize = 32 << 20;
 
@@ -36,6 +38,7 @@ fn device() -> Result<&'static Device, Errno> {
     let raw = raw::Device::connect(Arc::new(Runner), options)?;
     let mut shown = ibv_device { node_type: NODE_CA, ..ibv_device::default() };
     shown.name[..raw.name().len()].copy_from_slice(raw.name().as_bytes());
+    shown.dev_name[..DEVICE_FILE.len()].copy_from_slice(DEVICE_FILE);
     Ok(device.insert(Box::leak(Box::new(Device { shown, provider: [0; _], raw }))))
 }
 

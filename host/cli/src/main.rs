@@ -1,6 +1,7 @@
 //! The `verbring` command.
 
 mod device;
+mod presence;
 mod run;
 mod stats;
 

@@ -12,9 +12,7 @@ use verbring_host::{Config, MAX_WORKERS};
 use verbring_soft_hca::SoftHca;
 use verbring_vm::{DEFAULT_MEMORY, Exit, Program, Vm};
 
-use crate::{device, stats};
-
-const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libibverbs.so.1"));
+use crate::{device, presence, stats};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Transport {
@@ -71,7 +69,7 @@ pub fn run(options: Options) -> anyhow::Result<Exit> {
     let program = Program::find(&options.command[0], &options.command[1..])?;
     let hca = open_adapter(&options.hca)?;
     let mut vm = Vm::new(options.memory.unwrap_or(DEFAULT_MEMORY))?;
-    vm.substitute_library("libibverbs.so.1", LIBRARY)?;
+    presence::announce(&mut vm, &*hca)?;
 
     let mut config = Config::default();
     config.rings = options.transport == Transport::Ring;

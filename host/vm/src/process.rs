@@ -1,6 +1,5 @@
 //! What the threads of a running program share, and how they end together.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,6 +13,8 @@ use crate::error::Step;
 use crate::ports::Ports;
 use crate::signal::host::{self, Saved};
 use crate::signal::{Actions, KICK};
+use crate::stand_ins::StandIns;
+use crate::syscall::Segments;
 use crate::thread::Thread;
 use crate::{Error, Exit, Guest, Program, Vm, loader};
 
@@ -21,13 +22,14 @@ pub struct Process {
     pub guest: Guest,
     pub processors: Processors,
     pub ports: Ports,
-    pub libraries: HashMap<Vec<u8>, File>,
+    pub stand_ins: StandIns,
     /// What `/proc/self/exe` names.
     pub executable: File,
     pub clocks: Clocks,
     pub actions: Actions,
     /// The POSIX timers that the program has created.
     pub timers: Mutex<Vec<i32>>,
+    pub segments: Mutex<Segments>,
     ending: AtomicBool,
     threads: Mutex<Threads>,
 }
@@ -40,7 +42,7 @@ struct Threads {
 }
 
 pub fn run(vm: Vm, program: Program) -> Result<Exit, Error> {
-    let Vm { guest, processors, ports, libraries } = vm;
+    let Vm { guest, processors, ports, stand_ins } = vm;
     let start = loader::load(&guest.memory, &program)?;
     let executable = { program }.executable.file;
     let mut vcpu = processors.take().step("create a vCPU")?;
@@ -53,9 +55,10 @@ pub fn run(vm: Vm, program: Program) -> Result<Exit, Error> {
         guest,
         processors,
         ports,
-        libraries,
+        stand_ins,
         executable,
         timers: Mutex::default(),
+        segments: Mutex::default(),
         ending: AtomicBool::new(false),
         threads: Mutex::default(),
     });

@@ -1,13 +1,10 @@
 //! Setting up a VM and running a program in it.
 
-use std::collections::HashMap;
 use std::fmt;
-use std::fs::File;
-use std::io::{self, Write};
+use std::path::Path;
 use std::sync::Arc;
 
 use kvm_ioctls::{IoEventAddress, NoDatamatch};
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::EventFd;
 
@@ -17,6 +14,7 @@ use crate::error::Step;
 use crate::memory::layout::{GIB, LARGE_PAGE, MAX_MEMORY, MIN_MEMORY};
 use crate::memory::{Mapping, Memory, Place, READ_WRITE, Source};
 use crate::ports::Ports;
+use crate::stand_ins::{Placeholder, StandIns};
 use crate::{Error, Exit, Guest, PortDevice, Program, kvm, process};
 
 /// The size of a guest's address space unless it asks for another. Only pages in use cost memory.
@@ -27,8 +25,7 @@ pub struct Vm {
     pub(crate) guest: Guest,
     pub(crate) processors: Processors,
     pub(crate) ports: Ports,
-    /// Sealed files, by the name that they stand in for.
-    pub(crate) libraries: HashMap<Vec<u8>, File>,
+    pub(crate) stand_ins: StandIns,
 }
 
 impl Vm {
@@ -53,12 +50,12 @@ impl Vm {
         let memory = Arc::new(Memory::new(vm, memory.next_multiple_of(LARGE_PAGE))?);
         let processors = Processors::new(&kvm, memory.clone())?;
         let guest = Guest { memory, descriptors, syscalls: Arc::default() };
-        Ok(Self { guest, processors, ports: Ports::new(), libraries: HashMap::new() })
+        Ok(Self { guest, processors, ports: Ports::new(), stand_ins: StandIns::default() })
     }
 
     /// The devices' view of guest RAM, which the guest's protections never affect.
     ///
-    /// Its regions carry their offset into the memfd behind it, which equals their address.
+    /// It follows the guest's mappings, so memory that must stay as it is needs [`Guest::pin`].
     pub fn memory(&self) -> GuestMemoryMmap {
         self.guest.memory.device_view()
     }
@@ -90,16 +87,14 @@ impl Vm {
 
     /// Makes the guest find `content` whenever it opens, for reading only, a path whose last
     /// component is `file_name`, whether or not such a file exists.
-    pub fn substitute_library(&mut self, file_name: &str, content: &[u8]) -> Result<(), Error> {
-        let seal = || -> io::Result<File> {
-            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-            let mut file = File::from(memfd_create(file_name, flags)?);
-            file.write_all(content)?;
-            fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::SHRINK | SealFlags::GROW)?;
-            Ok(file)
-        };
-        self.libraries.insert(file_name.into(), seal().step("store a library")?);
-        Ok(())
+    pub fn substitute_file(&mut self, file_name: &str, content: &[u8]) -> Result<(), Error> {
+        self.stand_ins.add_file(file_name, content).step("store a file for the guest")
+    }
+
+    /// Makes the guest find something of this kind at the absolute `path`, if the host has nothing
+    /// there. It does not show in a listing of the folder above.
+    pub fn add_placeholder(&mut self, path: &Path, kind: Placeholder) {
+        self.stand_ins.add_placeholder(path, kind);
     }
 
     /// A handle for devices.

@@ -15,7 +15,7 @@ use super::space::{Area, Backing, Overlay, Place, Space};
 use super::{Memory, READ_WRITE, errno};
 
 /// Writable mappings up to this size are populated at once. Larger ones tend to stay sparse.
-const EAGER_MAPPING: u64 = 64 << 20;
+pub(super) const EAGER_MAPPING: u64 = 64 << 20;
 /// The same for pages that `mprotect` opens, as when a malloc arena grows.
 const EAGER_GROWTH: u64 = 1 << 20;
 
@@ -69,7 +69,7 @@ impl Memory {
                 // As on Linux, a failure may cost the program what it wanted to replace.
                 self.release(&mut space, &range)?;
                 self.ram.restore(&range)?;
-                self.ram.punch(&range)?;
+                self.free_unheld(&mut space, &range)?;
                 return Err(error);
             }
         };
@@ -108,9 +108,16 @@ impl Memory {
                 return Ok(Backing::Overlay(Overlay { file, shift }));
             }
         };
-        self.release(space, range)?;
-        self.ram.protect(range, rights)?;
+        self.renew(space, range, rights)?;
         Ok(backing)
+    }
+
+    /// Replaces whatever lies in `range` with zeroed RAM. The caller must enter its area.
+    fn renew(&self, space: &mut Space, range: &Range<u64>, rights: ProtFlags) -> Result<()> {
+        self.release(space, range)?;
+        space.free.remove(range.clone());
+        self.avoid_held_frames(space, range)?;
+        self.ram.protect(range, rights)
     }
 
     /// Overwrites RAM in place, since a dynamic loader maps most of each library twice.
@@ -128,8 +135,10 @@ impl Memory {
             FileType::CharacterDevice if status.st_rdev == fs::makedev(1, 5) => 0, // /dev/zero
             _ => return Err(Errno::NODEV),
         };
-        if space.parts(range).any(|(_, area)| matches!(area.backing, Backing::Overlay(_))) {
-            self.release(space, range)?;
+        let in_place = space.has_plain_frames(range)
+            && !space.parts(range).any(|(_, area)| matches!(area.backing, Backing::Overlay(_)));
+        if !in_place {
+            self.renew(space, range, READ_WRITE)?;
         }
         let content = range.start..range.start + len;
         self.ram.protect(range, READ_WRITE)?;
@@ -141,7 +150,7 @@ impl Memory {
             let ram = self.ram.devices.as_volatile_slice();
             ram.write_slice(padding, (reached - USER_START) as usize).map_err(|_| Errno::FAULT)?;
         }
-        if rest.is_empty() { Ok(()) } else { self.ram.punch(&rest) }
+        if rest.is_empty() || !in_place { Ok(()) } else { self.ram.punch(&rest) }
     }
 
     pub fn unmap(&self, address: u64, len: u64) -> Result<()> {
@@ -153,8 +162,26 @@ impl Memory {
         self.release(&mut space, &range)
     }
 
-    /// Unmaps whatever lies in `range`. Pinned pages are freed later, with their last pin.
-    fn release(&self, space: &mut Space, range: &Range<u64>) -> Result<()> {
+    /// Unmaps what is left of the shared file that starts at `address`, if it is `wanted`.
+    pub fn unmap_file(&self, address: u64, wanted: impl Fn(&File) -> bool) -> Result<()> {
+        let mut space = self.space.write();
+        let backing = space.areas.get(&address).ok_or(Errno::INVAL)?.backing.clone();
+        let whole = match &backing {
+            Backing::Overlay(Overlay { file, shift })
+                if address.wrapping_add(*shift) == 0 && wanted(file) =>
+            {
+                pages(address, fs::fstat(file)?.st_size as u64)?
+            }
+            _ => return Err(Errno::INVAL),
+        };
+        let parts = space.parts(&whole).filter(|(_, area)| area.backing == backing);
+        let parts: Vec<_> = parts.map(|(part, _)| part).collect();
+        parts.iter().try_for_each(|part| self.release(&mut space, part))
+    }
+
+    /// Unmaps whatever lies in `range`. Pinned frames are freed later, with their last pin.
+    pub(super) fn release(&self, space: &mut Space, range: &Range<u64>) -> Result<()> {
+        self.return_frames(space, range)?;
         let parts: Vec<_> = space.parts(range).map(|(part, area)| (part, area.clone())).collect();
         for (part, area) in parts {
             match area.backing {
@@ -162,16 +189,7 @@ impl Memory {
                 _ => self.ram.protect(&part, ProtFlags::empty())?,
             }
             space.areas.remove(part.clone());
-            self.free_unpinned(space, &part)?;
-        }
-        Ok(())
-    }
-
-    /// Frees the pages of `unmapped` that no pin holds.
-    pub(super) fn free_unpinned(&self, space: &mut Space, unmapped: &Range<u64>) -> Result<()> {
-        for unpinned in space.pins.gaps(unmapped) {
-            self.ram.punch(&unpinned)?;
-            space.free.insert(unpinned);
+            self.free_unheld(space, &part)?;
         }
         Ok(())
     }
@@ -197,13 +215,19 @@ impl Memory {
         Ok(())
     }
 
-    /// Clears the anonymous pages of a range, except pinned ones.
+    /// Clears the anonymous pages of a range.
     pub fn discard(&self, address: u64, len: u64) -> Result<()> {
         let range = pages(address, len)?;
-        let space = self.space.read();
-        for (part, _) in space.parts(&range).filter(|(_, area)| area.backing == Backing::Anonymous)
-        {
-            space.pins.gaps(&part).try_for_each(|unpinned| self.ram.punch(&unpinned))?;
+        let mut space = self.space.write();
+        let parts = space.parts(&range).filter(|(_, area)| area.backing == Backing::Anonymous);
+        for (part, area) in parts.map(|(part, area)| (part, area.clone())).collect::<Vec<_>>() {
+            if space.has_plain_frames(&part) {
+                self.ram.punch(&part)?;
+            } else {
+                let renewed = self.renew(&mut space, &part, area.rights);
+                space.areas.insert(part, area);
+                renewed?;
+            }
         }
         if space.allows(&range, ProtFlags::empty()) { Ok(()) } else { Err(Errno::NOMEM) }
     }

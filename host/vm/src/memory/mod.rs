@@ -1,10 +1,12 @@
 //! Guest memory, and the runner's checked access to it.
 
+mod frames;
 pub mod layout;
 mod mapping;
 mod paging;
 mod pin;
 mod ram;
+mod remapping;
 mod space;
 
 use std::ffi::CString;
@@ -24,6 +26,7 @@ use self::layout::{HOLE, PAGE, SYSTEM_START, USER_START};
 pub use self::mapping::{Mapping, Source};
 pub use self::pin::Pinned;
 use self::ram::Ram;
+pub use self::remapping::Destination;
 pub use self::space::Place;
 use self::space::{Backing, Space};
 use crate::Error;

@@ -14,17 +14,18 @@ use super::layout::{USER_START, intersection, page_down, page_up};
 use super::ram::populate_region;
 use super::space::{Backing, Overlay};
 
-/// Guest pages that are neither freed nor reused until this is dropped, whatever the guest unmaps.
+/// Guest memory that is neither freed nor reused until this is dropped, whatever the guest unmaps
+/// or maps in its place.
 pub struct Pinned {
     memory: Arc<Memory>,
-    pages: Range<u64>,
+    frames: Vec<Range<u64>>,
     pieces: Vec<(Arc<MmapRegion>, usize, usize)>,
 }
 
 impl Pinned {
     /// The pinned bytes in order, each piece as a mapping, an offset into it and a length.
     ///
-    /// Each mapping has its `file_offset()` and is never protected. It is the devices' view of
+    /// Each mapping has its `file_offset()` and is never protected. It is a view of all
     /// RAM or, for a `MAP_SHARED` file, a mapping of that file.
     pub fn pieces(&self) -> &[(Arc<MmapRegion>, usize, usize)] {
         &self.pieces
@@ -36,7 +37,7 @@ impl Pinned {
         len: u64,
         writable: bool,
     ) -> io::Result<Self> {
-        let mut pinned = Self { memory: memory.clone(), pages: 0..0, pieces: Vec::new() };
+        let mut pinned = Self { memory: memory.clone(), frames: Vec::new(), pieces: Vec::new() };
         if len == 0 {
             return Ok(pinned);
         }
@@ -46,29 +47,40 @@ impl Pinned {
             return Err(Errno::FAULT.into());
         }
         let pages = page_down(bytes.start)..page_up(bytes.end)?;
-        let parts: Vec<_> = space.parts(&pages).map(|(part, area)| (part, area.clone())).collect();
-        let held = space.pins.overlapping(&pages);
-        let held: Vec<_> =
-            held.map(|(run, count)| (intersection(run, &pages), count + 1)).collect();
-        space.pins.insert(pages.clone(), 1);
-        space.pins.extend(held);
-        pinned.pages = pages;
+        let mut runs = Vec::new();
+        for (part, area) in space.parts(&pages) {
+            match area.backing {
+                Backing::Overlay(_) => runs.push((part, None, area.clone())),
+                _ => runs.extend(
+                    (space.frames(&part).into_iter())
+                        .map(|(run, frames)| (run, Some(frames), area.clone())),
+                ),
+            }
+        }
+        pinned.frames = runs.iter().filter_map(|(_, frames, _)| frames.clone()).collect();
+        pinned.frames.iter().for_each(|frames| space.hold(frames));
         drop(space);
 
-        for (part, area) in parts {
-            let (region, base, write) = match &area.backing {
-                Backing::Overlay(overlay) => (map_file(overlay, &part)?, part.start, writable),
-                _ => (memory.ram.devices.clone(), USER_START, true),
+        for (part, frames, area) in runs {
+            let (region, first, write) = match &area.backing {
+                Backing::Overlay(overlay) => (map_file(overlay, &part)?, 0, writable),
+                _ => {
+                    (memory.ram.frames.clone(), frames.map_or(0, |at| at.start - USER_START), true)
+                }
             };
             let span = |range: &Range<u64>| {
-                ((range.start - base) as usize, (range.end - range.start) as usize)
+                ((first + range.start - part.start) as usize, (range.end - range.start) as usize)
             };
             let (offset, len) = span(&part);
             populate_region(&region, offset, len, write)?;
             memory.ram.populate(&part, write && area.rights.contains(ProtFlags::WRITE));
             let (offset, len) = span(&intersection(&part, &bytes));
             match pinned.pieces.last_mut() {
-                Some((last, _, last_len)) if Arc::ptr_eq(last, &region) => *last_len += len,
+                Some((last, start, last_len))
+                    if Arc::ptr_eq(last, &region) && *start + *last_len == offset =>
+                {
+                    *last_len += len
+                }
                 _ => pinned.pieces.push((region, offset, len)),
             }
         }
@@ -90,24 +102,16 @@ fn map_file(overlay: &Overlay, pages: &Range<u64>) -> io::Result<Arc<MmapRegion>
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        if self.pages.is_empty() {
-            return;
-        }
         let mut space = self.memory.space.write();
-        let held = space.pins.overlapping(&self.pages).filter(|(_, count)| **count > 1);
-        let held: Vec<_> =
-            held.map(|(run, count)| (intersection(run, &self.pages), count - 1)).collect();
-        space.pins.remove(self.pages.clone());
-        space.pins.extend(held);
-        for unmapped in space.areas.gaps(&self.pages).collect::<Vec<_>>() {
-            // Pages that cannot be cleared just stay out of use.
-            let _ = self.memory.free_unpinned(&mut space, &unmapped);
+        for frames in &self.frames {
+            // Frames that cannot be cleared just stay out of use.
+            let _ = self.memory.let_go(&mut space, frames);
         }
     }
 }
 
 impl fmt::Debug for Pinned {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pinned").field("pages", &self.pages).finish_non_exhaustive()
+        f.debug_struct("Pinned").field("frames", &self.frames).finish_non_exhaustive()
     }
 }

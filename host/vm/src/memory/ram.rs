@@ -1,8 +1,9 @@
-//! The memfd that holds guest RAM, its two views in this process, and KVM's slots.
+//! The memfd that holds guest RAM, its three views in this process, and KVM's slots.
 //!
 //! The *guest view* has every byte at its guest address and carries the guest's protections, which
-//! bind both the vCPUs and the system calls made for them. The *device view* is never protected.
-//! No Rust reference ever points into either, so remapping them cannot invalidate one.
+//! bind both the vCPUs and the system calls made for them. The *device view* has the same bytes
+//! and is never protected. The *frame view*, which pins use, is the memfd as it is.
+//! No Rust reference ever points into any, so remapping them cannot invalidate one.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -32,6 +33,8 @@ pub struct Ram {
     pub size: u64,
     /// The device view, from [`USER_START`].
     pub devices: Arc<MmapRegion>,
+    /// The frame view, from [`USER_START`].
+    pub frames: Arc<MmapRegion>,
     /// The system area of the guest view.
     pub system: MmapRegion,
     probe: MmapRegion,
@@ -77,10 +80,14 @@ impl Ram {
         let file = Arc::new(File::from(fs::memfd_create("verbring-ram", flags)?));
         file.set_len(size)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
-        let offset = FileOffset::from_arc(file.clone(), USER_START);
-        let devices = MmapRegion::from_file(offset, (size - USER_START) as usize);
-        let devices = Arc::new(devices.map_err(io::Error::other)?);
-        advise(&devices, 0, devices.size(), Advice::LinuxDontDump)?;
+        let view = || -> io::Result<_> {
+            let offset = FileOffset::from_arc(file.clone(), USER_START);
+            let view = MmapRegion::from_file(offset, (size - USER_START) as usize);
+            let view = Arc::new(view.map_err(io::Error::other)?);
+            advise(&view, 0, view.size(), Advice::LinuxDontDump)?;
+            Ok(view)
+        };
+        let (devices, frames) = (view()?, view()?);
 
         let (start, len) = (SYSTEM_START as *mut u8, (USER_START - SYSTEM_START) as usize);
         let (rights, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED);
@@ -89,7 +96,7 @@ impl Ram {
         let system = system.map_err(io::Error::other)?;
         let probe = MmapRegion::new((PROBE_TABLES.end - PROBE_TABLES.start) as usize);
         let probe = probe.map_err(io::Error::other)?;
-        let ram = Self { vm, size, devices, system, probe, file, _guest_view };
+        let ram = Self { vm, size, devices, frames, system, probe, file, _guest_view };
         ram.restore(&(SYSTEM_START..size))?;
         ram.protect(&(SYSTEM_START..USER_START), READ_WRITE)?;
         Ok(ram)
@@ -127,7 +134,21 @@ impl Ram {
         self.overlay(range, ProtFlags::empty(), &self.file, range.start)
     }
 
-    /// Frees the pages, which then read as zero.
+    /// Shows the frames from `first` on at `range`: in the device view, and inaccessible in the
+    /// guest view.
+    pub fn show(&self, range: &Range<u64>, first: u64) -> Result<()> {
+        self.overlay(range, ProtFlags::empty(), &self.file, first)?;
+        let (offset, len) = ((range.start - USER_START) as usize, self.in_guest_view(range).1);
+        let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE;
+        // SAFETY: The range lies in the device view, which stays readable and writable throughout.
+        unsafe {
+            let start = self.devices.as_ptr().add(offset).cast();
+            mm::mmap(start, len, READ_WRITE, flags, &self.file, first)?;
+        }
+        advise(&self.devices, offset, len, Advice::LinuxDontDump)
+    }
+
+    /// Frees the frames, which then read as zero.
     pub fn punch(&self, range: &Range<u64>) -> Result<()> {
         let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         fs::fallocate(&self.file, mode, range.start, range.end - range.start)

@@ -59,9 +59,11 @@ impl Eq for Overlay {}
 
 pub struct Space {
     pub areas: RangeMap<u64, Area>,
-    /// How many pins hold each page.
-    pub pins: RangeMap<u64, usize>,
-    /// The pages that are neither mapped nor pinned. They read as zero.
+    /// How many pins, and pages that have borrowed it, hold each frame.
+    pub holds: RangeMap<u64, usize>,
+    /// The pages that have borrowed a frame, with what to add to their address, wrapping.
+    pub moved: RangeMap<u64, u64>,
+    /// The pages that are not mapped and whose frames are not held. They read as zero.
     pub free: RangeSet<u64>,
     ram: RangeSet<u64>,
 }
@@ -71,7 +73,8 @@ impl Space {
         let mut ram = RangeSet::new();
         ram.insert(USER_START..size);
         ram.remove(HOLE);
-        Self { areas: RangeMap::new(), pins: RangeMap::new(), free: ram.clone(), ram }
+        let (areas, holds, moved) = Default::default();
+        Self { areas, holds, moved, free: ram.clone(), ram }
     }
 
     /// Chooses addresses for `len` bytes, a whole number of pages.
@@ -84,12 +87,8 @@ impl Space {
             Place::Vacant(start) | Place::Replace(start) if !within(&self.ram, start) => {
                 return Err(Errno::NOMEM);
             }
-            Place::Vacant(start) if !within(&self.free, start) => return Err(Errno::EXIST),
-            Place::Replace(start)
-                if self.pins.overlaps(&at(start)) || self.is_reserved(&at(start)) =>
-            {
-                return Err(Errno::NOMEM);
-            }
+            Place::Vacant(start) if self.areas.overlaps(&at(start)) => return Err(Errno::EXIST),
+            Place::Replace(start) if self.is_reserved(&at(start)) => return Err(Errno::NOMEM),
             Place::Vacant(start) | Place::Replace(start) => return Ok(at(start)),
             Place::Near(hint) if within(&self.free, page_down(hint)) => {
                 return Ok(at(page_down(hint)));

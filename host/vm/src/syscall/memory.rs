@@ -11,7 +11,7 @@ use super::Request;
 use super::forward::Arg::{Int, Iov};
 use super::forward::{Call, IoVec, forward};
 use crate::memory::layout::{PAGE, page_up, pages};
-use crate::memory::{Mapping, Place, READ_WRITE, Source};
+use crate::memory::{Destination, Mapping, Place, READ_WRITE, Source};
 use crate::thread::Thread;
 
 /// Whatever is accessible at all can be read and executed.
@@ -50,6 +50,18 @@ pub fn mmap(thread: &mut Thread, request: Request) -> Result<u64> {
     let sparse = has(MAP_NORESERVE | MAP_STACK | MAP_GROWSDOWN).then_some(false);
     let populate = if has(MAP_POPULATE | MAP_LOCKED) { Some(true) } else { sparse };
     thread.memory().map(Mapping { place, len, rights: rights(protection), source, populate })
+}
+
+pub fn mremap(thread: &mut Thread, request: Request) -> Result<u64> {
+    const MOVE_TO: i32 = MREMAP_MAYMOVE | MREMAP_FIXED;
+    let [address, len, new_len, flags, target, _] = request.args;
+    let to = match flags as i32 {
+        0 => Destination::InPlace,
+        MREMAP_MAYMOVE => Destination::Anywhere,
+        MOVE_TO if target % PAGE == 0 => Destination::At(target),
+        _ => return Err(Errno::INVAL),
+    };
+    thread.memory().remap(address, len, new_len, to)
 }
 
 pub fn mprotect(thread: &mut Thread, request: Request) -> Result<u64> {

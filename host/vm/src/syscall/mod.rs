@@ -6,6 +6,7 @@ mod forward;
 mod memory;
 mod paths;
 mod poll;
+mod segments;
 mod signals;
 mod sockets;
 mod table;
@@ -16,6 +17,7 @@ use std::sync::atomic::Ordering;
 use rustix::io::{Errno, Result};
 
 use self::forward::{Arg, Call};
+pub use self::segments::Segments;
 pub use self::threads::{abandon_robust_mutexes, announce_exit};
 use crate::signal::host::{self, RESTART};
 use crate::thread::Thread;

@@ -1,4 +1,4 @@
-//! Paths that would otherwise show the guest the runner: its executable and its descriptors.
+//! Paths that differ for the guest: its executable, its descriptors and the stand-ins.
 
 use std::ffi::CString;
 use std::fs::File;
@@ -47,6 +47,11 @@ pub fn translate(
     path: CString,
     held: &mut Vec<Arc<Descriptor>>,
 ) -> Result<CString> {
+    if let Some(placeholder) = thread.process.stand_ins.placeholder(path.as_bytes()) {
+        let path = path_of(&placeholder);
+        held.push(Arc::new(Descriptor::new(placeholder.into(), false)));
+        return Ok(path);
+    }
     let Some(own) = in_own_folder(path.as_bytes()) else { return Ok(path) };
     match own.split_once('/') {
         None if own == "exe" => Ok(path_of(&thread.process.executable)),
@@ -73,13 +78,12 @@ pub fn open(
 pub fn openat(thread: &mut Thread, request: Request) -> Result<u64> {
     let call = Call::new(thread, request, &[At, Path, Int, Int])?;
     let flags = request.args[2] as i32;
-    let name = call.path().rsplit(|byte| *byte == b'/').next().unwrap_or_default();
-    match thread.process.libraries.get(name) {
+    match thread.process.stand_ins.file(call.path()) {
         // Opening it anew gives each reader a position of its own.
-        Some(library)
+        Some(file)
             if flags & (libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC) == libc::O_RDONLY =>
         {
-            call.with_path(1, path_of(library)).with(2, (flags & !libc::O_NOFOLLOW) as u64).open()
+            call.with_path(1, path_of(file)).with(2, (flags & !libc::O_NOFOLLOW) as u64).open()
         }
         _ => call.open(),
     }

@@ -5,7 +5,7 @@ use libc::*;
 
 use super::Service::{self, Forward, Open, Own};
 use super::forward::Arg::{At, Buf, Fd, Int, Iov, Path, Ptr};
-use super::{control, files, memory, paths, poll, signals, sockets, threads};
+use super::{control, files, memory, paths, poll, segments, signals, sockets, threads};
 use crate::clock::SYS_REFRESH_CLOCKS;
 
 #[rustfmt::skip]
@@ -89,6 +89,11 @@ pub(super) fn service(number: i64) -> Option<Service> {
         SYS_munmap => Own(|thread, request| thread.memory().unmap(request.args[0], request.args[1]).map(|()| 0)),
         SYS_mprotect => Own(memory::mprotect),
         SYS_madvise => Own(memory::madvise),
+        SYS_mremap => Own(memory::mremap),
+        SYS_shmget => Own(segments::shmget),
+        SYS_shmat => Own(segments::shmat),
+        SYS_shmdt => Own(segments::shmdt),
+        SYS_shmctl => Own(segments::shmctl),
         SYS_msync | SYS_mlock | SYS_mlock2 | SYS_munlock => Forward(&[Buf, Int, Int]),
         SYS_mincore => Forward(&[Buf, Int, Ptr]),
         SYS_process_vm_readv | SYS_process_vm_writev => Own(memory::copy_between_processes),

@@ -20,6 +20,9 @@ const LIKE_LINUX: &[&str] = &[
     "fresh_pages_are_zero",
     "large_mappings_are_sparse_unless_populated",
     "files_map_shared_and_private",
+    "mappings_shrink_grow_and_move",
+    "shared_files_move_and_grow",
+    "segments_attach_until_the_last_detach",
     "a_handler_repairs_faults",
     "an_alternate_stack_survives_overflow",
     "threads_share_memory_and_have_their_own",
@@ -47,8 +50,12 @@ const GUEST_ONLY: &[&str] = &[
     "doorbells_reach_the_eventfd",
     "reserved_memory_stays_the_devices",
     "pinned_pages_outlive_their_mapping",
+    "new_pages_can_take_the_address_of_pinned_ones",
+    "borrowed_frames_are_given_back",
+    "random_changes_keep_pages_and_pins_apart",
     "pins_check_rights_and_follow_shared_files",
     "the_runners_descriptors_are_out_of_reach",
+    "placeholders_fill_in_for_what_the_host_lacks",
     "only_system_calls_count_as_exits",
 ];
 
@@ -73,6 +80,7 @@ const FATAL: &[(&str, i32, &[&str])] = &[
 pub fn trials() -> Vec<Trial> {
     let mut trials = kvm_tests![
         a_substituted_library_loads,
+        guests_share_a_segment,
         clocks_need_no_exits,
         a_signal_from_outside_ends_the_guest,
         ignored_and_blocked_signals_are_inherited,
@@ -107,6 +115,13 @@ fn dies(end: Finished, signal: i32, words: &[&str]) {
 
 fn a_substituted_library_loads() {
     passes(case("a_substituted_library_loads").env(LIBRARY, guests::greet(&["-shared", "-fPIC"])));
+}
+
+fn guests_share_a_segment() {
+    let mut creator = Running::start(case("offer_a_segment").stdin(Stdio::piped()));
+    passes(case("write_to_a_segment").env("SEGMENT", creator.wait_for_line("segment ")));
+    creator.say("written");
+    creator.finish().success();
 }
 
 fn clocks_need_no_exits() {

@@ -8,7 +8,9 @@ use std::io::{self, Write};
 use std::process::{self, Command};
 use std::sync::{Arc, Mutex};
 
-use verbring_vm::{DEFAULT_MEMORY, Error, Exit, Guest, Pinned, PortDevice, Program, Vm};
+use verbring_vm::{
+    DEFAULT_MEMORY, Error, Exit, Guest, Pinned, Placeholder, PortDevice, Program, Vm,
+};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap, VolatileMemory};
 use vmm_sys_util::eventfd::EventFd;
 
@@ -61,8 +63,11 @@ fn launch(mut words: Vec<OsString>) -> Result<Exit, Error> {
     vm.attach(device.clone())?;
     assert!(matches!(vm.attach(device.clone()), Err(Error::PortTaken(ADD))));
     assert!(matches!(vm.reserve(4 << 30), Err(Error::NoRoom(_))));
+    vm.add_placeholder("/no/such/folder".as_ref(), Placeholder::Folder);
+    vm.add_placeholder("/no/such/device".as_ref(), Placeholder::Device);
+    vm.add_placeholder("/proc".as_ref(), Placeholder::Device);
     if let Some(library) = env::var_os(LIBRARY) {
-        vm.substitute_library("libanswer.so.1", &fs::read(library).unwrap())?;
+        vm.substitute_file("libanswer.so.1", &fs::read(library).unwrap())?;
     }
     words
         .iter_mut()

@@ -53,19 +53,112 @@ CASE(reserved_memory_stays_the_devices)
 
 CASE(pinned_pages_outlive_their_mapping)
 {
-	int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
 	char *pages = map(3 * PAGE, 0);
 	memset(pages, 1, 3 * PAGE);
 	CHECK(!pin(0, pages + 10, PAGE, 1) && !pin(1, pages + PAGE + 1, 5, 0));
-	CHECK(!madvise(pages, 3 * PAGE, MADV_DONTNEED) && pages[0] && !pages[2 * PAGE]);
 	CHECK(!munmap(pages, 3 * PAGE) && ask(SUM_PINNED, 0) == PAGE);
-	FAILS(mmap(pages, PAGE, RW, flags, -1, 0), EEXIST);
+	memset(map(3 * PAGE, 0), 2, 3 * PAGE);
 	out(UNPIN, 0);
-	CHECK(mmap(pages, PAGE, RW, flags, -1, 0) == pages && !pages[0]);
-	FAILS(mmap(pages + PAGE, PAGE, RW, flags, -1, 0), EEXIST);
 	CHECK(ask(SUM_PINNED, 1) == 5);
 	out(UNPIN, 1);
-	CHECK(mmap(pages + PAGE, PAGE, RW, flags, -1, 0) == pages + PAGE && !pages[PAGE + 1]);
+	CHECK(mmap(pages, 2 * PAGE, RW, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == pages);
+	CHECK(!pages[10] && !pages[PAGE + 1]);
+}
+
+/* Each way to get new pages at the same addresses. */
+static void renew(int way, char *pages, size_t len)
+{
+	int flags = MAP_PRIVATE | MAP_ANONYMOUS;
+	if (way == 0)
+		CHECK(!madvise(pages, len, MADV_DONTNEED));
+	if (way == 1)
+		CHECK(mmap(pages, len, RW, flags | MAP_FIXED, -1, 0) == pages);
+	if (way == 2)
+		CHECK(!brk(pages) && sbrk(len) == pages);
+	if (way == 3)
+		CHECK(!munmap(pages, len) &&
+		      mmap(pages, len, RW, flags | MAP_FIXED_NOREPLACE, -1, 0) == pages);
+	if (way == 4)
+		CHECK(mmap(pages, len, RW, MAP_PRIVATE | MAP_FIXED, file_of(PAGE), 0) == pages);
+}
+
+CASE(new_pages_can_take_the_address_of_pinned_ones)
+{
+	enum { WAYS = 5, LEN = 3 * PAGE };
+	sbrk(-(uintptr_t)sbrk(0) % PAGE);
+	char *pages = sbrk(LEN);
+	for (int way = 0; way < WAYS; way++) {
+		/* The middle page, then all three, so that pins also span own and borrowed frames. */
+		memset(pages, way + 1, LEN);
+		CHECK(way % 2 ? !pin(way, pages, LEN, 1) : !pin(way, pages + PAGE, PAGE, 1));
+		renew(way, pages, LEN);
+		CHECK(!pages[0] && !memcmp(pages, pages + 1, LEN - 1));
+		CHECK(!access(strcpy(pages + PAGE, "/"), F_OK));
+	}
+	for (int way = 0; way < WAYS; way++) {
+		CHECK(ask(SUM_PINNED, way) == (way + 1u) * (way % 2 ? LEN : PAGE));
+		out(UNPIN, way);
+	}
+	CHECK(pages[PAGE] == '/');
+	renew(1, pages, LEN);
+	CHECK(!pages[0] && !memcmp(pages, pages + 1, LEN - 1));
+}
+
+CASE(borrowed_frames_are_given_back)
+{
+	char *pages = map(PAGE, 0), *before = map(PAGE, 0);
+	CHECK(!munmap(before, PAGE));
+	for (int round = 0; round < 4; round++) {
+		CHECK(!pin(round, pages, PAGE, 1));
+		renew(round % 2, pages, PAGE);
+		*pages = 1;
+	}
+	for (int round = 0; round < 4; round++)
+		out(UNPIN, round);
+	renew(0, pages, PAGE);
+	CHECK(map(PAGE, 0) == before && !*before && !*pages);
+}
+
+/* Each page holds one value in its first byte, and the model knows which, or that it is unmapped. */
+CASE(random_changes_keep_pages_and_pins_apart)
+{
+	enum { PAGES = 24, PINS = 4, UNMAPPED = -1 };
+	int model[PAGES] = { 0 }, sums[PINS] = { 0 };
+	int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+	unsigned char(*pages)[PAGE] = (void *)map(PAGES * PAGE, 0);
+	for (int step = 0; step < 1000; step++) {
+		int len = 1 + rand() % 4, at = rand() % (PAGES - len), to = rand() % (PAGES - len - 1);
+		int slot = rand() % PINS, action = rand() % 6, mapped = 1, *run = model + at;
+		for (int i = 0; i < len; i++)
+			mapped &= run[i] != UNMAPPED;
+		if (!mapped || action == 0) {
+			CHECK(mmap(pages + at, len * PAGE, RW, flags, -1, 0) == pages + at);
+			memset(run, 0, len * sizeof *run);
+		} else if (action == 1) {
+			CHECK(!munmap(pages + at, len * PAGE));
+			memset(run, UNMAPPED, len * sizeof *run);
+		} else if (action == 2) {
+			CHECK(!madvise(pages + at, len * PAGE, MADV_DONTNEED));
+			memset(run, 0, len * sizeof *run);
+		} else if (action == 3 && (to + len < at || at + len <= to)) {
+			CHECK(mremap(pages + at, len * PAGE, (len + 1) * PAGE,
+				     MREMAP_MAYMOVE | MREMAP_FIXED, pages + to) == pages + to);
+			memcpy(model + to, run, len * sizeof *run);
+			model[to + len] = 0;
+			memset(run, UNMAPPED, len * sizeof *run);
+		} else {
+			CHECK(!sums[slot] || ask(SUM_PINNED, slot) == (uint64_t)sums[slot]);
+			sums[slot] = 0;
+			for (int i = 0; i < len; i++) {
+				if (!run[i])
+					run[i] = *pages[at + i] = 1 + rand() % 255;
+				sums[slot] += run[i];
+			}
+			CHECK(!pin(slot, pages + at, len * PAGE, 1));
+		}
+		for (int page = 0; page < PAGES; page++)
+			CHECK(model[page] == UNMAPPED || model[page] == *pages[page]);
+	}
 }
 
 CASE(pins_check_rights_and_follow_shared_files)
@@ -104,6 +197,18 @@ CASE(a_substituted_library_loads)
 	CHECK(library && ((int (*)(void))dlsym(library, "answer"))() == 42);
 	CHECK(dlopen("/no/such/folder/libanswer.so.1", RTLD_NOW) == library);
 	FAILS(open("/no/such/folder/libanswer.so.1", O_RDWR), ENOENT);
+}
+
+CASE(placeholders_fill_in_for_what_the_host_lacks)
+{
+	struct stat status;
+	DIR *folder = opendir("/no/such/folder/");
+	CHECK(folder && !readdir(folder));
+	CHECK(!stat("/no/such/folder", &status) && S_ISDIR(status.st_mode));
+	CHECK(!stat("/no/such/device", &status) && S_ISCHR(status.st_mode));
+	CHECK(!access("/no/such/device", R_OK | W_OK));
+	CHECK(!stat("/proc", &status) && S_ISDIR(status.st_mode));
+	FAILS(access("/no/such/folder/file", F_OK), ENOENT);
 }
 
 CASE(only_system_calls_count_as_exits)

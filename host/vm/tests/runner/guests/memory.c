@@ -40,6 +40,77 @@ CASE(files_map_shared_and_private)
 	CHECK(!*shared && pread(fd, &byte, 1, PAGE) == 1 && byte == '/');
 }
 
+static int is_mapped(void *page)
+{
+	return !madvise(page, PAGE, MADV_DONTNEED);
+}
+
+CASE(mappings_shrink_grow_and_move)
+{
+	char *pages = map(4 * PAGE, 0), *target = map(3 * PAGE, 0);
+	memset(pages, 1, 4 * PAGE);
+	CHECK(mremap(pages, 3 * PAGE, PAGE, 0) == pages && !is_mapped(pages + PAGE));
+	CHECK(mremap(pages, PAGE, 2 * PAGE, 0) == pages && pages[0] && !pages[PAGE]);
+	FAILS(mremap(pages, 2 * PAGE, 4 * PAGE, 0), ENOMEM);
+	FAILS(mremap(pages, 4 * PAGE, 5 * PAGE, MREMAP_MAYMOVE), EFAULT);
+	FAILS(mremap(pages + 1, PAGE, PAGE, 0), EINVAL);
+	FAILS(mremap(pages, PAGE, 0, 0), EINVAL);
+	FAILS(mremap(pages, 2 * PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, pages + PAGE), EINVAL);
+
+	strcpy(pages + PAGE, "/");
+	char *moved = mremap(pages, 2 * PAGE, 9 * PAGE, MREMAP_MAYMOVE);
+	CHECK(moved != pages && moved[0] && !moved[8 * PAGE] && !access(moved + PAGE, F_OK));
+	CHECK(!is_mapped(pages) && pages[3 * PAGE]);
+	int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
+	CHECK(mmap(pages, PAGE, RW, flags, -1, 0) == pages && !pages[0] && moved[0]);
+
+	/* To other addresses, and back to the first ones. */
+	moved[2 * PAGE] = 3;
+	for (int step = 0; step < 2; step++, moved = target, target = pages) {
+		CHECK(mremap(moved, 3 * PAGE, 3 * PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, target) == target);
+		CHECK(target[0] == 1 && target[PAGE] == '/' && target[2 * PAGE] == 3 && !is_mapped(moved));
+	}
+	CHECK(!munmap(pages, 3 * PAGE) && mmap(pages, 3 * PAGE, RW, flags, -1, 0) == pages);
+	CHECK(!pages[0] && !pages[PAGE] && !pages[2 * PAGE]);
+}
+
+CASE(shared_files_move_and_grow)
+{
+	int fd = file_of(4 * PAGE);
+	CHECK(pwrite(fd, "a", 1, PAGE) == 1 && pwrite(fd, "b", 1, 3 * PAGE) == 1);
+	char *pages = mmap(NULL, 2 * PAGE, RW, MAP_SHARED, fd, PAGE);
+	char *moved = mremap(pages, PAGE, 3 * PAGE, MREMAP_MAYMOVE);
+	CHECK(moved != pages && moved[0] == 'a' && moved[2 * PAGE] == 'b');
+}
+
+CASE(segments_attach_until_the_last_detach)
+{
+	int id = shmget(IPC_PRIVATE, PAGE + 1, IPC_CREAT | 0600);
+	char *first = shmat(id, NULL, 0), *second = map(2 * PAGE, 0);
+	CHECK(!shmctl(id, IPC_RMID, NULL) && first != MAP_FAILED);
+	FAILS(shmdt(second), EINVAL);
+	FAILS(shmat(id, second, 0), EINVAL);
+	CHECK(shmat(id, second, SHM_REMAP | SHM_RDONLY) == second);
+	first[PAGE] = 7;
+	FAILS(shmdt(first + PAGE), EINVAL);
+	CHECK(!shmdt(first) && !is_mapped(first + PAGE) && second[PAGE] == 7 && !shmdt(second));
+	FAILS(shmat(id, NULL, 0), EINVAL);
+	FAILS(shmget(IPC_PRIVATE, 0, 0600), EINVAL);
+}
+
+CASE(offer_a_segment)
+{
+	int id = shmget(IPC_PRIVATE, PAGE, 0600);
+	volatile char *shared = shmat(id, NULL, 0);
+	CHECK(!shmctl(id, IPC_RMID, NULL) && dprintf(1, "segment %d\n", id) > 0);
+	CHECK(getchar() != EOF && *shared == 9);
+}
+
+CASE(write_to_a_segment)
+{
+	*(volatile char *)shmat(atoi(getenv("SEGMENT")), NULL, 0) = 9;
+}
+
 static void *stack_address(void *unused)
 {
 	(void)unused;

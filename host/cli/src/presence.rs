@@ -1,0 +1,29 @@
+//! The files by which programs in the guest find the verbs device.
+
+use verbring_host::hca::Hca;
+use verbring_vm::{Placeholder, Vm};
+
+const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libibverbs.so.1"));
+
+/// The software adapter's entry in Open MPI's table of devices, without which every job begins with
+/// a warning. Eager RDMA needs the last byte of a write to arrive last, which a copy does not promise.
+const OPEN_MPI_PROFILE: &str = "\
+[verbring software adapter]
+vendor_id = 0xffffff
+vendor_part_id = 0
+use_eager_rdma = 0
+mtu = 4096
+max_inline_data = 128
+";
+
+pub fn announce(vm: &mut Vm, hca: &dyn Hca) -> anyhow::Result<()> {
+    vm.substitute_file("libibverbs.so.1", LIBRARY)?;
+    // Open MPI tests the first before it calls any verb, and UCX the second, by the `dev_name`
+    // that the library gives.
+    vm.add_placeholder("/sys/class/infiniband".as_ref(), Placeholder::Folder);
+    vm.add_placeholder("/dev/infiniband/verbring0".as_ref(), Placeholder::Device);
+    if hca.name() == "soft0" {
+        vm.substitute_file("mca-btl-openib-device-params.ini", OPEN_MPI_PROFILE.as_bytes())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,93 @@
+//! System V shared memory without keys, which UCX needs to work before it caches registrations.
+//!
+//! The kernel's segments have no descriptor, so no adapter could pass them to a peer. These are
+//! memfds instead. An id names the creator's process, in whose `/proc` folder other guests look.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::Path;
+
+use libc::{IPC_PRIVATE, IPC_RMID, SHM_HUGETLB, SHM_RDONLY, SHM_REMAP, SHM_RND};
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use rustix::io::{Errno, Result};
+use rustix::mm::ProtFlags;
+
+use super::Request;
+use crate::memory::layout::{PAGE, page_down};
+use crate::memory::{Mapping, Place, READ_WRITE, Source};
+use crate::thread::Thread;
+
+const NAME: &str = "verbring-shm-";
+/// A process id has up to 22 bits, and a segment's id 31.
+const PER_PROCESS: u32 = 1 << 9;
+
+/// The program's segments that it has not removed, by id.
+pub type Segments = HashMap<u32, File>;
+
+fn id_of(descriptor: &Path) -> Option<u32> {
+    let target = fs::read_link(descriptor).ok()?;
+    let name = target.to_str()?.strip_prefix("/memfd:")?.strip_suffix(" (deleted)")?;
+    name.strip_prefix(NAME)?.parse().ok()
+}
+
+/// The segments that a process holds. A removed one is among them while it is attached there.
+fn held_by(process: u32) -> impl Iterator<Item = (u32, fs::DirEntry)> {
+    let entries = fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| Some((id_of(&entry.path())?, entry)))
+}
+
+fn open(id: u32) -> Result<File> {
+    let (_, entry) = held_by(id / PER_PROCESS).find(|held| held.0 == id).ok_or(Errno::INVAL)?;
+    File::options().read(true).write(true).open(entry.path()).map_err(|_| Errno::INVAL)
+}
+
+pub fn shmget(thread: &mut Thread, request: Request) -> Result<u64> {
+    let [key, len, flags, ..] = request.args;
+    match () {
+        () if key as i32 != IPC_PRIVATE => return Err(Errno::NOSYS),
+        () if flags as i32 & SHM_HUGETLB != 0 => return Err(Errno::NOMEM),
+        () if len == 0 || len > thread.memory().size() => return Err(Errno::INVAL),
+        () => {}
+    }
+    let (mut segments, process) = (thread.process.segments.lock(), std::process::id());
+    let taken: Vec<u32> = held_by(process).map(|(id, _)| id).collect();
+    let mut ids = process * PER_PROCESS..(process + 1) * PER_PROCESS;
+    let id = ids.find(|id| !taken.contains(id)).ok_or(Errno::NOSPC)?;
+    let file = memfd_create(format!("{NAME}{id}"), MemfdFlags::CLOEXEC)?;
+    ftruncate(&file, len.next_multiple_of(PAGE))?;
+    segments.insert(id, file.into());
+    Ok(id.into())
+}
+
+pub fn shmat(thread: &mut Thread, request: Request) -> Result<u64> {
+    let [id, address, flags, ..] = request.args;
+    let has = |flag: i32| flags as i32 & flag != 0;
+    let place = match if has(SHM_RND) { page_down(address) } else { address } {
+        0 => Place::Anywhere,
+        address if address % PAGE != 0 => return Err(Errno::INVAL),
+        address if has(SHM_REMAP) => Place::Replace(address),
+        address => Place::Vacant(address),
+    };
+    let file = open(id as u32)?;
+    let len = rustix::fs::fstat(&file)?.st_size as u64;
+    let rights = if has(SHM_RDONLY) { ProtFlags::READ } else { READ_WRITE };
+    let source = Source::Shared { file: file.as_fd(), offset: 0 };
+    let mapped = thread.memory().map(Mapping { place, len, rights, source, populate: None });
+    mapped.map_err(|error| if error == Errno::EXIST { Errno::INVAL } else { error })
+}
+
+pub fn shmdt(thread: &mut Thread, request: Request) -> Result<u64> {
+    let is_segment =
+        |file: &File| id_of(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref()).is_some();
+    thread.memory().unmap_file(request.args[0], is_segment).map(|()| 0)
+}
+
+pub fn shmctl(thread: &mut Thread, request: Request) -> Result<u64> {
+    let (id, command) = (request.args[0] as u32, request.args[1] as i32);
+    if command != IPC_RMID {
+        return Err(Errno::INVAL);
+    }
+    // Another guest's segment goes when that guest ends.
+    thread.process.segments.lock().remove(&id).map_or_else(|| open(id), Ok).map(|_| 0)
+}
