@@ -8,6 +8,7 @@
 use std::ops::Range;
 
 use rustix::io::Result;
+use rustix::mm::ProtFlags;
 
 use super::Memory;
 use super::layout::intersection;
@@ -37,7 +38,7 @@ impl Space {
 
     /// Whether all of `range` has its own frames, and has them to itself.
     pub fn has_plain_frames(&self, range: &Range<u64>) -> bool {
-        !self.holds.overlaps(range) && !self.moved.overlaps(range)
+        !self.holds.overlaps(range) && !self.moved.overlaps(range) && !self.shared.overlaps(range)
     }
 
     pub fn hold(&mut self, frames: &Range<u64>) {
@@ -92,13 +93,13 @@ impl Memory {
         let run = start..start + (frames.end - frames.start);
         space.hold(frames);
         space.moved.insert(run.clone(), frames.start.wrapping_sub(start));
-        self.ram.show(&run, frames.start)
+        self.ram.show(&run, frames.start, ProtFlags::empty())
     }
 
     /// Gives the pages of `range` their own frames again. Those that change become inaccessible.
     pub(super) fn return_frames(&self, space: &mut Space, range: &Range<u64>) -> Result<()> {
         for (run, frames) in space.borrowed_frames(range).collect::<Vec<_>>() {
-            self.ram.show(&run, run.start)?;
+            self.ram.show(&run, run.start, ProtFlags::empty())?;
             space.moved.remove(run);
             self.let_go(space, &frames)?;
         }

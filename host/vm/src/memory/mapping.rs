@@ -8,9 +8,8 @@ use std::sync::Arc;
 use rustix::fs::{self, FileType};
 use rustix::io::{Errno, Result};
 use rustix::mm::ProtFlags;
-use vm_memory::{Bytes, VolatileMemory};
 
-use super::layout::{PAGE, USER_START, page_up, pages};
+use super::layout::{PAGE, page_up, pages};
 use super::space::{Area, Backing, Overlay, Place, Space};
 use super::{Memory, READ_WRITE, errno};
 
@@ -96,8 +95,7 @@ impl Memory {
             Source::SharedZero => Backing::Kept,
             Source::Reserved => Backing::Reserved,
             Source::Copy { file, offset, len } => {
-                self.copy_file(space, range, file, offset, len)?;
-                self.ram.protect(range, rights)?;
+                self.load_file(space, range, rights, file, offset, len)?;
                 return Ok(Backing::Kept);
             }
             Source::Shared { file, offset } => {
@@ -120,37 +118,36 @@ impl Memory {
         self.ram.protect(range, rights)
     }
 
-    /// Overwrites RAM in place, since a dynamic loader maps most of each library twice.
-    fn copy_file(
+    /// Shares the file's pages if it can, and otherwise copies them.
+    fn load_file(
         &self,
         space: &mut Space,
         range: &Range<u64>,
+        rights: ProtFlags,
         file: BorrowedFd,
         offset: u64,
-        len: u64,
+        wanted: u64,
     ) -> Result<()> {
         let status = fs::fstat(file)?;
         let len = match FileType::from_raw_mode(status.st_mode) {
-            FileType::RegularFile => len.min((status.st_size as u64).saturating_sub(offset)),
+            FileType::RegularFile => wanted.min((status.st_size as u64).saturating_sub(offset)),
             FileType::CharacterDevice if status.st_rdev == fs::makedev(1, 5) => 0, // /dev/zero
             _ => return Err(Errno::NODEV),
         };
-        let in_place = space.has_plain_frames(range)
-            && !space.parts(range).any(|(_, area)| matches!(area.backing, Backing::Overlay(_)));
-        if !in_place {
-            self.renew(space, range, READ_WRITE)?;
+        let (content, pages) =
+            (range.start..range.start + len, range.start..range.start + page_up(len)?);
+        self.renew(space, range, rights)?;
+        let shares = !rights.contains(ProtFlags::WRITE) && wanted.is_multiple_of(PAGE);
+        if !(shares && self.share(space, &pages, file, offset)?) {
+            self.ram.protect(&pages, READ_WRITE)?;
+            self.ram.populate(&pages, true);
+            self.ram.read_file(&content, file, offset)?;
         }
-        let content = range.start..range.start + len;
-        self.ram.protect(range, READ_WRITE)?;
-        self.ram.populate(&content, true);
-        let reached = self.ram.read_file(&content, file, offset)?;
-        let rest = page_up(reached)?..range.end;
-        let padding = &[0; PAGE as usize][..(rest.start - reached) as usize];
-        if !padding.is_empty() {
-            let ram = self.ram.devices.as_volatile_slice();
-            ram.write_slice(padding, (reached - USER_START) as usize).map_err(|_| Errno::FAULT)?;
+        self.ram.protect(&pages, rights)?;
+        if len <= EAGER_MAPPING {
+            self.ram.populate(&pages, false);
         }
-        if rest.is_empty() || !in_place { Ok(()) } else { self.ram.punch(&rest) }
+        Ok(())
     }
 
     pub fn unmap(&self, address: u64, len: u64) -> Result<()> {
@@ -182,6 +179,7 @@ impl Memory {
     /// Unmaps whatever lies in `range`. Pinned frames are freed later, with their last pin.
     pub(super) fn release(&self, space: &mut Space, range: &Range<u64>) -> Result<()> {
         self.return_frames(space, range)?;
+        self.drop_shared(space, range)?;
         let parts: Vec<_> = space.parts(range).map(|(part, area)| (part, area.clone())).collect();
         for (part, area) in parts {
             match area.backing {
@@ -202,6 +200,9 @@ impl Memory {
         }
         if space.is_reserved(&range) {
             return Err(Errno::ACCESS);
+        }
+        if rights.contains(ProtFlags::WRITE) {
+            self.unshare(&mut space, &range)?;
         }
         let parts: Vec<_> = space.parts(&range).map(|(part, area)| (part, area.clone())).collect();
         for (part, old) in parts {

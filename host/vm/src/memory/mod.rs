@@ -7,6 +7,7 @@ mod paging;
 mod pin;
 mod ram;
 mod remapping;
+mod sharing;
 mod space;
 
 use std::ffi::CString;

@@ -47,6 +47,7 @@ impl Pinned {
             return Err(Errno::FAULT.into());
         }
         let pages = page_down(bytes.start)..page_up(bytes.end)?;
+        memory.unshare(&mut space, &pages)?;
         let mut runs = Vec::new();
         for (part, area) in space.parts(&pages) {
             match area.backing {

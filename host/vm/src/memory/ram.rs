@@ -10,7 +10,7 @@ use std::ffi::c_void;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use kvm_bindings::kvm_userspace_memory_region;
@@ -107,6 +107,11 @@ impl Ram {
         (range.start as _, (range.end - range.start) as usize)
     }
 
+    fn in_device_view(&self, range: &Range<u64>) -> *mut c_void {
+        assert!(USER_START <= range.start && range.start <= range.end && range.end <= self.size);
+        self.devices.as_ptr().wrapping_add((range.start - USER_START) as usize).cast()
+    }
+
     pub fn protect(&self, range: &Range<u64>, rights: ProtFlags) -> Result<()> {
         let (start, len) = self.in_guest_view(range);
         // SAFETY: The range lies in the guest view.
@@ -134,18 +139,45 @@ impl Ram {
         self.overlay(range, ProtFlags::empty(), &self.file, range.start)
     }
 
-    /// Shows the frames from `first` on at `range`: in the device view, and inaccessible in the
-    /// guest view.
-    pub fn show(&self, range: &Range<u64>, first: u64) -> Result<()> {
-        self.overlay(range, ProtFlags::empty(), &self.file, first)?;
-        let (offset, len) = ((range.start - USER_START) as usize, self.in_guest_view(range).1);
-        let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE;
-        // SAFETY: The range lies in the device view, which stays readable and writable throughout.
-        unsafe {
-            let start = self.devices.as_ptr().add(offset).cast();
-            mm::mmap(start, len, READ_WRITE, flags, &self.file, first)?;
+    /// Shows the frames from `first` on at `range`, in the guest view with `rights`.
+    pub fn show(&self, range: &Range<u64>, first: u64, rights: ProtFlags) -> Result<()> {
+        self.show_in_both(range, rights, MapFlags::SHARED, self.file.as_fd(), first)
+    }
+
+    /// Shows `file` at `range`, inaccessible in the guest view. No write reaches the file.
+    pub fn show_file(&self, range: &Range<u64>, file: BorrowedFd, offset: u64) -> Result<()> {
+        self.show_in_both(range, ProtFlags::empty(), MapFlags::PRIVATE, file, offset)
+    }
+
+    fn show_in_both(
+        &self,
+        range: &Range<u64>,
+        rights: ProtFlags,
+        kind: MapFlags,
+        file: BorrowedFd,
+        offset: u64,
+    ) -> Result<()> {
+        let (start, len) = self.in_guest_view(range);
+        let flags = kind | MapFlags::FIXED | MapFlags::NORESERVE;
+        for (start, rights) in [(start, rights), (self.in_device_view(range), READ_WRITE)] {
+            // SAFETY: The range lies in that view, the device view stays readable and writable
+            // throughout, and the advice changes no content.
+            unsafe {
+                mm::mmap(start, len, rights, flags, file, offset)?;
+                mm::madvise(start, len, Advice::LinuxDontDump)?;
+            }
         }
-        advise(&self.devices, offset, len, Advice::LinuxDontDump)
+        Ok(())
+    }
+
+    /// Copies what the device view shows at `range` into the frames of the same address.
+    pub fn store(&self, range: &Range<u64>) -> Result<()> {
+        self.transfer(range, |rest, len| {
+            let (start, frame) = (self.in_device_view(rest), rest.start as i64);
+            // SAFETY: The bytes lie in the device view.
+            unsafe { libc::pwrite(self.file.as_raw_fd(), start, len, frame) }
+        })
+        .map(drop)
     }
 
     /// Frees the frames, which then read as zero.
@@ -163,18 +195,28 @@ impl Ram {
 
     /// Reads `file` into `range` until either ends, and returns the address reached.
     pub fn read_file(&self, range: &Range<u64>, file: BorrowedFd, offset: u64) -> Result<u64> {
+        self.transfer(range, |rest, len| {
+            let position = offset.wrapping_add(rest.start - range.start) as i64;
+            // SAFETY: The buffer lies in the guest view.
+            unsafe { libc::pread(file.as_raw_fd(), self.in_guest_view(rest).0, len, position) }
+        })
+    }
+
+    /// Repeats a read or write on what is left of `range`, and returns the address reached.
+    fn transfer(
+        &self,
+        range: &Range<u64>,
+        call: impl Fn(&Range<u64>, usize) -> isize,
+    ) -> Result<u64> {
         let mut reached = range.start;
         while reached < range.end {
-            let (start, len) = self.in_guest_view(&(reached..range.end));
-            let position = offset.wrapping_add(reached - range.start) as i64;
-            // SAFETY: The buffer lies in the guest view.
-            match unsafe { libc::pread(file.as_raw_fd(), start, len, position) } {
+            match call(&(reached..range.end), (range.end - reached) as usize) {
                 0 => break,
                 -1 => match super::errno(io::Error::last_os_error()) {
                     Errno::INTR => {}
                     error => return Err(error),
                 },
-                read => reached += read as u64,
+                count => reached += count as u64,
             }
         }
         Ok(reached)

@@ -71,6 +71,7 @@ impl Memory {
         if changed.is_empty() {
             return Ok(());
         }
+        self.unshare(space, kept)?;
         self.release(space, &changed)?;
         space.free.remove(changed.clone());
         if let Backing::Overlay(Overlay { file, shift }) = &mut area.backing {

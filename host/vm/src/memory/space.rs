@@ -63,6 +63,8 @@ pub struct Space {
     pub holds: RangeMap<u64, usize>,
     /// The pages that have borrowed a frame, with what to add to their address, wrapping.
     pub moved: RangeMap<u64, u64>,
+    /// The pages that show a file's cache. Their frames are zero and not held.
+    pub shared: RangeSet<u64>,
     /// The pages that are not mapped and whose frames are not held. They read as zero.
     pub free: RangeSet<u64>,
     ram: RangeSet<u64>,
@@ -73,8 +75,8 @@ impl Space {
         let mut ram = RangeSet::new();
         ram.insert(USER_START..size);
         ram.remove(HOLE);
-        let (areas, holds, moved) = Default::default();
-        Self { areas, holds, moved, free: ram.clone(), ram }
+        let (areas, holds, moved, shared) = Default::default();
+        Self { areas, holds, moved, shared, free: ram.clone(), ram }
     }
 
     /// Chooses addresses for `len` bytes, a whole number of pages.

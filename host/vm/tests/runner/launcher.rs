@@ -30,8 +30,9 @@ const UNPIN: u16 = 0x512;
 const SUM_PINNED: u16 = 0x513;
 const SIGNAL_FD: u16 = 0x514;
 const EXITS: u16 = 0x515;
-const DOORBELLS: u16 = 0x516;
-const DOORBELL: u16 = 0x517;
+const PEEK: u16 = 0x516;
+const DOORBELLS: u16 = 0x517;
+const DOORBELL: u16 = 0x518;
 
 /// A command that runs `program` as a guest.
 pub fn guest(program: impl AsRef<OsStr>) -> Command {
@@ -114,6 +115,7 @@ impl PortDevice for Device {
                 let event = self.guest.duplicate_fd(value as i32).map(File::from);
                 errno(event.and_then(|mut event| event.write_all(&1u64.to_ne_bytes())))
             }
+            PEEK => self.memory.read_obj::<u8>(GuestAddress(address)).unwrap().into(),
             EXITS => self.guest.syscall_exits(),
             _ => self.doorbell.read().unwrap(),
         };

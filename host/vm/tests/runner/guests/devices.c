@@ -1,5 +1,5 @@
 /* The ports of the device in launcher.rs. Arguments and results go through the mailbox. */
-enum { ADD = 0x510, PIN, UNPIN, SUM_PINNED, SIGNAL_FD, EXITS, DOORBELLS, DOORBELL };
+enum { ADD = 0x510, PIN, UNPIN, SUM_PINNED, SIGNAL_FD, EXITS, PEEK, DOORBELLS, DOORBELL };
 
 static void out(uint16_t port, uint32_t value)
 {
@@ -159,6 +159,18 @@ CASE(random_changes_keep_pages_and_pins_apart)
 		for (int page = 0; page < PAGES; page++)
 			CHECK(model[page] == UNMAPPED || model[page] == *pages[page]);
 	}
+}
+
+CASE(devices_see_read_only_files)
+{
+	int fd = file_of(2 * PAGE);
+	CHECK(pwrite(fd, "\3\4", 2, PAGE - 1) == 2);
+	char *pages = mmap(NULL, 2 * PAGE, PROT_READ, MAP_PRIVATE, fd, 0);
+	mailbox[1] = (uintptr_t)pages + PAGE;
+	CHECK(ask(PEEK, 0) == 4 && !pin(0, pages, PAGE, 0) && pages[PAGE - 1] == 3);
+	CHECK(mmap(pages, 2 * PAGE, PROT_READ, MAP_PRIVATE | MAP_FIXED, fd, PAGE) == pages);
+	mailbox[1] = (uintptr_t)pages;
+	CHECK(ask(PEEK, 0) == 4 && *pages == 4 && ask(SUM_PINNED, 0) == 3);
 }
 
 CASE(pins_check_rights_and_follow_shared_files)

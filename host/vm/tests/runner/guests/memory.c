@@ -40,6 +40,21 @@ CASE(files_map_shared_and_private)
 	CHECK(!*shared && pread(fd, &byte, 1, PAGE) == 1 && byte == '/');
 }
 
+CASE(read_only_files_are_copied_only_for_writing)
+{
+	char byte;
+	int fd = file_of(2 * PAGE + 1);
+	char *pages = mmap(NULL, 3 * PAGE, PROT_READ, MAP_PRIVATE, fd, 0);
+	CHECK(pwrite(fd, "/", 1, 0) == 1 && pwrite(fd, "ab", 2, 2 * PAGE - 1) == 2);
+	CHECK(!access(pages, F_OK) && pages[2 * PAGE] == 'b' && !pages[3 * PAGE - 1]);
+	CHECK(!mprotect(pages + PAGE, PAGE, RW) && pages[2 * PAGE - 1]++ == 'a');
+	CHECK(pread(fd, &byte, 1, 2 * PAGE - 1) == 1 && byte == 'a' && !close(fd));
+	char *moved = mremap(pages, PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, map(PAGE, 0));
+	CHECK(*moved == '/' && pages[2 * PAGE - 1] == 'b');
+	CHECK(mmap(pages, 3 * PAGE, RW, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == pages);
+	CHECK(!pages[0] && !memcmp(pages, pages + 1, 3 * PAGE - 1));
+}
+
 static int is_mapped(void *page)
 {
 	return !madvise(page, PAGE, MADV_DONTNEED);
