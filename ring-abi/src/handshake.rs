@@ -31,6 +31,18 @@ pub enum Fencing {
     Host,
 }
 
+impl Fencing {
+    /// Worker, between [`Watch::end`] and its last look at the ring. `fence_all` must make every
+    /// vCPU, and the caller, pass a full fence.
+    pub fn after_ending(self, fence_all: impl FnOnce()) {
+        // Pairs with `Watch::is_kept`: a guest that saw the old flag has its request seen afterwards.
+        match self {
+            Self::Guest => fence(SeqCst),
+            Self::Host => fence_all(),
+        }
+    }
+}
+
 /// A submission ring's watch flag.
 #[derive(Clone, Copy)]
 pub struct Watch(Ring);
@@ -44,7 +56,7 @@ impl Watch {
     /// Guest, after publishing: whether the worker will find the request unaided.
     #[inline(always)]
     pub fn is_kept(&self, fencing: Fencing) -> bool {
-        // Pairs with the barrier after `Watch::end`. Without it the guest could see the old flag
+        // Pairs with `Fencing::after_ending`. Without it the guest could see the old flag
         // while the worker misses the new entry, and the request would wait for ever.
         match fencing {
             Fencing::Guest => fence(SeqCst),
@@ -58,8 +70,8 @@ impl Watch {
         self.0.consumer_word().store(1, Relaxed);
     }
 
-    /// Worker: withdraws the promise. It must then issue the barrier that [`Fencing`] asks for,
-    /// and look at the ring once more.
+    /// Worker: withdraws the promise. It must then call [`Fencing::after_ending`], and
+    /// look at the ring once more.
     pub fn end(&self) {
         self.0.consumer_word().store(0, Relaxed);
     }

@@ -159,6 +159,11 @@ impl Producer {
         self.limit.wrapping_sub(self.tail).min(wanted)
     }
 
+    /// Whether the consumer claims to be ahead of the producer, or more than a lap behind it.
+    pub fn has_impossible_reader(&self) -> bool {
+        self.is_unread(self.ring.slots.count())
+    }
+
     /// Whether the consumer has yet to release the entry that lies `age` slots before the last.
     pub fn is_unread(&self, age: u32) -> bool {
         self.tail.wrapping_sub(self.ring.consumer_word().load(Relaxed) as u32) > age

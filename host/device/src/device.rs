@@ -3,19 +3,22 @@
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use verbring_abi::ports::{DOORBELL, Verb, WAIT};
 use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::EventFd;
 
 use crate::hca::Hca;
+use crate::limits::{Budget, Limits};
 use crate::memory::{Memory, Pinner};
 use crate::ports::Handlers;
 use crate::stats::{Exits, Stats};
-use crate::workers::Workers;
+use crate::workers::{Workers, drop_within};
 
 /// The most workers that a device may have.
 pub const MAX_WORKERS: usize = 256;
@@ -23,6 +26,9 @@ pub const MAX_WORKERS: usize = 256;
 /// The hole in the later legacy map. The device takes it, and ignores it, so that no port within
 /// a map ends the guest.
 const UNASSIGNED: u16 = 0x668;
+
+/// How long dropping a device may take.
+const SHUTDOWN: Duration = Duration::from_secs(5);
 
 /// What a VMM may do for the device. Every service is optional.
 pub trait Vmm: Send + Sync {
@@ -59,21 +65,28 @@ pub struct Config {
     pub pool: Option<Range<u64>>,
     /// Finds registered memory. Default: the guest memory as it is mapped.
     pub pinner: Option<Arc<dyn Pinner>>,
+    /// What the guest may hold. The defaults are above what MPI jobs bring.
+    pub limits: Limits,
     /// Default: no services.
     pub vmm: Arc<dyn Vmm>,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        let ((worker_cpus, pool, pinner), vmm) = (Default::default(), Arc::new(NoServices));
-        Self { rings: true, workers: 1, worker_cpus, window_base: 0, pool, pinner, vmm }
+        let ((worker_cpus, pool, pinner, limits), vmm) = (Default::default(), Arc::new(NoServices));
+        Self { rings: true, workers: 1, worker_cpus, window_base: 0, pool, pinner, limits, vmm }
     }
 }
 
-/// One guest's verbs device. Dropping it submits what the guest published, stops the workers and
-/// destroys the guest's objects, after which its memory is no longer touched.
+/// One guest's verbs device.
+///
+/// Dropping it stops the workers, submits what the guest published and destroys the guest's objects,
+/// after which its memory is no longer touched. If the adapter holds that up for five seconds, as a
+/// stopped peer can, the drop logs an error and returns, and a thread that keeps the memory mapped
+/// finishes it.
 pub struct Device {
-    handlers: Handlers,
+    /// Absent only during the drop.
+    handlers: Option<Handlers>,
     calls: [AtomicU64; Verb::ALL.len()],
     waits: AtomicU64,
 }
@@ -87,12 +100,27 @@ impl Device {
         }
         let workers = Workers::start(hca.clone(), config.workers, &config.worker_cpus)?;
         let memory = Memory::new(memory, config.window_base, config.pinner);
-        let handlers = Handlers::new(memory, hca, workers, config.rings, config.vmm);
+        let handlers = Handlers::new(
+            memory,
+            Budget::new(config.limits),
+            hca,
+            workers,
+            config.rings,
+            config.vmm,
+        );
         if let Some(pool) = config.pool {
             let taken = handlers.use_pool(pool.start, pool.end.saturating_sub(pool.start));
             taken.map_err(|errno| invalid(format!("the pool at {pool:#x?}: {errno}")))?;
         }
-        Ok(Self { handlers, calls: [const { AtomicU64::new(0) }; _], waits: AtomicU64::new(0) })
+        Ok(Self {
+            handlers: Some(handlers),
+            calls: [const { AtomicU64::new(0) }; _],
+            waits: AtomicU64::new(0),
+        })
+    }
+
+    fn handlers(&self) -> &Handlers {
+        self.handlers.as_ref().expect("the device has not been dropped")
     }
 
     /// The ports whose 32-bit writes belong to [`Device::write`].
@@ -103,21 +131,29 @@ impl Device {
 
     /// The doorbell's port and event. Register them as an ioeventfd to spare it the exit.
     pub fn doorbell(&self) -> (u16, &EventFd) {
-        (DOORBELL, self.handlers.workers.doorbell())
+        (DOORBELL, self.handlers().workers.doorbell())
     }
 
     /// Handles a port write, on the thread of the vCPU that made it. It blocks only for a legacy
     /// guest that waits for an event, until a signal or [`Vmm::is_interrupted`] ends that wait.
+    ///
+    /// A panic, as in the adapter, does not reach the caller. It fails the device.
     pub fn write(&self, port: u16, value: u32) {
+        if catch_unwind(AssertUnwindSafe(|| self.serve(port, value))).is_err() {
+            self.handlers().survive_panic();
+        }
+    }
+
+    fn serve(&self, port: u16, value: u32) {
         match (port, Verb::at_port(port)) {
             (_, Some(verb)) => {
                 self.calls[verb as usize].fetch_add(1, Relaxed);
-                self.handlers.call(verb, value.into());
+                self.handlers().call(verb, value.into());
             }
-            (DOORBELL, _) => self.handlers.workers.ring_doorbell(),
+            (DOORBELL, _) => self.handlers().workers.ring_doorbell(),
             (WAIT, _) => {
                 self.waits.fetch_add(1, Relaxed);
-                self.handlers.workers.lend_thread();
+                self.handlers().workers.lend_thread();
             }
             _ => tracing::debug!(port, "a write to a port that has no verb"),
         }
@@ -128,12 +164,12 @@ impl Device {
         let calls = Verb::ALL.iter().zip(&self.calls).map(|(verb, n)| (verb, n.load(Relaxed)));
         let verbs = calls.filter(|(_, n)| *n > 0).map(|(verb, n)| (verb.name().into(), n));
         let verbs: std::collections::BTreeMap<String, u64> = verbs.collect();
-        let mut tally = self.handlers.exit_tally();
-        let workers = self.handlers.workers.report(&mut tally);
+        let mut tally = self.handlers().exit_tally();
+        let workers = self.handlers().workers.report(&mut tally);
         Stats {
             exits: Exits {
                 verbs: verbs.values().sum(),
-                doorbell: self.handlers.workers.doorbells(),
+                doorbell: self.handlers().workers.doorbells(),
                 wait: self.waits.load(Relaxed),
             },
             verbs,
@@ -141,6 +177,16 @@ impl Device {
             completions: tally.poll.items(),
             batches: tally.batches(),
             workers,
+        }
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        if !drop_within(SHUTDOWN, self.handlers.take()) {
+            tracing::error!(
+                "the adapter has not let go of the guest; is a peer's process stopped?"
+            );
         }
     }
 }

@@ -18,11 +18,10 @@ use verbring_abi::Errno;
 use verbring_abi::verbs::event_type;
 
 use crate::Vmm;
+use crate::limits::{Budget, Charge, Limit};
 
 /// Bounds a wait whose signal came just before it began.
 const RECHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
-/// The most events that wait in one queue. Further ones are dropped.
-const MAX_WAITING: usize = 1 << 18;
 
 /// Where an adapter reports what happens to one object. The default reports to nobody.
 #[derive(Clone, Default)]
@@ -82,19 +81,20 @@ impl Drop for Subscription {
         let mut state = self.0.queue.0.lock();
         self.0.gone.store(true, Relaxed);
         let before = state.waiting.len();
-        state
-            .waiting
-            .retain(|event| event.source.as_ref().is_none_or(|its| !Arc::ptr_eq(its, &self.0)));
+        state.waiting.retain(|(event, _)| {
+            event.source.as_ref().is_none_or(|its| !Arc::ptr_eq(its, &self.0))
+        });
         (state.waiting.len()..before).for_each(|_| state.count_down());
     }
 }
 
-#[derive(Default)]
 pub(crate) struct EventQueue(Mutex<State>);
 
-#[derive(Default)]
 struct State {
-    waiting: VecDeque<Event>,
+    waiting: VecDeque<(Event, Charge)>,
+    budget: Budget,
+    /// Its events were asked for, which is when they are held to the limit.
+    is_channel: bool,
     /// An eventfd that is counted up for each event, and down by whoever is about to fetch one.
     notifier: Option<Arc<File>>,
     closed: bool,
@@ -133,8 +133,15 @@ impl EventQueue {
     fn push(&self, event: Event) {
         let mut state = self.0.lock();
         let gone = event.source.as_ref().is_some_and(|source| source.gone.load(Relaxed));
-        if !gone && state.waiting.len() < MAX_WAITING {
-            state.waiting.push_back(event);
+        let charge = match event.event_type {
+            _ if gone => None,
+            kind if state.is_channel || kind == event_type::DEVICE_FATAL => {
+                Some(state.budget.overdraw(Limit::Events, 1))
+            }
+            _ => state.budget.charge(Limit::Events, 1).ok(),
+        };
+        if let Some(charge) = charge {
+            state.waiting.push_back((event, charge));
             state.count_up();
         }
     }
@@ -157,7 +164,7 @@ impl EventQueue {
     }
 
     pub fn take(&self) -> Result<Event, Errno> {
-        self.0.lock().waiting.pop_front().ok_or(Errno::EAGAIN)
+        self.0.lock().waiting.pop_front().map(|(event, _)| event).ok_or(Errno::EAGAIN)
     }
 
     /// Blocks until there is an event, a signal arrives or the queue is closed.
@@ -169,7 +176,7 @@ impl EventQueue {
                 return Err(Errno::EINVAL);
             }
             state.count_down();
-            if let Some(event) = state.waiting.pop_front() {
+            if let Some((event, _)) = state.waiting.pop_front() {
                 event.source.as_ref().map(|source| source.unacknowledged.fetch_add(1, Relaxed));
                 return Ok(event);
             }
@@ -189,8 +196,23 @@ impl EventQueue {
 }
 
 /// Owns a queue, and ends every wait on it when it is dropped.
-#[derive(Default)]
 pub(crate) struct Owner(pub Arc<EventQueue>);
+
+impl Owner {
+    pub fn of_context(budget: &Budget) -> Self {
+        Self::new(budget.clone(), false)
+    }
+
+    pub fn of_channel(budget: &Budget) -> Self {
+        Self::new(budget.clone(), true)
+    }
+
+    fn new(budget: Budget, is_channel: bool) -> Self {
+        let (waiting, notifier, closed) = Default::default();
+        let state = State { waiting, budget, is_channel, notifier, closed };
+        Self(Arc::new(EventQueue(Mutex::new(state))))
+    }
+}
 
 impl Drop for Owner {
     fn drop(&mut self) {

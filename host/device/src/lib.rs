@@ -7,6 +7,8 @@
 mod device;
 mod events;
 pub mod hca;
+mod limits;
+mod log;
 #[allow(unsafe_code)]
 mod memory;
 mod objects;
@@ -16,4 +18,5 @@ pub mod stats;
 mod workers;
 
 pub use device::{Config, Device, MAX_WORKERS, Vmm};
+pub use limits::{Limit, Limits};
 pub use memory::{Pin, Pinner};

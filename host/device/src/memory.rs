@@ -1,13 +1,17 @@
 //! Every access that the device makes to guest memory, checked.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+use rangemap::RangeSet;
 use verbring_abi::{Errno, Line, Lines};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::hca::Extent;
+use crate::limits::{Budget, Charge, Limit};
 
 /// Finds the host memory behind a range that the guest registers. A VMM needs one only if it
 /// remaps or discards guest pages.
@@ -72,12 +76,16 @@ pub(crate) struct Memory {
     ram: GuestMemoryMmap,
     pub window_base: u64,
     pub pinner: Arc<dyn Pinner>,
+    /// Where rings and boards lie.
+    taken: Taken,
 }
+
+type Taken = Arc<Mutex<RangeSet<u64>>>;
 
 impl Memory {
     pub fn new(ram: GuestMemoryMmap, window_base: u64, pinner: Option<Arc<dyn Pinner>>) -> Self {
         let pinner = pinner.unwrap_or_else(|| Arc::new(ram.clone()));
-        Self { ram, window_base, pinner }
+        Self { ram, window_base, pinner, taken: Taken::default() }
     }
 
     pub fn read<T: FromBytes + IntoBytes>(&self, address: impl Address) -> Result<T, Errno> {
@@ -117,8 +125,13 @@ impl Memory {
         if self.ram.check_range(address, len) { Ok(()) } else { Err(Errno::EFAULT) }
     }
 
-    /// `count` aligned lines at `address`, for a ring or a board.
-    pub fn lines(&self, address: Physical, count: usize) -> Result<SharedLines, Errno> {
+    /// `count` aligned lines at `address`, for a ring or a board. They may overlap no others.
+    pub fn lines(
+        &self,
+        address: Physical,
+        count: usize,
+        budget: &Budget,
+    ) -> Result<SharedLines, Errno> {
         let len = count.checked_mul(size_of::<Line>()).ok_or(Errno::EINVAL)?;
         let pin = self.ram.pin(address.0, len as u64, true)?;
         let [extent] = &pin.extents[..] else { return Err(Errno::EFAULT) };
@@ -127,10 +140,21 @@ impl Memory {
         if !extent.is_writable() {
             return Err(Errno::EFAULT);
         }
+        let _bytes = budget.charge(Limit::RingBytes, len as u64)?;
+        let (range, mut taken) = (address.0..address.0 + len as u64, self.taken.lock());
+        if taken.overlaps(&range) {
+            return Err(Errno::EBUSY);
+        }
+        taken.insert(range.clone());
         // SAFETY: the lines are aligned and lie in one writable mapping, which `_mapping` keeps.
         // Whoever copies the view out keeps the `SharedLines` beside it.
         let lines = unsafe { Lines::new(first, count) };
-        Ok(SharedLines { lines, _mapping: extent.clone() })
+        Ok(SharedLines {
+            lines,
+            _mapping: extent.clone(),
+            _bytes,
+            place: (range, self.taken.clone()),
+        })
     }
 }
 
@@ -138,4 +162,12 @@ impl Memory {
 pub(crate) struct SharedLines {
     pub lines: Lines,
     _mapping: Extent,
+    _bytes: Charge,
+    place: (Range<u64>, Taken),
+}
+
+impl Drop for SharedLines {
+    fn drop(&mut self) {
+        self.place.1.lock().remove(self.place.0.clone());
+    }
 }

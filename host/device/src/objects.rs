@@ -7,11 +7,9 @@ use std::collections::HashMap;
 use verbring_abi::Errno;
 use zerocopy::{Immutable, IntoBytes};
 
+use crate::limits::{Budget, Charge, Limit};
 use crate::memory::{Memory, Window};
 use crate::pool::Pool;
-
-/// The most objects that one guest may hold, of all kinds together.
-const MAX_OBJECTS: usize = 1 << 20;
 
 struct Entry {
     object: Box<dyn Any + Send + Sync>,
@@ -21,38 +19,43 @@ struct Entry {
     /// The objects that must outlive this one. The first, if any, is its context.
     parents: Vec<u64>,
     children: usize,
+    _charge: Charge,
 }
 
-#[derive(Default)]
 pub(crate) struct Objects {
+    budget: Budget,
     pub pool: Pool,
     entries: HashMap<u64, Entry>,
     created: u64,
 }
 
 impl Objects {
+    pub fn new(budget: Budget) -> Self {
+        Self { budget, pool: Pool::default(), entries: HashMap::new(), created: 0 }
+    }
+
     /// Adds the object that `make` makes for a handle, shows the guest the structure that comes
     /// with it, and returns the handle. Parents that are zero are left out.
     pub fn create<T: Any + Send + Sync, S: IntoBytes + Immutable>(
         &mut self,
         memory: &Memory,
+        kind: Limit,
         parents: &[u64],
         make: impl FnOnce(u64) -> Result<(T, S), Errno>,
     ) -> Result<u64, Errno> {
-        self.create_framed(memory, (0, 0), parents, make)
+        self.create_framed(memory, kind, (0, 0), parents, make)
     }
 
     /// The same, with so many zero bytes before and after the structure.
     pub fn create_framed<T: Any + Send + Sync, S: IntoBytes + Immutable>(
         &mut self,
         memory: &Memory,
+        kind: Limit,
         (before, after): (usize, usize),
         parents: &[u64],
         make: impl FnOnce(u64) -> Result<(T, S), Errno>,
     ) -> Result<u64, Errno> {
-        if self.entries.len() >= MAX_OBJECTS {
-            return Err(Errno::ENOMEM);
-        }
+        let _charge = self.budget.charge(kind, 1)?;
         let size = before + size_of::<S>() + after;
         let start = self.pool.allocate(size)?;
         let handle = start + before as u64;
@@ -64,7 +67,7 @@ impl Objects {
         let parents: Vec<u64> = parents.iter().copied().filter(|parent| *parent != 0).collect();
         self.adjust_children(&parents, 1);
         let (place, serial) = ((start, size), self.created);
-        self.entries.insert(handle, Entry { object, place, serial, parents, children: 0 });
+        self.entries.insert(handle, Entry { object, place, serial, parents, children: 0, _charge });
         self.created += 1;
         Ok(handle)
     }

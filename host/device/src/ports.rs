@@ -2,6 +2,7 @@
 
 mod addresses;
 mod block;
+mod capacity;
 mod completion_queues;
 mod discovery;
 mod dispatch;
@@ -19,9 +20,12 @@ mod windows;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
+use verbring_abi::Errno;
 
 use crate::Vmm;
 use crate::hca::{Batch, Hca};
+use crate::limits::Budget;
+use crate::log::warn_rarely;
 use crate::memory::Memory;
 use crate::objects::Objects;
 use crate::stats::Tally;
@@ -29,6 +33,7 @@ use crate::workers::Workers;
 
 pub(crate) struct Handlers {
     memory: Memory,
+    budget: Budget,
     hca: Arc<dyn Hca>,
     pub workers: Workers,
     /// Control verbs write and data-path verbs read, so nothing is destroyed under a call.
@@ -44,6 +49,7 @@ pub(crate) struct Handlers {
 impl Handlers {
     pub fn new(
         memory: Memory,
+        budget: Budget,
         hca: Arc<dyn Hca>,
         workers: Workers,
         offer_rings: bool,
@@ -53,7 +59,8 @@ impl Handlers {
             memory,
             hca,
             workers,
-            objects: RwLock::default(),
+            objects: RwLock::new(Objects::new(budget.clone())),
+            budget,
             offer_rings,
             vmm,
             enabled: OnceLock::new(),
@@ -67,6 +74,13 @@ impl Handlers {
         *self.tally.lock()
     }
 
+    /// Fails the device after a panic on a vCPU's thread, and returns what to tell the guest.
+    pub fn survive_panic(&self) -> Errno {
+        warn_rarely!("the device panicked while it served a port");
+        self.workers.fail();
+        Errno::EIO
+    }
+
     /// The table, for a verb that must come after every request published before it.
     fn after_submitting(&self) -> RwLockWriteGuard<'_, Objects> {
         self.workers.submit_published();
@@ -76,7 +90,6 @@ impl Handlers {
 
 impl Drop for Handlers {
     fn drop(&mut self) {
-        self.workers.submit_published();
         self.workers.stop();
         self.objects.get_mut().destroy_within(None);
     }

@@ -6,6 +6,7 @@
 mod attachment;
 mod completion;
 mod contention;
+mod ending;
 mod lane;
 mod notification;
 #[allow(unsafe_code)]
@@ -17,7 +18,7 @@ mod target;
 mod worker;
 
 use std::io;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
@@ -40,6 +41,7 @@ use scheduler::CpuClock;
 use submission::Submitter;
 
 pub(crate) use attachment::Attachment;
+pub(crate) use ending::drop_within;
 pub(crate) use target::{Direction, Sink, Target};
 
 /// How long a wait exit may go on looking for work when cores are short.
@@ -55,6 +57,7 @@ struct Shared {
     /// Set whenever a vCPU does the workers' job, and cleared by the first worker.
     helped: CachePadded<AtomicBool>,
     stopping: AtomicBool,
+    failed: AtomicBool,
     boards: OnceLock<SharedLines>,
     /// The contexts to tell if a worker fails.
     contexts: Mutex<Vec<Weak<EventQueue>>>,
@@ -93,6 +96,7 @@ impl Workers {
             contention: Contention::new(scheduler::has_one_core(cpus)?),
             helped: CachePadded::default(),
             stopping: AtomicBool::new(false),
+            failed: AtomicBool::new(false),
             boards: OnceLock::new(),
             contexts: Mutex::default(),
         });
@@ -164,12 +168,13 @@ impl Workers {
         &self,
         cq: Arc<dyn Cq>,
         lines: SharedLines,
+        events: Events,
         channel: Option<Events>,
     ) -> Attachment {
         let worker = self.lightest(Queues::completion_rings, None);
         let lane = self.shared.lanes[worker].clone();
         let refusals = Arc::<Refusals>::default();
-        let make = |waker| Forwarder::new(cq, lines, waker, refusals.clone(), channel);
+        let make = |waker| Forwarder::new(cq, lines, waker, refusals.clone(), events, channel);
         let index = lane.queues.lock().add_forwarder(make);
         Attachment { lane, worker, index, refusals: Some(refusals) }
     }
@@ -261,20 +266,5 @@ impl Workers {
             stats::Worker { requests: tally.requests(), sleeps, cpu_seconds }
         };
         self.shared.lanes.iter().zip(&self.threads).map(describe).collect()
-    }
-
-    pub fn stop(&mut self) {
-        self.shared.stopping.store(true, SeqCst);
-        self.shared.lanes.iter().for_each(|lane| lane.alarm.sound());
-        for (thread, _) in self.threads.drain(..) {
-            // A worker that panicked has told the guest and the log.
-            let _ = thread.join();
-        }
-    }
-}
-
-impl Drop for Workers {
-    fn drop(&mut self) {
-        self.stop();
     }
 }

@@ -1,5 +1,7 @@
 //! Address handles and multicast groups.
 
+use std::collections::hash_map::Entry;
+
 use verbring_abi::Errno;
 use verbring_abi::ports::{
     AttachMcast, CreateAh, CreateAhFromWc, DestroyAh, DetachMcast, InitAhFromWc,
@@ -12,10 +14,8 @@ use verbring_abi::verbs::{
 use super::Handlers;
 use super::queue_pairs::QueuePair;
 use crate::hca::Ah;
+use crate::limits::Limit;
 use crate::memory::Window;
-
-/// The most groups that one queue pair may be in.
-const MAX_GROUPS: usize = 1 << 12;
 
 pub(super) struct AddressHandle(pub Box<dyn Ah>);
 
@@ -29,7 +29,9 @@ impl Handlers {
         let mut objects = self.after_submitting();
         let (context, ah) = (objects.context_of(pd)?, self.hca.create_ah(objects.get(pd)?, attr)?);
         let shown = ibv_ah { context, pd, handle: ah.number(), _padding: 0 };
-        objects.create(&self.memory, &[context, pd], |_| Ok((AddressHandle(ah), shown)))
+        objects.create(&self.memory, Limit::AddressHandles, &[context, pd], |_| {
+            Ok((AddressHandle(ah), shown))
+        })
     }
 
     /// The way back to the sender of the datagram with the completion at `wc`.
@@ -86,14 +88,15 @@ impl Handlers {
         let gid: ibv_gid = self.memory.read(Window(gid))?;
         let mut objects = self.after_submitting();
         let pair = objects.get_mut::<QueuePair>(qp)?;
-        match pair.groups.len() {
-            _ if !matches!(pair.init.qp_type, qp_type::UD | qp_type::RAW_PACKET) => {
-                Err(Errno::EINVAL)
-            }
-            _ if pair.groups.contains(&(gid, lid)) => Ok(()),
-            MAX_GROUPS.. => Err(Errno::ENOMEM),
-            _ => pair.qp.join(gid, lid).map(|()| pair.groups.push((gid, lid))),
+        if !matches!(pair.init.qp_type, qp_type::UD | qp_type::RAW_PACKET) {
+            return Err(Errno::EINVAL);
         }
+        if let Entry::Vacant(place) = pair.groups.entry((gid.raw, lid)) {
+            let charge = self.budget.charge(Limit::Attachments, 1)?;
+            pair.qp.join(gid, lid)?;
+            place.insert(charge);
+        }
+        Ok(())
     }
 
     pub(super) fn detach_mcast(
@@ -103,8 +106,9 @@ impl Handlers {
         let gid: ibv_gid = self.memory.read(Window(gid))?;
         let mut objects = self.after_submitting();
         let pair = objects.get_mut::<QueuePair>(qp)?;
-        let index =
-            pair.groups.iter().position(|group| *group == (gid, lid)).ok_or(Errno::EINVAL)?;
-        pair.qp.leave(gid, lid).map(|()| _ = pair.groups.swap_remove(index))
+        let Entry::Occupied(place) = pair.groups.entry((gid.raw, lid)) else {
+            return Err(Errno::EINVAL);
+        };
+        pair.qp.leave(gid, lid).map(|()| drop(place.remove()))
     }
 }

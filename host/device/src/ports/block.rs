@@ -1,6 +1,7 @@
 //! Argument blocks: each is read once, and the result is stored behind it.
 
 use std::mem::offset_of;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use verbring_abi::Errno;
 use verbring_abi::ports::{Call, ResolveEthL2FromGid, WANT_ERRNO};
@@ -42,7 +43,8 @@ impl Block<'_> {
         report: impl FnOnce(Result<T, Errno>) -> C::Result,
     ) -> Result<(), Errno> {
         self.value(|handlers, call| {
-            let outcome = handler(handlers, call);
+            let outcome = catch_unwind(AssertUnwindSafe(|| handler(handlers, call)));
+            let outcome = outcome.unwrap_or_else(|_| Err(handlers.survive_panic()));
             match &outcome {
                 Ok(_) => tracing::trace!(verb = C::VERB.name(), "done"),
                 Err(errno) => tracing::debug!(verb = C::VERB.name(), %errno, "refused"),

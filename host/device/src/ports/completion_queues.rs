@@ -10,10 +10,12 @@ use verbring_abi::ports::{CreateCq, CreateCqEx, DestroyCq, ReqNotifyCq, ResizeCq
 use verbring_abi::verbs::{cq_flags, cq_init_mask, ibv_cq, ibv_cq_init_attr_ex, wc_fields};
 
 use super::Handlers;
+use super::capacity::queue_bytes;
 use super::discovery::Context;
 use super::events::Channel;
 use crate::events::Subscription;
 use crate::hca::{Cq, CqSpec};
+use crate::limits::{Charge, Limit};
 use crate::memory::Window;
 use crate::workers::Attachment;
 
@@ -27,6 +29,7 @@ pub(super) struct CompletionQueue {
     pub current: Option<Mutex<Completion>>,
     pub channel: Option<Subscription>,
     pub events: Subscription,
+    bytes: Charge,
 }
 
 impl Handlers {
@@ -65,21 +68,29 @@ impl Handlers {
             return Err(Errno::EOPNOTSUPP);
         }
 
+        self.check_depth(cqe, |attr| attr.max_cqe)?;
+        let bytes = self.budget.charge(Limit::QueueBytes, queue_bytes(cqe, 1))?;
         let frame = (0, if extended { EXTENDED_LEN - size_of::<ibv_cq>() } else { 0 });
-        objects.create_framed(&self.memory, frame, &[context, channel], |handle| {
-            let events = Subscription::new(&asynchronous, handle, 0);
-            let cq = self.hca.create_cq(&CqSpec {
-                entries: cqe,
-                fields: init.wc_flags as u32 & !STANDARD,
-                ignore_overrun: flags & cq_flags::IGNORE_OVERRUN != 0,
-                events: events.events(),
-            })?;
-            let cqe = cq.capacity() as i32;
-            let shown = ibv_cq { context, channel, cq_context, cqe, ..ibv_cq::default() };
-            let channel = queue.map(|queue| Subscription::new(&queue, handle, cq_context));
-            let current = extended.then(Mutex::default);
-            Ok((CompletionQueue { ring: None, cq, current, channel, events }, shown))
-        })
+        objects.create_framed(
+            &self.memory,
+            Limit::CompletionQueues,
+            frame,
+            &[context, channel],
+            |handle| {
+                let events = Subscription::new(&asynchronous, handle, 0);
+                let cq = self.hca.create_cq(&CqSpec {
+                    entries: cqe,
+                    fields: init.wc_flags as u32 & !STANDARD,
+                    ignore_overrun: flags & cq_flags::IGNORE_OVERRUN != 0,
+                    events: events.events(),
+                })?;
+                let cqe = cq.capacity() as i32;
+                let shown = ibv_cq { context, channel, cq_context, cqe, ..ibv_cq::default() };
+                let channel = queue.map(|queue| Subscription::new(&queue, handle, cq_context));
+                let current = extended.then(Mutex::default);
+                Ok((CompletionQueue { ring: None, cq, current, channel, events, bytes }, shown))
+            },
+        )
     }
 
     pub(super) fn resize_cq(&self, call: ResizeCq) -> Result<(), Errno> {
@@ -87,15 +98,20 @@ impl Handlers {
             u32::try_from(call.cqe).ok().filter(|entries| *entries > 0).ok_or(Errno::EINVAL)?;
         // Whether the completions fit must not depend on when a worker last had its turn.
         self.workers.catch_up();
-        let objects = self.after_submitting();
-        let cq = &objects.get::<CompletionQueue>(call.cq)?.cq;
-        cq.resize(entries)?;
+        let mut objects = self.after_submitting();
+        let CompletionQueue { cq, bytes, .. } = objects.get_mut(call.cq)?;
+        self.check_depth(entries, |attr| attr.max_cqe)?;
+        let (old, new) = (bytes.amount(), queue_bytes(entries, 1));
+        bytes.change_to(old.max(new))?;
+        let resized = cq.resize(entries);
+        bytes.change_to(if resized.is_ok() { new } else { old }).and(resized)?;
         self.memory.write(Window(call.cq + offset_of!(ibv_cq, cqe) as u64), &cq.capacity())
     }
 
     pub(super) fn req_notify_cq(&self, call: ReqNotifyCq) -> Result<(), Errno> {
         let objects = self.objects.read();
         let CompletionQueue { ring, cq, channel, .. } = objects.get(call.cq)?;
+        self.budget.charge(Limit::Events, channel.is_some().into())?;
         match (ring, channel) {
             (_, None) => Ok(()),
             (None, Some(channel)) => cq.notify(call.solicited_only != 0, &channel.events()),

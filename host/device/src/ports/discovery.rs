@@ -3,7 +3,6 @@
 use std::mem::offset_of;
 
 use verbring_abi::Errno;
-use verbring_abi::entry::MAX_SGE;
 use verbring_abi::ports::{
     CloseDevice, FreeDeviceList, GetDeviceGuid, GetDeviceList, GetDeviceName, OpenDevice,
     QueryDevice, QueryDeviceEx, QueryGid, QueryPkey, QueryPort, QueryPortInline, QueryRtValuesEx,
@@ -13,6 +12,7 @@ use verbring_abi::verbs::{ibv_context, ibv_device, ibv_device_attr, ibv_values_e
 
 use super::Handlers;
 use crate::events::Owner;
+use crate::limits::Limit;
 use crate::memory::Window;
 
 const NODE_CA: i32 = 1;
@@ -33,20 +33,10 @@ pub(super) struct Context {
 fn through_device(attr: ibv_device_attr) -> ibv_device_attr {
     const NO_VENDOR: u32 = 0xff_ffff;
     const RESIZING: u32 = 1 | 1 << 13;
-    let [max_sge, max_sge_rd, max_srq_sge] =
-        [attr.max_sge, attr.max_sge_rd, attr.max_srq_sge].map(|sges| sges.min(MAX_SGE as i32));
     // Programs that recognise a vendor turn to its private calls, which do not pass through.
     let (vendor_id, vendor_part_id, device_cap_flags) =
         (NO_VENDOR, 0, attr.device_cap_flags & !RESIZING);
-    ibv_device_attr {
-        vendor_id,
-        vendor_part_id,
-        device_cap_flags,
-        max_sge,
-        max_sge_rd,
-        max_srq_sge,
-        ..attr
-    }
+    ibv_device_attr { vendor_id, vendor_part_id, device_cap_flags, ..attr }
 }
 
 impl Handlers {
@@ -57,8 +47,11 @@ impl Handlers {
         let mut shown = ibv_device { node_type: NODE_CA, ..ibv_device::default() };
         shown.name[..63].iter_mut().zip(self.hca.name().bytes()).for_each(|(to, byte)| *to = byte);
         let mut objects = self.objects.write();
-        let device = objects.create(&self.memory, &[], |_| Ok((Adapter, shown)))?;
-        let list = objects.create(&self.memory, &[device], |_| Ok((List(device), [device, 0])));
+        let device =
+            objects.create(&self.memory, Limit::DeviceLists, &[], |_| Ok((Adapter, shown)))?;
+        let list = objects.create(&self.memory, Limit::DeviceLists, &[device], |_| {
+            Ok((List(device), [device, 0]))
+        });
         list.or_else(|errno| objects.destroy::<Adapter>(device).and(Err(errno)))
     }
 
@@ -83,7 +76,7 @@ impl Handlers {
     pub(super) fn open_device(&self, OpenDevice { device }: OpenDevice) -> Result<u64, Errno> {
         let mut objects = self.objects.write();
         objects.get::<Adapter>(device)?;
-        let events = Owner::default();
+        let events = Owner::of_context(&self.budget);
         self.workers.report_failure_to(&events.0);
         let (cmd_fd, async_fd, num_comp_vectors, abi_compat) = (-1, -1, 1, u64::MAX);
         let shown = ibv_context {
@@ -95,7 +88,7 @@ impl Handlers {
             ..ibv_context::default()
         };
         objects
-            .create_framed(&self.memory, (EXTENSION_LEN, 0), &[device], |_| {
+            .create_framed(&self.memory, Limit::Contexts, (EXTENSION_LEN, 0), &[device], |_| {
                 Ok((Context { device, events }, shown))
             })
             .and_then(|context| {
@@ -123,7 +116,8 @@ impl Handlers {
 
     pub(super) fn query_device(&self, call: QueryDevice) -> Result<(), Errno> {
         self.check_context(call.context)?;
-        self.memory.write(Window(call.attr), &through_device(self.hca.query_device()?))
+        self.memory
+            .write(Window(call.attr), &through_device(self.within_limits(self.hca.query_device()?)))
     }
 
     pub(super) fn query_device_ex(&self, call: QueryDeviceEx) -> Result<(), Errno> {
@@ -132,7 +126,7 @@ impl Handlers {
             return Err(Errno::EINVAL);
         }
         let mut attr = self.hca.query_device_ex()?;
-        attr.orig_attr = through_device(attr.orig_attr);
+        attr.orig_attr = through_device(self.within_limits(attr.orig_attr));
         attr.device_cap_flags_ex =
             attr.device_cap_flags_ex >> 32 << 32 | u64::from(attr.orig_attr.device_cap_flags);
         (attr.odp_caps, attr.tso_caps) = Default::default();

@@ -23,6 +23,7 @@ use super::posting::RequestQueue;
 use super::queue_pairs::QueuePair;
 use crate::events::Subscription;
 use crate::hca::{Flow, FlowRule, IndirectionTable, Pd, Rss, Wq, WqSpec};
+use crate::limits::{Charge, Limit};
 use crate::memory::Window;
 use crate::objects::Objects;
 use crate::workers::{Sink, Target};
@@ -36,6 +37,7 @@ pub(super) struct WorkQueue {
     pub receives: RequestQueue,
     wq: Arc<dyn Wq>,
     pub events: Subscription,
+    _bytes: Charge,
 }
 
 /// The size of an `ibv_flow_spec_*` of this type.
@@ -67,7 +69,7 @@ impl Handlers {
         const WITH_FLAGS: u32 = 1;
         let init: ibv_wq_init_attr = self.memory.read(Window(init_attr))?;
         let ibv_wq_init_attr { wq_context, pd, cq, .. } = init;
-        if init.wq_type != 0 || init.comp_mask & !WITH_FLAGS != 0 || init.max_sge > MAX_SGE {
+        if init.wq_type != 0 || init.comp_mask & !WITH_FLAGS != 0 {
             return Err(Errno::EINVAL);
         }
         let mut objects = self.objects.write();
@@ -79,7 +81,9 @@ impl Handlers {
             flags: if init.comp_mask == 0 { 0 } else { init.create_flags },
             events: Default::default(),
         };
-        objects.create(&self.memory, &[context, pd, cq], |handle| {
+        let receives = (init.max_wr, init.max_sge, Rules::for_receives(init.max_sge));
+        let _bytes = self.charge_queues(&[receives], |attr| attr.max_qp_wr)?;
+        objects.create(&self.memory, Limit::WorkQueues, &[context, pd, cq], |handle| {
             let events = Subscription::new(&queue, handle, 0);
             let wq = self.hca.create_wq(&WqSpec { events: events.events(), ..spec })?;
             let cap = [wq.cap().0, wq.cap().1.min(MAX_SGE)];
@@ -89,7 +93,7 @@ impl Handlers {
             let receives = RequestQueue::new(Target { sink, rules, events: events.events() }, cq);
             let shown =
                 ibv_wq { context, wq_context, pd, cq, wq_num: wq.number(), ..ibv_wq::default() };
-            Ok((WorkQueue { receives, wq, events }, shown))
+            Ok((WorkQueue { receives, wq, events, _bytes }, shown))
         })
     }
 
@@ -130,7 +134,7 @@ impl Handlers {
             self.hca.create_indirection_table(&queues.collect::<Result<Vec<_>, Errno>>()?)?;
         let shown =
             ibv_rwq_ind_table { context, ind_tbl_num: table.number(), ..Default::default() };
-        objects.create(&self.memory, &parents, |_| Ok((table, shown)))
+        objects.create(&self.memory, Limit::IndirectionTables, &parents, |_| Ok((table, shown)))
     }
 
     pub(super) fn destroy_rwq_ind_table(&self, call: DestroyRwqIndTable) -> Result<(), Errno> {
@@ -179,7 +183,7 @@ impl Handlers {
             return Err(Errno::EINVAL);
         }
         let flow = pair.qp.create_flow(&rule)?;
-        objects.create(&self.memory, &[context, qp], |_| {
+        objects.create(&self.memory, Limit::Flows, &[context, qp], |_| {
             Ok((flow, ibv_flow { context, ..ibv_flow::default() }))
         })
     }

@@ -17,6 +17,7 @@ use super::ethernet::WorkQueue;
 use super::queue_pairs::QueuePair;
 use super::shared_queues::SharedQueue;
 use crate::events::{Event, EventQueue, Owner};
+use crate::limits::Limit;
 use crate::memory::Window;
 
 pub(super) struct Channel(pub Owner);
@@ -29,7 +30,9 @@ impl Handlers {
         let mut objects = self.objects.write();
         objects.get::<Context>(context)?;
         let shown = ibv_comp_channel { context, fd: -1, refcnt: 0 };
-        objects.create(&self.memory, &[context], |_| Ok((Channel(Owner::default()), shown)))
+        objects.create(&self.memory, Limit::Channels, &[context], |_| {
+            Ok((Channel(Owner::of_channel(&self.budget)), shown))
+        })
     }
 
     pub(super) fn destroy_comp_channel(&self, call: DestroyCompChannel) -> Result<(), Errno> {

@@ -92,7 +92,13 @@ impl Handlers {
             return Err(Errno::EOPNOTSUPP);
         }
         let boards = (call.features & feature::RINGS != 0)
-            .then(|| self.memory.lines(Physical(call.boards), self.workers.count() * BOARD_LINES))
+            .then(|| {
+                self.memory.lines(
+                    Physical(call.boards),
+                    self.workers.count() * BOARD_LINES,
+                    &self.budget,
+                )
+            })
             .transpose()?;
         self.replace_pool(&mut objects, call.pool, call.pool_len)?;
         if let Some(boards) = boards {
@@ -116,13 +122,20 @@ impl Handlers {
             return Err(Errno::EOPNOTSUPP);
         }
         let count = Ring::lines(call.slots).ok_or(Errno::EINVAL)?;
-        let lines = self.memory.lines(Physical(call.address), count)?;
+        let lines = self.memory.lines(Physical(call.address), count, &self.budget)?;
         if call.kind == ring_kind::COMPLETION {
-            let CompletionQueue { ring, cq, channel, .. } = objects.get_mut(call.queue)?;
+            let CompletionQueue { ring, cq, channel, events, .. } = objects.get_mut(call.queue)?;
             let channel = channel.as_ref().map(Subscription::events);
             match ring {
                 Some(ring) => ring.move_to(lines),
-                None => *ring = Some(self.workers.attach_completions(cq.clone(), lines, channel)),
+                None => {
+                    *ring = Some(self.workers.attach_completions(
+                        cq.clone(),
+                        lines,
+                        events.events(),
+                        channel,
+                    ))
+                }
             }
             return Ok(Attached::default());
         }

@@ -14,12 +14,10 @@ use super::regions::Region;
 use super::shared_queues::SharedQueue;
 use super::windows::MemoryWindow;
 use crate::hca::Batch;
+use crate::limits::Limit;
 use crate::memory::Window;
 use crate::objects::Objects;
 use crate::workers::{Attachment, Direction, Target};
-
-/// The most requests in one list, which is what ends a circular one.
-const MAX_LIST: usize = 1 << 16;
 
 /// A request that was not posted, by its window address.
 type BadRequest = (u64, Errno);
@@ -119,11 +117,14 @@ impl Handlers {
         mut next: u64,
         batch: &mut Batch,
     ) -> Result<(), BadRequest> {
-        for _ in 0..MAX_LIST / Batch::CAPACITY {
+        // This is what ends a circular list.
+        let mut left = self.budget.most(Limit::ListLength);
+        while left > 0 {
             let mut addresses = [0; Batch::CAPACITY];
             let mut copied = Ok(());
             batch.clear();
-            while next != 0 && !batch.is_full() && copied.is_ok() {
+            while next != 0 && !batch.is_full() && copied.is_ok() && left > 0 {
+                left -= 1;
                 addresses[batch.len()] = next;
                 match self.copy_request(objects, target.direction(), &target.rules, next, batch) {
                     Ok(following) => next = following,
@@ -138,7 +139,7 @@ impl Handlers {
                 return copied;
             }
         }
-        Err((next, Errno::ENOMEM))
+        Err((next, self.budget.refuse(Limit::ListLength)))
     }
 
     /// Appends the request at `address` to `batch`, and returns the address of the next one.

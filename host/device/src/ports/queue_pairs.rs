@@ -1,5 +1,6 @@
 //! The life of queue pairs.
 
+use std::collections::HashMap;
 use std::mem::offset_of;
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use verbring_abi::entry::{MAX_INLINE, MAX_SGE};
 use verbring_abi::ports::{CreateQp, CreateQpEx, DestroyQp, ModifyQp, OpenQp, QueryQp};
 use verbring_abi::validate::Rules;
 use verbring_abi::verbs::{
-    ibv_gid, ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr_ex, ibv_qp_open_attr, qp_attr_mask,
+    ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr_ex, ibv_qp_open_attr, qp_attr_mask,
     qp_init_mask, qp_open_mask, qp_type,
 };
 
@@ -19,6 +20,7 @@ use super::posting::RequestQueue;
 use super::shared_queues::SharedQueue;
 use crate::events::Subscription;
 use crate::hca::{Pd, Qp, QpSpec, Xrcd};
+use crate::limits::{Charge, Limit};
 use crate::memory::Window;
 use crate::objects::Objects;
 use crate::workers::{Sink, Target};
@@ -28,10 +30,11 @@ pub(super) struct QueuePair {
     pub receives: RequestQueue,
     pub qp: Arc<dyn Qp>,
     /// The multicast groups that it is attached to.
-    pub groups: Vec<(ibv_gid, u16)>,
+    pub groups: HashMap<([u8; 16], u16), Charge>,
     /// As asked for, with the capacities that were granted.
     pub init: ibv_qp_init_attr_ex,
     pub events: Subscription,
+    _bytes: Charge,
 }
 
 impl QueuePair {
@@ -40,6 +43,7 @@ impl QueuePair {
         qp: Arc<dyn Qp>,
         init: ibv_qp_init_attr_ex,
         events: Subscription,
+        _bytes: Charge,
     ) -> (Self, ibv_qp) {
         let ibv_qp_init_attr_ex { qp_context, pd, send_cq, recv_cq, srq, qp_type, .. } = init;
         let (cap, qp_num) = (within_entry_limits(qp.cap()), qp.number());
@@ -62,9 +66,10 @@ impl QueuePair {
                 recv_cq,
             ),
             qp,
-            groups: Vec::new(),
+            groups: HashMap::new(),
             init: ibv_qp_init_attr_ex { cap, ..init },
             events,
+            _bytes,
         };
         (
             pair,
@@ -191,12 +196,16 @@ impl Handlers {
         let mut objects = self.objects.write();
         let queue = objects.get::<Context>(context)?.events.0.clone();
         let spec = self.describe(&objects, context, &init)?;
+        let cap = init.cap;
+        let sends = (cap.max_send_wr, cap.max_send_sge, Rules::for_sends(init.qp_type, &cap));
+        let receives = (cap.max_recv_wr, cap.max_recv_sge, Rules::for_receives(cap.max_recv_sge));
+        let bytes = self.charge_queues(&[sends, receives], |attr| attr.max_qp_wr)?;
         let parents =
             [context, init.pd, init.xrcd, init.send_cq, init.recv_cq, init.srq, init.rwq_ind_tbl];
-        objects.create(&self.memory, &parents, |handle| {
+        objects.create(&self.memory, Limit::QueuePairs, &parents, |handle| {
             let events = Subscription::new(&queue, handle, 0);
             let qp = self.hca.create_qp(&QpSpec { events: events.events(), ..spec })?;
-            let (pair, shown) = QueuePair::new(context, qp, init, events);
+            let (pair, shown) = QueuePair::new(context, qp, init, events, bytes);
             self.memory.write(
                 Window(origin + offset_of!(ibv_qp_init_attr_ex, cap) as u64),
                 &pair.init.cap,
@@ -218,9 +227,10 @@ impl Handlers {
         let state = qp.query()?.qp_state;
         let qp_context = if comp_mask & CONTEXT == 0 { 0 } else { qp_context };
         let init = ibv_qp_init_attr_ex { qp_context, qp_type, xrcd, ..Default::default() };
-        objects.create(&self.memory, &[context, xrcd], |handle| {
-            let (pair, shown) =
-                QueuePair::new(context, qp, init, Subscription::new(&queue, handle, 0));
+        objects.create(&self.memory, Limit::QueuePairs, &[context, xrcd], |handle| {
+            let events = Subscription::new(&queue, handle, 0);
+            let bytes = self.budget.charge(Limit::QueueBytes, 0)?;
+            let (pair, shown) = QueuePair::new(context, qp, init, events, bytes);
             Ok((pair, ibv_qp { state, ..shown }))
         })
     }

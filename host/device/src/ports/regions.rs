@@ -11,10 +11,8 @@ use verbring_abi::verbs::{access, ibv_mr, ibv_pd, rereg_flags};
 use super::Handlers;
 use super::discovery::Context;
 use crate::hca::{self, Mr, Pd};
+use crate::limits::{Charge, Limit};
 use crate::memory::{Address, Physical, Pin, Window};
-
-/// The most extents in one region: 1 GiB of scattered pages.
-const MAX_EXTENTS: u32 = 1 << 18;
 
 /// Fields drop in order, so the adapter lets go of the memory before it is unpinned.
 pub(super) struct Region {
@@ -27,12 +25,17 @@ pub(super) struct Region {
 #[derive(Clone)]
 struct Placement {
     iova: u64,
-    parts: Arc<[Extent]>,
+    length: u64,
+    parts: Arc<Parts>,
+}
+
+struct Parts {
+    list: Vec<Extent>,
+    _charges: [Charge; 2],
 }
 
 struct Pinned {
     placement: Placement,
-    length: u64,
     access: u32,
     pins: Vec<Pin>,
 }
@@ -45,7 +48,7 @@ impl Pinned {
 
 impl Region {
     fn shown(&self, context: u64) -> ibv_mr {
-        let (addr, length) = (self.memory.placement.iova, self.memory.length);
+        let (addr, length) = (self.memory.placement.iova, self.memory.placement.length);
         let (lkey, rkey) = (self.mr.lkey(), self.mr.rkey());
         ibv_mr { context, pd: self.pd, addr, length, lkey, rkey, ..ibv_mr::default() }
     }
@@ -60,7 +63,9 @@ impl Handlers {
         let mut objects = self.objects.write();
         objects.get::<Context>(context)?;
         let shown = ibv_pd { context, ..ibv_pd::default() };
-        objects.create(&self.memory, &[context], |_| Ok((self.hca.alloc_pd()?, shown)))
+        objects.create(&self.memory, Limit::ProtectionDomains, &[context], |_| {
+            Ok((self.hca.alloc_pd()?, shown))
+        })
     }
 
     pub(super) fn dealloc_pd(&self, call: DeallocPd) -> Result<(), Errno> {
@@ -70,32 +75,34 @@ impl Handlers {
     fn in_window(&self, addr: u64, length: i32) -> Result<Placement, Errno> {
         let len = u64::try_from(length).map_err(|_| Errno::EINVAL)?;
         let address = if len == 0 { 0 } else { Window(addr).physical(&self.memory)? };
-        Ok(Placement { iova: addr, parts: [Extent { address, len }].into() })
+        self.place(addr, vec![Extent { address, len }], self.budget.charge(Limit::Extents, 1)?)
     }
 
     fn scattered(&self, iova: u64, list: u64, count: u32) -> Result<Placement, Errno> {
-        if count > MAX_EXTENTS {
-            return Err(Errno::ENOMEM);
-        }
+        let extents = self.budget.charge(Limit::Extents, count.into())?;
         let mut parts = vec![Extent::default(); count as usize];
         self.memory.read_into(Physical(list), &mut parts[..])?;
-        Ok(Placement { iova, parts: parts.into() })
+        self.place(iova, parts, extents)
+    }
+
+    fn place(&self, iova: u64, list: Vec<Extent>, extents: Charge) -> Result<Placement, Errno> {
+        let end = list.iter().try_fold(iova, |end, part| end.checked_add(part.len));
+        let length = end.ok_or(Errno::EINVAL)? - iova;
+        let _charges = [extents, self.budget.charge(Limit::RegisteredBytes, length)?];
+        Ok(Placement { iova, length, parts: Arc::new(Parts { list, _charges }) })
     }
 
     /// This may fault in gigabytes, so it comes before the table is locked.
     fn pin(&self, placement: Placement, access: u32) -> Result<Pinned, Errno> {
-        let Placement { iova, parts } = &placement;
-        let end = parts.iter().try_fold(*iova, |end, part| end.checked_add(part.len));
-        let length = end.ok_or(Errno::EINVAL)? - iova;
         let writes = access::LOCAL_WRITE | access::REMOTE_WRITE | access::REMOTE_ATOMIC;
         let writable = access & (writes | access::MW_BIND) != 0;
         if access & access::ON_DEMAND != 0 {
             return Err(Errno::EOPNOTSUPP);
         }
-        let pins = (parts.iter().filter(|part| part.len != 0))
+        let pins = (placement.parts.list.iter().filter(|part| part.len != 0))
             .map(|part| self.memory.pinner.pin(part.address, part.len, writable))
             .collect::<Result<Vec<Pin>, Errno>>()?;
-        Ok(Pinned { placement, length, access, pins })
+        Ok(Pinned { placement, access, pins })
     }
 
     pub(super) fn reg_mr(&self, call: RegMr) -> Result<u64, Errno> {
@@ -120,7 +127,7 @@ impl Handlers {
         )?;
         let (context, region) = (objects.context_of(pd)?, Region { mr, pd, memory });
         let shown = region.shown(context);
-        objects.create(&self.memory, &[context, pd], |_| Ok((region, shown)))
+        objects.create(&self.memory, Limit::Regions, &[context, pd], |_| Ok((region, shown)))
     }
 
     /// Every failure leaves the region as it was, which is what `IBV_REREG_MR_ERR_INPUT`, -1, says.
@@ -152,7 +159,7 @@ impl Handlers {
         let old = self.objects.read().get(mr).map(old)?;
         let placement = if flags & TRANSLATION == 0 { old.0 } else { placement()? };
         let memory = self.pin(placement, if flags & ACCESS == 0 { old.1 } else { access })?;
-        if flags & TRANSLATION != 0 && memory.length == 0 {
+        if flags & TRANSLATION != 0 && memory.placement.length == 0 {
             return Err(Errno::EINVAL);
         }
 

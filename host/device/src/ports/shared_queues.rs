@@ -20,6 +20,7 @@ use super::discovery::Context;
 use super::posting::RequestQueue;
 use crate::events::Subscription;
 use crate::hca::{Pd, Srq, SrqSpec, Xrcd};
+use crate::limits::{Charge, Limit};
 use crate::memory::Window;
 use crate::workers::{Sink, Target};
 
@@ -27,6 +28,7 @@ pub(super) struct SharedQueue {
     pub receives: RequestQueue,
     pub srq: Arc<dyn Srq>,
     pub events: Subscription,
+    _bytes: Charge,
 }
 
 impl SharedQueue {
@@ -54,7 +56,9 @@ impl Handlers {
         objects.get::<Context>(context)?;
         let file = (fd != -1).then(|| self.open_descriptor(fd)).transpose()?;
         let xrcd = self.hca.open_xrcd(file, oflags & (libc::O_CREAT | libc::O_EXCL))?;
-        objects.create(&self.memory, &[context], |_| Ok((xrcd, ibv_xrcd { context })))
+        objects.create(&self.memory, Limit::XrcDomains, &[context], |_| {
+            Ok((xrcd, ibv_xrcd { context }))
+        })
     }
 
     pub(super) fn close_xrcd(&self, call: CloseXrcd) -> Result<(), Errno> {
@@ -94,7 +98,7 @@ impl Handlers {
                 srq_type::XRC => (PD | XRCD | CQ, Some(init.xrcd), init.cq),
                 _ => return Err(Errno::EOPNOTSUPP),
             };
-        if comp_mask & needed != needed || attr.max_sge > MAX_SGE {
+        if comp_mask & needed != needed {
             return Err(Errno::EINVAL);
         }
         let mut objects = self.objects.write();
@@ -105,22 +109,34 @@ impl Handlers {
             Ok((objects.get_in::<Arc<dyn Xrcd>>(context, xrcd)?.clone(), cq))
         });
         let xrc = xrc.transpose()?;
-        objects.create(&self.memory, &[context, pd, xrcd.unwrap_or(0), cq], |handle| {
-            let events = Subscription::new(&queue, handle, 0);
-            let srq =
-                self.hca.create_srq(&SrqSpec { pd: domain, attr, xrc, events: events.events() })?;
-            let ibv_srq_attr { max_wr, max_sge, .. } = query(&*srq)?;
-            self.memory.write(
-                Window(origin + offset_of!(ibv_srq_init_attr, attr) as u64),
-                &[max_wr, max_sge],
-            )?;
-            let (sink, rules) = (Sink::Shared(srq.clone()), Rules::for_receives(max_sge));
-            let receives = RequestQueue::new(Target { sink, rules, events: events.events() }, cq);
-            Ok((
-                SharedQueue { receives, srq, events },
-                ibv_srq { context, srq_context, pd, ..ibv_srq::default() },
-            ))
-        })
+        let receives = (attr.max_wr, attr.max_sge, Rules::for_receives(attr.max_sge));
+        let _bytes = self.charge_queues(&[receives], |attr| attr.max_srq_wr)?;
+        objects.create(
+            &self.memory,
+            Limit::SharedQueues,
+            &[context, pd, xrcd.unwrap_or(0), cq],
+            |handle| {
+                let events = Subscription::new(&queue, handle, 0);
+                let srq = self.hca.create_srq(&SrqSpec {
+                    pd: domain,
+                    attr,
+                    xrc,
+                    events: events.events(),
+                })?;
+                let ibv_srq_attr { max_wr, max_sge, .. } = query(&*srq)?;
+                self.memory.write(
+                    Window(origin + offset_of!(ibv_srq_init_attr, attr) as u64),
+                    &[max_wr, max_sge],
+                )?;
+                let (sink, rules) = (Sink::Shared(srq.clone()), Rules::for_receives(max_sge));
+                let receives =
+                    RequestQueue::new(Target { sink, rules, events: events.events() }, cq);
+                Ok((
+                    SharedQueue { receives, srq, events, _bytes },
+                    ibv_srq { context, srq_context, pd, ..ibv_srq::default() },
+                ))
+            },
+        )
     }
 
     pub(super) fn modify_srq(&self, call: ModifySrq) -> Result<(), Errno> {

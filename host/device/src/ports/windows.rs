@@ -12,6 +12,7 @@ use super::posting::resolve;
 use super::queue_pairs::QueuePair;
 use super::regions::Region;
 use crate::hca::Mw;
+use crate::limits::Limit;
 use crate::memory::Window;
 
 pub(super) struct MemoryWindow {
@@ -39,7 +40,7 @@ impl Handlers {
             (objects.context_of(pd)?, self.hca.alloc_mw(objects.get(pd)?, mw_type)?);
         let rkey = mw.rkey();
         let shown = ibv_mw { context, pd, rkey, mw_type, ..ibv_mw::default() };
-        objects.create(&self.memory, &[context, pd], |_| {
+        objects.create(&self.memory, Limit::Windows, &[context, pd], |_| {
             Ok((MemoryWindow { _mw: mw, kind: mw_type, pd, rkey }, shown))
         })
     }

@@ -7,11 +7,12 @@ use std::task::Waker;
 use parking_lot::Mutex;
 use verbring_abi::entry::Completion;
 use verbring_abi::ring::{Producer, Ring};
-use verbring_abi::verbs::{ibv_wc, wc_status};
+use verbring_abi::verbs::{event_type, ibv_wc, wc_status};
 
 use super::notification::Notification;
 use crate::events::Events;
 use crate::hca::{Batch, Cq};
+use crate::log::warn_rarely;
 use crate::memory::SharedLines;
 use crate::stats::Tally;
 
@@ -29,6 +30,10 @@ pub(super) struct Refusals(Mutex<HashMap<u32, u64>>);
 impl Refusals {
     pub fn note(&self, qp: u32, wr_id: u64) {
         self.0.lock().insert(qp, wr_id);
+    }
+
+    pub fn forget(&self, qp: u32) {
+        self.0.lock().remove(&qp);
     }
 
     #[cold]
@@ -51,6 +56,7 @@ pub(super) struct Forwarder {
     pub used: bool,
     waker: Waker,
     refusals: Arc<Refusals>,
+    events: Events,
     notification: Option<Notification>,
     _lines: SharedLines,
 }
@@ -61,12 +67,24 @@ impl Forwarder {
         lines: SharedLines,
         waker: Waker,
         refusals: Arc<Refusals>,
+        events: Events,
         channel: Option<Events>,
     ) -> Self {
         let (ring, notification) =
             (Producer::new(Ring::new(lines.lines)), channel.map(Notification::new));
         let (closed, active, used) = Default::default();
-        Self { ring, cq, closed, active, used, waker, refusals, notification, _lines: lines }
+        Self {
+            ring,
+            cq,
+            closed,
+            active,
+            used,
+            waker,
+            refusals,
+            events,
+            notification,
+            _lines: lines,
+        }
     }
 
     pub fn move_to(&mut self, lines: SharedLines) {
@@ -90,7 +108,7 @@ impl Forwarder {
             let room = &mut buffer[..self.ring.room(Batch::CAPACITY as u32) as usize];
             let count = self.cq.poll(room).unwrap_or_else(|errno| {
                 if !self.closed {
-                    tracing::warn!(%errno, "a completion queue has failed");
+                    warn_rarely!(%errno, "a completion queue has failed");
                     self.close();
                 }
                 0
@@ -119,6 +137,11 @@ impl Forwarder {
 
     /// Whether the guest has let the ring fill up. Nothing will say when it makes room.
     pub fn is_stalled(&mut self) -> bool {
+        if self.ring.room(1) == 0 && !self.closed && self.ring.has_impossible_reader() {
+            warn_rarely!("giving up a completion ring because its read position is impossible");
+            self.close();
+            self.events.raise(event_type::CQ_ERR);
+        }
         self.ring.room(1) == 0 && !self.closed
     }
 

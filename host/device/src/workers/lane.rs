@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::task::{Wake, Waker};
 
 use crossbeam_utils::CachePadded;
@@ -266,11 +266,7 @@ impl Queues {
             }
         }
         if withdrawn {
-            // Pairs with `Watch::is_kept`: a guest that saw the old flag has its request seen below.
-            match self.fencing {
-                Fencing::Guest => fence(SeqCst),
-                Fencing::Host => scheduler::membarrier(),
-            }
+            self.fencing.after_ending(scheduler::membarrier);
         }
         for list in &mut self.active {
             list.retain(|&index| {

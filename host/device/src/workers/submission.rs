@@ -10,6 +10,7 @@ use verbring_abi::verbs::{send_flags, wr_opcode};
 use super::completion::Refusals;
 use super::target::{Direction, Target};
 use crate::hca::{Batch, Refused};
+use crate::log::warn_rarely;
 use crate::memory::SharedLines;
 use crate::stats::Tally;
 
@@ -138,7 +139,7 @@ impl Submitter {
     fn abandon(&mut self, reason: &str) -> Found {
         if !self.broken {
             let (queue, direction) = (self.target.number(), self.direction);
-            tracing::warn!(queue, ?direction, "giving up a ring because {reason}");
+            warn_rarely!(queue, ?direction, "giving up a ring because {reason}");
             self.close();
             self.target.fail();
             self.target.report_failure();
@@ -155,5 +156,13 @@ impl Submitter {
         self.broken = true;
         self.ring.close();
         self.watch.end();
+    }
+}
+
+impl Drop for Submitter {
+    fn drop(&mut self) {
+        if let (Some(refusals), Some(number)) = (&self.refusals, self.target.number()) {
+            refusals.forget(number);
+        }
     }
 }

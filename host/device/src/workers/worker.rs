@@ -2,7 +2,6 @@
 
 use std::os::fd::AsRawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Weak;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -58,20 +57,7 @@ pub(super) fn run(shared: &Shared, index: usize) {
         Ok(Err(error)) => tracing::error!(index, %error, "a worker cannot sleep, and stops"),
         Err(_) => tracing::error!(index, "a worker panicked"),
     }
-    // The second submission forwards what the first has flushed into another lane's queues. Each
-    // step may panic as the worker did, and the rings must be closed all the same.
-    for step in [Queues::fail_all, Queues::submit_all, Queues::submit_all] {
-        for lane in &shared.lanes {
-            let _ = catch_unwind(AssertUnwindSafe(|| step(&mut lane.queues.lock())));
-        }
-    }
-    shared.lanes.iter().for_each(|lane| lane.queues.lock().close());
-    shared
-        .contexts
-        .lock()
-        .iter()
-        .filter_map(Weak::upgrade)
-        .for_each(|context| context.report_failure());
+    shared.fail();
 }
 
 impl Worker<'_> {

@@ -1,0 +1,30 @@
+//! Keeps a guest from filling the log.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Counts something that a guest can cause at will.
+#[derive(Default)]
+pub(crate) struct Rarely(AtomicU64);
+
+impl Rarely {
+    /// How often it has happened, if it is time for a line: the first time, the tenth, the
+    /// hundredth and so on.
+    pub fn count(&self) -> Option<u64> {
+        let times = self.0.fetch_add(1, Relaxed) + 1;
+        (10_u64.pow(times.ilog10()) == times).then_some(times)
+    }
+}
+
+/// A warning with a count of its own.
+macro_rules! warn_rarely {
+    ($($line:tt)*) => {{
+        static RARELY: std::sync::LazyLock<$crate::log::Rarely> =
+            std::sync::LazyLock::new(Default::default);
+        if let Some(times) = RARELY.count() {
+            tracing::warn!(times, $($line)*);
+        }
+    }};
+}
+
+pub(crate) use warn_rarely;

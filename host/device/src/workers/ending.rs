@@ -1,0 +1,75 @@
+//! How the pool ends: by a failure, or in order.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Weak;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use super::lane::Queues;
+use super::submission::Found;
+use super::{Shared, Workers, scheduler};
+
+/// How long what a guest published last may take to reach the adapter.
+const LAST_REQUESTS: Duration = Duration::from_secs(1);
+
+impl Shared {
+    /// Flushes every queue, closes every ring and tells every context, once.
+    pub(super) fn fail(&self) {
+        if self.failed.swap(true, SeqCst) {
+            return;
+        }
+        // The second submission forwards what the first has flushed into another lane's queues. Each
+        // step may panic as the worker did, and the rings must be closed all the same.
+        for step in [Queues::fail_all, Queues::submit_all, Queues::submit_all] {
+            for lane in &self.lanes {
+                let _ = catch_unwind(AssertUnwindSafe(|| step(&mut lane.queues.lock())));
+            }
+        }
+        self.lanes.iter().for_each(|lane| lane.queues.lock().close());
+        let contexts = self.contexts.lock();
+        contexts.iter().filter_map(Weak::upgrade).for_each(|context| context.report_failure());
+    }
+}
+
+impl Workers {
+    /// Fails the device as a worker's panic does.
+    pub fn fail(&self) {
+        self.shared.fail();
+    }
+
+    /// Ends the workers, and then submits what they left.
+    pub fn stop(&mut self) {
+        self.shared.stopping.store(true, SeqCst);
+        self.shared.lanes.iter().for_each(|lane| lane.alarm.sound());
+        for (thread, _) in self.threads.drain(..) {
+            // A worker that panicked has told the guest and the log.
+            let _ = thread.join();
+        }
+        let deadline = Instant::now() + LAST_REQUESTS;
+        for lane in &self.shared.lanes {
+            let mut queues = lane.queues.lock();
+            while Instant::now() < deadline && queues.round(false) != Found::Nothing {}
+        }
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        if !self.threads.is_empty() {
+            self.stop();
+        }
+    }
+}
+
+/// Drops `value` on a thread of its own, and returns whether that ended within `limit`.
+pub(crate) fn drop_within(limit: Duration, value: impl Send + 'static) -> bool {
+    let (running, ended) = mpsc::channel::<()>();
+    // Without a thread, the value has been dropped here.
+    let thread = scheduler::spawn("verbring-end".into(), None, move || drop((value, running)));
+    let in_time = ended.recv_timeout(limit) != Err(RecvTimeoutError::Timeout);
+    if let (Ok((thread, _)), true) = (thread, in_time) {
+        let _ = thread.join();
+    }
+    in_time
+}
