@@ -2,23 +2,22 @@
 //! rules in `docs/abi.md`.
 #![allow(dead_code, reason = "each source file is included whole")]
 
-#[path = "../src/handshake.rs"]
+#[path = "../../src/handshake.rs"]
 mod handshake;
-#[path = "../src/memory.rs"]
+#[path = "../../src/memory.rs"]
 mod memory;
-#[path = "../src/ring.rs"]
+#[path = "../../src/ring.rs"]
 mod ring;
 
-mod sync {
-    // A compiler fence opposite `membarrier` is as strong as two full fences, and loom has no
-    // other way to say that.
-    pub use loom::sync::atomic::{AtomicU64, fence, fence as compiler_fence};
-}
+mod sync;
+mod weakening;
 
 use std::ptr::NonNull;
+use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use handshake::{Board, Fencing, Watch};
+use loom::cell::Cell;
 use loom::thread;
 use memory::{Line, Lines};
 use ring::{Consumer, Producer, Ring};
@@ -101,13 +100,18 @@ fn rule_5_an_unread_completion_is_never_overwritten() {
     model(1, |ring, _| {
         let mut producer = Producer::new(ring);
         producer.push(entry(1), &[]);
+        // Loom never lets a load see a later store, so a cell stands for the slot: loom does fail
+        // when nothing orders two accesses to that.
+        let slot = Rc::new(Cell::new(1));
+        let read = slot.clone();
         let guest = thread::spawn(move || {
             let mut consumer = Consumer::new(ring);
-            assert_eq!(take(&mut consumer), Some(1));
+            assert_eq!(take(&mut consumer), Some(read.get()));
             consumer.release();
             assert!(matches!(take(&mut consumer), None | Some(2)));
         });
         if producer.room(1) == 1 {
+            slot.set(2);
             producer.push(entry(2), &[]);
         }
         guest.join().unwrap();
@@ -136,7 +140,7 @@ fn rules_7_to_9_a_worker_going_to_sleep_misses_no_post() {
         Watch::of(ring).begin();
         let guest = thread::spawn(move || post(ring, board, 3, fencing));
         Watch::of(ring).end();
-        sync::fence(SeqCst);
+        fencing.after_ending(|| loom::sync::atomic::fence(SeqCst));
         let sleeps = Consumer::new(ring).peek().is_none() && board.announce_sleep();
         let rang = guest.join().unwrap();
         assert!(!sleeps || rang, "asleep on a published request");
@@ -150,7 +154,11 @@ fn rule_8_a_mark_is_taken_with_its_request_or_stays() {
     model(1, |ring, board| {
         // An earlier mark in the same group lets the worker in between the guest's two steps.
         assert!(!board.mark(0));
-        let guest = thread::spawn(move || post(ring, board, 67, Fencing::Host));
+        // Without the look at the watch flag, whose fence may be only the compiler's.
+        let guest = thread::spawn(move || {
+            Producer::new(ring).push(entry(7), &[]);
+            board.mark(67)
+        });
         let mut found = 0;
         let mut look = || {
             board.take_marks(|number| {
