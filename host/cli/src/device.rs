@@ -20,6 +20,11 @@ impl PortDevice for Ports {
     fn write(&self, port: u16, value: u32) {
         self.0.write(port, value);
     }
+
+    /// MPI yields after every empty poll when ranks outnumber cores. The exit is paid for already.
+    fn use_idle_thread(&self) -> bool {
+        self.0.use_idle_thread()
+    }
 }
 
 /// What the device may ask of the runner.

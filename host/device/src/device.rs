@@ -159,6 +159,13 @@ impl Device {
         }
     }
 
+    /// Does the work of a wait exit on a vCPU thread that has left the guest for another reason,
+    /// such as a yield. Returns false, having done nothing, unless the guest uses rings.
+    pub fn use_idle_thread(&self) -> bool {
+        let workers = &self.handlers.workers;
+        workers.has_boards().then(|| workers.lend_thread()).is_some()
+    }
+
     /// What the device has done so far.
     pub fn stats(&self) -> Stats {
         let calls = Verb::ALL.iter().zip(&self.calls).map(|(verb, n)| (verb, n.load(Relaxed)));

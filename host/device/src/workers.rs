@@ -156,6 +156,10 @@ impl Workers {
         }
     }
 
+    pub fn has_boards(&self) -> bool {
+        self.shared.boards.get().is_some()
+    }
+
     /// The lane with the least `load`. Among equals, `preferred` or else the first.
     fn lightest(&self, load: fn(&Queues) -> usize, preferred: Option<usize>) -> usize {
         let lanes = &self.shared.lanes;
@@ -200,7 +204,7 @@ impl Workers {
 
     /// Gives the adapter every request that the guest has published. It waits for no completion.
     pub fn submit_published(&self) {
-        if self.shared.boards.get().is_some() {
+        if self.has_boards() {
             self.shared.lanes.iter().for_each(|lane| lane.queues.lock().submit_all());
         }
     }

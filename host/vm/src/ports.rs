@@ -16,17 +16,25 @@ pub trait PortDevice: Send + Sync {
     /// A signal for the guest can make a blocking call in here fail with EINTR. The guest sees
     /// that signal, and can end, only after this returns.
     fn write(&self, port: u16, value: u32);
+
+    /// Offers the device a vCPU thread whose program has called `sched_yield`, and so is probably
+    /// waiting for it. Returns whether it took the offer; if no device does, the thread yields.
+    fn use_idle_thread(&self) -> bool {
+        false
+    }
 }
 
 pub struct Ports {
     /// Indexed by port.
     devices: Vec<Option<Arc<dyn PortDevice>>>,
     taken: BTreeSet<u16>,
+    attached: Vec<Arc<dyn PortDevice>>,
 }
 
 impl Ports {
     pub fn new() -> Self {
-        Self { devices: Vec::new(), taken: [SYSCALL_PORT, EXCEPTION_PORT].into() }
+        let taken = [SYSCALL_PORT, EXCEPTION_PORT].into();
+        Self { devices: Vec::new(), taken, attached: Vec::new() }
     }
 
     /// Takes all of `ports` or none.
@@ -45,7 +53,12 @@ impl Ports {
             self.devices.resize(self.devices.len().max(port + 1), None);
             self.devices[port] = Some(device.clone());
         }
+        self.attached.push(device);
         Ok(())
+    }
+
+    pub fn offer_idle_thread(&self) -> bool {
+        self.attached.iter().any(|device| device.use_idle_thread())
     }
 
     pub fn device(&self, port: u16) -> Option<&dyn PortDevice> {

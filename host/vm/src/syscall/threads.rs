@@ -97,6 +97,13 @@ pub fn exit_group(thread: &mut Thread, request: Request) -> Result<u64> {
     Ok(0)
 }
 
+pub fn sched_yield(thread: &mut Thread, _: Request) -> Result<u64> {
+    if !thread.process.ports.offer_idle_thread() {
+        std::thread::yield_now();
+    }
+    Ok(0)
+}
+
 pub fn set_tid_address(thread: &mut Thread, request: Request) -> Result<u64> {
     thread.clear_on_exit = request.args[0];
     Ok(current_id() as u64)
