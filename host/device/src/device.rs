@@ -139,7 +139,11 @@ impl Device {
     ///
     /// A panic, as in the adapter, does not reach the caller. It fails the device.
     pub fn write(&self, port: u16, value: u32) {
-        if catch_unwind(AssertUnwindSafe(|| self.serve(port, value))).is_err() {
+        self.guarded(|| self.serve(port, value));
+    }
+
+    fn guarded(&self, job: impl FnOnce()) {
+        if catch_unwind(AssertUnwindSafe(job)).is_err() {
             self.handlers().survive_panic();
         }
     }
@@ -162,8 +166,8 @@ impl Device {
     /// Does the work of a wait exit on a vCPU thread that has left the guest for another reason,
     /// such as a yield. Returns false, having done nothing, unless the guest uses rings.
     pub fn use_idle_thread(&self) -> bool {
-        let workers = &self.handlers.workers;
-        workers.has_boards().then(|| workers.lend_thread()).is_some()
+        let workers = &self.handlers().workers;
+        workers.has_boards().then(|| self.guarded(|| workers.lend_thread())).is_some()
     }
 
     /// What the device has done so far.
