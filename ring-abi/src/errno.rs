@@ -33,6 +33,7 @@ error_numbers! {
     EEXIST = 17, "exists already";
     ENODEV = 19, "no such device";
     EINVAL = 22, "invalid argument";
+    ENODATA = 61, "the entry is empty";
     EOPNOTSUPP = 95, "not supported";
 }
 

@@ -90,8 +90,8 @@ fn the_structures_agree_with_the_header() {
     }
     let whole = structures!("==":
         ibv_ah ibv_ah_attr ibv_async_event ibv_comp_channel ibv_context ibv_cq ibv_device
-        ibv_device_attr ibv_flow ibv_flow_attr ibv_gid ibv_global_route ibv_grh ibv_mr ibv_mw
-        ibv_mw_bind ibv_mw_bind_info ibv_pd ibv_qp ibv_qp_attr ibv_qp_cap ibv_qp_init_attr
+        ibv_device_attr ibv_flow ibv_flow_attr ibv_gid ibv_gid_entry ibv_global_route ibv_grh ibv_mr
+        ibv_mw ibv_mw_bind ibv_mw_bind_info ibv_pd ibv_qp ibv_qp_attr ibv_qp_cap ibv_qp_init_attr
         ibv_qp_open_attr ibv_recv_wr ibv_rwq_ind_table ibv_rwq_ind_table_init_attr ibv_rx_hash_conf
         ibv_send_wr ibv_sge ibv_srq ibv_srq_attr ibv_srq_init_attr ibv_values_ex ibv_wc ibv_wq
         ibv_wq_attr ibv_wq_init_attr ibv_xrcd ibv_xrcd_init_attr

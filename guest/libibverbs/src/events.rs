@@ -143,10 +143,10 @@ extern "C" fn ibv_get_async_event(
     context: &Context,
     out: &mut MaybeUninit<ibv_async_event>,
 ) -> c_int {
-    let event = context
-        .notifier
-        .next(|| Ok(context.raw.take_event()?.map(|event| (event.subject, event.kind))));
-    minus_one(event.map(|(element, event_type)| {
+    let event =
+        context.notifier.next(|| Ok(context.raw.take_event()?.map(|event| (event.subject, event))));
+    minus_one(event.map(|(subject, event)| {
+        let (element, event_type) = (event.port.map_or(subject, u64::from), event.kind);
         _ = out.write(ibv_async_event { element, event_type, _padding: 0 })
     }))
 }

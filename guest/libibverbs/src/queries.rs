@@ -5,13 +5,11 @@ use core::mem::MaybeUninit;
 
 use verbring_abi::Errno;
 use verbring_abi::verbs::{
-    ibv_device_attr, ibv_device_attr_ex, ibv_gid, ibv_port_attr, ibv_values_ex,
+    gid_type, ibv_device_attr, ibv_device_attr_ex, ibv_gid_entry, ibv_port_attr, ibv_values_ex,
 };
 
 use crate::context::Context;
 use crate::object::{code, minus_one, set_errno, store};
-
-const INFINIBAND: u8 = 1;
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_query_device(
@@ -99,31 +97,19 @@ extern "C" fn ibv_query_gid_type(
     index: c_uint,
     kind: &mut MaybeUninit<c_uint>,
 ) -> c_int {
-    minus_one(store(kind, context.raw.query_gid(port, index as c_int).map(|_| 0)))
+    let found = match context.raw.query_gid_entry(port, index) {
+        Err(Errno::ENODATA) => Ok(0),
+        entry => entry.map(|entry| (entry.gid_type == gid_type::ROCE_V2).into()),
+    };
+    minus_one(store(kind, found))
 }
 
-/// `struct ibv_gid_entry`.
-#[repr(C)]
-struct GidEntry {
-    gid: ibv_gid,
-    index: u32,
-    port: u32,
-    kind: u32,
-    interface: u32,
-}
-
-fn gid_entry(context: &Context, port: u32, index: u32) -> Result<GidEntry, Errno> {
-    let number = port.try_into().map_err(|_| Errno::EINVAL)?;
-    let gid = context.raw.query_gid(number, index.try_into().map_err(|_| Errno::EINVAL)?)?;
-    if gid == ibv_gid::default() {
-        return Err(Errno(libc::ENODATA));
-    }
-    let kind = (context.raw.query_port(number)?.link_layer > INFINIBAND).into();
-    Ok(GidEntry { gid, index, port, kind, interface: 0 })
+fn gid_entry(context: &Context, port: u32, index: u32) -> Result<ibv_gid_entry, Errno> {
+    context.raw.query_gid_entry(port.try_into().map_err(|_| Errno::EINVAL)?, index)
 }
 
 fn check_entry_format(flags: u32, size: usize) -> Result<(), Errno> {
-    if flags == 0 && size >= size_of::<GidEntry>() { Ok(()) } else { Err(Errno::EINVAL) }
+    if flags == 0 && size >= size_of::<ibv_gid_entry>() { Ok(()) } else { Err(Errno::EINVAL) }
 }
 
 #[unsafe(no_mangle)]
@@ -131,7 +117,7 @@ extern "C" fn _ibv_query_gid_ex(
     context: &Context,
     port: u32,
     index: u32,
-    entry: &mut MaybeUninit<GidEntry>,
+    entry: &mut MaybeUninit<ibv_gid_entry>,
     flags: u32,
     size: usize,
 ) -> c_int {
@@ -144,7 +130,7 @@ extern "C" fn _ibv_query_gid_ex(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn _ibv_query_gid_table(
     context: &Context,
-    entries: *mut GidEntry,
+    entries: *mut ibv_gid_entry,
     room: usize,
     flags: u32,
     size: usize,
@@ -155,7 +141,7 @@ unsafe extern "C" fn _ibv_query_gid_table(
         for port in 1..=context.raw.query_device()?.phys_port_cnt {
             for index in 0..context.raw.query_port(port)?.gid_tbl_len as u32 {
                 match gid_entry(context, port.into(), index) {
-                    Err(Errno(libc::ENODATA)) => continue,
+                    Err(Errno::ENODATA) => continue,
                     Ok(_) if count == room => return Err(Errno::EINVAL),
                     // SAFETY: the verb's contract.
                     entry => unsafe { entries.byte_add(count * size).write(entry?) },

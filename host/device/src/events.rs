@@ -7,9 +7,9 @@ use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{IoSliceMut, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
@@ -31,8 +31,27 @@ impl Events {
     /// Reports an `IBV_EVENT_*` type. It takes no lock that is held around a call to an adapter.
     pub fn raise(&self, event_type: u32) {
         if let Some(source) = &self.0 {
-            source.queue.push(Event { source: Some(source.clone()), event_type });
+            source.queue.push(Event { source: Some(source.clone()), port: 0, event_type });
         }
+    }
+}
+
+/// Where an adapter reports what happens to all of it, or to a port: to every open context.
+#[derive(Clone, Default)]
+pub struct DeviceEvents(Arc<Mutex<Vec<Weak<EventQueue>>>>);
+
+impl DeviceEvents {
+    /// As [`Events::raise`]. `port` is zero for an event of the whole adapter.
+    pub fn raise(&self, event_type: u32, port: u8) {
+        for context in self.0.lock().iter().filter_map(Weak::upgrade) {
+            context.push(Event { source: None, port, event_type });
+        }
+    }
+
+    pub(crate) fn add(&self, context: &Arc<EventQueue>) {
+        let mut contexts = self.0.lock();
+        contexts.retain(|context| context.strong_count() > 0);
+        contexts.push(Arc::downgrade(context));
     }
 }
 
@@ -47,8 +66,9 @@ pub(crate) struct Source {
 }
 
 pub(crate) struct Event {
-    /// Absent for an event of the whole device.
+    /// Absent for an event of a port or of the whole device.
     pub source: Option<Arc<Source>>,
+    pub port: u8,
     pub event_type: u32,
 }
 
@@ -144,10 +164,6 @@ impl EventQueue {
             state.waiting.push_back((event, charge));
             state.count_up();
         }
-    }
-
-    pub fn report_failure(&self) {
-        self.push(Event { source: None, event_type: event_type::DEVICE_FATAL });
     }
 
     pub fn attach_notifier(&self, descriptor: OwnedFd) -> Result<(), Errno> {

@@ -2,6 +2,7 @@
 //!
 //! A method with a default is optional, and by default answers `EOPNOTSUPP`.
 
+mod addressing;
 mod batch;
 mod extent;
 mod objects;
@@ -14,10 +15,11 @@ use std::time::Duration;
 
 use verbring_abi::Errno;
 use verbring_abi::verbs::{
-    ibv_ah_attr, ibv_device_attr, ibv_device_attr_ex, ibv_gid, ibv_port_attr,
+    ibv_ah_attr, ibv_device_attr, ibv_device_attr_ex, ibv_gid, ibv_gid_entry, ibv_grh,
+    ibv_port_attr, ibv_wc,
 };
 
-pub use crate::events::Events;
+pub use crate::events::{DeviceEvents, Events};
 pub use batch::{Batch, Request};
 pub use extent::Extent;
 pub use objects::{Ah, Cq, Flow, IndirectionTable, Mr, Mw, Pd, Qp, Refused, Srq, Wq, Xrcd};
@@ -68,6 +70,24 @@ pub trait Hca: Send + Sync {
     fn query_device_ex(&self) -> Result<ibv_device_attr_ex, Errno> {
         Ok(ibv_device_attr_ex { orig_attr: self.query_device()?, ..ibv_device_attr_ex::default() })
     }
+
+    /// `ibv_query_gid_ex`. By default every GID is InfiniBand's.
+    fn query_gid_entry(&self, port: u8, index: u32) -> Result<ibv_gid_entry, Errno> {
+        addressing::gid_entry(self, port, index)
+    }
+
+    /// `ibv_init_ah_from_wc`, by default for InfiniBand. The header counts only if `wc` says so.
+    fn return_address(
+        &self,
+        port: u8,
+        wc: &ibv_wc,
+        header: &ibv_grh,
+    ) -> Result<ibv_ah_attr, Errno> {
+        addressing::return_address(self, port, wc, header)
+    }
+
+    /// Reports what happens to the adapter and its ports to `events` too, from now on.
+    fn report_to(&self, events: DeviceEvents) {}
 
     /// The clock that stamps completions.
     fn read_clock(&self) -> Result<u64, Errno> {

@@ -20,17 +20,16 @@ mod worker;
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
-use parking_lot::Mutex;
 use verbring_abi::Errno;
 use verbring_abi::handshake::{BOARD_LINES, Board, Fencing};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use crate::events::{EventQueue, Events};
+use crate::events::{DeviceEvents, EventQueue, Events};
 use crate::hca::{Cq, Hca};
 use crate::memory::SharedLines;
 use crate::stats::{self, Tally};
@@ -59,8 +58,7 @@ struct Shared {
     stopping: AtomicBool,
     failed: AtomicBool,
     boards: OnceLock<SharedLines>,
-    /// The contexts to tell if a worker fails.
-    contexts: Mutex<Vec<Weak<EventQueue>>>,
+    events: DeviceEvents,
 }
 
 impl Shared {
@@ -98,8 +96,9 @@ impl Workers {
             stopping: AtomicBool::new(false),
             failed: AtomicBool::new(false),
             boards: OnceLock::new(),
-            contexts: Mutex::default(),
+            events: DeviceEvents::default(),
         });
+        shared.hca.report_to(shared.events.clone());
         let mut pool = Self { shared, threads: Vec::new(), doorbells: 0.into(), membarrier };
         for index in 0..count {
             let shared = pool.shared.clone();
@@ -137,10 +136,9 @@ impl Workers {
         self.doorbells.fetch_add(new, Relaxed) + new
     }
 
-    pub fn report_failure_to(&self, context: &Arc<EventQueue>) {
-        let mut contexts = self.shared.contexts.lock();
-        contexts.retain(|context| context.strong_count() > 0);
-        contexts.push(Arc::downgrade(context));
+    /// Tells `context` of the adapter's own events, and of a worker's failure.
+    pub fn report_to(&self, context: &Arc<EventQueue>) {
+        self.shared.events.add(context);
     }
 
     /// Takes the guest's boards, one per worker.

@@ -149,6 +149,11 @@ impl Region {
         self.backing = Some((places, extents));
         Ok(())
     }
+
+    fn check_unbound(&self) -> Result<(), Errno> {
+        let bound = self.adapter.windows.lock().are_bound_to(self.lkey());
+        if bound { Err(Errno::EBUSY) } else { Ok(()) }
+    }
 }
 
 impl Mr for Region {
@@ -160,8 +165,8 @@ impl Mr for Region {
         self.lkey()
     }
 
-    fn has_windows(&self) -> bool {
-        self.adapter.windows.lock().are_bound_to(self.lkey())
+    fn release(&mut self) -> Result<(), Errno> {
+        self.check_unbound()
     }
 
     fn reregister(
@@ -171,6 +176,7 @@ impl Mr for Region {
         extents: &[Extent],
         access: u32,
     ) -> Result<(), Errno> {
+        self.check_unbound()?;
         self.register(self.adapter.pd_number(pd)?, iova, extents, access)
     }
 }

@@ -175,4 +175,6 @@ verbs! {
     PollCqExtended "poll_cq_extended" [0x6a8] { cq: u64, num_entries: i32, completions: u64 } -> i32;
     /// [`PostSend`], with its window addresses, unless fewer than `count` slots are free.
     PostSendAll "post_send_all" [0x6a9] { qp: u64, wr: u64, bad_wr: u64, count: u32 } -> i32;
+    /// `ibv_query_gid_ex`, with the entry at a window address.
+    QueryGidEntry "query_gid_entry" [0x6aa] { context: u64, port_num: u8, index: u32, entry: u64 } -> i32;
 }

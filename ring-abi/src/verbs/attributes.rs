@@ -73,6 +73,14 @@ super::structures! {
     #[repr(align(8))]
     ibv_gid (16) { raw: [u8; 16] }
 
+    ibv_gid_entry (32, gid_type = 24) {
+        gid: ibv_gid,
+        gid_index: u32,
+        port_num: u32,
+        gid_type: u32,
+        ndev_ifindex: u32,
+    }
+
     ibv_global_route (24, sgid_index = 20) {
         dgid: ibv_gid,
         flow_label: u32,

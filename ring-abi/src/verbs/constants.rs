@@ -16,9 +16,11 @@ enumerations! {
     cq_init_mask { FLAGS = 1 << 0, PD = 1 << 1 }
     event_type {
         CQ_ERR = 0, QP_FATAL = 1, QP_REQ_ERR = 2, QP_ACCESS_ERR = 3, COMM_EST = 4, SQ_DRAINED = 5,
-        PATH_MIG = 6, PATH_MIG_ERR = 7, DEVICE_FATAL = 8, SRQ_ERR = 14, SRQ_LIMIT_REACHED = 15,
-        QP_LAST_WQE_REACHED = 16, WQ_FATAL = 19,
+        PATH_MIG = 6, PATH_MIG_ERR = 7, DEVICE_FATAL = 8, PORT_ACTIVE = 9, PORT_ERR = 10,
+        LID_CHANGE = 11, PKEY_CHANGE = 12, SM_CHANGE = 13, SRQ_ERR = 14, SRQ_LIMIT_REACHED = 15,
+        QP_LAST_WQE_REACHED = 16, CLIENT_REREGISTER = 17, GID_CHANGE = 18, WQ_FATAL = 19,
     }
+    gid_type { IB = 0, ROCE_V1 = 1, ROCE_V2 = 2 }
     mw_type { TYPE_1 = 1, TYPE_2 = 2 }
     qp_attr_mask {
         STATE = 1 << 0, CUR_STATE = 1 << 1, EN_SQD_ASYNC_NOTIFY = 1 << 2, ACCESS_FLAGS = 1 << 3,

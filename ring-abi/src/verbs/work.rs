@@ -59,6 +59,15 @@ super::structures! {
     ibv_async_event (16) { element: u64, event_type: u32, _padding: u32 }
 }
 
+impl ibv_async_event {
+    /// The number of the port, if the event is about one.
+    pub fn port(&self) -> Option<u8> {
+        use super::event_type::{CLIENT_REREGISTER, GID_CHANGE, PORT_ACTIVE, SM_CHANGE};
+        matches!(self.event_type, PORT_ACTIVE..=SM_CHANGE | CLIENT_REREGISTER | GID_CHANGE)
+            .then_some(self.element as u8)
+    }
+}
+
 impl ibv_sge {
     /// The element as it lies in a slot. It is read field by field: a program has often just
     /// written one, and a wider load would have to wait for that store.

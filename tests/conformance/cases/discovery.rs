@@ -15,6 +15,9 @@ fn the_device_describes_itself(rig: &Rig) {
     assert_eq!(rig.device().name(), "soft0");
     assert_eq!(context.query_device().unwrap().node_guid, guid);
     assert_eq!(context.query_gid(1, 0).unwrap().raw[8..], guid.to_ne_bytes());
+    assert_eq!(context.query_gid_entry(1, 0).map(|entry| entry.gid), context.query_gid(1, 0));
+    let last = port.gid_tbl_len as u32 - 1;
+    assert_eq!(context.query_gid_entry(1, last), Err(Errno::ENODATA));
     assert_eq!(context.query_pkey(1, 0), Ok(0xffff));
     assert!(port.state == PORT_ACTIVE && port.lid != 0, "{port:?}");
 }

@@ -6,11 +6,11 @@ use alloc::sync::Arc;
 use verbring_abi::Errno;
 use verbring_abi::ports::{
     AttachNotifier, CloseDevice, GetAsyncEvent, GetDeviceGuid, GetDeviceList, OpenDevice,
-    QueryDevice, QueryDeviceEx, QueryGid, QueryPkey, QueryPort, QueryRtValuesEx,
+    QueryDevice, QueryDeviceEx, QueryGid, QueryGidEntry, QueryPkey, QueryPort, QueryRtValuesEx,
 };
 use verbring_abi::verbs::{
-    ibv_async_event, ibv_device, ibv_device_attr, ibv_device_attr_ex, ibv_gid, ibv_port_attr,
-    ibv_values_ex,
+    ibv_async_event, ibv_device, ibv_device_attr, ibv_device_attr_ex, ibv_gid, ibv_gid_entry,
+    ibv_port_attr, ibv_values_ex,
 };
 
 use crate::handle::Handle;
@@ -70,6 +70,8 @@ pub struct AsyncEvent {
     pub kind: u32,
     /// The queue that it is about, if any.
     pub subject: Option<Id>,
+    /// The port that it is about, if any.
+    pub port: Option<u8>,
 }
 
 /// An open device.
@@ -102,9 +104,10 @@ impl Context {
     /// `ibv_get_async_event`, but it never waits.
     pub fn take_event(&self) -> Result<Option<AsyncEvent>, Errno> {
         let event = self.0.mailbox()?.query(|event| GetAsyncEvent { context: self.0.get(), event });
-        Ok(event.ok().map(|ibv_async_event { element, event_type, .. }| AsyncEvent {
-            kind: event_type,
-            subject: (element != 0).then_some(Id(element)),
+        Ok(event.ok().map(|event: ibv_async_event| AsyncEvent {
+            kind: event.event_type,
+            subject: (event.element != 0 && event.port().is_none()).then_some(Id(event.element)),
+            port: event.port(),
         }))
     }
 
@@ -116,6 +119,12 @@ impl Context {
     /// `ibv_query_gid`.
     pub fn query_gid(&self, port_num: u8, index: i32) -> Result<ibv_gid, Errno> {
         self.0.mailbox()?.query(|gid| QueryGid { context: self.0.get(), port_num, index, gid })
+    }
+
+    /// `ibv_query_gid_ex`.
+    pub fn query_gid_entry(&self, port_num: u8, index: u32) -> Result<ibv_gid_entry, Errno> {
+        let context = self.0.get();
+        self.0.mailbox()?.query(|entry| QueryGidEntry { context, port_num, index, entry })
     }
 
     /// `ibv_query_pkey`, in network byte order.

@@ -28,7 +28,8 @@ impl Default for Batch {
 }
 
 impl Batch {
-    pub(crate) const CAPACITY: usize = 32;
+    /// The most requests in a batch.
+    pub const CAPACITY: usize = 32;
 
     /// The number of requests.
     #[inline]
@@ -42,7 +43,7 @@ impl Batch {
         self.len == 0
     }
 
-    /// Whether no more requests fit. At least 32 always do.
+    /// Whether no more requests fit.
     #[inline]
     pub fn is_full(&self) -> bool {
         self.len == Self::CAPACITY

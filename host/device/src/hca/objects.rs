@@ -27,12 +27,13 @@ pub trait Mr: Send + Sync {
     /// The remote key.
     fn rkey(&self) -> u32;
 
-    /// Whether a window is bound to it, which forbids changing or destroying it.
-    fn has_windows(&self) -> bool {
-        false
+    /// Comes right before the drop, and forbids it with `EBUSY` while a window is bound.
+    fn release(&mut self) -> Result<(), Errno> {
+        Ok(())
     }
 
-    /// `ibv_rereg_mr`, given the whole new description. A failure changes nothing.
+    /// `ibv_rereg_mr`, given the whole new description. A failure changes nothing, and a bound
+    /// window gives `EBUSY`.
     fn reregister(
         &mut self,
         pd: &Arc<dyn Pd>,
@@ -60,9 +61,10 @@ pub trait Ah: Send + Sync {
 pub trait Cq: Any + Send + Sync {
     /// How many completions it holds.
     fn capacity(&self) -> u32;
-    /// Moves completions to the start of `out` and counts them. An error is final.
+    /// Moves completions to the start of `out` and counts them. An error is final. An adapter that
+    /// cannot tell which receives were solicited says so of all.
     fn poll(&self, out: &mut [Completion]) -> Result<usize, Errno>;
-    /// Wakes `waker` once, when the next completion arrives. Poll afterwards for earlier ones.
+    /// Wakes `waker` once, when the next completion arrives or sooner. Poll afterwards for earlier ones.
     fn arm(&self, waker: &Waker);
 
     /// `ibv_req_notify_cq`, for a guest that polls by exit. The event goes to `channel` as type 0.

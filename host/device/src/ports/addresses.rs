@@ -7,9 +7,7 @@ use verbring_abi::ports::{
     AttachMcast, CreateAh, CreateAhFromWc, DestroyAh, DetachMcast, InitAhFromWc,
     ResolveEthL2FromGid,
 };
-use verbring_abi::verbs::{
-    ibv_ah, ibv_ah_attr, ibv_gid, ibv_global_route, ibv_grh, ibv_wc, qp_type, wc_flags,
-};
+use verbring_abi::verbs::{ibv_ah, ibv_ah_attr, ibv_gid, ibv_grh, ibv_wc, qp_type, wc_flags};
 
 use super::Handlers;
 use super::queue_pairs::QueuePair;
@@ -37,24 +35,9 @@ impl Handlers {
     /// The way back to the sender of the datagram with the completion at `wc`.
     fn return_address(&self, port_num: u8, wc: u64, grh: u64) -> Result<ibv_ah_attr, Errno> {
         let wc: ibv_wc = self.memory.read(Window(wc))?;
-        let (dlid, sl, src_path_bits) = (wc.slid, wc.sl, wc.dlid_path_bits);
-        let attr = ibv_ah_attr { dlid, sl, src_path_bits, port_num, ..ibv_ah_attr::default() };
-        let table = 0..self.hca.query_port(port_num)?.gid_tbl_len.min(256) as u32;
-        if wc.wc_flags & wc_flags::GRH == 0 {
-            return Ok(attr);
-        }
-        let header: ibv_grh = self.memory.read(Window(grh))?;
-        let own = { table }.find(|index| self.hca.query_gid(port_num, *index) == Ok(header.dgid));
-        let first_word = u32::from_be(header.version_tclass_flow);
-        let grh = ibv_global_route {
-            dgid: header.sgid,
-            flow_label: first_word & 0xf_ffff,
-            sgid_index: own.ok_or(Errno::ENOENT)? as u8,
-            hop_limit: u8::MAX,
-            traffic_class: (first_word >> 20) as u8,
-            _padding: 0,
-        };
-        Ok(ibv_ah_attr { grh, is_global: 1, ..attr })
+        let routed = wc.wc_flags & wc_flags::GRH != 0;
+        let header = if routed { self.memory.read(Window(grh))? } else { ibv_grh::default() };
+        self.hca.return_address(port_num, &wc, &header)
     }
 
     pub(super) fn init_ah_from_wc(&self, call: InitAhFromWc) -> Result<(), Errno> {

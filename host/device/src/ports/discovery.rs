@@ -5,8 +5,8 @@ use std::mem::offset_of;
 use verbring_abi::Errno;
 use verbring_abi::ports::{
     CloseDevice, FreeDeviceList, GetDeviceGuid, GetDeviceList, GetDeviceName, OpenDevice,
-    QueryDevice, QueryDeviceEx, QueryGid, QueryPkey, QueryPort, QueryPortInline, QueryRtValuesEx,
-    VerbsGetCtx,
+    QueryDevice, QueryDeviceEx, QueryGid, QueryGidEntry, QueryPkey, QueryPort, QueryPortInline,
+    QueryRtValuesEx, VerbsGetCtx,
 };
 use verbring_abi::verbs::{ibv_context, ibv_device, ibv_device_attr, ibv_values_ex};
 
@@ -77,7 +77,7 @@ impl Handlers {
         let mut objects = self.objects.write();
         objects.get::<Adapter>(device)?;
         let events = Owner::of_context(&self.budget);
-        self.workers.report_failure_to(&events.0);
+        self.workers.report_to(&events.0);
         let (cmd_fd, async_fd, num_comp_vectors, abi_compat) = (-1, -1, 1, u64::MAX);
         let shown = ibv_context {
             device,
@@ -163,6 +163,11 @@ impl Handlers {
         self.check_context(call.context)?;
         let index = u32::try_from(call.index).map_err(|_| Errno::EINVAL)?;
         self.memory.write(Window(call.gid), &self.hca.query_gid(call.port_num, index)?)
+    }
+
+    pub(super) fn query_gid_entry(&self, call: QueryGidEntry) -> Result<(), Errno> {
+        self.check_context(call.context)?;
+        self.memory.write(Window(call.entry), &self.hca.query_gid_entry(call.port_num, call.index)?)
     }
 
     pub(super) fn query_pkey(&self, call: QueryPkey) -> Result<(), Errno> {

@@ -55,6 +55,7 @@ impl Handlers {
             Verb::QueryRtValuesEx => block.errno(Self::query_rt_values_ex),
             Verb::QueryPort => block.errno(Self::query_port),
             Verb::QueryPortInline => block.errno(Self::query_port_inline),
+            Verb::QueryGidEntry => block.errno(Self::query_gid_entry),
             Verb::DeallocPd => block.errno(Self::dealloc_pd),
             Verb::ReregMrExtents => block.errno(Self::rereg_mr_extents),
             Verb::DeregMr => block.errno(Self::dereg_mr),

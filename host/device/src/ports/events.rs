@@ -78,10 +78,10 @@ impl Handlers {
     pub(super) fn get_async_event(&self, call: GetAsyncEvent) -> Result<(), Errno> {
         self.memory.check(Window(call.event), size_of::<ibv_async_event>())?;
         let queue = self.objects.read().get::<Context>(call.context)?.events.0.clone();
-        let Event { source, event_type } = self.next_event(queue)?;
+        let Event { source, port, event_type } = self.next_event(queue)?;
         // The completions that came before the event reach their rings before the guest has it.
         self.workers.submit_published();
-        let element = source.map_or(0, |source| source.handle);
+        let element = source.map_or(port.into(), |source| source.handle);
         self.memory.write(Window(call.event), &ibv_async_event { element, event_type, _padding: 0 })
     }
 

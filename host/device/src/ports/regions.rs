@@ -52,10 +52,6 @@ impl Region {
         let (lkey, rkey) = (self.mr.lkey(), self.mr.rkey());
         ibv_mr { context, pd: self.pd, addr, length, lkey, rkey, ..ibv_mr::default() }
     }
-
-    fn check_unbound(&self) -> Result<(), Errno> {
-        if self.mr.has_windows() { Err(Errno::EBUSY) } else { Ok(()) }
-    }
 }
 
 impl Handlers {
@@ -168,7 +164,6 @@ impl Handlers {
         let pd = if flags & PD == 0 { old_pd } else { pd };
         let domain = objects.get_in::<Arc<dyn Pd>>(context, pd)?.clone();
         let region = objects.get_mut::<Region>(mr)?;
-        region.check_unbound()?;
         region.mr.reregister(&domain, memory.placement.iova, &memory.extents(), memory.access)?;
         (region.pd, region.memory) = (pd, memory);
         let shown = region.shown(context);
@@ -178,7 +173,7 @@ impl Handlers {
 
     pub(super) fn dereg_mr(&self, call: DeregMr) -> Result<(), Errno> {
         let mut objects = self.after_submitting();
-        objects.get::<Region>(call.mr)?.check_unbound()?;
+        objects.get_mut::<Region>(call.mr)?.mr.release()?;
         objects.destroy::<Region>(call.mr)
     }
 }

@@ -1,10 +1,11 @@
 //! How the pool ends: by a failure, or in order.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Weak;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
+
+use verbring_abi::verbs::event_type;
 
 use super::lane::Queues;
 use super::submission::Found;
@@ -27,8 +28,7 @@ impl Shared {
             }
         }
         self.lanes.iter().for_each(|lane| lane.queues.lock().close());
-        let contexts = self.contexts.lock();
-        contexts.iter().filter_map(Weak::upgrade).for_each(|context| context.report_failure());
+        self.events.raise(event_type::DEVICE_FATAL, 0);
     }
 }
 
