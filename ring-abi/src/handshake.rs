@@ -53,6 +53,11 @@ impl Watch {
         Self(ring)
     }
 
+    /// A flag that is never set, for a guest that wants to leave its fast path on every post.
+    pub fn never(ring: Ring) -> Self {
+        Self(ring.without_consumer_word())
+    }
+
     /// Guest, after publishing: whether the worker will find the request unaided.
     #[inline(always)]
     pub fn is_kept(&self, fencing: Fencing) -> bool {

@@ -30,6 +30,12 @@ pub mod feature {
     /// The guest waits for events, and for their acknowledgement, itself. So getting an event never
     /// blocks, and none needs acknowledging through a port.
     pub const GUEST_WAITS: u64 = 1 << 2;
+    /// The adapter does not see receives that are still in a ring, so a message may beat them. For
+    /// every mark on a receive ring the host gives a [receipt](crate::ring::Producer::has_receipt),
+    /// which the guest awaits where a late receive would lose a message.
+    pub const RECEIPTS: u64 = 1 << 3;
+    /// The guest awaits the receipt of every receive.
+    pub const STRICT_RECEIVES: u64 = 1 << 4;
 }
 
 /// Values of [`AttachRing::kind`].

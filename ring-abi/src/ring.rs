@@ -48,10 +48,20 @@ impl Ring {
         &self.header[0].0[0]
     }
 
+    /// The same ring with a consumer's word that nobody writes.
+    pub(crate) fn without_consumer_word(self) -> Self {
+        Self { header: self.header.split_at(1).1, ..self }
+    }
+
     /// The word that the host sets when it gives the ring up.
     #[inline(always)]
     fn closed_word(&self) -> &AtomicU64 {
         &self.header[2].0[0]
+    }
+
+    /// How far the adapter has been given a receive ring's requests.
+    fn receipt_word(&self) -> &AtomicU64 {
+        &self.header[2].0[1]
     }
 
     fn close(&self) {
@@ -169,6 +179,11 @@ impl Producer {
         self.tail.wrapping_sub(self.ring.consumer_word().load(Relaxed) as u32) > age
     }
 
+    /// Whether [`Consumer::give_receipt`] has covered every entry.
+    pub fn has_receipt(&self) -> bool {
+        self.ring.receipt_word().load(Acquire) == self.tail.into()
+    }
+
     /// Tells the consumer that no more entries will come.
     pub fn close(&self) {
         self.ring.close();
@@ -239,6 +254,12 @@ impl Consumer {
             ring.advance(&mut []);
         }
         (ring.head.wrapping_sub(core::mem::replace(&mut self.head, ring.head)) as usize, refused)
+    }
+
+    /// Tells the producer that the adapter has the requests read so far.
+    pub fn give_receipt(&self) {
+        // Pairs with `Producer::has_receipt`, so that whatever the guest does next comes after.
+        self.ring.receipt_word().store(self.head.into(), Release);
     }
 
     /// Tells the producer that no more entries will be read.

@@ -10,7 +10,7 @@ use crate::cases;
 use crate::mode::{Mode, Place, Worker};
 
 /// The verbs that `tests/legacy` answers for. The guest library has no use for the first groups,
-/// and the last needs an Ethernet adapter.
+/// and the last needs an Ethernet adapter. `Submit` is for real adapters, and `tests/adapters`.
 #[rustfmt::skip]
 const LEFT_TO_THE_LEGACY_GUEST: &[Verb] = &[
     WcStatusStr, NodeTypeStr, PortStateStr, EventTypeStr, RateToMult, MultToRate, RateToMbps,
@@ -24,7 +24,7 @@ const LEFT_TO_THE_LEGACY_GUEST: &[Verb] = &[
     AckAsyncEvent, AckCqEvents,
 
     CreateWq, ModifyWq, DestroyWq, PostWqRecv, CreateRwqIndTable, DestroyRwqIndTable, CreateFlow,
-    DestroyFlow,
+    DestroyFlow, Submit,
 ];
 
 pub fn every_verb_is_exercised() {

@@ -50,6 +50,8 @@ pub(crate) struct Link {
     alone: &'static AtomicBool,
     pub window_base: u64,
     pub fencing: Fencing,
+    /// The features that were agreed on.
+    pub features: u64,
     /// One per worker, and none without rings.
     pub boards: Vec<Board>,
     /// Some poll found a completion since a poll last ran out of patience.
@@ -68,6 +70,7 @@ impl Link {
             platform,
             window_base: 0,
             fencing: Fencing::Guest,
+            features: 0,
             boards: Vec::new(),
             progressed: AtomicBool::new(false),
             spare_mailboxes: Lock::default(),
@@ -83,7 +86,8 @@ impl Link {
             return Err(Errno::ENODEV);
         }
         let rings = transport == Transport::Ring && offer.features & feature::RINGS != 0;
-        let wanted = if rings { feature::RINGS | feature::HOST_FENCING } else { 0 };
+        let receipts = feature::RECEIPTS | feature::STRICT_RECEIVES;
+        let wanted = if rings { feature::RINGS | feature::HOST_FENCING | receipts } else { 0 };
         let features = offer.features & (wanted | feature::GUEST_WAITS);
         let len = offer.workers as usize * BOARD_LINES * size_of::<Line>();
         let boards = rings.then(|| self.allocate(len)).transpose()?;
@@ -94,7 +98,7 @@ impl Link {
             pool_len: self.pool.len as u64,
         })?)?;
 
-        self.window_base = offer.window_base;
+        (self.window_base, self.features) = (offer.window_base, features);
         if features & feature::HOST_FENCING != 0 {
             self.fencing = Fencing::Host;
         }

@@ -80,6 +80,10 @@ impl<B: Book> Queue<B> {
         })
     }
 
+    pub fn beware_of_late_receives(&self, link: &Link) {
+        link.lock(&self.ring).iter_mut().for_each(|ring| ring.beware_of_late_receives(link));
+    }
+
     /// Takes the ring away once the host has let go of it. If the host will not, it is leaked.
     pub fn take_ring(&self, owner: &Handle) -> Option<Requests<B>> {
         let ring = owner.link.lock(&self.ring).take();

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use verbring_abi::ports::{DOORBELL, Verb, WAIT};
+use verbring_abi::ports::{DOORBELL, Verb, WAIT, feature};
 use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::EventFd;
 
@@ -55,6 +55,9 @@ impl Vmm for NoServices {}
 pub struct Config {
     /// Whether to offer rings. Without them every post and poll is an exit. Default: true.
     pub rings: bool,
+    /// Whether posting a receive to a ring always waits until a real adapter has it, and not only
+    /// where a message would likely be lost. Default: false.
+    pub strict_receives: bool,
     /// The number of worker threads, from 1 to [`MAX_WORKERS`]. Default: 1.
     pub workers: usize,
     /// The processors to pin the workers to, in turn. Default: none.
@@ -74,7 +77,17 @@ pub struct Config {
 impl Default for Config {
     fn default() -> Self {
         let ((worker_cpus, pool, pinner, limits), vmm) = (Default::default(), Arc::new(NoServices));
-        Self { rings: true, workers: 1, worker_cpus, window_base: 0, pool, pinner, limits, vmm }
+        Self {
+            rings: true,
+            strict_receives: false,
+            workers: 1,
+            worker_cpus,
+            window_base: 0,
+            pool,
+            pinner,
+            limits,
+            vmm,
+        }
     }
 }
 
@@ -100,14 +113,15 @@ impl Device {
         }
         let workers = Workers::start(hca.clone(), config.workers, &config.worker_cpus)?;
         let memory = Memory::new(memory, config.window_base, config.pinner);
-        let handlers = Handlers::new(
-            memory,
-            Budget::new(config.limits),
-            hca,
-            workers,
-            config.rings,
-            config.vmm,
-        );
+        let receipts = match (hca.asks_for_receives(), config.strict_receives) {
+            (true, _) => 0,
+            (false, false) => feature::RECEIPTS,
+            (false, true) => feature::RECEIPTS | feature::STRICT_RECEIVES,
+        };
+        let fencing = if workers.can_fence_for_guest() { feature::HOST_FENCING } else { 0 };
+        let rings = if config.rings { feature::RINGS | fencing | receipts } else { 0 };
+        let handlers =
+            Handlers::new(memory, Budget::new(config.limits), hca, workers, rings, config.vmm);
         if let Some(pool) = config.pool {
             let taken = handlers.use_pool(pool.start, pool.end.saturating_sub(pool.start));
             taken.map_err(|errno| invalid(format!("the pool at {pool:#x?}: {errno}")))?;

@@ -56,8 +56,9 @@ pub trait Hca: Send + Sync {
     /// Handles incoming traffic and due timers, and returns whether there was any. It is cheap
     /// when there is none, and never waits for another caller.
     ///
-    /// Receives may be on their way. Before it treats a receive queue as empty, the adapter calls
-    /// `submit_receives`, holding no lock that posting takes, and looks again.
+    /// Receives may be on their way. Before it treats a receive queue as empty, an adapter that
+    /// [asks for them](Hca::asks_for_receives) calls `submit_receives`, holding no lock that posting
+    /// takes, and looks again.
     fn progress(&self, submit_receives: &mut dyn FnMut()) -> bool;
     /// Becomes readable, after [`Hca::prepare_sleep`], when [`Hca::progress`] has work.
     fn wake_fd(&self) -> BorrowedFd<'_>;
@@ -65,6 +66,12 @@ pub trait Hca: Send + Sync {
     fn prepare_sleep(&self) -> Option<Duration>;
     /// Says that the sleep is over, so that nobody need pay for a wake-up.
     fn end_sleep(&self);
+
+    /// Whether it uses the argument of [`Hca::progress`]. Hardware cannot, so its guests must
+    /// sometimes wait until a receive has been posted.
+    fn asks_for_receives(&self) -> bool {
+        false
+    }
 
     /// `ibv_query_device_ex`. By default the adapter has no extended capability.
     fn query_device_ex(&self) -> Result<ibv_device_attr_ex, Errno> {

@@ -38,7 +38,8 @@ pub(crate) struct Handlers {
     pub workers: Workers,
     /// Control verbs write and data-path verbs read, so nothing is destroyed under a call.
     objects: RwLock<Objects>,
-    offer_rings: bool,
+    /// The features to offer that concern rings.
+    ring_features: u64,
     vmm: Arc<dyn Vmm>,
     /// The features that the guest accepted.
     enabled: OnceLock<u64>,
@@ -52,7 +53,7 @@ impl Handlers {
         budget: Budget,
         hca: Arc<dyn Hca>,
         workers: Workers,
-        offer_rings: bool,
+        ring_features: u64,
         vmm: Arc<dyn Vmm>,
     ) -> Self {
         Self {
@@ -61,7 +62,7 @@ impl Handlers {
             workers,
             objects: RwLock::new(Objects::new(budget.clone())),
             budget,
-            offer_rings,
+            ring_features,
             vmm,
             enabled: OnceLock::new(),
             spare_batches: Mutex::default(),

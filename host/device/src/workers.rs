@@ -142,12 +142,12 @@ impl Workers {
     }
 
     /// Takes the guest's boards, one per worker.
-    pub fn use_boards(&self, boards: SharedLines, fencing: Fencing) {
+    pub fn use_boards(&self, boards: SharedLines, fencing: Fencing, receipts: bool) {
         let mut rest = self.shared.boards.get_or_init(|| boards).lines;
         self.shared.contention.advise_through(Board::new(rest.split_at(BOARD_LINES).0));
         for lane in &self.shared.lanes {
             let (board, others) = rest.split_at(BOARD_LINES);
-            lane.queues.lock().use_board(Board::new(board), fencing);
+            lane.queues.lock().use_board(Board::new(board), fencing, receipts);
             // A worker that went to sleep earlier has not said so on the board.
             lane.alarm.sound();
             rest = others;

@@ -127,6 +127,10 @@ impl Hca for SoftHca {
         self.0.progress(submit_receives)
     }
 
+    fn asks_for_receives(&self) -> bool {
+        true
+    }
+
     fn wake_fd(&self) -> BorrowedFd<'_> {
         self.0.fabric.wake_fd()
     }

@@ -177,4 +177,6 @@ verbs! {
     PostSendAll "post_send_all" [0x6a9] { qp: u64, wr: u64, bad_wr: u64, count: u32 } -> i32;
     /// `ibv_query_gid_ex`, with the entry at a window address.
     QueryGidEntry "query_gid_entry" [0x6aa] { context: u64, port_num: u8, index: u32, entry: u64 } -> i32;
+    /// Gives the adapter every request that has been published.
+    Submit "submit" [0x6ab] {} -> ();
 }

@@ -13,12 +13,15 @@ use verbring_abi::verbs::{
     mw_type, next_rkey, qp_attr_mask, qp_state,
 };
 
+use super::srq::SrqState;
 use super::{Id, Mr, Mw};
 use crate::handle::Handle;
 use crate::lock::Lock;
 use crate::queue::Queue;
 use crate::request::{List, Pointers, Refused};
 use crate::rings::OwnBook;
+
+const RETRY_FOR_EVER: u8 = 7;
 
 /// A queue pair.
 pub struct Qp(pub(super) Arc<QpState>);
@@ -30,10 +33,9 @@ pub(super) struct QpState {
     pub pointers: Pointers,
     pub number: u32,
     pub cap: ibv_qp_cap,
-    pub shares_receives: bool,
+    pub srq: Option<Arc<SrqState>>,
     pub groups: Lock<Vec<(ibv_gid, u16)>>,
-    /// Its shared queue or indirection table.
-    pub _uses: Option<Arc<dyn Any + Send + Sync>>,
+    pub _table: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Qp {
@@ -127,6 +129,10 @@ impl Qp {
         if state == Some(qp_state::RESET) {
             self.0.make_room_for_shared_receives();
         }
+        // The count that matters is the sender's, but the two ends mostly have the same.
+        if attr_mask & qp_attr_mask::RNR_RETRY != 0 && attr.rnr_retry < RETRY_FOR_EVER {
+            self.0.beware_of_late_receives();
+        }
         self.0.follow_state(|| Errno::check(mailbox.call(call)).map(|()| ((), state)))
     }
 
@@ -169,6 +175,13 @@ impl QpState {
         })
     }
 
+    pub fn beware_of_late_receives(&self) {
+        match &self.srq {
+            Some(srq) => srq.queue.beware_of_late_receives(&self.handle.link),
+            None => self.receive.beware_of_late_receives(&self.handle.link),
+        }
+    }
+
     /// Runs a verb that may tell the state, with no post under way, and follows that state.
     fn follow_state<T>(
         &self,
@@ -200,7 +213,7 @@ impl QpState {
 
     fn compact_shared_receives(&self, gone: Option<u32>) {
         let ring = self.receive.cq.as_ref().and_then(|cq| cq.ring.as_ref());
-        if let Some(ring) = ring.filter(|_| self.shares_receives) {
+        if let Some(ring) = ring.filter(|_| self.srq.is_some()) {
             self.handle.link.lock(ring).compact(gone);
         }
     }

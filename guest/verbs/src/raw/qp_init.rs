@@ -156,11 +156,14 @@ fn adopt(domain: &Arc<Handle>, qp: u64, init: &QpInit, cap: ibv_qp_cap) -> Resul
         pointers: Pointers::posted(init.offsets),
         number: shown.qp_num,
         cap,
-        shares_receives: srq.is_some(),
+        srq: srq.map(|srq| srq.0.clone()),
         groups: Default::default(),
-        _uses: srq.map(|srq| srq.0.clone() as _).or(init.rss.map(|rss| rss.table.0.clone() as _)),
+        _table: init.rss.map(|rss| rss.table.0.clone() as _),
     };
     state.send.attach(&state.handle, ring_kind::SEND, cap.max_send_wr)?;
     state.receive.attach(&state.handle, ring_kind::RECEIVE, cap.max_recv_wr)?;
+    if matches!(init.kind, qp_type::UC | qp_type::UD) {
+        state.beware_of_late_receives();
+    }
     Ok(Qp(Arc::new(state)))
 }

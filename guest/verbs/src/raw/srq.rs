@@ -50,7 +50,7 @@ pub struct Srq(pub(super) Arc<SrqState>);
 
 pub(super) struct SrqState {
     pub handle: Handle,
-    queue: Queue<SharedBook>,
+    pub queue: Queue<SharedBook>,
     /// Absent on the exit transport.
     ledger: Option<Arc<SharedLedger>>,
     attr: ibv_srq_attr,

@@ -25,6 +25,8 @@ pub(crate) trait Book {
     /// Takes a slot for a request. Returns its cookie, and how many others are known to be taken.
     fn enter(&mut self, wr_id: u64) -> Option<(u64, u32)>;
     fn has_room(&self, count: u32) -> bool;
+    /// Whether at least `count` slots are taken.
+    fn holds(&self, count: u32) -> bool;
 }
 
 /// The outstanding requests of a queue that completes in order: how many have their slots back,
@@ -104,6 +106,10 @@ impl Book for OwnBook {
     fn has_room(&self, count: u32) -> bool {
         self.depth - self.outstanding() >= count
     }
+
+    fn holds(&self, count: u32) -> bool {
+        self.outstanding() >= count
+    }
 }
 
 /// The outstanding receives of a shared queue, which complete in any order and place.
@@ -158,6 +164,13 @@ impl Book for SharedBook {
 
     fn has_room(&self, count: u32) -> bool {
         self.ledger.slots.iter().filter(|slot| !slot.0.load(Acquire)).count() >= count as usize
+    }
+
+    /// Looks only at the slots that were taken last, so it may say no wrongly.
+    fn holds(&self, count: u32) -> bool {
+        let (newer, older) = self.ledger.slots.split_at(self.next);
+        let mut latest = older.iter().chain(newer).rev().take(count as usize);
+        self.ledger.slots.len() >= count as usize && latest.all(|slot| slot.0.load(Relaxed))
     }
 }
 

@@ -3,8 +3,8 @@
 use verbring_abi::Errno;
 use verbring_abi::entry::{Head, MAX_REQUEST_WORDS, STREAMING};
 use verbring_abi::handshake::{Board, Fencing, Watch};
-use verbring_abi::ports::DOORBELL;
-use verbring_abi::ring::{Producer, Staged};
+use verbring_abi::ports::{DOORBELL, Submit, feature, ring_kind};
+use verbring_abi::ring::{Producer, Ring, Staged};
 use verbring_abi::validate::{Rules, encode};
 
 use super::Book;
@@ -18,10 +18,18 @@ use crate::request::{Checked, List, Refused, WorkRequest};
 const STREAM: u32 = 8;
 /// How many slots ahead of its writes a streaming guest claims cache lines.
 const PREFETCH: u32 = 16;
+/// Behind this many receives, one more is taken to reach the adapter before its message does.
+const ENOUGH_RECEIVES: u32 = 64;
+/// How often to look for a receipt before an exit fetches it.
+const RECEIPT_SPINS: usize = 1 << 8;
 
 pub(crate) struct Requests<B> {
     ring: Producer,
+    /// Never set once receives are awaited, so that other queues pay nothing for that.
     watch: Watch,
+    /// A post waits for its receipt while fewer receives than this are outstanding.
+    awaited: u32,
+    layout: Ring,
     fencing: Fencing,
     /// Whether the queue's state allows posting.
     pub open: bool,
@@ -46,15 +54,32 @@ impl<B: Book> Requests<B> {
         });
         match attached {
             Err(errno) => Err((book, errno)),
-            Ok((_memory, ring, attached)) => Ok(Self {
-                ring: Producer::new(ring),
-                watch: Watch::of(ring),
-                fencing: owner.link.fencing,
-                open: false,
-                book,
-                place: (owner.link.boards[attached.worker as usize], attached.ring),
-                _memory,
-            }),
+            Ok((_memory, ring, attached)) => {
+                let mut requests = Self {
+                    ring: Producer::new(ring),
+                    watch: Watch::of(ring),
+                    awaited: 0,
+                    layout: ring,
+                    fencing: owner.link.fencing,
+                    open: false,
+                    book,
+                    place: (owner.link.boards[attached.worker as usize], attached.ring),
+                    _memory,
+                };
+                if kind == ring_kind::RECEIVE && owner.link.features & feature::STRICT_RECEIVES != 0
+                {
+                    (requests.watch, requests.awaited) = (Watch::never(ring), u32::MAX);
+                }
+                Ok(requests)
+            }
+        }
+    }
+
+    /// Notes that a message for this queue is lost, or ends its connection, if it finds no receive.
+    pub fn beware_of_late_receives(&mut self, link: &Link) {
+        if link.features & feature::RECEIPTS != 0 {
+            self.watch = Watch::never(self.layout);
+            self.awaited = self.awaited.max(ENOUGH_RECEIVES);
         }
     }
 
@@ -88,15 +113,27 @@ impl<B: Book> Requests<B> {
         })
     }
 
-    /// Fails if the host has given the ring up.
+    /// Marks the ring, and waits for a receipt if one is due. Fails if the host has given it up.
     #[cold]
     fn call_worker(&self, link: &Link) -> Result<(), Errno> {
         let (board, ring) = self.place;
         if self.ring.is_closed() {
             return Err(Errno::EIO);
         }
-        if board.mark(ring) {
+        let awaits = self.awaited > 0 && !self.book.holds(self.awaited);
+        if self.awaited > 0 && !awaits && Watch::of(self.layout).is_kept(self.fencing) {
+            return Ok(());
+        }
+        let asleep = board.mark(ring);
+        if asleep {
             link.platform.write_port(DOORBELL, 0);
+        }
+        let received = |_| {
+            core::hint::spin_loop();
+            self.ring.has_receipt()
+        };
+        if awaits && (asleep || !(0..RECEIPT_SPINS).any(received)) {
+            link.call(Submit {})?;
         }
         Ok(())
     }

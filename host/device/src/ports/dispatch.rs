@@ -107,6 +107,7 @@ impl Handlers {
             Verb::AckCqEvents => block.value(Self::ack_cq_events),
             Verb::AckAsyncEvent => block.value(Self::ack_async_event),
             Verb::IsQptSupported => block.value(Self::is_qpt_supported),
+            Verb::Submit => block.value(|this: &Self, _: Submit| this.workers.submit_published()),
             Verb::Hello => block.value(Self::hello),
             Verb::AttachRing => block.value(Self::attach_ring),
             Verb::ResolveEthL2FromGid => block.mac(Self::resolve_ethernet),

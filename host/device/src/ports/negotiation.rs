@@ -47,12 +47,7 @@ fn queue_mut(objects: &mut Objects, object: u64, kind: u32) -> Result<&mut Reque
 
 impl Handlers {
     fn features(&self) -> u64 {
-        let rings = match (self.offer_rings, self.workers.can_fence_for_guest()) {
-            (false, _) => 0,
-            (true, false) => feature::RINGS,
-            (true, true) => feature::RINGS | feature::HOST_FENCING,
-        };
-        rings | feature::GUEST_WAITS
+        self.ring_features | feature::GUEST_WAITS
     }
 
     pub(super) fn has_enabled(&self, feature: u64) -> bool {
@@ -103,7 +98,8 @@ impl Handlers {
         self.replace_pool(&mut objects, call.pool, call.pool_len)?;
         if let Some(boards) = boards {
             let by_host = call.features & feature::HOST_FENCING != 0;
-            self.workers.use_boards(boards, if by_host { Fencing::Host } else { Fencing::Guest });
+            let fencing = if by_host { Fencing::Host } else { Fencing::Guest };
+            self.workers.use_boards(boards, fencing, call.features & feature::RECEIPTS != 0);
         }
         self.enabled.get_or_init(|| call.features);
         Ok(())

@@ -47,6 +47,7 @@ impl Lane {
             active_forwarders: Vec::new(),
             board: None,
             fencing: Fencing::Guest,
+            receipts: false,
             alarm: alarm.clone(),
             batch: Batch::default(),
             buffer: Buffer::default(),
@@ -111,6 +112,8 @@ pub(super) struct Queues {
     active_forwarders: Vec<usize>,
     board: Option<Board>,
     fencing: Fencing,
+    /// A mark on a receive ring asks for a receipt.
+    receipts: bool,
     alarm: Arc<Alarm>,
     batch: Batch,
     buffer: Buffer,
@@ -122,8 +125,8 @@ pub(super) struct Queues {
 }
 
 impl Queues {
-    pub fn use_board(&mut self, board: Board, fencing: Fencing) {
-        (self.board, self.fencing) = (Some(board), fencing);
+    pub fn use_board(&mut self, board: Board, fencing: Fencing, receipts: bool) {
+        (self.board, self.fencing, self.receipts) = (Some(board), fencing, receipts);
     }
 
     pub fn request_rings(&self) -> usize {
@@ -180,6 +183,9 @@ impl Queues {
             }
             if watching && !submitter.broken && !std::mem::replace(&mut submitter.watched, true) {
                 submitter.watch.begin();
+            }
+            if self.receipts && submitter.direction == Direction::Receive {
+                submitter.submit_with_receipt(&mut self.batch, &mut self.tally);
             }
         });
     }

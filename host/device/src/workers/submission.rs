@@ -107,6 +107,12 @@ impl Submitter {
         found
     }
 
+    #[inline(never)]
+    pub fn submit_with_receipt(&mut self, batch: &mut Batch, tally: &mut Tally) {
+        self.submit_all(batch, tally);
+        self.ring.give_receipt();
+    }
+
     /// The guest was told that these requests are posted, so each must complete. Empty stand-ins
     /// on the failed queue do that in the right order.
     #[cold]
