@@ -9,7 +9,6 @@ macro_rules! tests {
     };
 }
 
-mod bare_guest;
 mod batching;
 mod exits;
 mod idle;

@@ -3,6 +3,7 @@
 
 mod needs;
 mod process;
+mod seeds;
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
@@ -10,6 +11,7 @@ use std::time::Duration;
 
 pub use needs::{has_file, has_kvm, has_programs};
 pub use process::{Finished, Running, compile_c, run};
+pub use seeds::seeded_inputs;
 
 /// How long anything in a test may take. Generous, because the lab emulates its processor.
 pub const TIME_LIMIT: Duration = Duration::from_secs(120);

@@ -38,14 +38,22 @@ pub struct BareGuest {
 }
 
 impl BareGuest {
-    /// A guest that has accepted `features` and made a context, a domain and a completion queue.
-    pub fn new(features: u64) -> Self {
-        let machine = Machine::new(Arc::new(SoftHca::new().unwrap()), Config::default()).unwrap();
+    /// A guest that has made no call yet.
+    pub fn with_nothing(config: Config) -> Self {
+        let machine = Machine::new(Arc::new(SoftHca::new().unwrap()), config).unwrap();
         let probe = machine.buffer(1).unwrap().as_ptr().expose_provenance();
         let offset = probe as u64 - machine.translate(probe, 1).unwrap().address;
         let [boards, list, device, context, pd, cq] = [0; _];
-        let mut guest = Self { machine, offset, boards, list, device, context, pd, cq };
+        Self { machine, offset, boards, list, device, context, pd, cq }
+    }
 
+    /// A guest that has accepted `features` and made a context, a domain and a completion queue.
+    pub fn new(features: u64) -> Self {
+        Self::with(Config::default(), features)
+    }
+
+    pub fn with(config: Config, features: u64) -> Self {
+        let mut guest = Self::with_nothing(config);
         guest.boards = guest.allocate(BOARD_LINES * size_of::<Line>());
         let (boards, pool, pool_len) = (guest.boards, guest.allocate(POOL_LEN), POOL_LEN as u64);
         assert_eq!(guest.call(Enable { features, boards, pool, pool_len }), 0);
@@ -62,10 +70,14 @@ impl BareGuest {
         self.machine.buffer(len).unwrap().addr().get() as u64 - self.offset
     }
 
+    pub fn has(&self, address: u64, len: usize) -> bool {
+        let found = self.machine.translate((address + self.offset) as usize, len);
+        found.is_some_and(|found| found.len == len as u64)
+    }
+
     fn pointer<T>(&self, address: u64, count: usize) -> *mut T {
-        let (start, len) = ((address + self.offset) as usize, count * size_of::<T>());
-        assert_eq!(self.machine.translate(start, len).map(|found| found.len), Some(len as u64));
-        std::ptr::with_exposed_provenance_mut(start)
+        assert!(self.has(address, count * size_of::<T>()));
+        std::ptr::with_exposed_provenance_mut((address + self.offset) as usize)
     }
 
     pub fn get<T: FromBytes>(&self, address: u64) -> T {

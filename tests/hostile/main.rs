@@ -1,0 +1,3 @@
+//! A guest that means harm does it only to itself.
+
+mod seeded;

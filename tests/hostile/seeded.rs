@@ -1,0 +1,13 @@
+//! The fuzzers' bodies, on inputs from fixed seeds.
+
+use verbring_testing::{seeded_inputs, with_time_limit};
+
+#[test]
+fn random_calls_do_no_harm() {
+    with_time_limit(|| seeded_inputs(200, 4000, verbring_adversary::ports));
+}
+
+#[test]
+fn random_entries_do_no_harm() {
+    with_time_limit(|| seeded_inputs(200, 4000, verbring_adversary::rings));
+}
