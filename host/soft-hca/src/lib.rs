@@ -11,6 +11,8 @@ mod attributes;
 mod backlog;
 mod cq;
 mod fabric;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod groups;
 mod keys;
 #[allow(unsafe_code)]

@@ -55,6 +55,7 @@ impl AsFd for Descriptor {
     }
 }
 
+#[derive(Default)]
 pub struct Descriptors(RwLock<BTreeMap<i32, Arc<Descriptor>>>);
 
 impl Descriptors {

@@ -89,7 +89,7 @@ fn identify(path: &Path, start: &[u8]) -> Result<(), Error> {
         let interpreter = text.lines().next().unwrap_or_default().trim();
         return Err(Error::Script(
             path.into(),
-            interpreter.trim_start_matches("/usr/bin/env ").into(),
+            interpreter.trim_start_matches("/usr/bin/env ").escape_debug().to_string(),
         ));
     }
     if !start.starts_with(&elf::ELFMAG) {

@@ -19,6 +19,8 @@ mod descriptors;
 mod elf;
 mod error;
 mod exit;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod guest;
 mod kvm;
 mod loader;

@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use parking_lot::Mutex;
 
 use crate::clock::Clocks;
-use crate::cpu::Processors;
+use crate::cpu::{Processors, Vcpu};
 use crate::error::Step;
 use crate::ports::Ports;
 use crate::signal::host::{self, Saved};
@@ -42,26 +42,13 @@ struct Threads {
 }
 
 pub fn run(vm: Vm, program: Program) -> Result<Exit, Error> {
-    let Vm { guest, processors, ports, stand_ins } = vm;
-    let start = loader::load(&guest.memory, &program)?;
+    let start = loader::load(&vm.guest.memory, &program)?;
     let executable = { program }.executable.file;
-    let mut vcpu = processors.take().step("create a vCPU")?;
+    let mut vcpu = vm.processors.take().step("create a vCPU")?;
     (vcpu.regs.rip, vcpu.regs.rsp) = (start.rip, start.rsp);
 
     let saved = Saved::take();
-    let process = Arc::new(Process {
-        clocks: Clocks::install(&guest.memory, vcpu.tsc_khz),
-        actions: Actions::inherit(&saved),
-        guest,
-        processors,
-        ports,
-        stand_ins,
-        executable,
-        timers: Mutex::default(),
-        segments: Mutex::default(),
-        ending: AtomicBool::new(false),
-        threads: Mutex::default(),
-    });
+    let process = Process::new(vm, executable, &vcpu, &saved);
     let code = Thread::new(process.clone(), vcpu, saved.mask).run();
     // A thread records its children before it ends, so an empty list means that all have ended.
     while let Some(handle) = process.next_handle() {
@@ -72,6 +59,23 @@ pub fn run(vm: Vm, program: Program) -> Result<Exit, Error> {
 }
 
 impl Process {
+    pub fn new(vm: Vm, executable: File, vcpu: &Vcpu, saved: &Saved) -> Arc<Self> {
+        let Vm { guest, processors, ports, stand_ins } = vm;
+        Arc::new(Self {
+            clocks: Clocks::install(&guest.memory, vcpu.tsc_khz),
+            actions: Actions::inherit(saved),
+            guest,
+            processors,
+            ports,
+            stand_ins,
+            executable,
+            timers: Mutex::default(),
+            segments: Mutex::default(),
+            ending: AtomicBool::new(false),
+            threads: Mutex::default(),
+        })
+    }
+
     pub fn is_ending(&self) -> bool {
         self.ending.load(Ordering::Acquire)
     }

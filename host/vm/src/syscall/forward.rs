@@ -14,7 +14,10 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Request, paths};
 use crate::descriptors::Descriptor;
+#[cfg(any(test, fuzzing))]
+use crate::fuzzing as host;
 use crate::memory::Memory;
+#[cfg(not(any(test, fuzzing)))]
 use crate::signal::host;
 use crate::thread::Thread;
 
