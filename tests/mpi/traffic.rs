@@ -1,0 +1,64 @@
+//! Programs that check what they receive.
+
+use verbring_testing::{has_programs, run};
+
+use crate::job::Job;
+use crate::mpirun::{OPENIB, UCX, VERBRING, compile, mpirun};
+
+const UNBOUND: &str = "--bind-to none";
+
+/// A test for each line: the program, its ranks and transport, the options of `mpirun`, and the
+/// least number of sends that a rank must have posted.
+macro_rules! jobs {
+    ($($name:ident: $program:literal, $ranks:literal, $transport:literal, $options:expr, $sends:literal;)*) => {$(
+        #[test]
+        fn $name() {
+            let Some(mut job) = Job::new($ranks) else { return };
+            job.transport = $transport;
+            passes(&job, $program, &$options.join(" "), $sends);
+        }
+    )*};
+}
+
+jobs! {
+    two_ranks_on_a_core_each: "traffic", 2, "ring", [OPENIB], 3000;
+    two_ranks_by_exit: "traffic", 2, "exit", [OPENIB], 3000;
+    four_ranks: "traffic", 4, "ring", [OPENIB, UNBOUND], 3000;
+    eight_ranks: "traffic", 8, "ring", [OPENIB, UNBOUND], 3000;
+    three_ranks_on_one_core: "traffic", 3, "ring", [OPENIB, "--cpu-set 0 --bind-to core:overload-allowed"], 3000;
+    queues_per_peer: "traffic", 2, "ring", [OPENIB, "--mca btl_openib_receive_queues P,65536,256,192,128"], 3000;
+    one_sided: "windows", 3, "ring", [OPENIB], 10;
+    threads: "threads", 2, "ring", [OPENIB], 120;
+    ucx_two_ranks: "traffic", 2, "ring", [UCX], 3000;
+    ucx_four_ranks: "traffic", 4, "ring", [UCX, UNBOUND], 3000;
+    ucx_one_sided: "windows", 2, "ring", [UCX], 10;
+    ucx_threads: "threads", 2, "ring", [UCX, "-x UCX_USE_MT_MUTEX=y"], 120;
+}
+
+fn passes(job: &Job, program: &str, options: &str, sends: u64) {
+    job.assert_passed(run(&mut job.command(options, &job.program(program))));
+    job.assert_carried(sends);
+}
+
+#[test]
+fn netpipe_finds_every_byte_intact() {
+    let Some(job) = Job::new(2).filter(|_| has_programs(&["NPopenmpi"])) else { return };
+    let end = run(job.command(OPENIB, "NPopenmpi".as_ref()).args(["-i", "-n", "20"]));
+    let sizes: Vec<&str> = end.stderr.lines().filter(|line| line.contains(" bytes ")).collect();
+    assert!(sizes.iter().all(|line| line.ends_with("Integrity check passed")), "{end:#?}");
+    assert!(sizes.last().is_some_and(|line| line.contains(" 8388609 bytes")), "{end:#?}");
+    end.success();
+    job.assert_carried(20 * 40);
+}
+
+#[test]
+fn the_example_gives_what_it_gives_without_guests() {
+    let Some(job) = Job::new(4) else { return };
+    let heat = compile("examples/heat.c", job.folder());
+    let native = run(mpirun(job.folder(), 1, "--mca pml ob1 --mca btl self").arg(&heat)).success();
+    let mut guests = mpirun(job.folder(), job.ranks, &[UNBOUND, OPENIB].join(" "));
+    let end = run(guests.args([VERBRING, "run", "--"]).arg(&heat));
+    assert!(native.contains("steps"), "{native}");
+    assert_eq!((&*end.stdout, &*end.stderr), (&*native, ""));
+    end.success();
+}
