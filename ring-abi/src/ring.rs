@@ -176,7 +176,12 @@ impl Producer {
 
     /// Whether the consumer has yet to release the entry that lies `age` slots before the last.
     pub fn is_unread(&self, age: u32) -> bool {
-        self.tail.wrapping_sub(self.ring.consumer_word().load(Relaxed) as u32) > age
+        self.unread() > age
+    }
+
+    /// How many slots the consumer has yet to release, by its own account.
+    pub fn unread(&self) -> u32 {
+        self.tail.wrapping_sub(self.ring.consumer_word().load(Relaxed) as u32)
     }
 
     /// Whether [`Consumer::give_receipt`] has covered every entry.

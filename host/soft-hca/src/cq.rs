@@ -47,7 +47,7 @@ struct State {
     waker: Option<Waker>,
     /// Where the next event goes, and whether only solicited entries count.
     armed: Option<(Events, bool)>,
-    /// How many of the entries came before the last event.
+    /// How many of the entries came before the last event, unless a poll has left them behind since.
     announced: usize,
 }
 
@@ -197,7 +197,7 @@ impl Cq for CompletionQueue {
                 polled[usize::from(entry.opcode & wc_opcode::RECV != 0)].store(finished, Relaxed);
             }
         }
-        state.announced = state.announced.saturating_sub(count);
+        state.announced = 0;
         self.has_news.store(state.entries.len() > 0 || state.overrun, Relaxed);
         Ok(count)
     }

@@ -15,6 +15,7 @@ cases![
     solicited_only_wakes_for_solicited_receives_and_errors,
     the_wider_of_two_armings_holds,
     an_entry_between_the_poll_and_the_arming_fires,
+    entries_that_a_poll_leaves_behind_fire_again,
     an_unpolled_entry_still_fires_after_a_resize_or_a_neighbours_end,
     an_arming_outlasts_a_resize,
     a_sleeper_misses_nothing_from_a_racing_sender,
@@ -89,6 +90,19 @@ fn an_entry_between_the_poll_and_the_arming_fires(rig: &Rig) {
         b.expect_no_event();
         b.receives.cq.notify(solicited_only).unwrap();
         b.expect_notice(&b.receives);
+    }
+    b.receives.cq.notify(false).unwrap();
+    b.expect_no_event();
+}
+
+/// Open MPI's connection thread takes at most 20 entries for each event, and then arms.
+fn entries_that_a_poll_leaves_behind_fire_again(rig: &Rig) {
+    let (a, b) = pair(rig);
+    (0..3).for_each(|_| send(&a, 0));
+    for id in 0..3 {
+        b.receives.cq.notify(false).unwrap();
+        b.expect_notice(&b.receives);
+        b.receives.expect(id, SUCCESS);
     }
     b.receives.cq.notify(false).unwrap();
     b.expect_no_event();

@@ -124,7 +124,7 @@ impl Forwarder {
                 .for_each(|completion| self.refusals.correct(&mut completion.wc));
             self.ring.push_each(zerocopy::transmute_ref!(&room[..count]), PREFETCH);
             if let Some(notification) = &mut self.notification {
-                notification.published(&room[..count]);
+                notification.published(&room[..count], &self.ring);
             }
             tally.poll.record(count);
             (any, self.used) = (true, true);

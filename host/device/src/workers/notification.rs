@@ -12,45 +12,55 @@ pub(super) struct Notification {
     channel: Events,
     /// Whether only solicited entries count, while an event is asked for.
     armed: Option<bool>,
-    /// How many entries followed the newest one that no event has announced: of any kind, and
-    /// solicited.
+    /// How many entries followed the newest one: of any kind, and solicited.
     ages: [Option<u32>; 2],
+    /// Whether an event has announced those two.
+    announced: [bool; 2],
+    /// The entries that are unread if the guest has polled none since the last event.
+    untouched: u32,
 }
 
 impl Notification {
     pub fn new(channel: Events) -> Self {
-        Self { channel, armed: None, ages: [None; 2] }
+        Self { channel, armed: None, ages: [None; 2], announced: [false; 2], untouched: 0 }
     }
 
-    pub fn published(&mut self, entries: &[Completion]) {
+    pub fn published(&mut self, entries: &[Completion], ring: &Producer) {
         for entry in entries {
             self.ages = self.ages.map(|age| age.map(|age| age.saturating_add(1)));
             let urgent = entry.solicited != 0 || entry.wc.status != wc_status::SUCCESS;
-            if !entry.is_orphan() {
-                self.ages = [Some(0), if urgent { Some(0) } else { self.ages[1] }];
-            }
+            let kinds = if entry.is_orphan() { 0 } else { 1 + usize::from(urgent) };
+            self.ages[..kinds].fill(Some(0));
+            self.announced[..kinds].fill(false);
         }
-        self.fire_if_due();
+        self.untouched = self.untouched.saturating_add(entries.len() as u32);
+        if self.is_due() {
+            self.fire(ring);
+        }
     }
 
-    /// An entry that is neither announced nor polled fires at once. Programs that poll and only then
-    /// arm depend on that.
+    /// An unpolled entry fires at once if no event has announced it, or if a poll has left it behind
+    /// since. Programs that poll once and only then arm depend on that.
     pub fn arm(&mut self, flags: i32, ring: &Producer) {
         self.armed = Some(flags & arming::SOLICITED_ONLY != 0 && self.armed != Some(false));
         if flags & arming::HOLDS_ENTRIES == 0 {
             self.ages = self.ages.map(|age| age.filter(|age| ring.is_unread(*age)));
         }
-        self.fire_if_due();
+        if ring.unread() < self.untouched {
+            self.announced = [false; 2];
+        }
+        if self.is_due() {
+            self.fire(ring);
+        }
     }
 
-    fn fire_if_due(&mut self) {
-        if self
-            .armed
-            .take_if(|solicited_only| self.ages[usize::from(*solicited_only)].is_some())
-            .is_some()
-        {
-            self.ages = [None; 2];
-            self.channel.raise(0);
-        }
+    fn is_due(&self) -> bool {
+        let kind = self.armed.map(usize::from);
+        kind.is_some_and(|kind| self.ages[kind].is_some() && !self.announced[kind])
+    }
+
+    fn fire(&mut self, ring: &Producer) {
+        (self.armed, self.announced, self.untouched) = (None, [true; 2], ring.unread());
+        self.channel.raise(0);
     }
 }
