@@ -286,3 +286,17 @@ impl Consumer {
         self.ring.consumer_word().store(self.head.into(), Release);
     }
 }
+
+#[cfg(test)]
+impl Ring {
+    /// Both ends as they are after `position` entries, which must be at least a lap.
+    #[allow(dead_code, reason = "only the loom models call it")]
+    pub fn after(self, position: u32) -> (Producer, Consumer) {
+        let start = position.wrapping_sub(self.slots.count());
+        let mut producer = Producer { ring: self, tail: start, limit: position };
+        (0..self.slots.count()).for_each(|_| producer.push([0; 8], &[]));
+        let consumer = Consumer { ring: self, head: position };
+        consumer.release();
+        (producer, consumer)
+    }
+}

@@ -34,6 +34,7 @@ fn main() {
     match env::args().nth(1).as_deref() {
         Some(idle::GUEST_ROLE) => idle::guest(),
         Some(peers::PEER_ROLE) => peers::peer(),
+        Some(peers::STRANGER_ROLE) => peers::stranger(),
         _ => {
             let files = [
                 batching::trials(),

@@ -1,5 +1,6 @@
 //! Adapters in separate processes. This binary runs itself as the peer.
 
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::{env, io};
@@ -9,16 +10,18 @@ use verbring_guest::Transport;
 use verbring_guest::verbs::qp_state::ERR;
 use verbring_guest::verbs::wc_status::{RETRY_EXC_ERR, SUCCESS, WR_FLUSH_ERR};
 use verbring_soft_hca::SoftHca;
-use verbring_testing::Running;
+use verbring_testing::{Running, is_root};
 
 tests![
     sends_of_every_size_go_there_and_back,
     writes_and_reads_of_every_size_need_no_call_by_the_peer,
     a_send_that_waits_for_a_killed_peer_fails,
     requests_to_a_killed_peer_fail,
+    another_users_adapter_is_out_of_reach,
 ];
 
 pub const PEER_ROLE: &str = "--peer";
+pub const STRANGER_ROLE: &str = "--stranger";
 const SIZES: [usize; 8] = [1, 8, 256, 257, 4096, 100_001, 1 << 20, LARGEST];
 const LARGEST: usize = 4 << 20;
 
@@ -128,4 +131,31 @@ fn requests_to_a_killed_peer_fail() {
             assert_eq!((failure, end.state()), (RETRY_EXC_ERR, ERR));
         });
     }
+}
+
+fn another_users_adapter_is_out_of_reach() {
+    const NOBODY: u32 = 65534;
+    if !is_root() {
+        return;
+    }
+    // By this name the other user needs no right to the folders that the program lies in.
+    let (end, mut command) = (start_end(Transport::Ring), Command::new("/proc/self/exe"));
+    let mut peer = Running::start(command.arg(STRANGER_ROLE).uid(NOBODY).stdin(Stdio::piped()));
+    let memory = connect(&end, &peer.wait_for_line("at "));
+    peer.say(&describe(&end));
+    assert_eq!(peer.wait_for_line("status "), RETRY_EXC_ERR.to_string());
+    end.slot(0).expect_untouched();
+    end.post([Wr::read(1, [end.slot(0)], memory)]);
+    end.sends.expect(1, RETRY_EXC_ERR);
+}
+
+/// Another user's process, which tries one write.
+pub fn stranger() {
+    let (end, mut lines) = (start_end(Transport::Ring), io::stdin().lines().map(Result::unwrap));
+    println!("at {}", describe(&end));
+    let memory = connect(&end, &lines.next().unwrap());
+    end.slot(0).fill(1);
+    end.post([Wr::write(1, [end.slot(0)], memory)]);
+    println!("status {}", end.sends.take().status);
+    lines.next();
 }

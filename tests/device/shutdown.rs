@@ -1,13 +1,19 @@
 //! The end of a device, orderly or not.
 
-use std::sync::Arc;
+use std::sync::{Arc, Barrier};
 
-use verbring_fixture::hca::{Observer, Queue};
-use verbring_fixture::{End, Notifier, Receive, Setup, Wr, wait_for};
-use verbring_guest::Errno;
+use verbring_abi::entry::Head;
+use verbring_abi::handshake::{BOARD_LINES, Board};
+use verbring_abi::ports::{AttachRing, DOORBELL, feature, ring_kind};
+use verbring_abi::ring::{Producer, Ring};
+use verbring_adversary::BareGuest;
+use verbring_fixture::hca::{Observed, Observer, Queue};
+use verbring_fixture::{End, Guest, Notifier, Receive, Rig, Setup, Wr, wait_for};
 use verbring_guest::raw::QpInit;
 use verbring_guest::verbs::event_type::DEVICE_FATAL;
 use verbring_guest::verbs::wc_status::{SUCCESS, WR_FLUSH_ERR};
+use verbring_guest::{Errno, Transport};
+use verbring_host::Config;
 use verbring_host::hca::{Batch, Refused};
 
 use crate::{Bystander, observed_rig};
@@ -17,7 +23,10 @@ tests![
     a_dead_worker_makes_polls_fail,
     a_dead_worker_is_reported_and_makes_posts_fail,
     a_dead_worker_flushes_and_so_wakes_those_who_wait,
-    no_queue_is_created_for_a_dead_worker
+    no_queue_is_created_for_a_dead_worker,
+    a_panic_in_an_exit_fails_the_verb_and_the_device,
+    the_last_requests_are_submitted_before_the_objects_go,
+    an_adapter_that_hangs_does_not_hold_the_end_up,
 ];
 
 fn a_machine_goes_with_its_last_user() {
@@ -95,4 +104,61 @@ fn no_queue_is_created_for_a_dead_worker() {
     let (a, _b) = orphaned_pair();
     let init = QpInit::new(&a.sends.cq, &a.sends.cq, a.setup.kind, a.qp.cap());
     assert_eq!(a.pd.create_qp(&init).err(), Some(Errno::EIO));
+}
+
+fn a_panic_in_an_exit_fails_the_verb_and_the_device() {
+    let (guest, _) = Guest::in_process(Observed::by(Arc::new(Saboteur)), 1, Transport::Exit);
+    let (a, b) = Rig::within(guest).pair();
+    assert_eq!(a.try_post([Wr::send(1, [])]), Err((0, Errno::EIO)));
+    b.expect_event(DEVICE_FATAL, None);
+}
+
+/// Meets the test before each post call, and again before it lets the call go on.
+struct Gate(Barrier);
+
+impl Observer for Gate {
+    fn posting(&self, _: Queue, _: &Batch) -> Result<(), Refused> {
+        self.0.wait();
+        self.0.wait();
+        Ok(())
+    }
+}
+
+/// A guest that has published a request, and whether it must still ring the doorbell.
+fn publishing_guest(gate: &Arc<Gate>) -> (BareGuest, bool) {
+    let adapter = Arc::new(Observed::by(gate.clone()));
+    let guest = BareGuest::on(adapter, Config::default()).opened(feature::RINGS);
+    let (lines, qp) = (Ring::lines(1).unwrap(), guest.looped_qp());
+    let [_, (address, number)] =
+        [(guest.cq, ring_kind::COMPLETION), (qp, ring_kind::SEND)].map(|(queue, kind)| {
+            let address = guest.allocate(4096);
+            (address, guest.call(AttachRing { queue, address, slots: 1, kind }).ring)
+        });
+    let [first, ..] = Head::default().to_words();
+    Producer::new(Ring::new(guest.lines(address, lines))).push([first, 0, 0, 0, 0, 0, 0, 0], &[]);
+    let asleep = Board::new(guest.lines(guest.boards, BOARD_LINES)).mark(number);
+    (guest, asleep)
+}
+
+fn the_last_requests_are_submitted_before_the_objects_go() {
+    let gate = Arc::new(Gate(Barrier::new(2)));
+    let (guest, _) = publishing_guest(&gate);
+    let ending = std::thread::spawn(|| drop(guest));
+    gate.0.wait();
+    gate.0.wait();
+    ending.join().unwrap();
+    wait_for("the adapter to go", || (Arc::strong_count(&gate) == 1).then_some(()));
+}
+
+fn an_adapter_that_hangs_does_not_hold_the_end_up() {
+    let gate = Arc::new(Gate(Barrier::new(2)));
+    let (guest, asleep) = publishing_guest(&gate);
+    if asleep {
+        guest.machine.device().write(DOORBELL, 0);
+    }
+    gate.0.wait();
+    drop(guest);
+    assert!(Arc::strong_count(&gate) > 1);
+    gate.0.wait();
+    wait_for("the adapter to go", || (Arc::strong_count(&gate) == 1).then_some(()));
 }

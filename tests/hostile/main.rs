@@ -1,3 +1,7 @@
 //! A guest that means harm does it only to itself.
 
+mod fabric;
+mod limits;
+mod log;
+mod races;
 mod seeded;

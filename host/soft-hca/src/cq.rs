@@ -144,12 +144,14 @@ impl CompletionQueue {
 
     /// Forgets the completions of a queue pair. Those from a shared queue stay, as orphans.
     pub fn purge_qp(&self, qp: u32) {
+        // A guest that wants its slots back takes a queue's worth between two purges. One that
+        // never polls must not pile them up without end.
+        let mut orphans = 0..2 * self.capacity();
         self.purge(|entry| {
-            let own = entry.qp == qp;
-            if own {
+            if entry.qp == qp {
                 entry.qp = 0;
             }
-            own && entry.srq == 0
+            entry.qp == 0 && (entry.srq == 0 || orphans.next().is_none())
         });
     }
 

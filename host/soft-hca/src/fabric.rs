@@ -9,7 +9,7 @@ mod node;
 #[allow(unsafe_code)]
 pub mod segment;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -33,6 +33,8 @@ pub struct Fabric {
     listener: OwnedFd,
     wake: File,
     peers: Mutex<HashMap<u16, Arc<Peer>>>,
+    /// The LIDs that have been warned of. A guest can ask for one any number of times.
+    unreachable: Mutex<HashSet<u16>>,
 }
 
 fn socket() -> io::Result<OwnedFd> {
@@ -72,7 +74,8 @@ impl Fabric {
             let (wake, waker) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
             let node = Node::create(&name(lid), random << 16 | u64::from(lid), waker.into())?;
             net::listen(&listener, libc::SOMAXCONN)?;
-            return Ok((Self { listener, wake: wake.into(), peers: Mutex::default() }, node));
+            let (peers, unreachable) = Default::default();
+            return Ok((Self { listener, wake: wake.into(), peers, unreachable }, node));
         }
         Err(io::Error::other("every LID of the software fabric is taken"))
     }
@@ -104,6 +107,7 @@ impl Fabric {
         let peer = visit(lid).and_then(|node| Peer::new(own, node)).inspect_err(|error| {
             match error.kind() {
                 io::ErrorKind::ConnectionRefused => tracing::debug!(lid, "no such adapter"),
+                _ if !self.unreachable.lock().insert(lid) => {}
                 _ => tracing::warn!(lid, "cannot reach a software adapter: {error}"),
             };
         });

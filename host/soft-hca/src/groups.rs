@@ -6,6 +6,7 @@ use std::collections::hash_map::Entry;
 use std::fs;
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
+use std::sync::Once;
 
 use rustix::process::geteuid;
 use verbring_abi::Errno;
@@ -38,8 +39,10 @@ impl Group {
 
     /// The LIDs of the adapters that have members.
     pub fn adapters(self) -> Vec<u16> {
-        let sockets = fs::read("/proc/net/unix")
-            .inspect_err(|error| tracing::warn!("cannot list multicast members: {error}"));
+        static WARNING: Once = Once::new();
+        let sockets = fs::read("/proc/net/unix").inspect_err(|error| {
+            WARNING.call_once(|| tracing::warn!("cannot list multicast members: {error}"));
+        });
         let prefix = format!(" @{}", self.prefix());
         let member = |line: &str| line.split_once(&prefix)?.1.parse().ok();
         let mut lids: Vec<u16> = String::from_utf8_lossy(&sockets.unwrap_or_default())

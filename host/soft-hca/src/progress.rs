@@ -67,6 +67,11 @@ impl Adapter {
         self.node.wake();
     }
 
+    /// Drops the timers of a queue pair that is reset. Some would otherwise last for hours.
+    pub fn cancel_timers(&self, qp: u32) {
+        self.progress.timers.lock().retain(|Reverse((_, its))| *its != qp);
+    }
+
     /// Makes sure that a sleeping adapter looks, in time, whether a peer died with mail unanswered.
     #[inline]
     pub fn watch_for_death(&self) {

@@ -148,6 +148,7 @@ impl QueuePair {
             let mut responder = self.responder.lock();
             responder.commit(self);
             (*requester, *responder) = Default::default();
+            self.adapter.cancel_timers(self.number);
             // Again, since a delivery that was under way may have failed meanwhile.
             self.state.store(state, Relaxed);
             [&self.send_cq, &self.recv_cq]

@@ -52,6 +52,20 @@ fn post(ring: Ring, board: Board, number: u32, fencing: Fencing) -> bool {
 }
 
 #[test]
+fn rule_1_positions_wrap() {
+    model(2, |ring, _| {
+        let (mut producer, mut consumer) = ring.after(u32::MAX - 2);
+        for value in 0..6 {
+            assert_eq!((producer.room(3), consumer.peek()), (2, None));
+            producer.push(entry(value), &[]);
+            assert_eq!((producer.room(3), producer.has_impossible_reader()), (1, false));
+            assert_eq!(take(&mut consumer), Some(value));
+            consumer.release();
+        }
+    });
+}
+
+#[test]
 fn rule_2_an_entry_appears_whole_with_its_extra_slots() {
     model(2, |ring, _| {
         let guest = thread::spawn(move || Producer::new(ring).push(entry(1), &[2, 3]));

@@ -15,6 +15,7 @@ use verbring_abi::ports::{Call, Verb, WANT_ERRNO};
 use verbring_abi::ring::Producer;
 use verbring_guest::Platform;
 use verbring_host::{Config, Limit, Vmm};
+use verbring_soft_hca::SoftHca;
 use zerocopy::IntoBytes;
 
 use crate::bystander::{self, Bystander};
@@ -99,7 +100,7 @@ impl<'a> Attack<'a> {
         for limit in [Limit::RegisteredBytes, Limit::RingBytes, Limit::QueueBytes] {
             config.limits[limit] = 1 << 20;
         }
-        let guest = BareGuest::with_nothing(config);
+        let guest = BareGuest::on(Arc::new(SoftHca::new().unwrap()), config);
         let [buffer, scratch] =
             [BUFFER_LEN, SCRATCH_PLACES * PLACE_LEN].map(|len| guest.allocate(len as usize));
         let mut words = vec![0, 1, 8, 1 << 31, u32::MAX.into(), 1 << 63, u64::MAX, NOWHERE];

@@ -15,9 +15,10 @@ use verbring_abi::verbs::{
 use verbring_abi::{Line, Lines};
 use verbring_guest::Platform;
 use verbring_host::Config;
+use verbring_host::hca::Hca;
 use verbring_inproc::Machine;
 use verbring_soft_hca::SoftHca;
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, IntoBytes, Unalign};
 
 /// An address at which the guest has no memory.
 pub const NOWHERE: u64 = 0xffff_f000;
@@ -39,8 +40,8 @@ pub struct BareGuest {
 
 impl BareGuest {
     /// A guest that has made no call yet.
-    pub fn with_nothing(config: Config) -> Self {
-        let machine = Machine::new(Arc::new(SoftHca::new().unwrap()), config).unwrap();
+    pub fn on(hca: Arc<dyn Hca>, config: Config) -> Self {
+        let machine = Machine::new(hca, config).unwrap();
         let probe = machine.buffer(1).unwrap().as_ptr().expose_provenance();
         let offset = probe as u64 - machine.translate(probe, 1).unwrap().address;
         let [boards, list, device, context, pd, cq] = [0; _];
@@ -53,7 +54,11 @@ impl BareGuest {
     }
 
     pub fn with(config: Config, features: u64) -> Self {
-        let mut guest = Self::with_nothing(config);
+        Self::on(Arc::new(SoftHca::new().unwrap()), config).opened(features)
+    }
+
+    pub fn opened(self, features: u64) -> Self {
+        let mut guest = self;
         guest.boards = guest.allocate(BOARD_LINES * size_of::<Line>());
         let (boards, pool, pool_len) = (guest.boards, guest.allocate(POOL_LEN), POOL_LEN as u64);
         assert_eq!(guest.call(Enable { features, boards, pool, pool_len }), 0);
@@ -82,12 +87,12 @@ impl BareGuest {
 
     pub fn get<T: FromBytes>(&self, address: u64) -> T {
         // SAFETY: the bytes are guest memory, and any content is a `T`.
-        unsafe { self.pointer::<T>(address, 1).read_unaligned() }
+        unsafe { self.pointer::<Unalign<T>>(address, 1).read_volatile().into_inner() }
     }
 
     pub fn set<T: IntoBytes>(&self, address: u64, value: T) {
         // SAFETY: the bytes are guest memory, which the device trusts in no way.
-        unsafe { self.pointer::<T>(address, 1).write_unaligned(value) }
+        unsafe { self.pointer::<Unalign<T>>(address, 1).write_volatile(Unalign::new(value)) }
     }
 
     pub fn put<T: IntoBytes>(&self, value: T) -> u64 {
@@ -104,7 +109,11 @@ impl BareGuest {
     }
 
     pub fn call<C: Call>(&self, call: C) -> C::Result {
-        let block = self.put(call);
+        self.call_at(self.allocate(128), call)
+    }
+
+    pub fn call_at<C: Call>(&self, block: u64, call: C) -> C::Result {
+        self.set(block, call);
         self.set(block + size_of::<C>() as u64, C::Result::new_zeroed());
         self.machine.write_port(C::VERB.ports()[0], block as u32);
         self.get(block + size_of::<C>() as u64)

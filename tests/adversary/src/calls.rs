@@ -32,12 +32,7 @@ impl Attack<'_> {
         }
         let (qp, exposed) = (self.create_qp(qp_type::RC).unwrap(), &self.bystander.exposed);
         self.connect(qp, qp_type::RC, Some(exposed.address()));
-        exposed.start_receiving(Address {
-            lid: self.lid,
-            qp: self.number(),
-            psn: 0,
-            ..exposed.address()
-        });
+        exposed.start_receiving(Address { lid: self.lid, qp: self.number(), psn: 0 });
         self.register();
     }
 

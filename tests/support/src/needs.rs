@@ -3,6 +3,7 @@
 use std::env;
 use std::fs::File;
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 /// Whether `/dev/kvm` opens. If not, the test must return; under `VERBRING_NEED_KVM` it fails.
@@ -25,6 +26,12 @@ pub fn has_programs(names: &[&str]) -> bool {
 /// Whether `path` exists. If not, the test must return; under `CI` it fails.
 pub fn has_file(path: &str) -> bool {
     Path::new(path).exists() || skip(&format!("{path} is not installed"), "CI")
+}
+
+/// Whether this process can become another user. If not, the test must return.
+pub fn is_root() -> bool {
+    Path::new("/proc/self").metadata().is_ok_and(|own| own.uid() == 0)
+        || skip("only root can act as another user", "VERBRING_NEED_ROOT")
 }
 
 fn skip(reason: &str, fatal_under: &str) -> bool {
