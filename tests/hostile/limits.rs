@@ -7,8 +7,9 @@ use verbring_abi::Errno;
 use verbring_abi::ports::*;
 use verbring_abi::verbs::*;
 use verbring_adversary::{BareGuest, NOWHERE};
-use verbring_guest::Options;
+use verbring_fixture::{End, Guest, Rig, Setup, Wr};
 use verbring_guest::raw::{Context, Cq, Device, Pd, QpInit};
+use verbring_guest::{Options, Transport};
 use verbring_host::{Config, Limit, Limits};
 use verbring_inproc::Machine;
 use verbring_soft_hca::SoftHca;
@@ -203,6 +204,22 @@ fn asynchronous_events_past_the_limit_are_dropped() {
         }
         let fetch = GetAsyncEvent { context: guest.context, event: guest.allocate(16) };
         assert_eq!([(); 3].map(|()| guest.call(fetch)), [0, 0, -1]);
+    });
+}
+
+#[test]
+fn receives_of_reset_queue_pairs_do_not_pile_up_in_a_queue_that_is_never_polled() {
+    with_time_limit(|| {
+        let (guest, machine) = Guest::in_process(SoftHca::new().unwrap(), 1, Transport::Exit);
+        let setup = Setup { shared: true, cq_entries: 4, ..Setup::default() };
+        let (a, b) = Rig::within(guest).pair_with(setup);
+        for id in 0..50 {
+            b.receive(id, []);
+            a.post([Wr::send(id, []).unsignalled()]);
+            [&a, &b].iter().for_each(|end| end.enter(qp_state::RESET));
+            End::join(&a, &b);
+        }
+        assert_eq!((b.receives.poll(), machine.device().stats().completions), (Ok(None), 8));
     });
 }
 

@@ -3,5 +3,6 @@
 mod fabric;
 mod limits;
 mod log;
+mod model;
 mod races;
 mod seeded;

@@ -197,3 +197,22 @@ fn rule_9_one_sleep_gets_one_doorbell() {
         assert_ne!(board.mark(2), other.join().unwrap());
     });
 }
+
+#[test]
+fn rule_15_what_follows_a_receipt_follows_the_post_call() {
+    model(1, |ring, _| {
+        let (mut producer, adapter) = (Producer::new(ring), Rc::new(Cell::new(None)));
+        producer.push(entry(1), &[]);
+        let posted = adapter.clone();
+        let worker = thread::spawn(move || {
+            let mut consumer = Consumer::new(ring);
+            posted.set(take(&mut consumer));
+            consumer.give_receipt();
+        });
+        if producer.has_receipt() {
+            assert_eq!(adapter.get(), Some(1));
+        }
+        worker.join().unwrap();
+        assert!(producer.has_receipt());
+    });
+}
