@@ -14,6 +14,7 @@ use verbring_host::Config;
 use verbring_testing::Running;
 use verbring_vm::{Exit, PortDevice, Program, Vm};
 
+use crate::adapters;
 use crate::cases::{self, Case};
 use crate::mode::{Mode, Worker};
 use crate::worker::Influence;
@@ -74,7 +75,12 @@ pub fn vmm(mode: Mode) -> ! {
     let influence = Influence::on(mode.worker);
     let mut config = Config::default();
     config.workers = mode.workers();
-    device::attach(&mut vm, Arc::new(Observed::by(influence.clone())), config).unwrap();
+    device::attach(
+        &mut vm,
+        Arc::new(Observed::named(&adapters::chosen(), influence.clone())),
+        config,
+    )
+    .unwrap();
     vm.attach(influence).unwrap();
     let end = vm.run(program).unwrap();
     if let Exit::Fault(fault) = &end {

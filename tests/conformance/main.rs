@@ -3,6 +3,7 @@
 //!
 //! To add a case, write a function in a file of `cases/` and name it in that file's `CASES`.
 
+mod adapters;
 mod cases;
 mod coverage;
 mod kvm;

@@ -8,6 +8,7 @@ use verbring_fixture::{Guest, Rig};
 use verbring_guest::Transport;
 use verbring_inproc::Machine;
 
+use crate::adapters;
 use crate::worker::Influence;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,7 +75,7 @@ impl Mode {
 
     fn start_guest(self) -> (Guest, Arc<Machine>) {
         let influence = Influence::on(self.worker);
-        let hca = Observed::by(influence.clone());
+        let hca = Observed::named(&adapters::chosen(), influence.clone());
         let (guest, machine) = Guest::in_process(hca, self.workers(), self.transport);
         match self.worker {
             Worker::Asleep => (guest.paced_by(move || influence.wait_for_sleep()), machine),

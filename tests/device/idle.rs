@@ -86,7 +86,7 @@ fn workers_rest_and_wake_under_kvm() {
     let (socket, inherited) = UnixStream::pair().unwrap();
     let number = inherited.as_raw_fd();
     let mut command = Command::new(env!("CARGO_BIN_EXE_verbring"));
-    command.args(["run", "--workers", "2", "--stats-socket", &number.to_string()]);
+    command.args(["run", "--hca", "soft", "--workers", "2", "--stats-socket", &number.to_string()]);
     command.arg(env::current_exe().unwrap()).arg(GUEST_ROLE).stdin(Stdio::piped());
     // SAFETY: `fcntl` may be called between `fork` and `exec`, and takes no pointer here.
     unsafe {

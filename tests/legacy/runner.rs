@@ -15,7 +15,11 @@ fn a_guest_under_kvm_carries_traffic_and_ends_while_a_thread_waits() {
     let program = compile_c(&source, folder.path(), &[]);
     for map in ["510", "610"] {
         let mut command = Command::new(env!("CARGO_BIN_EXE_verbring"));
-        let found = run(command.arg("run").arg(&program).arg(map).env_remove("RUST_LOG"));
+        let found = run(command
+            .args(["run", "--hca", "soft"])
+            .arg(&program)
+            .arg(map)
+            .env_remove("RUST_LOG"));
         assert_eq!((&*found.stderr, &*found.stdout), ("", "a datagram\n"), "on {map}");
         found.success();
     }

@@ -15,9 +15,9 @@ use std::process::Command;
 const HEADER: &str = "/usr/include/infiniband/verbs.h";
 const TRANSPORTS: [&str; 2] = ["ring", "exit"];
 
-/// `verbring run`, ready for options and a program.
+/// `verbring run` on the software adapter, ready for options and a program.
 fn verbring_run() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_verbring"));
-    command.arg("run").env_remove("RUST_LOG");
+    command.args(["run", "--hca", "soft"]).env_remove("RUST_LOG");
     command
 }

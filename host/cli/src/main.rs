@@ -1,5 +1,6 @@
 //! The `verbring` command.
 
+mod adapter;
 mod device;
 mod presence;
 mod run;

@@ -3,16 +3,12 @@
 use std::ffi::OsString;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use anyhow::Context;
 use clap::ValueEnum;
-use verbring_host::hca::Hca;
 use verbring_host::{Config, MAX_WORKERS};
-use verbring_soft_hca::SoftHca;
 use verbring_vm::{DEFAULT_MEMORY, Exit, Program, Vm};
 
-use crate::{device, presence, stats};
+use crate::{adapter, device, presence, stats};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Transport {
@@ -27,9 +23,13 @@ pub struct Options {
     /// How posts and polls reach the host
     #[arg(long, value_enum, default_value = "ring")]
     transport: Transport,
-    /// The adapter: `auto` or `soft`, which both mean the software adapter
-    #[arg(long, value_name = "NAME", default_value = "auto")]
+    /// The adapter: a real one such as `mlx5_0`, `soft` for the software adapter, or `auto` for the
+    /// first real one with an active port, and otherwise the software adapter
+    #[arg(long, value_name = "NAME", default_value = "auto", overrides_with = "hca")]
     hca: String,
+    /// Make every post of a receive wait until the real adapter has it
+    #[arg(long)]
+    strict_receives: bool,
     /// The number of host threads that serve the rings
     #[arg(long, value_name = "N", default_value_t = 1)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=MAX_WORKERS as i64))]
@@ -56,23 +56,17 @@ fn size(text: &str) -> Result<u64, String> {
     bytes.map_err(|_| "expected a size such as 512M, 2g or 1.5GiB".into())
 }
 
-fn open_adapter(name: &str) -> anyhow::Result<Arc<dyn Hca>> {
-    anyhow::ensure!(
-        matches!(name, "auto" | "soft" | "soft0"),
-        "no adapter is named {name:?}; there is only soft0, the software adapter"
-    );
-    Ok(Arc::new(SoftHca::new().context("cannot start the software adapter")?))
-}
-
 pub fn run(options: Options) -> anyhow::Result<Exit> {
     let socket = options.stats_socket.map(stats::adopt_socket).transpose()?;
     let program = Program::find(&options.command[0], &options.command[1..])?;
-    let hca = open_adapter(&options.hca)?;
+    // SAFETY: no thread has been started. The guest has its copy of the environment already.
+    let hca = unsafe { adapter::open(&options.hca) }?;
     let mut vm = Vm::new(options.memory.unwrap_or(DEFAULT_MEMORY))?;
     presence::announce(&mut vm, &*hca)?;
 
     let mut config = Config::default();
     config.rings = options.transport == Transport::Ring;
+    config.strict_receives = options.strict_receives;
     (config.workers, config.worker_cpus) = (options.workers.into(), options.worker_cpus);
     let source = stats::Source::new(device::attach(&mut vm, hca, config)?, vm.guest());
     let file = options.stats.map(stats::Output::open).transpose()?;

@@ -1,0 +1,39 @@
+//! Choosing the adapter.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use verbring_host::hca::Hca;
+use verbring_ibverbs::{ENVIRONMENT, Error, RealHca};
+use verbring_soft_hca::SoftHca;
+
+/// Opens what `--hca` names.
+///
+/// # Safety
+///
+/// This changes the environment, so the process must have no other thread.
+pub unsafe fn open(name: &str) -> Result<Arc<dyn Hca>> {
+    for (variable, value) in ENVIRONMENT {
+        // SAFETY: the caller's promise.
+        unsafe { std::env::set_var(variable, value) };
+    }
+    let real = match name {
+        "soft" | "soft0" => None,
+        "auto" => RealHca::first_active(),
+        _ => Some(RealHca::open(name).map_err(|error| explain(name, error))?),
+    };
+    Ok(match real {
+        Some(real) => Arc::new(real),
+        None => Arc::new(SoftHca::new().context("cannot start the software adapter")?),
+    })
+}
+
+fn explain(name: &str, error: Error) -> anyhow::Error {
+    let others = match &error {
+        Error::NotFound(names) if !names.is_empty() => format!("are {} and", names.join(", ")),
+        Error::NotFound(_) => "is only".into(),
+        Error::Library(_) => format!("is no real one ({error}), only"),
+        _ => return anyhow!(error).context(format!("cannot use the adapter {name}")),
+    };
+    anyhow!("no adapter is named {name:?}; there {others} soft0, the software adapter")
+}

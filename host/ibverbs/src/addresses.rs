@@ -1,0 +1,72 @@
+//! Address handles, which requests name by a number.
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use slab::Slab;
+use verbring_abi::Errno;
+use verbring_abi::verbs::{ibv_ah, ibv_ah_attr, ibv_global_route};
+use verbring_host::hca::Ah;
+
+use crate::context::Owned;
+use crate::memory::Domain;
+
+/// The adapter's handle, which lives on while requests that use it do.
+pub struct Address {
+    pub handle: Owned<ibv_ah>,
+    _pd: Arc<Domain>,
+}
+
+impl Address {
+    fn new(pd: &Arc<Domain>, attr: &ibv_ah_attr) -> Result<Arc<Self>, Errno> {
+        let (context, verbs) = (&pd.0.context, pd.0.context.verbs);
+        // SAFETY: the domain exists, and the two verbs belong together.
+        let handle = unsafe {
+            context.create(verbs.ibv_destroy_ah, || (verbs.ibv_create_ah)(pd.0.raw, &mut { *attr }))
+        }?;
+        Ok(Arc::new(Self { handle, _pd: pd.clone() }))
+    }
+
+    /// The address of the port itself, for a request that needs some handle but will not be sent.
+    pub fn of_port(pd: &Arc<Domain>, port_num: u8) -> Result<Arc<Self>, Errno> {
+        let device = &pd.0.context.device;
+        let grh = ibv_global_route { dgid: device.query_gid(port_num, 0)?, ..Default::default() };
+        let dlid = device.query_port(port_num)?.lid;
+        Self::new(pd, &ibv_ah_attr { grh, dlid, is_global: 1, port_num, ..Default::default() })
+    }
+}
+
+/// The handles that the guest has. A number is a place here plus one.
+#[derive(Default)]
+pub struct Addresses(RwLock<Slab<Arc<Address>>>);
+
+impl Addresses {
+    pub fn get(&self, number: u32) -> Option<Arc<Address>> {
+        self.0.read().get(number.checked_sub(1)? as usize).cloned()
+    }
+}
+
+pub struct AddressHandle {
+    place: usize,
+    address: Arc<Address>,
+}
+
+impl AddressHandle {
+    pub fn new(pd: &Arc<Domain>, attr: &ibv_ah_attr) -> Result<Self, Errno> {
+        let address = Address::new(pd, attr)?;
+        let place = pd.0.context.addresses.0.write().insert(address.clone());
+        Ok(Self { place, address })
+    }
+}
+
+impl Ah for AddressHandle {
+    fn number(&self) -> u32 {
+        self.place as u32 + 1
+    }
+}
+
+impl Drop for AddressHandle {
+    fn drop(&mut self) {
+        self.address.handle.context.addresses.0.write().remove(self.place);
+    }
+}

@@ -1,0 +1,154 @@
+//! An open device, and the ownership of what is created in it.
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::mem::transmute;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use verbring_abi::Errno;
+use verbring_abi::verbs::{ibv_context, ibv_device_attr, ibv_gid, ibv_port_attr};
+
+use crate::addresses::Addresses;
+use crate::events::Listener;
+use crate::library::{Created, Functions, Grown, Object, created, done};
+use crate::memory::{Keys, locked};
+use crate::operations::{self, Basic, Destroy, Extended};
+
+/// The library's context, which is closed when this is dropped.
+pub struct Device {
+    pub verbs: &'static Functions,
+    pub raw: Object<ibv_context>,
+}
+
+impl Device {
+    pub fn query(&self) -> Result<ibv_device_attr, Errno> {
+        let mut attr = ibv_device_attr::default();
+        // SAFETY: the context is open.
+        done(|| unsafe { (self.verbs.ibv_query_device)(self.raw, &mut attr) }).map(|()| attr)
+    }
+
+    pub fn query_port(&self, port: u8) -> Result<ibv_port_attr, Errno> {
+        let mut attr = Grown::default();
+        // SAFETY: the context is open.
+        done(|| unsafe { (self.verbs.ibv_query_port)(self.raw, port, &mut attr) })?;
+        Ok(attr.known)
+    }
+
+    pub fn query_gid(&self, port: u8, index: u32) -> Result<ibv_gid, Errno> {
+        let mut gid = ibv_gid::default();
+        // SAFETY: the context is open.
+        done(|| unsafe { (self.verbs.ibv_query_gid)(self.raw, port, index, &mut gid) })?;
+        Ok(gid)
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: whatever uses the context keeps this alive.
+        unsafe { (self.verbs.ibv_close_device)(self.raw) };
+    }
+}
+
+pub struct Context {
+    pub verbs: &'static Functions,
+    pub basic: Basic,
+    pub extended: Extended,
+    pub keys: Keys,
+    pub addresses: Addresses,
+    /// Whether the adapter raises `IBV_EVENT_QP_LAST_WQE_REACHED`, once that is known.
+    pub tells_last_receive: OnceLock<bool>,
+    /// What the adapter refused to destroy, children first. A bound window keeps its region, on
+    /// some adapters its queue pair too, and they keep their parents.
+    survivors: Mutex<Vec<(Object<c_void>, Destroy<c_void>)>>,
+    pub listener: Listener,
+    /// Dropped last.
+    pub device: Device,
+}
+
+impl Context {
+    pub fn new(device: Device) -> Result<Self, Errno> {
+        // SAFETY: the context is open.
+        let (basic, extended) = unsafe { operations::of(device.raw) };
+        let (keys, addresses, tells_last_receive, survivors) = Default::default();
+        let (verbs, listener) = (device.verbs, Listener::new(&device)?);
+        Ok(Self {
+            verbs,
+            basic,
+            extended,
+            keys,
+            addresses,
+            tells_last_receive,
+            survivors,
+            listener,
+            device,
+        })
+    }
+
+    /// Creates an object by `verb`.
+    ///
+    /// # Safety
+    ///
+    /// `destroy` must be the verb that destroys what `verb` returns.
+    pub unsafe fn create<T>(
+        self: &Arc<Self>,
+        destroy: Destroy<T>,
+        verb: impl FnMut() -> Created<T>,
+    ) -> Result<Owned<T>, Errno> {
+        let raw = created(verb).inspect_err(|errno| locked::explain(*errno, 0))?;
+        Ok(Owned { raw, destroy: Some(destroy), context: self.clone() })
+    }
+
+    /// After a window has gone.
+    pub fn destroy_survivors(&self) {
+        // SAFETY: nothing else refers to a survivor, and one that is destroyed leaves the list.
+        self.survivors.lock().retain(|(object, destroy)| unsafe { destroy(*object) } != 0);
+    }
+}
+
+/// An object that is destroyed when this is dropped. Its holder also holds its parents.
+pub struct Owned<T> {
+    pub raw: Object<T>,
+    destroy: Option<Destroy<T>>,
+    pub context: Arc<Context>,
+}
+
+impl<T> Owned<T> {
+    /// Destroys the object early, unless the adapter refuses.
+    ///
+    /// # Safety
+    ///
+    /// After a success `raw` must not be used.
+    pub unsafe fn destroy(&mut self) -> Result<(), Errno> {
+        // SAFETY: the object exists for as long as there is a verb to destroy it.
+        let outcome = self.destroy.map_or(Ok(()), |destroy| done(|| unsafe { destroy(self.raw) }));
+        // This is how the kernel says that the object went with its device.
+        if matches!(outcome, Ok(()) | Err(Errno::EIO)) {
+            self.destroy = None;
+            return Ok(());
+        }
+        outcome
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: this is the last use.
+        if let (Err(errno), Some(destroy)) = (unsafe { self.destroy() }, self.destroy) {
+            tracing::debug!(%errno, object = std::any::type_name::<T>(), "not destroyed yet");
+            // SAFETY: the two types differ only in what a pointer points to.
+            let destroy = unsafe { transmute::<Destroy<T>, Destroy<c_void>>(destroy) };
+            self.context.survivors.lock().push((self.raw.cast(), destroy));
+        }
+    }
+}
+
+/// An object of ours behind one of the device's traits.
+pub fn own<T: Any + Send + Sync>(object: Arc<dyn Any + Send + Sync>) -> Result<Arc<T>, Errno> {
+    object.downcast().map_err(|_| Errno::EINVAL)
+}
+
+/// A function that the provider may lack.
+pub fn provided<F>(function: Option<F>) -> Result<F, Errno> {
+    function.ok_or(Errno::EOPNOTSUPP)
+}

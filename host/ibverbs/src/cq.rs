@@ -1,0 +1,312 @@
+//! Completion queues.
+//!
+//! The adapter is only ever asked to interrupt on the next completion of any kind. Whether that
+//! wakes a worker or is a guest's event is decided here.
+
+mod source;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::Waker;
+
+use parking_lot::Mutex;
+use verbring_abi::Errno;
+use verbring_abi::entry::Completion;
+use verbring_abi::verbs::{event_type, ibv_cq, ibv_wc, wc_status};
+use verbring_host::hca::{Batch, Cq, CqSpec, Events};
+
+use crate::context::Context;
+use crate::events::{Listed, Subject};
+use crate::ledger::{Ledger, SharedLedger, tag_of};
+use crate::library::Object;
+use crate::qp::Status;
+use source::Source;
+
+/// The most orphans that wait. Only a guest that has no use for them lets them pile up.
+const MAX_ORPHANS: usize = 1 << 20;
+
+/// A queue whose requests complete here.
+pub enum Member {
+    Own(Arc<Ledger>, Option<Arc<Status>>),
+    /// With the number of its users.
+    Shared(Arc<SharedLedger>, usize),
+}
+
+/// The part of a completion queue that events reach.
+pub struct Alert {
+    waker: Mutex<Option<Waker>>,
+    has_waker: AtomicBool,
+    overrun: AtomicBool,
+    events: Events,
+}
+
+impl Alert {
+    /// Has the worker that armed the queue poll it again.
+    #[inline]
+    pub fn wake(&self) {
+        if self.has_waker.load(SeqCst) && self.has_waker.swap(false, SeqCst) {
+            let waker = self.waker.lock().take();
+            waker.into_iter().for_each(Waker::wake);
+        }
+    }
+}
+
+impl Subject for Alert {
+    fn report(&self, event_type: u32) {
+        let repeated = event_type == event_type::CQ_ERR && self.overrun.swap(true, SeqCst);
+        self.wake();
+        if !repeated {
+            self.events.raise(event_type);
+        }
+    }
+}
+
+pub struct CompletionQueue {
+    _listed: Listed,
+    pub alert: Arc<Alert>,
+    /// The adapter has been asked for an interrupt, and its event has not been read.
+    requested: AtomicBool,
+    context: Arc<Context>,
+    pub raw: Object<ibv_cq>,
+    state: Mutex<State>,
+}
+
+struct State {
+    members: BTreeMap<u32, Member>,
+    source: Source,
+    /// Taken from the adapter and not yet polled, still with their cookies.
+    held: VecDeque<Completion>,
+    /// How many of those an event has announced.
+    announced: usize,
+    /// The `wr_id`s of shared receives whose queue pair is gone.
+    orphans: VecDeque<u64>,
+    /// Where a guest that polls by exit wants an event, and whether only for solicited entries.
+    notice: Option<(Events, bool)>,
+    flushed: bool,
+}
+
+impl State {
+    /// Takes everything from the adapter. That is bounded, since no slot comes back meanwhile.
+    fn collect(&mut self) {
+        let mut buffer = [Completion::default(); Batch::CAPACITY];
+        while let Ok(count @ 1..) = self.source.poll(&mut buffer) {
+            self.held.extend(&buffer[..count]);
+        }
+        if self.source.is_gone() && !std::mem::replace(&mut self.flushed, true) {
+            self.flush();
+        }
+        let mut news = self.held.range(self.announced..);
+        let urgent = |entry: &Completion| entry.solicited != 0 || !succeeded(entry);
+        let due = |(_, only): &mut (Events, bool)| {
+            news.any(|entry| !*only || urgent(entry)) || self.source.has_ended()
+        };
+        if let Some((channel, _)) = self.notice.take_if(due) {
+            self.announced = self.held.len();
+            channel.raise(0);
+        }
+    }
+
+    /// Fails every outstanding request. One that has a completion already is retired by that, and
+    /// its flush then finds nothing.
+    #[cold]
+    fn flush(&mut self) {
+        for member in self.members.values() {
+            let Member::Own(ledger, _) = member else { continue };
+            let (status, qp_num) = (wc_status::WR_FLUSH_ERR, ledger.number);
+            let flush = |wr_id| ibv_wc { wr_id, status, qp_num, ..ibv_wc::default() };
+            self.held.extend(ledger.outstanding().map(flush).map(Completion::from));
+        }
+    }
+
+    /// Puts each request's `wr_id` back, and returns how many entries still have a request.
+    #[inline]
+    fn retire(&self, entries: &mut [Completion]) -> usize {
+        let (mut kept, mut latest) = (0, None);
+        for index in 0..entries.len() {
+            let (cookie, succeeded) = (entries[index].wc.wr_id, succeeded(&entries[index]));
+            let known = latest.filter(|(tag, _)| *tag == tag_of(cookie));
+            latest = known.or_else(|| self.members.get_key_value(&tag_of(cookie)).map(copied));
+            let wr_id = latest.and_then(|(_, member)| match member {
+                Member::Shared(ledger, _) => ledger.retire(cookie),
+                Member::Own(ledger, status) => {
+                    status.iter().filter(|_| !succeeded).for_each(|status| status.note_failure());
+                    ledger.retire(cookie, succeeded)
+                }
+            });
+            if let Some(wr_id) = wr_id {
+                entries[index].wc.wr_id = wr_id;
+                entries.swap(kept, index);
+                kept += 1;
+            }
+        }
+        kept
+    }
+
+    /// Moves orphans, and then held entries, to `out`.
+    #[cold]
+    fn take_held(&mut self, out: &mut [Completion]) -> usize {
+        let mut count = self.orphans.len().min(out.len());
+        for (place, wr_id) in out.iter_mut().zip(self.orphans.drain(..count)) {
+            *place = ibv_wc { wr_id, ..ibv_wc::default() }.into();
+        }
+        while count < out.len() {
+            let Some(entry) = self.held.pop_front() else { break };
+            (out[count], self.announced) = (entry, self.announced.saturating_sub(1));
+            count += self.retire(&mut out[count..=count]);
+        }
+        count
+    }
+}
+
+fn copied<'a>((tag, member): (&u32, &'a Member)) -> (u32, &'a Member) {
+    (*tag, member)
+}
+
+#[inline]
+fn succeeded(entry: &Completion) -> bool {
+    entry.wc.status == wc_status::SUCCESS
+}
+
+impl CompletionQueue {
+    pub fn new(context: &Arc<Context>, spec: &CqSpec) -> Result<Arc<Self>, Errno> {
+        let (waker, has_waker, overrun) = Default::default();
+        let alert = Arc::new(Alert { waker, has_waker, overrun, events: spec.events.clone() });
+        let source = Source::new(context, spec, alert.clone())?;
+        let (raw, (members, held, announced, orphans, notice, flushed)) =
+            (source.raw(), Default::default());
+        let queue = Arc::new(Self {
+            _listed: Listed::new(context, raw, alert.clone()),
+            alert,
+            requested: false.into(),
+            context: context.clone(),
+            raw,
+            state: Mutex::new(State { members, source, held, announced, orphans, notice, flushed }),
+        });
+        context.listener.queues.lock().insert(raw.address(), Arc::downgrade(&queue));
+        Ok(queue)
+    }
+
+    pub fn admit(&self, member: Member) {
+        let tag = match &member {
+            Member::Own(ledger, _) => ledger.tag,
+            Member::Shared(ledger, _) => ledger.tag,
+        };
+        let mut state = self.state.lock();
+        if let Member::Shared(_, users) = state.members.entry(tag).or_insert(member) {
+            *users += 1;
+        }
+    }
+
+    /// Undoes one [`CompletionQueue::admit`]. The member's completions then count for nothing.
+    pub fn dismiss(&self, tag: u32) {
+        let members = &mut self.state.lock().members;
+        match members.get_mut(&tag) {
+            Some(Member::Shared(_, users @ 2..)) => *users -= 1,
+            _ => drop(members.remove(&tag)),
+        }
+    }
+
+    /// Drops the completions that count for nothing, so that they take no room, and makes orphans
+    /// of the shared receives of the queue pair `gone`.
+    pub fn purge(&self, gone: Option<u32>) {
+        let state = &mut *self.state.lock();
+        state.collect();
+        let State { members, held, announced, orphans, .. } = state;
+        let mut kept = 0;
+        held.retain(|entry| {
+            let keep = match members.get(&tag_of(entry.wc.wr_id)) {
+                Some(Member::Shared(ledger, _)) if Some(entry.wc.qp_num) == gone => {
+                    let wr_id = ledger.retire(entry.wc.wr_id);
+                    orphans.extend(wr_id.filter(|_| orphans.len() < MAX_ORPHANS));
+                    false
+                }
+                member => member.is_some(),
+            };
+            kept += usize::from(keep);
+            *announced -= usize::from(!keep && kept < *announced);
+            keep
+        });
+        self.alert.wake();
+    }
+
+    fn request_interrupt(&self) {
+        if !self.requested.swap(true, SeqCst) {
+            // SAFETY: the queue exists. The call fails only with the device, which is reported.
+            unsafe { (self.context.basic.req_notify_cq)(self.raw, 0) };
+        }
+    }
+
+    /// After an event from the channel, or the loss of the device.
+    pub fn interrupt(&self) {
+        // The mirror image of `arm`: either that asks again, or its waker is seen here.
+        self.requested.store(false, SeqCst);
+        self.alert.wake();
+        let mut state = self.state.lock();
+        if state.notice.is_some() {
+            self.watch(&mut state);
+        }
+    }
+
+    /// Raises the guest's event if it is due, or else makes sure of an interrupt.
+    fn watch(&self, state: &mut State) {
+        state.collect();
+        if state.notice.is_some() {
+            self.request_interrupt();
+            state.collect();
+        }
+    }
+}
+
+impl Cq for CompletionQueue {
+    fn capacity(&self) -> u32 {
+        self.state.lock().source.capacity()
+    }
+
+    #[inline]
+    fn poll(&self, out: &mut [Completion]) -> Result<usize, Errno> {
+        let state = &mut *self.state.lock();
+        if state.notice.is_some() || state.source.is_gone() {
+            state.collect();
+        }
+        let waiting = !(state.held.is_empty() && state.orphans.is_empty());
+        let mut count = if waiting { state.take_held(out) } else { 0 };
+        // What comes while an event is asked for must go through `collect`.
+        while count < out.len() && state.notice.is_none() {
+            let room = &mut out[count..];
+            let found = state.source.poll(room).unwrap_or(0);
+            count += state.retire(&mut room[..found]);
+            if found < room.len() {
+                break;
+            }
+        }
+        let unflushed = state.source.is_gone() && !state.flushed;
+        let spent = count == 0 && state.held.is_empty() && state.source.has_ended() && !unflushed;
+        if spent { Err(Errno::EIO) } else { Ok(count) }
+    }
+
+    fn arm(&self, waker: &Waker) {
+        *self.alert.waker.lock() = Some(waker.clone());
+        self.alert.has_waker.store(true, SeqCst);
+        self.request_interrupt();
+    }
+
+    fn notify(&self, solicited_only: bool, channel: &Events) -> Result<(), Errno> {
+        let state = &mut *self.state.lock();
+        let only = solicited_only && state.notice.as_ref().is_none_or(|(_, only)| *only);
+        state.notice = Some((channel.clone(), only));
+        self.watch(state);
+        Ok(())
+    }
+
+    fn resize(&self, entries: u32) -> Result<(), Errno> {
+        let state = &mut *self.state.lock();
+        state.collect();
+        self.alert.wake();
+        if state.held.len() > entries as usize {
+            return Err(Errno::EINVAL);
+        }
+        state.source.resize(entries)
+    }
+}

@@ -1,0 +1,222 @@
+//! The adapter's own completion queue, plain or extended.
+
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use verbring_abi::Errno;
+use verbring_abi::entry::Completion;
+use verbring_abi::verbs::{
+    cq_flags, cq_init_mask, ibv_cq, ibv_cq_ex, ibv_cq_init_attr_ex, ibv_wc, wc_fields, wc_opcode,
+    wc_status,
+};
+use verbring_host::hca::{Batch, CqSpec};
+
+use super::Alert;
+use crate::context::{Context, Owned, provided};
+use crate::library::{Object, done};
+use crate::operations::Polling;
+
+pub struct Source {
+    queue: Owned<ibv_cq>,
+    /// For an extended queue, its functions and the fields to read beyond the standard ones.
+    extended: Option<(Polling, u32)>,
+    /// A provider writes only the fields that are valid, so this is zero between polls: the others
+    /// would show the guest what lay there before.
+    buffer: Vec<ibv_wc>,
+    alert: Arc<Alert>,
+    /// How many entries have been taken since it was last known that none had been dropped.
+    streak: usize,
+    ended: bool,
+}
+
+impl Source {
+    pub fn new(context: &Arc<Context>, spec: &CqSpec, alert: Arc<Alert>) -> Result<Self, Errno> {
+        let (verbs, raw, channel) = (context.verbs, context.device.raw, context.listener.channel);
+        let (queue, extended) = if spec.fields == 0 && !spec.ignore_overrun {
+            // SAFETY: the context and the channel exist.
+            let create =
+                || unsafe { (verbs.ibv_create_cq)(raw, spec.entries, null_mut(), channel, 0) };
+            // SAFETY: the two verbs belong together.
+            (unsafe { context.create(verbs.ibv_destroy_cq, create) }?, None)
+        } else {
+            let create = provided(context.extended.create_cq_ex)?;
+            let init = ibv_cq_init_attr_ex {
+                cqe: spec.entries,
+                channel: channel.address(),
+                wc_flags: (wc_fields::STANDARD | spec.fields).into(),
+                comp_mask: if spec.ignore_overrun { cq_init_mask::FLAGS } else { 0 },
+                flags: if spec.ignore_overrun { cq_flags::IGNORE_OVERRUN } else { 0 },
+                ..Default::default()
+            };
+            // SAFETY: as above, and such a queue's functions follow its fields.
+            unsafe {
+                let queue =
+                    context.create(verbs.ibv_destroy_cq, || create(raw, &mut init.into()))?;
+                let functions = queue.raw.cast::<ibv_cq_ex>().as_ptr().add(1).cast::<Polling>();
+                (queue, Some((functions.read(), spec.fields)))
+            }
+        };
+        let buffer = vec![ibv_wc::default(); Batch::CAPACITY];
+        Ok(Self { queue, extended, buffer, alert, streak: 0, ended: false })
+    }
+
+    pub fn raw(&self) -> Object<ibv_cq> {
+        self.queue.raw
+    }
+
+    #[inline]
+    pub fn capacity(&self) -> u32 {
+        // SAFETY: the queue exists, and only `resize` writes this.
+        unsafe { (*self.queue.raw.as_ptr()).cqe as u32 }
+    }
+
+    pub fn resize(&mut self, entries: u32) -> Result<(), Errno> {
+        // SAFETY: the queue exists.
+        done(|| unsafe { (self.queue.context.verbs.ibv_resize_cq)(self.queue.raw, entries) })
+    }
+
+    #[inline]
+    pub fn is_gone(&self) -> bool {
+        self.queue.context.listener.is_gone()
+    }
+
+    /// Whether no more entries will come.
+    #[inline]
+    pub fn has_ended(&self) -> bool {
+        self.ended
+    }
+
+    /// Fills all of `out` unless the queue runs empty, or ends.
+    #[inline]
+    pub fn poll(&mut self, out: &mut [Completion]) -> Result<usize, Errno> {
+        if self.ended {
+            return Err(Errno::EIO);
+        }
+        // Read first: what was there before the failure is still delivered.
+        let failed = self.alert.overrun.load(SeqCst) || self.is_gone();
+        let (count, outcome) = match self.extended {
+            None => self.poll_plain(out),
+            Some((functions, fields)) => self.poll_extended(&functions, fields, out),
+        };
+        let emptied = count < out.len();
+        self.ended = outcome.is_err() || failed && emptied;
+        let count = self.stop_at_gap(count);
+        if emptied {
+            self.streak = 0;
+        }
+        for entry in &mut out[..count] {
+            let ibv_wc { wr_id, status, vendor_err, qp_num, opcode, .. } = entry.wc;
+            if status == wc_status::SUCCESS {
+                // A completion does not say whether it was solicited.
+                entry.solicited = opcode & wc_opcode::RECV;
+            } else {
+                *entry = ibv_wc { wr_id, status, vendor_err, qp_num, ..ibv_wc::default() }.into();
+            }
+        }
+        Ok(count)
+    }
+
+    /// Soft-RoCE drops what does not fit, reports that, and carries on. A gap can only follow a
+    /// whole queue's worth of entries, so that is when to look for the report.
+    #[inline]
+    fn stop_at_gap(&mut self, count: usize) -> usize {
+        let certain = (self.capacity() as usize).saturating_sub(self.streak);
+        self.streak += count;
+        if count > certain {
+            self.queue.context.listener.take_asynchronous_events();
+            self.streak = 0;
+            if self.alert.overrun.load(SeqCst) {
+                self.ended = true;
+                return certain;
+            }
+        }
+        count
+    }
+
+    #[inline]
+    fn poll_plain(&mut self, out: &mut [Completion]) -> (usize, Result<(), Errno>) {
+        let mut count = 0;
+        for room in out.chunks_mut(Batch::CAPACITY) {
+            let (poll, first) = (self.queue.context.basic.poll_cq, self.buffer.as_mut_ptr());
+            // SAFETY: the queue exists, and the buffer has that many entries.
+            let found = unsafe { poll(self.queue.raw, room.len() as i32, first) };
+            let Ok(found) = usize::try_from(found) else { return (count, Err(Errno::EIO)) };
+            for (place, wc) in room.iter_mut().zip(&mut self.buffer[..found]) {
+                // The structure's padding is where a guest looks for the VLAN tag.
+                *place = ibv_wc { cvlan: 0, ..std::mem::take(wc) }.into();
+            }
+            count += found;
+            if found < room.len() {
+                break;
+            }
+        }
+        (count, Ok(()))
+    }
+
+    fn poll_extended(
+        &self,
+        functions: &Polling,
+        fields: u32,
+        out: &mut [Completion],
+    ) -> (usize, Result<(), Errno>) {
+        let (raw, mut count, mut code) = (self.queue.raw, 0, 0);
+        // SAFETY: the queue exists, `self` is its one poller, and an entry is read only between a
+        // start or next that succeeded and the end.
+        unsafe {
+            while count < out.len() && code == 0 {
+                code = match count {
+                    0 => (functions.start_poll)(raw, &mut 0),
+                    _ => (functions.next_poll)(raw),
+                };
+                if code == 0 {
+                    out[count] = read_current(raw, functions, fields);
+                    count += 1;
+                }
+            }
+            if count > 0 {
+                (functions.end_poll)(raw);
+            }
+        }
+        (count, if matches!(code, 0 | libc::ENOENT) { Ok(()) } else { Err(Errno::EIO) })
+    }
+}
+
+/// # Safety
+///
+/// A poll of the extended queue `raw` must stand at an entry.
+unsafe fn read_current(raw: Object<ibv_cq>, functions: &Polling, fields: u32) -> Completion {
+    macro_rules! read {
+        ($function:ident $(if $field:ident)?) => {{
+            let function = functions.$function$(.filter(|_| fields & wc_fields::$field != 0))?;
+            // SAFETY: the caller's promise, and the queue was created to report this.
+            function.map_or(0, |read| unsafe { read(raw) })
+        }};
+    }
+    let current = raw.cast::<ibv_cq_ex>().as_ptr();
+    // SAFETY: the caller's promise.
+    let (wr_id, status) = unsafe { ((*current).wr_id, (*current).status) };
+    let (vendor_err, qp_num) = (read!(read_vendor_err), read!(read_qp_num));
+    let wc = ibv_wc { wr_id, status, vendor_err, qp_num, ..ibv_wc::default() };
+    if status != wc_status::SUCCESS {
+        return wc.into();
+    }
+    let wc = ibv_wc {
+        opcode: read!(read_opcode),
+        byte_len: read!(read_byte_len),
+        imm_data: read!(read_imm_data),
+        src_qp: read!(read_src_qp),
+        wc_flags: read!(read_wc_flags),
+        slid: read!(read_slid) as u16,
+        sl: read!(read_sl),
+        dlid_path_bits: read!(read_dlid_path_bits),
+        cvlan: read!(read_cvlan if CVLAN),
+        ..wc
+    };
+    Completion {
+        wc,
+        timestamp: read!(read_completion_ts if TIMESTAMP),
+        flow_tag: read!(read_flow_tag if FLOW_TAG),
+        solicited: 0,
+    }
+}

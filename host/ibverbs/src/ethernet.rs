@@ -1,0 +1,155 @@
+//! What only Ethernet ports have: work queues, indirection tables and flow rules.
+
+use std::mem::transmute;
+use std::sync::Arc;
+
+use verbring_abi::Errno;
+use verbring_abi::verbs::{
+    ibv_flow, ibv_flow_attr, ibv_qp, ibv_recv_wr, ibv_rwq_ind_table, ibv_rwq_ind_table_init_attr,
+    ibv_wq, ibv_wq_attr, ibv_wq_init_attr, wq_attr_mask, wq_state,
+};
+use verbring_host::hca::{Batch, Flow, FlowRule, IndirectionTable, Refused, Wq, WqSpec};
+use zerocopy::IntoBytes;
+
+use crate::context::{Context, Owned, own, provided};
+use crate::cq::CompletionQueue;
+use crate::events::Listed;
+use crate::ledger::Ledger;
+use crate::library::{address_of, done};
+use crate::memory::Domain;
+use crate::operations::Post;
+use crate::posting::post_receives;
+use crate::qp::OwnQueue;
+
+pub struct WorkQueue {
+    _listed: Listed,
+    wq: Owned<ibv_wq>,
+    post: Post<ibv_wq, ibv_recv_wr>,
+    number: u32,
+    cap: (u32, u32),
+    receives: OwnQueue,
+    _pd: Arc<Domain>,
+}
+
+impl WorkQueue {
+    pub fn new(context: &Arc<Context>, spec: &WqSpec) -> Result<Self, Errno> {
+        let (create, destroy) =
+            provided(context.extended.create_wq.zip(context.extended.destroy_wq))?;
+        let (pd, cq) = (own::<Domain>(spec.pd.clone())?, own::<CompletionQueue>(spec.cq.clone())?);
+        let mut init = ibv_wq_init_attr {
+            max_wr: spec.cap.0,
+            max_sge: spec.cap.1,
+            pd: pd.0.raw.address(),
+            cq: cq.raw.address(),
+            comp_mask: (spec.flags != 0).into(),
+            create_flags: spec.flags,
+            ..Default::default()
+        };
+        // SAFETY: the domain and the queue exist, and the two verbs belong together. Nobody else
+        // has the result yet, which holds its own post function. Zeroes are an unlocked mutex and a
+        // condition, which the header's function sets up at this point.
+        let (post, number, wq) = unsafe {
+            let wq = context.create(destroy, || create(context.device.raw, &mut init))?;
+            let shown = wq.raw.as_ptr();
+            ((*shown).sync, (*shown).events_completed) = Default::default();
+            let post = transmute::<u64, Option<Post<ibv_wq, ibv_recv_wr>>>((*shown).post_recv);
+            (provided(post)?, (*shown).wq_num, wq)
+        };
+        let receives = OwnQueue::new(cq, Ledger::new(number, init.max_wr), None);
+        let _listed = Listed::new(context, wq.raw, Arc::new(spec.events.clone()));
+        Ok(Self { _listed, wq, post, number, cap: (init.max_wr, init.max_sge), receives, _pd: pd })
+    }
+}
+
+impl Wq for WorkQueue {
+    fn number(&self) -> u32 {
+        self.number
+    }
+
+    fn cap(&self) -> (u32, u32) {
+        self.cap
+    }
+
+    fn modify(&self, attr: &ibv_wq_attr) -> Result<(), Errno> {
+        let modify = provided(self.wq.context.extended.modify_wq)?;
+        let mut ledger = self.receives.ledger.lock();
+        // SAFETY: the queue exists.
+        done(|| unsafe { modify(self.wq.raw, &mut { *attr }) })?;
+        if attr.attr_mask & wq_attr_mask::STATE != 0 && attr.wq_state == wq_state::RESET {
+            self.receives.forget_requests(&mut ledger);
+        }
+        Ok(())
+    }
+
+    fn post_recv(&self, batch: &Batch) -> Result<(), Refused> {
+        if self.wq.context.listener.is_gone() {
+            return Err(Refused { index: 0, errno: Errno::EIO });
+        }
+        let (ledger, target) = (self.receives.ledger.lock(), (self.post, self.wq.raw));
+        // SAFETY: the queue exists.
+        unsafe {
+            post_receives(target, batch, |id| ledger.enter(id), |its| ledger.withdraw_from(its))
+        }
+    }
+}
+
+impl Drop for WorkQueue {
+    fn drop(&mut self) {
+        self.receives.close();
+        self.receives.cq.purge(None);
+    }
+}
+
+pub struct Table {
+    pub table: Owned<ibv_rwq_ind_table>,
+    _queues: Vec<Arc<WorkQueue>>,
+}
+
+impl Table {
+    pub fn new(context: &Arc<Context>, queues: &[Arc<dyn Wq>]) -> Result<Self, Errno> {
+        let verbs = &context.extended;
+        let (create, destroy) =
+            provided(verbs.create_rwq_ind_table.zip(verbs.destroy_rwq_ind_table))?;
+        let queues: Vec<Arc<WorkQueue>> =
+            queues.iter().map(|wq| own(wq.clone())).collect::<Result<_, _>>()?;
+        let pointers = Vec::from_iter(queues.iter().map(|queue| queue.wq.raw));
+        let mut init = ibv_rwq_ind_table_init_attr {
+            log_ind_tbl_size: pointers.len().checked_ilog2().ok_or(Errno::EINVAL)?,
+            ind_tbl: address_of(&pointers[..]),
+            ..Default::default()
+        };
+        // SAFETY: there are at least that many queues, and the two verbs belong together.
+        let table = unsafe { context.create(destroy, || create(context.device.raw, &mut init)) }?;
+        Ok(Self { table, _queues: queues })
+    }
+}
+
+impl IndirectionTable for Table {
+    fn number(&self) -> u32 {
+        // SAFETY: the table exists, and nothing writes this.
+        unsafe { (*self.table.raw.as_ptr()).ind_tbl_num }
+    }
+}
+
+pub struct Rule {
+    _flow: Owned<ibv_flow>,
+}
+
+impl Rule {
+    pub fn new(qp: &Owned<ibv_qp>, rule: &FlowRule) -> Result<Self, Errno> {
+        let verbs = &qp.context.extended;
+        let (create, destroy) = provided(verbs.ibv_create_flow.zip(verbs.ibv_destroy_flow))?;
+        let specs = rule.specs.concat();
+        let size = size_of::<ibv_flow_attr>() + specs.len();
+        let attr =
+            ibv_flow_attr { size: size as u16, num_of_specs: rule.specs.len() as u8, ..rule.attr };
+        let mut words = vec![0_u64; size.div_ceil(8)];
+        words.as_mut_bytes()[..size].copy_from_slice(&[attr.as_bytes(), &specs].concat());
+        // SAFETY: the queue pair exists, the device has checked that the specifications are whole
+        // and have no pointer, and the two verbs belong together.
+        let _flow = unsafe { qp.context.create(destroy, || create(qp.raw, words.as_mut_ptr())) }?;
+        Ok(Self { _flow })
+    }
+}
+
+impl Flow for Rule {}

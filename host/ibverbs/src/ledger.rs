@@ -1,0 +1,186 @@
+//! What the adapter is working on.
+//!
+//! In place of a `wr_id` the adapter gets a *cookie*: its queue's tag above a sequence number or a
+//! slot. That tells how full a queue is, what a request no longer needs, which completions have
+//! outlived their queue, and what to flush when the device goes.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+use parking_lot::Mutex;
+use slab::Slab;
+use verbring_abi::Errno;
+
+use crate::addresses::Address;
+use crate::memory::WindowKey;
+
+fn new_tag() -> u32 {
+    static TAGS: AtomicU32 = AtomicU32::new(0);
+    TAGS.fetch_add(1, Relaxed)
+}
+
+#[inline]
+pub fn tag_of(cookie: u64) -> u32 {
+    (cookie >> 32) as u32
+}
+
+#[inline]
+fn cookie(tag: u32, place: u32) -> u64 {
+    u64::from(tag) << 32 | u64::from(place)
+}
+
+/// What is kept until a request has finished.
+pub enum Kept {
+    /// Some adapters read it only when they send.
+    Address(Arc<Address>),
+    /// The key that a window has if the bind succeeds.
+    Binding(Arc<WindowKey>, u32),
+}
+
+/// A queue that completes in order. It has one poster at a time, and one poller.
+pub struct Ledger {
+    pub tag: u32,
+    /// The `qp_num` of its completions.
+    pub number: u32,
+    depth: u32,
+    ids: Box<[AtomicU64]>,
+    posted: AtomicU32,
+    retired: AtomicU32,
+    /// By the sequence number of the last request that needs it.
+    kept: Mutex<VecDeque<(u32, Kept)>>,
+    has_kept: AtomicBool,
+}
+
+impl Ledger {
+    pub fn new(number: u32, depth: u32) -> Arc<Self> {
+        let ids = (0..depth.next_power_of_two()).map(|_| AtomicU64::new(0)).collect();
+        let (posted, retired, kept, has_kept) = Default::default();
+        Arc::new(Self { tag: new_tag(), number, depth, ids, posted, retired, kept, has_kept })
+    }
+
+    /// An empty ledger for the same queue.
+    pub fn successor(&self) -> Arc<Self> {
+        Self::new(self.number, self.depth)
+    }
+
+    #[inline]
+    fn id(&self, sequence: u32) -> &AtomicU64 {
+        &self.ids[sequence as usize & (self.ids.len() - 1)]
+    }
+
+    #[inline]
+    pub fn room(&self) -> u32 {
+        // Pairs with `retire`, which must have read a `wr_id` before it is replaced.
+        self.depth
+            .saturating_sub(self.posted.load(Relaxed).wrapping_sub(self.retired.load(Acquire)))
+    }
+
+    /// Takes a slot, and returns the request's cookie.
+    #[inline]
+    pub fn enter(&self, wr_id: u64) -> Result<u64, Errno> {
+        if self.room() == 0 {
+            return Err(Errno::ENOMEM);
+        }
+        let sequence = self.posted.load(Relaxed);
+        self.id(sequence).store(wr_id, Relaxed);
+        // Pairs with `retire`, which would otherwise read the slot's earlier `wr_id`.
+        self.posted.store(sequence.wrapping_add(1), Release);
+        Ok(cookie(self.tag, sequence))
+    }
+
+    /// Keeps something for the request that was entered last.
+    pub fn keep(&self, what: Kept) {
+        self.kept.lock().push_back((self.posted.load(Relaxed).wrapping_sub(1), what));
+        self.has_kept.store(true, Relaxed);
+    }
+
+    /// Takes back the request with this cookie and those after it, which the adapter never had.
+    #[cold]
+    pub fn withdraw_from(&self, cookie: u64) {
+        let first = cookie as u32;
+        let count = self.posted.swap(first, Relaxed).wrapping_sub(first);
+        self.kept.lock().retain(|(sequence, _)| sequence.wrapping_sub(first) >= count);
+    }
+
+    /// Frees the slots up to a completion's, and returns its `wr_id` if it is outstanding.
+    #[inline]
+    pub fn retire(&self, cookie: u64, succeeded: bool) -> Option<u64> {
+        let (last, first) = (cookie as u32, self.retired.load(Relaxed));
+        if last.wrapping_sub(first) >= self.posted.load(Acquire).wrapping_sub(first) {
+            return None;
+        }
+        let wr_id = self.id(last).load(Relaxed);
+        if self.has_kept.load(Relaxed) {
+            self.let_go(first, last, succeeded);
+        }
+        self.retired.store(last.wrapping_add(1), Release);
+        Some(wr_id)
+    }
+
+    /// Requests before the last had no completion of their own, so they succeeded.
+    fn let_go(&self, first: u32, last: u32, succeeded: bool) {
+        let mut kept = self.kept.lock();
+        let finished = |sequence: u32| sequence.wrapping_sub(first) <= last.wrapping_sub(first);
+        while kept.front().is_some_and(|(sequence, _)| finished(*sequence)) {
+            match kept.pop_front() {
+                Some((sequence, Kept::Binding(window, key))) => {
+                    window.settle((succeeded || sequence != last).then_some(key));
+                }
+                Some((_, Kept::Address(handle))) => drop(handle),
+                None => {}
+            }
+        }
+    }
+
+    /// The cookies of the outstanding requests, in order.
+    pub fn outstanding(&self) -> impl Iterator<Item = u64> {
+        let first = self.retired.load(Relaxed);
+        let count = self.posted.load(Acquire).wrapping_sub(first);
+        (0..count).map(move |index| cookie(self.tag, first.wrapping_add(index)))
+    }
+}
+
+/// A shared receive queue, which completes in any order and place.
+pub struct SharedLedger {
+    pub tag: u32,
+    depth: usize,
+    ids: Mutex<Slab<u64>>,
+}
+
+impl SharedLedger {
+    pub fn new(depth: u32) -> Arc<Self> {
+        Arc::new(Self { tag: new_tag(), depth: depth as usize, ids: Mutex::default() })
+    }
+
+    pub fn enter(&self, wr_id: u64) -> Result<u64, Errno> {
+        let mut ids = self.ids.lock();
+        let slot = (ids.len() < self.depth).then(|| ids.insert(wr_id)).ok_or(Errno::ENOMEM)?;
+        Ok(cookie(self.tag, slot as u32))
+    }
+
+    /// Frees a slot, and returns its `wr_id` if it was taken.
+    pub fn retire(&self, cookie: u64) -> Option<u64> {
+        self.ids.lock().try_remove(cookie as u32 as usize)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slots_come_back_in_order_across_the_wrap_of_the_sequence() {
+        let ledger = Ledger::new(1, 3);
+        ledger.posted.store(u32::MAX - 1, Relaxed);
+        ledger.retired.store(u32::MAX - 1, Relaxed);
+        let cookies = [7, 8, 9].map(|wr_id| ledger.enter(wr_id).unwrap());
+        assert_eq!(ledger.enter(10), Err(Errno::ENOMEM));
+        assert_eq!(Vec::from_iter(ledger.outstanding()), cookies);
+        assert_eq!((ledger.retire(cookies[1], true), ledger.room()), (Some(8), 2));
+        assert_eq!(ledger.retire(cookies[0], true), None);
+        ledger.withdraw_from(cookies[2]);
+        assert_eq!((ledger.retire(cookies[2], true), ledger.room()), (None, 3));
+    }
+}

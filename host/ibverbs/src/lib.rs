@@ -1,0 +1,241 @@
+//! Real InfiniBand and RoCE adapters, through libibverbs. `docs/adapters.md` describes them.
+//!
+//! The library is loaded when it is first needed, or linked with the feature `rdma-sys`.
+//!
+//! Locks are taken in this order: the listener's schedule, a queue's ledger, a completion queue,
+//! the listener's subjects, and last a queue pair's state.
+
+mod addresses;
+mod context;
+mod cq;
+mod discovery;
+mod ethernet;
+mod events;
+mod ledger;
+mod library;
+mod memory;
+mod operations;
+mod posting;
+mod qp;
+mod srq;
+
+use std::fs::File;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use verbring_abi::Errno;
+use verbring_abi::verbs::{
+    ibv_ah_attr, ibv_device_attr, ibv_device_attr_ex, ibv_gid, ibv_gid_entry, ibv_grh,
+    ibv_port_attr, ibv_values_ex, ibv_wc,
+};
+use verbring_host::hca::{
+    Ah, Cq, CqSpec, DeviceEvents, Extent, Hca, IndirectionTable, Mr, Mw, Pd, Qp, QpSpec, Srq,
+    SrqSpec, Wq, WqSpec, Xrcd,
+};
+
+use context::{Context, own, provided};
+use discovery::List;
+pub use discovery::{ENVIRONMENT, Error};
+use library::done;
+
+/// One adapter, with all its ports. Set [`ENVIRONMENT`] before opening one.
+pub struct RealHca {
+    name: String,
+    context: Arc<Context>,
+}
+
+impl RealHca {
+    /// The names of the machine's adapters, in order.
+    pub fn names() -> Result<Vec<String>, Error> {
+        List::get().map(|list| list.names())
+    }
+
+    /// Opens the adapter of this name, whatever the state of its ports.
+    pub fn open(name: &str) -> Result<Self, Error> {
+        Self::open_in(&List::get()?, name)
+    }
+
+    /// Opens the first adapter by name that can serve a guest and has an active port. On a machine
+    /// with no adapter this does not even load the library.
+    pub fn first_active() -> Option<Self> {
+        let passed_over = |error: &Error| tracing::warn!("a real adapter is passed over: {error}");
+        let list = discovery::kernel_has_devices().then(List::get)?;
+        let list = list.inspect_err(passed_over).ok()?;
+        let open = |name: String| match Self::open_in(&list, &name) {
+            Err(error @ Error::Unfit(_)) => {
+                tracing::debug!(name, "a real adapter is passed over: {error}");
+                None
+            }
+            opened => opened.inspect_err(passed_over).ok(),
+        };
+        let mut adapters = list.names().into_iter().filter_map(open);
+        adapters.find(|hca| discovery::has_active_port(&hca.context.device))
+    }
+
+    fn open_in(list: &List, name: &str) -> Result<Self, Error> {
+        let (device, folder) = list.open(name)?;
+        let context = Context::new(device);
+        let context = context.map_err(|errno| Error::Verb("ibv_create_comp_channel", errno))?;
+        context.listener.watch_presence(&folder);
+        Ok(Self { name: name.into(), context: Arc::new(context) })
+    }
+}
+
+impl Hca for RealHca {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn query_device(&self) -> Result<ibv_device_attr, Errno> {
+        self.context.device.query()
+    }
+
+    fn query_device_ex(&self) -> Result<ibv_device_attr_ex, Errno> {
+        let (raw, mut attr) = (self.context.device.raw, ibv_device_attr_ex::default());
+        let size = size_of_val(&attr);
+        // SAFETY: the context is open, and the call is told the structure's size.
+        let query =
+            |query: operations::QueryDevice| done(|| unsafe { query(raw, 0, &mut attr, size) });
+        match provided(self.context.extended.query_device_ex).and_then(query) {
+            Err(Errno::EOPNOTSUPP | Errno(libc::ENOSYS)) => {
+                Ok(ibv_device_attr_ex { orig_attr: self.query_device()?, ..Default::default() })
+            }
+            outcome => outcome.map(|()| attr),
+        }
+    }
+
+    fn query_port(&self, port: u8) -> Result<ibv_port_attr, Errno> {
+        self.context.device.query_port(port)
+    }
+
+    fn query_gid(&self, port: u8, index: u32) -> Result<ibv_gid, Errno> {
+        self.context.device.query_gid(port, index)
+    }
+
+    fn query_gid_entry(&self, port: u8, index: u32) -> Result<ibv_gid_entry, Errno> {
+        let (query, raw) = (self.context.verbs._ibv_query_gid_ex, self.context.device.raw);
+        let (mut entry, size) = (ibv_gid_entry::default(), size_of::<ibv_gid_entry>());
+        // SAFETY: the context is open, and the call is told the structure's size.
+        done(|| unsafe { query(raw, port.into(), index, &mut entry, 0, size) }).map(|()| entry)
+    }
+
+    fn query_pkey(&self, port: u8, index: u32) -> Result<u16, Errno> {
+        // The library would give the error of a missing file.
+        if index >= self.query_port(port)?.pkey_tbl_len.into() {
+            return Err(Errno::EINVAL);
+        }
+        let (query, raw, mut pkey) =
+            (self.context.verbs.ibv_query_pkey, self.context.device.raw, 0);
+        // SAFETY: the context is open.
+        done(|| unsafe { query(raw, port, index, &mut pkey) }).map(|()| u16::from_be(pkey))
+    }
+
+    fn read_clock(&self) -> Result<u64, Errno> {
+        const RAW_CLOCK: u32 = 1;
+        let query = provided(self.context.extended.query_rt_values)?;
+        let mut values = ibv_values_ex { comp_mask: RAW_CLOCK, ..Default::default() };
+        // SAFETY: the context is open.
+        done(|| unsafe { query(self.context.device.raw, &mut values) })?;
+        let [seconds, ticks] = values.raw_clock;
+        let clock = seconds.wrapping_mul(1_000_000_000).wrapping_add(ticks);
+        provided((values.comp_mask & RAW_CLOCK != 0).then_some(clock))
+    }
+
+    fn return_address(
+        &self,
+        port: u8,
+        wc: &ibv_wc,
+        header: &ibv_grh,
+    ) -> Result<ibv_ah_attr, Errno> {
+        let (init, mut attr) = (self.context.verbs.ibv_init_ah_from_wc, ibv_ah_attr::default());
+        // SAFETY: the context is open.
+        done(|| unsafe { init(self.context.device.raw, port, wc, header, &mut attr) })?;
+        Ok(attr)
+    }
+
+    fn resolve_ethernet(&self, address: &ibv_ah_attr) -> Result<([u8; 6], u16), Errno> {
+        let (resolve, raw) =
+            (self.context.verbs.ibv_resolve_eth_l2_from_gid, self.context.device.raw);
+        let (mut mac, mut vlan) = Default::default();
+        // SAFETY: the context is open.
+        done(|| unsafe { resolve(raw, &mut { *address }, &mut mac, &mut vlan) })?;
+        Ok((mac, vlan))
+    }
+
+    fn alloc_pd(&self) -> Result<Arc<dyn Pd>, Errno> {
+        Ok(Arc::new(memory::Domain::new(&self.context)?))
+    }
+
+    fn reg_mr(
+        &self,
+        pd: &Arc<dyn Pd>,
+        iova: u64,
+        extents: &[Extent],
+        access: u32,
+    ) -> Result<Box<dyn Mr>, Errno> {
+        Ok(Box::new(memory::Region::new(pd, iova, extents, access)?))
+    }
+
+    fn alloc_mw(&self, pd: &Arc<dyn Pd>, kind: u32) -> Result<Box<dyn Mw>, Errno> {
+        Ok(Box::new(memory::Window::new(own(pd.clone())?, kind)?))
+    }
+
+    fn create_ah(&self, pd: &Arc<dyn Pd>, address: &ibv_ah_attr) -> Result<Box<dyn Ah>, Errno> {
+        Ok(Box::new(addresses::AddressHandle::new(&own(pd.clone())?, address)?))
+    }
+
+    fn create_cq(&self, spec: &CqSpec) -> Result<Arc<dyn Cq>, Errno> {
+        Ok(cq::CompletionQueue::new(&self.context, spec)?)
+    }
+
+    fn create_qp(&self, spec: &QpSpec) -> Result<Arc<dyn Qp>, Errno> {
+        Ok(Arc::new(qp::QueuePair::new(&self.context, spec)?))
+    }
+
+    fn create_srq(&self, spec: &SrqSpec) -> Result<Arc<dyn Srq>, Errno> {
+        Ok(Arc::new(srq::SharedQueue::new(spec)?))
+    }
+
+    fn open_xrcd(&self, file: Option<File>, flags: i32) -> Result<Arc<dyn Xrcd>, Errno> {
+        Ok(Arc::new(srq::XrcDomain::open(&self.context, file, flags)?))
+    }
+
+    fn open_qp(&self, xrcd: &Arc<dyn Xrcd>, number: u32) -> Result<Arc<dyn Qp>, Errno> {
+        Ok(Arc::new(qp::QueuePair::open(own(xrcd.clone())?, number)?))
+    }
+
+    fn create_wq(&self, spec: &WqSpec) -> Result<Arc<dyn Wq>, Errno> {
+        Ok(Arc::new(ethernet::WorkQueue::new(&self.context, spec)?))
+    }
+
+    fn create_indirection_table(
+        &self,
+        queues: &[Arc<dyn Wq>],
+    ) -> Result<Arc<dyn IndirectionTable>, Errno> {
+        Ok(Arc::new(ethernet::Table::new(&self.context, queues)?))
+    }
+
+    fn report_to(&self, events: DeviceEvents) {
+        self.context.listener.devices.lock().push(events);
+    }
+
+    #[inline]
+    fn progress(&self, _: &mut dyn FnMut()) -> bool {
+        self.context.listener.attend_if_due()
+    }
+
+    fn wake_fd(&self) -> BorrowedFd<'_> {
+        self.context.listener.wake_fd()
+    }
+
+    fn prepare_sleep(&self) -> Option<Duration> {
+        // Wake-ups are edges, so an event that is left unread here would never wake anybody.
+        Some(if self.context.listener.attend() { Duration::ZERO } else { events::PRESENCE_PERIOD })
+    }
+
+    fn end_sleep(&self) {
+        self.context.listener.woken.store(true, Relaxed);
+    }
+}

@@ -1,0 +1,147 @@
+//! Memory regions: guest memory where it lies, under the guest's address.
+
+use std::sync::{Arc, OnceLock};
+
+use verbring_abi::Errno;
+use verbring_abi::verbs::{ibv_mr, ibv_sge};
+use verbring_host::hca::{Extent, Mr, Pd};
+
+use super::alias::Contiguous;
+use super::{Domain, locked};
+use crate::context::{Context, Owned, own};
+use crate::library::Object;
+
+/// Fields drop in order, so the adapter lets go of the memory before it is unmapped.
+pub struct Registration {
+    /// The same bytes under the host's address.
+    twin: OnceLock<Result<Owned<ibv_mr>, Errno>>,
+    mr: Owned<ibv_mr>,
+    memory: Contiguous,
+    iova: u64,
+    pd: Arc<Domain>,
+}
+
+fn register(
+    pd: &Domain,
+    memory: &Contiguous,
+    iova: u64,
+    access: u32,
+) -> Result<Owned<ibv_mr>, Errno> {
+    let (context, verbs) = (&pd.0.context, pd.0.context.verbs);
+    // SAFETY: the domain exists, the caller keeps the memory mapped, and the verbs belong together.
+    let created = unsafe {
+        context.create(verbs.ibv_dereg_mr, || {
+            (verbs.ibv_reg_mr_iova2)(pd.0.raw, memory.as_ptr(), memory.len, iova, access)
+        })
+    };
+    created.inspect_err(|errno| locked::explain(*errno, memory.len))
+}
+
+/// The local and the remote key.
+fn keys(mr: &Owned<ibv_mr>) -> (u32, u32) {
+    // SAFETY: the region exists, and nothing writes these.
+    unsafe { ((*mr.raw.as_ptr()).lkey, (*mr.raw.as_ptr()).rkey) }
+}
+
+impl Registration {
+    pub fn new(pd: Arc<Domain>, iova: u64, extents: &[Extent], access: u32) -> Result<Self, Errno> {
+        let memory = Contiguous::new(extents)?;
+        let mr = register(&pd, &memory, iova, access)?;
+        Ok(Self { twin: OnceLock::new(), mr, memory, iova, pd })
+    }
+
+    pub fn raw(&self) -> Object<ibv_mr> {
+        self.mr.raw
+    }
+
+    /// The same element by the host's address, if the region covers it. A provider may read the
+    /// start of a raw packet itself, so it must not be given the guest's.
+    pub fn by_host_address(&self, sge: &ibv_sge) -> Result<ibv_sge, Errno> {
+        let start = self.memory.as_ptr().expose_provenance() as u64;
+        let addr = start + offset_within(self.iova, self.memory.len, sge).ok_or(Errno::EINVAL)?;
+        let twin = self.twin.get_or_init(|| register(&self.pd, &self.memory, start, 0));
+        Ok(ibv_sge { addr, length: sge.length, lkey: keys(twin.as_ref().map_err(|e| *e)?).0 })
+    }
+}
+
+fn offset_within(iova: u64, len: usize, sge: &ibv_sge) -> Option<u64> {
+    let offset = sge.addr.checked_sub(iova)?;
+    (offset.checked_add(sge.length.into())? <= len as u64).then_some(offset)
+}
+
+/// The guest's hold on an entry of the table of regions.
+pub struct Region {
+    context: Arc<Context>,
+    keys: (u32, u32),
+    listed: bool,
+}
+
+impl Region {
+    pub fn new(
+        pd: &Arc<dyn Pd>,
+        iova: u64,
+        extents: &[Extent],
+        access: u32,
+    ) -> Result<Self, Errno> {
+        let registration = Registration::new(own(pd.clone())?, iova, extents, access)?;
+        let (context, keys) = (registration.mr.context.clone(), keys(&registration.mr));
+        context.keys.0.write().regions.insert(keys.0, registration);
+        Ok(Self { context, keys, listed: true })
+    }
+
+    fn unlist(&mut self) -> Option<Registration> {
+        let listed = std::mem::take(&mut self.listed);
+        listed.then(|| self.context.keys.0.write().regions.remove(&self.keys.0))?
+    }
+}
+
+impl Mr for Region {
+    fn lkey(&self) -> u32 {
+        self.keys.0
+    }
+
+    fn rkey(&self) -> u32 {
+        self.keys.1
+    }
+
+    fn release(&mut self) -> Result<(), Errno> {
+        let mut tables = self.context.keys.0.write();
+        let Some(registration) = tables.regions.get_mut(&self.keys.0) else { return Ok(()) };
+        // SAFETY: after a success it leaves the table before anybody can look. A bound window is
+        // the one reason that the manual gives for a failure, and adapters differ in its number.
+        unsafe { registration.mr.destroy() }.map_err(|_| Errno::EBUSY)?;
+        tables.regions.remove(&self.keys.0);
+        self.listed = false;
+        Ok(())
+    }
+
+    /// Registers anew, because `ibv_rereg_mr` takes no IOVA and may ruin the region when it fails.
+    fn reregister(
+        &mut self,
+        pd: &Arc<dyn Pd>,
+        iova: u64,
+        extents: &[Extent],
+        access: u32,
+    ) -> Result<(), Errno> {
+        let successor = Self::new(pd, iova, extents, access)?;
+        self.release().map(|()| *self = successor)
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.unlist();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_element_has_a_host_address_only_within_its_region() {
+        let offset = |addr, length| offset_within(100, 50, &ibv_sge { addr, length, lkey: 0 });
+        assert_eq!([offset(100, 50), offset(149, 1)], [Some(0), Some(49)]);
+        assert_eq!([offset(99, 1), offset(149, 2), offset(u64::MAX, 200)], [None; 3]);
+    }
+}

@@ -1,0 +1,79 @@
+//! Linking requests into the lists that a provider takes.
+
+use arrayvec::ArrayVec;
+use verbring_abi::Errno;
+use verbring_abi::verbs::{ibv_recv_wr, ibv_send_wr};
+use verbring_host::hca::{Batch, Refused};
+
+use crate::library::{Object, address_of, done};
+use crate::operations::Post;
+
+pub trait Linked {
+    fn link(&mut self, next: u64);
+}
+
+impl Linked for ibv_send_wr {
+    fn link(&mut self, next: u64) {
+        self.next = next;
+    }
+}
+
+impl Linked for ibv_recv_wr {
+    fn link(&mut self, next: u64) {
+        self.next = next;
+    }
+}
+
+/// Posts `list` in one call.
+///
+/// # Safety
+///
+/// `queue` must exist, and every pointer in the requests, apart from the links, must be valid.
+#[inline]
+pub unsafe fn post_list<Q, W: Linked>(
+    post: Post<Q, W>,
+    queue: Object<Q>,
+    list: &mut [W],
+) -> Result<(), Refused> {
+    if list.is_empty() {
+        return Ok(());
+    }
+    let (first, count, mut bad) = (list.as_mut_ptr(), list.len(), std::ptr::null_mut());
+    // SAFETY: every index is within the list, and the rest is the caller's promise.
+    let outcome = done(|| unsafe {
+        for index in 1..count {
+            (*first.add(index - 1)).link(first.add(index).expose_provenance() as u64);
+        }
+        post(queue, first, &mut bad)
+    });
+    // A provider that fails to reach its device names no request.
+    let place = bad.addr().wrapping_sub(first.addr()) / size_of::<W>();
+    outcome.map_err(|errno| Refused { index: if place < count { place } else { 0 }, errno })
+}
+
+/// Posts receives under the cookies that `enter` gives them. `withdraw` gets those of the requests
+/// that the adapter refused, last first.
+///
+/// # Safety
+///
+/// `queue` must exist.
+#[inline]
+pub unsafe fn post_receives<Q>(
+    (post, queue): (Post<Q, ibv_recv_wr>, Object<Q>),
+    batch: &Batch,
+    enter: impl Fn(u64) -> Result<u64, Errno>,
+    withdraw: impl Fn(u64),
+) -> Result<(), Refused> {
+    let mut list = ArrayVec::<ibv_recv_wr, { Batch::CAPACITY }>::new();
+    let entered = batch.iter().enumerate().try_for_each(|(index, request)| {
+        let wr_id = enter(request.head().wr_id).map_err(|errno| Refused { index, errno })?;
+        let (sg_list, num_sge) = (address_of(request.sges()), request.sges().len() as i32);
+        list.push(ibv_recv_wr { wr_id, sg_list, num_sge, ..ibv_recv_wr::default() });
+        Ok(())
+    });
+    // SAFETY: the caller's promise, and the lists lie in the batch. Only the adapter uses their
+    // addresses, which it checks against their keys.
+    unsafe { post_list(post, queue, &mut list) }
+        .inspect_err(|refused| list[refused.index..].iter().rev().for_each(|wr| withdraw(wr.wr_id)))
+        .and(entered)
+}

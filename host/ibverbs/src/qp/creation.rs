@@ -1,0 +1,143 @@
+//! Making a queue pair of any type, and opening one.
+
+use std::sync::Arc;
+
+use verbring_abi::Errno;
+use verbring_abi::verbs::{
+    ibv_qp, ibv_qp_cap, ibv_qp_init_attr_ex, ibv_qp_open_attr, ibv_rx_hash_conf, qp_init_mask,
+    qp_open_mask, qp_type,
+};
+use verbring_host::hca::QpSpec;
+
+use super::{OwnQueue, QueuePair, Status};
+use crate::context::{Context, Owned, own, provided};
+use crate::cq::{CompletionQueue, Member};
+use crate::ethernet::Table;
+use crate::events::Listed;
+use crate::ledger::Ledger;
+use crate::library::{Grown, address_of};
+use crate::memory::Domain;
+use crate::srq::{SharedQueue, XrcDomain};
+
+/// What a queue pair is made from, and keeps alive.
+#[derive(Default)]
+pub struct Parts {
+    pub srq: Option<Arc<SharedQueue>>,
+    table: Option<Arc<Table>>,
+    send_cq: Option<Arc<CompletionQueue>>,
+    pub recv_cq: Option<Arc<CompletionQueue>>,
+    xrcd: Option<Arc<XrcDomain>>,
+    pub pd: Option<Arc<Domain>>,
+}
+
+impl Parts {
+    fn of(spec: &QpSpec) -> Result<Self, Errno> {
+        Ok(Self {
+            srq: spec.srq.clone().map(|srq| own(srq)).transpose()?,
+            table: spec.rss.as_ref().map(|rss| own(rss.table.clone())).transpose()?,
+            send_cq: spec.send_cq.clone().map(|cq| own(cq)).transpose()?,
+            recv_cq: spec.recv_cq.clone().map(|cq| own(cq)).transpose()?,
+            xrcd: spec.xrcd.clone().map(|xrcd| own(xrcd)).transpose()?,
+            pd: spec.pd.clone().map(|pd| own(pd)).transpose()?,
+        })
+    }
+
+    fn attributes(&self, spec: &QpSpec) -> ibv_qp_init_attr_ex {
+        use qp_init_mask::{CREATE_FLAGS, IND_TABLE, PD, RX_HASH, XRCD};
+        let flag = |given: bool, bits: u32| if given { bits } else { 0 };
+        // Inline data is handed over as one element.
+        let max_send_sge = spec.cap.max_send_sge.max((spec.cap.max_inline_data > 0).into());
+        let rx_hash_conf = spec.rss.as_ref().map(|rss| ibv_rx_hash_conf {
+            function: rss.function,
+            key_len: rss.key.len().min(u8::MAX.into()) as u8,
+            key: address_of(&rss.key[..]),
+            fields_mask: rss.fields,
+            ..Default::default()
+        });
+        ibv_qp_init_attr_ex {
+            send_cq: self.send_cq.as_ref().map_or(0, |cq| cq.raw.address()),
+            recv_cq: self.recv_cq.as_ref().map_or(0, |cq| cq.raw.address()),
+            srq: self.srq.as_ref().map_or(0, |srq| srq.queue.raw.address()),
+            pd: self.pd.as_ref().map_or(0, |pd| pd.0.raw.address()),
+            xrcd: self.xrcd.as_ref().map_or(0, |xrcd| xrcd.0.raw.address()),
+            rwq_ind_tbl: self.table.as_ref().map_or(0, |table| table.table.raw.address()),
+            comp_mask: flag(self.pd.is_some(), PD)
+                | flag(self.xrcd.is_some(), XRCD)
+                | flag(self.table.is_some(), IND_TABLE | RX_HASH)
+                | flag(spec.create_flags != 0, CREATE_FLAGS),
+            cap: ibv_qp_cap { max_send_sge, ..spec.cap },
+            qp_type: spec.kind,
+            sq_sig_all: spec.signal_all.into(),
+            create_flags: spec.create_flags,
+            source_qpn: spec.source_qpn,
+            rx_hash_conf: rx_hash_conf.unwrap_or_default(),
+            ..Default::default()
+        }
+    }
+}
+
+impl QueuePair {
+    pub fn new(context: &Arc<Context>, spec: &QpSpec) -> Result<Self, Errno> {
+        let (parts, verbs) = (Parts::of(spec)?, context.verbs);
+        let init = parts.attributes(spec);
+        let (mut basic, mut extended) = (init.to_basic(), Grown::from(init));
+        // SAFETY: `parts` and `spec` hold all that the attributes point to, and the verbs belong
+        // together.
+        let (qp, cap) = unsafe {
+            match &parts.pd {
+                Some(pd) if init.comp_mask == qp_init_mask::PD => {
+                    let create = || (verbs.ibv_create_qp)(pd.0.raw, &mut basic);
+                    (context.create(verbs.ibv_destroy_qp, create)?, basic.cap)
+                }
+                _ => {
+                    let create = provided(context.extended.create_qp_ex)?;
+                    let create = || create(context.device.raw, &mut extended);
+                    (context.create(verbs.ibv_destroy_qp, create)?, extended.known.cap)
+                }
+            }
+        };
+        Ok(Self::around(qp, spec, cap, parts))
+    }
+
+    pub fn open(xrcd: Arc<XrcDomain>, qp_num: u32) -> Result<Self, Errno> {
+        let context = xrcd.0.context.clone();
+        let open = provided(context.extended.open_qp)?;
+        let mut attr = ibv_qp_open_attr {
+            comp_mask: qp_open_mask::NUM | qp_open_mask::XRCD | qp_open_mask::TYPE,
+            qp_num,
+            xrcd: xrcd.0.raw.address(),
+            qp_type: qp_type::XRC_RECV,
+            ..Default::default()
+        };
+        // SAFETY: the domain exists, and the two verbs belong together.
+        let qp = unsafe {
+            context.create(context.verbs.ibv_destroy_qp, || open(context.device.raw, &mut attr))
+        }?;
+        let (mut spec, parts) = (QpSpec::default(), Parts { xrcd: Some(xrcd), ..Parts::default() });
+        spec.kind = qp_type::XRC_RECV;
+        Ok(Self::around(qp, &spec, ibv_qp_cap::default(), parts))
+    }
+
+    /// `cap` is what the adapter granted, which may be more than `spec` asked for.
+    fn around(qp: Owned<ibv_qp>, spec: &QpSpec, mut cap: ibv_qp_cap, parts: Parts) -> Self {
+        // SAFETY: the queue pair exists, and nothing writes this.
+        let number = unsafe { (*qp.raw.as_ptr()).qp_num };
+        let queues = parts.send_cq.iter().chain(&parts.recv_cq);
+        let alerts = queues.map(|cq| cq.alert.clone()).collect();
+        let origin = (qp.context.clone(), qp.raw);
+        let status = Arc::new(Status::new(origin, alerts, spec.events.clone()));
+        let queue = |cq, depth| OwnQueue::new(cq, Ledger::new(number, depth), Some(status.clone()));
+        let sends = parts.send_cq.clone().map(|cq| queue(cq, cap.max_send_wr));
+        let receives = parts.recv_cq.clone().filter(|_| parts.srq.is_none());
+        let receives = receives.map(|cq| queue(cq, cap.max_recv_wr));
+        if let (Some(srq), Some(cq)) = (&parts.srq, &parts.recv_cq) {
+            cq.admit(Member::Shared(srq.ledger.clone(), 0));
+        }
+        if receives.is_none() {
+            (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);
+        }
+        let listed = Some(Listed::new(&qp.context, qp.raw, status.clone()));
+        let (kind, (groups, nowhere)) = (spec.kind, Default::default());
+        Self { listed, qp, status, kind, number, cap, sends, receives, groups, nowhere, parts }
+    }
+}

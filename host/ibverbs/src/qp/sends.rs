@@ -1,0 +1,175 @@
+//! Turning a guest's send requests into the provider's.
+//!
+//! A provider follows the pointers to objects, the address of inline data, and on some adapters the
+//! address of a raw packet. None of those comes from the guest.
+
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+use verbring_abi::Errno;
+use verbring_abi::entry::{Head, MAX_SGE};
+use verbring_abi::verbs::wr_opcode::{ATOMIC_WRITE, BIND_MW};
+use verbring_abi::verbs::{ibv_mw_bind_info, ibv_send_wr, ibv_sge, qp_state, qp_type, send_flags};
+use verbring_host::hca::{Batch, Refused, Request};
+
+use super::QueuePair;
+use crate::addresses::Address;
+use crate::ledger::{Kept, Ledger};
+use crate::library::address_of;
+use crate::posting::post_list;
+
+const FLAGS: u32 = {
+    use send_flags::{FENCE, INLINE, IP_CSUM, SIGNALED, SOLICITED};
+    FENCE | SIGNALED | SOLICITED | INLINE | IP_CSUM
+};
+
+/// The requests that go to the provider in one call.
+#[derive(Default)]
+struct List {
+    requests: ArrayVec<ibv_send_wr, { Batch::CAPACITY }>,
+    /// The elements that point to inline data.
+    inline: ArrayVec<ibv_sge, { Batch::CAPACITY }>,
+}
+
+/// The request without its pointers.
+#[inline]
+fn outline(request: &Request, wr_id: u64) -> ibv_send_wr {
+    let head @ Head { remote_addr, rkey, imm_data, .. } = request.head();
+    let (operands, rkey) = (request.operands(), u64::from(rkey));
+    let [first, second] = operands.values;
+    ibv_send_wr {
+        wr_id,
+        opcode: head.opcode.into(),
+        send_flags: u32::from(head.flags) & FLAGS,
+        imm_data,
+        wr: match head.has_values() {
+            true => [remote_addr, first, second, rkey],
+            false => [remote_addr, rkey, 0, 0],
+        },
+        remote_srqn: operands.shared_queue,
+        ..ibv_send_wr::default()
+    }
+}
+
+impl QueuePair {
+    pub(super) fn send(&self, ledger: &Ledger, batch: &Batch) -> Result<(), Refused> {
+        let (mut list, mut start) = (List::default(), 0);
+        for (index, request) in batch.iter().enumerate() {
+            let head = request.head();
+            let alone = matches!(head.opcode.into(), BIND_MW | ATOMIC_WRITE)
+                || self.kind == qp_type::RAW_PACKET && !head.is_inline();
+            if alone {
+                self.post(ledger, &mut list, start)?;
+                start = index + 1;
+            }
+            let outcome = ledger.enter(head.wr_id).and_then(|cookie| {
+                let wr = outline(&request, cookie);
+                match alone {
+                    true => self.post_alone(ledger, &request, wr),
+                    false => self.append(ledger, &request, wr, &mut list),
+                }
+                .inspect_err(|_| ledger.withdraw_from(cookie))
+            });
+            if let Err(errno) = outcome {
+                return self.post(ledger, &mut list, start).and(Err(Refused { index, errno }));
+            }
+        }
+        self.post(ledger, &mut list, start)
+    }
+
+    #[inline]
+    fn append(
+        &self,
+        ledger: &Ledger,
+        request: &Request,
+        mut wr: ibv_send_wr,
+        list: &mut List,
+    ) -> Result<(), Errno> {
+        let head = request.head();
+        let sges = match request.inline_data() {
+            _ if !head.is_inline() => request.sges(),
+            [] => &[],
+            data => {
+                list.inline.push(ibv_sge {
+                    addr: address_of(data),
+                    length: data.len() as u32,
+                    lkey: 0,
+                });
+                &list.inline[list.inline.len() - 1..]
+            }
+        };
+        (wr.sg_list, wr.num_sge) = (address_of(sges), sges.len() as i32);
+        if self.kind == qp_type::UD {
+            let address = self.address(head.remote_addr as u32)?;
+            let qkey_and_number = head.remote_addr >> 32 << 32 | u64::from(head.rkey);
+            wr.wr = [address.handle.raw.address(), qkey_and_number, 0, 0];
+            ledger.keep(Kept::Address(address));
+        }
+        list.requests.push(wr);
+        Ok(())
+    }
+
+    /// Posts and empties `list`, which begins with the batch's request number `start`.
+    #[inline]
+    fn post(&self, ledger: &Ledger, list: &mut List, start: usize) -> Result<(), Refused> {
+        // SAFETY: the queue pair exists, the ledger keeps the address handles, and the elements and
+        // the inline data lie in the batch or in `list`, which has not moved.
+        let outcome =
+            unsafe { post_list(self.qp.context.basic.post_send, self.qp.raw, &mut list.requests) };
+        let outcome = outcome.map_err(|Refused { index, errno }| {
+            ledger.withdraw_from(list.requests[index].wr_id);
+            Refused { index: start + index, errno }
+        });
+        list.requests.clear();
+        outcome
+    }
+
+    fn address(&self, number: u32) -> Result<Arc<Address>, Errno> {
+        match (self.qp.context.addresses.get(number), &self.parts.pd) {
+            (Some(address), _) => Ok(address),
+            (None, Some(pd)) if self.status.state() == qp_state::ERR => {
+                let create = || Address::of_port(pd, self.status.query()?.port_num);
+                self.nowhere.get_or_init(create).clone()
+            }
+            _ => Err(Errno::EINVAL),
+        }
+    }
+
+    /// Posts a request that names something by its key, which must not go meanwhile.
+    #[cold]
+    fn post_alone(&self, ledger: &Ledger, request: &Request, wr: ibv_send_wr) -> Result<(), Errno> {
+        let (head, tables) = (request.head(), self.qp.context.keys.0.read());
+        match wr.opcode {
+            ATOMIC_WRITE => Err(Errno::EOPNOTSUPP),
+            BIND_MW => {
+                let [length, key_and_rights] = request.operands().values;
+                let window = tables.windows.get(&((key_and_rights >> 40) as u32));
+                let bind_info = ibv_mw_bind_info {
+                    addr: head.remote_addr,
+                    length,
+                    mw_access_flags: key_and_rights as u32,
+                    ..Default::default()
+                };
+                // Only the low byte of a key is the guest's to choose.
+                let mw_rkey = (key_and_rights >> 32) as u32 & !0xff | head.rkey & 0xff;
+                let wr = ibv_send_wr { mw_rkey, bind_info, imm_data: 0, wr: [0; 4], ..wr };
+                let region = tables.regions.get(&head.imm_data);
+                // SAFETY: the queue pair exists.
+                unsafe { window.ok_or(Errno::EINVAL)?.bind(self.qp.raw, ledger, wr, region) }
+            }
+            _ => {
+                let translate = |sge: &ibv_sge| {
+                    tables.regions.get(&sge.lkey).ok_or(Errno::EINVAL)?.by_host_address(sge)
+                };
+                let used = request.sges().iter().filter(|sge| sge.length != 0);
+                let sges: ArrayVec<ibv_sge, { MAX_SGE as usize }> =
+                    used.map(translate).collect::<Result<_, _>>()?;
+                let (sg_list, num_sge) = (address_of(&sges[..]), sges.len() as i32);
+                let (post, wr) =
+                    (self.qp.context.basic.post_send, ibv_send_wr { sg_list, num_sge, ..wr });
+                // SAFETY: the queue pair exists, and the elements lie within regions that do.
+                unsafe { post_list(post, self.qp.raw, &mut [wr]) }.map_err(|refused| refused.errno)
+            }
+        }
+    }
+}

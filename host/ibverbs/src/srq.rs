@@ -1,0 +1,146 @@
+//! Shared receive queues and XRC domains.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use verbring_abi::Errno;
+use verbring_abi::verbs::{
+    ibv_recv_wr, ibv_srq, ibv_srq_attr, ibv_srq_init_attr, ibv_srq_init_attr_ex, ibv_xrcd,
+    ibv_xrcd_init_attr, srq_attr_mask, srq_init_mask, srq_type, xrcd_init_mask,
+};
+use verbring_host::hca::{Batch, Events, Refused, Srq, SrqSpec, Xrcd};
+
+use crate::context::{Context, Owned, own, provided};
+use crate::cq::{CompletionQueue, Member};
+use crate::events::{Listed, Subject};
+use crate::ledger::SharedLedger;
+use crate::library::{Grown, done};
+use crate::memory::Domain;
+use crate::operations::Post;
+use crate::posting::post_receives;
+
+pub struct XrcDomain(pub Owned<ibv_xrcd>);
+
+impl XrcDomain {
+    pub fn open(context: &Arc<Context>, file: Option<File>, oflags: i32) -> Result<Self, Errno> {
+        let (open, close) = provided(context.extended.open_xrcd.zip(context.extended.close_xrcd))?;
+        let comp_mask = xrcd_init_mask::FD | xrcd_init_mask::OFLAGS;
+        let fd = file.as_ref().map_or(-1, File::as_raw_fd);
+        let mut init = ibv_xrcd_init_attr { comp_mask, fd, oflags };
+        // SAFETY: the context is open, and the two verbs belong together.
+        unsafe { context.create(close, || open(context.device.raw, &mut init)) }.map(Self)
+    }
+}
+
+impl Xrcd for XrcDomain {}
+
+impl Subject for Events {
+    fn report(&self, event_type: u32) {
+        self.raise(event_type);
+    }
+}
+
+pub struct SharedQueue {
+    _listed: Listed,
+    pub queue: Owned<ibv_srq>,
+    pub ledger: Arc<SharedLedger>,
+    post: Post<ibv_srq, ibv_recv_wr>,
+    /// As granted at its creation.
+    attr: ibv_srq_attr,
+    number: u32,
+    xrc: Option<(Arc<XrcDomain>, Arc<CompletionQueue>)>,
+    _pd: Arc<Domain>,
+}
+
+impl SharedQueue {
+    pub fn new(spec: &SrqSpec) -> Result<Self, Errno> {
+        let pd: Arc<Domain> = own(spec.pd.clone())?;
+        let xrc = spec.xrc.clone().map(|(xrcd, cq)| Ok((own(xrcd)?, own(cq)?))).transpose()?;
+        let (context, verbs) = (&pd.0.context, pd.0.context.verbs);
+        let post = provided(context.basic.post_srq_recv)?;
+        let attr = ibv_srq_attr { srq_limit: 0, ..spec.attr };
+        let (queue, attr, number) = match &xrc {
+            Some(xrc) => create_for_xrc(&pd, xrc, attr)?,
+            None => {
+                let mut init = ibv_srq_init_attr { attr, ..Default::default() };
+                // SAFETY: the domain exists, and the two verbs belong together.
+                let queue = unsafe {
+                    let create = || (verbs.ibv_create_srq)(pd.0.raw, &mut init);
+                    context.create(verbs.ibv_destroy_srq, create)
+                }?;
+                (queue, init.attr, 0)
+            }
+        };
+        let ledger = SharedLedger::new(attr.max_wr);
+        xrc.iter().for_each(|(_, cq)| cq.admit(Member::Shared(ledger.clone(), 0)));
+        let _listed = Listed::new(context, queue.raw, Arc::new(spec.events.clone()));
+        Ok(Self { _listed, queue, ledger, post, attr, number, xrc, _pd: pd })
+    }
+}
+
+/// Returns the queue, what it was granted, and its number.
+fn create_for_xrc(
+    pd: &Domain,
+    (xrcd, cq): &(Arc<XrcDomain>, Arc<CompletionQueue>),
+    attr: ibv_srq_attr,
+) -> Result<(Owned<ibv_srq>, ibv_srq_attr, u32), Errno> {
+    use srq_init_mask::{CQ, PD, TYPE, XRCD};
+    let (context, mut number) = (&pd.0.context, 0);
+    let (create, get_number) =
+        provided(context.extended.create_srq_ex.zip(context.extended.get_srq_num))?;
+    let mut init = Grown::from(ibv_srq_init_attr_ex {
+        attr,
+        comp_mask: TYPE | PD | XRCD | CQ,
+        srq_type: srq_type::XRC,
+        pd: pd.0.raw.address(),
+        xrcd: xrcd.0.raw.address(),
+        cq: cq.raw.address(),
+        ..Default::default()
+    });
+    // SAFETY: all three objects exist, and the verbs belong together.
+    unsafe {
+        let destroy = context.verbs.ibv_destroy_srq;
+        let queue = context.create(destroy, || create(context.device.raw, &mut init))?;
+        done(|| get_number(queue.raw, &mut number))?;
+        Ok((queue, init.known.attr, number))
+    }
+}
+
+impl Srq for SharedQueue {
+    fn number(&self) -> u32 {
+        self.number
+    }
+
+    fn query(&self) -> Result<ibv_srq_attr, Errno> {
+        let mut attr = ibv_srq_attr::default();
+        // SAFETY: the queue exists.
+        done(|| unsafe { (self.queue.context.verbs.ibv_query_srq)(self.queue.raw, &mut attr) })?;
+        Ok(ibv_srq_attr { srq_limit: attr.srq_limit, ..self.attr })
+    }
+
+    fn set_limit(&self, srq_limit: u32) -> Result<(), Errno> {
+        let modify = self.queue.context.verbs.ibv_modify_srq;
+        let mut attr = ibv_srq_attr { srq_limit, ..self.attr };
+        // SAFETY: the queue exists.
+        done(|| unsafe { modify(self.queue.raw, &mut attr, srq_attr_mask::LIMIT) })
+    }
+
+    fn post_recv(&self, batch: &Batch) -> Result<(), Refused> {
+        if self.queue.context.listener.is_gone() {
+            return Err(Refused { index: 0, errno: Errno::EIO });
+        }
+        let (enter, withdraw) = (|id| self.ledger.enter(id), |its| _ = self.ledger.retire(its));
+        // SAFETY: the queue exists.
+        unsafe { post_receives((self.post, self.queue.raw), batch, enter, withdraw) }
+    }
+}
+
+impl Drop for SharedQueue {
+    fn drop(&mut self) {
+        if let Some((_, cq)) = &self.xrc {
+            cq.dismiss(self.ledger.tag);
+            cq.purge(None);
+        }
+    }
+}
