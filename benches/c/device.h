@@ -14,11 +14,33 @@
 #define REQUIRE(condition) \
     ((condition) ? (void)0 : errx(1, "%s:%d: failed: %s", __FILE__, __LINE__, #condition))
 
-enum { WINDOW = 128, RECEIVES = 512, POLL = 32, PORT = 1, VARIANTS = 61, SPOT_CHECK = 1021 };
+enum { WINDOW = 128, RECEIVES = 512, POLL = 32, VARIANTS = 61, SPOT_CHECK = 1021 };
 enum { ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE };
 
 static struct ibv_context *context;
 static struct ibv_pd *pd;
+static struct ibv_port_attr port;
+/* Leads to the port itself. */
+static struct ibv_ah_attr own_address;
+
+/* Takes the first active port, and on RoCE its first GID that is RoCE v2 over IPv4, if any. */
+static void find_port(void)
+{
+    static const uint8_t ipv4[12] = {[10] = 0xff, 0xff};
+    struct ibv_gid_entry entry;
+    while (port.state != IBV_PORT_ACTIVE)
+        REQUIRE(ibv_query_port(context, ++own_address.port_num, &port) == 0);
+    own_address.is_global = port.link_layer == IBV_LINK_LAYER_ETHERNET;
+    for (int i = MIN(port.gid_tbl_len, 256) - 1, best = 0; own_address.is_global && i >= 0; i--) {
+        if (ibv_query_gid_ex(context, own_address.port_num, i, &entry, 0) != 0)
+            continue;
+        int rank = 2 * (entry.gid_type == IBV_GID_TYPE_ROCE_V2) + !memcmp(&entry.gid, ipv4, 12);
+        if (rank >= best) {
+            own_address.grh = (struct ibv_global_route){entry.gid, .sgid_index = i, .hop_limit = 1};
+            best = rank;
+        }
+    }
+}
 
 static void open_device(void)
 {
@@ -27,12 +49,11 @@ static void open_device(void)
     REQUIRE(context = ibv_open_device(devices[0]));
     REQUIRE(pd = ibv_alloc_pd(context));
     ibv_free_device_list(devices);
+    find_port();
 }
 
 static uint16_t own_lid(void)
 {
-    static struct ibv_port_attr port;
-    REQUIRE(port.lid || ibv_query_port(context, PORT, &port) == 0);
     return port.lid;
 }
 
@@ -55,9 +76,10 @@ static void connect_qp(struct ibv_qp *qp, uint16_t lid, uint32_t number)
                           IBV_QP_MAX_QP_RD_ATOMIC},
     };
     struct ibv_qp_attr attr = {
-        .port_num = PORT, .qp_access_flags = ACCESS, .path_mtu = IBV_MTU_4096,
-        .dest_qp_num = number, .ah_attr = {.dlid = lid, .port_num = PORT},
+        .port_num = own_address.port_num, .qp_access_flags = ACCESS, .path_mtu = port.active_mtu,
+        .dest_qp_num = number, .ah_attr = own_address,
         .min_rnr_timer = 1, .timeout = 20, .retry_cnt = 7, .rnr_retry = 7};
+    attr.ah_attr.dlid = lid;
     for (size_t i = 0; i < sizeof steps / sizeof *steps; i++) {
         attr.qp_state = steps[i].state;
         REQUIRE(ibv_modify_qp(qp, &attr, IBV_QP_STATE | steps[i].mask) == 0);

@@ -32,6 +32,8 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::builder::RangedI64ValueParser;
 use clap::value_parser;
 use serde::Serialize;
+use verbring_host::hca::Hca;
+use verbring_ibverbs::RealHca;
 use verbring_soft_hca::SoftHca;
 
 use cores::Cores;
@@ -39,9 +41,14 @@ use machine::Machine;
 use results::Results;
 use subject::Launcher;
 
+const SOFTWARE_ADAPTER: &str = "soft0";
+
 /// What to measure, and where to put the results.
 #[derive(Clone, Debug, clap::Args)]
 pub struct Options {
+    /// The adapter: `soft`, or a real one such as `mlx5_0`, whose first active port is used
+    #[arg(long, value_name = "NAME", default_value = "soft")]
+    hca: String,
     /// Take fewer and shorter samples, for a few seconds in all
     #[arg(long)]
     quick: bool,
@@ -80,6 +87,13 @@ pub struct Options {
     no_kvm: bool,
 }
 
+impl Options {
+    /// The adapter's name, as verbs tell it.
+    fn adapter(&self) -> &str {
+        if self.hca == "soft" { SOFTWARE_ADAPTER } else { &self.hca }
+    }
+}
+
 fn at_least_one() -> RangedI64ValueParser<u8> {
     value_parser!(u8).range(1..)
 }
@@ -93,13 +107,22 @@ enum Backend {
 
 /// Runs the benchmark and prints its report. A missed target is no error; a failed check is.
 pub fn run(options: Options) -> Result<()> {
+    let name = options.adapter();
     match options.subject {
-        Some(Backend::Native) => workload::serve(verbs::Native::open()?, None),
+        Some(Backend::Native) if name == SOFTWARE_ADAPTER => {
+            workload::serve(verbs::Native::open()?, None)
+        }
+        Some(Backend::Native) => workload::serve(verbs::Library::open(name)?, None),
         Some(Backend::Library) => {
-            workload::serve(verbs::Library::open()?, Some(verbs::ring_doorbell))
+            workload::serve(verbs::Library::open(name)?, Some(verbs::ring_doorbell))
         }
         Some(Backend::InProcess) => {
-            let hca = Arc::new(SoftHca::new().context("cannot start the software adapter")?);
+            let hca: Arc<dyn Hca> = match name {
+                SOFTWARE_ADAPTER => {
+                    Arc::new(SoftHca::new().context("cannot start the software adapter")?)
+                }
+                _ => Arc::new(RealHca::open(name)?),
+            };
             workload::serve(verbs::InProcess::open(hca, options.worker_cpus)?, None)
         }
         None => compare(&options),
@@ -108,7 +131,13 @@ pub fn run(options: Options) -> Result<()> {
 
 fn compare(options: &Options) -> Result<()> {
     let cores = Cores::find()?;
-    let mut machine = Machine::describe(&cores);
+    let mut machine = Machine::describe(&cores, options.adapter());
+    if machine.has_real_adapter() {
+        let mut names = RealHca::names()?;
+        let exists = names.contains(&options.hca);
+        names.push(SOFTWARE_ADAPTER.into());
+        ensure!(exists, "no adapter is named {:?}; choose from {}", options.hca, names.join(", "));
+    }
     if options.no_kvm {
         (machine.kvm, machine.kvm_error) = (None, Some("--no-kvm was given".into()));
     }
@@ -131,12 +160,14 @@ fn compare(options: &Options) -> Result<()> {
         File::options().append(true).create(true).open(path).with_context(|| unwritable(path))?;
     }
 
+    let hca = machine.adapter.clone();
     let (launcher, rounds) =
-        (Launcher { cores, kvm, guest: options.guest.clone() }, plan::rounds(options));
+        (Launcher { cores, kvm, hca, guest: options.guest.clone() }, plan::rounds(options));
     let (rows, footprints) = session::measure(&launcher, &rows, rounds)?;
     let guest = options.guest.as_ref().map(|path| path.display().to_string());
     let results = Results { machine, guest, quick: options.quick, rounds, rows, footprints };
-    let targets = targets::judge(&results);
+    let targets =
+        if results.machine.has_real_adapter() { Vec::new() } else { targets::judge(&results) };
 
     let printed = report::write(&mut io::stdout().lock(), &results, &targets);
     if let Some(path) = &options.json {

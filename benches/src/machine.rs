@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::SOFTWARE_ADAPTER;
 use crate::cores::Cores;
 use crate::reference::ucx;
 
@@ -12,16 +13,18 @@ pub struct Machine {
     pub processor: String,
     pub cpus: usize,
     pub kernel: String,
+    pub adapter: String,
+    /// Whether UCX over shared memory is there to compare the software adapter with.
+    pub ucx: bool,
     /// The KVM back end.
     pub kvm: Option<String>,
     /// Why there is none.
     pub kvm_error: Option<String>,
-    pub ucx: bool,
     pub debug_build: bool,
 }
 
 impl Machine {
-    pub fn describe(cores: &Cores) -> Self {
+    pub fn describe(cores: &Cores, adapter: &str) -> Self {
         let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
         let model = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
         let kvm = verbring_vm::backend();
@@ -31,9 +34,14 @@ impl Machine {
             kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
             kvm_error: kvm.as_ref().err().map(ToString::to_string),
             kvm: kvm.ok(),
-            ucx: ucx::is_installed(),
+            adapter: adapter.into(),
+            ucx: adapter == SOFTWARE_ADAPTER && ucx::is_installed(),
             debug_build: cfg!(debug_assertions),
         }
+    }
+
+    pub fn has_real_adapter(&self) -> bool {
+        self.adapter != SOFTWARE_ADAPTER
     }
 }
 

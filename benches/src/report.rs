@@ -48,11 +48,19 @@ fn notes(results: &Results) -> Vec<String> {
     let method = format!("Medians of {rounds} interleaved rounds, ± half the interquartile range.");
     let mut notes = vec![routes, method];
     notes.extend(results.guest.iter().map(|guest| format!("The guest program is {guest}.")));
+    let real = machine.has_real_adapter();
+    if real {
+        let adapter = &machine.adapter;
+        notes.push(format!(
+            "The adapter is {adapter}, which \"native\" reaches through libibverbs. \
+             The targets are the software adapter's, so none is judged."
+        ));
+    }
     let cautions = [
         (machine.debug_build, "This is a debug build, so the figures mean little. Use --release."),
         (results.quick, "This is a quick run: its samples are too short to judge the targets by."),
         (machine.cpus == 1, "There is one core, so the rows that are meant for two share it."),
-        (!machine.ucx, "ucx_perftest is not installed, so nothing is compared with UCX."),
+        (!machine.ucx && !real, "ucx_perftest is not installed, so nothing is compared with UCX."),
     ];
     notes.extend(cautions.iter().filter(|(applies, _)| *applies).map(|(_, text)| text.to_string()));
     notes

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
+use verbring_ibverbs::ENVIRONMENT;
 
 use crate::child::{Child, PATIENCE};
 use crate::cores::Cores;
@@ -56,6 +57,8 @@ pub enum Setting {
 pub struct Launcher {
     pub cores: Cores,
     pub kvm: bool,
+    /// The name of the adapter.
+    pub hca: String,
     /// The guest program, if it is not this one.
     pub guest: Option<PathBuf>,
 }
@@ -79,16 +82,23 @@ impl Launcher {
         let stats = (self.kvm && route != Route::Native).then(Channel::pair).transpose()?;
         if let Some((_, socket)) = &stats {
             command.args(["run", "--transport", route.name(), "--worker-cpus", &worker_cpus]);
-            command.args(["--workers", &workers.len().to_string()]);
+            command.args(["--hca", &self.hca, "--workers", &workers.len().to_string()]);
             command.args(["--stats-socket", &socket.as_raw_fd().to_string(), "--"]);
             match &self.guest {
                 Some(guest) => command.arg(guest),
-                None => command.arg(&program).args(["bench", "--subject", "library"]),
+                None => command.arg(&program).args([
+                    "bench",
+                    "--hca",
+                    &self.hca,
+                    "--subject",
+                    "library",
+                ]),
             };
         } else if route == Route::Native {
-            command.args(["bench", "--subject", "native"]);
+            command.args(["bench", "--hca", &self.hca, "--subject", "native"]);
         } else {
-            command.args(["bench", "--subject", "in-process", "--worker-cpus", &worker_cpus]);
+            command.args(["bench", "--hca", &self.hca, "--subject", "in-process"]);
+            command.args(["--worker-cpus", &worker_cpus]).envs(ENVIRONMENT.iter().copied());
         }
         let (jobs, socket) = Channel::pair()?;
         command.stdin(socket.try_clone()?).stdout(socket);

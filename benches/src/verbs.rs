@@ -3,18 +3,20 @@
 mod in_process;
 mod library;
 mod native;
+mod port;
 
 use anyhow::Result;
 use verbring_abi::Errno;
 use verbring_abi::verbs::{
-    access, ibv_qp_attr, ibv_qp_cap, ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_wc, send_flags,
+    access, ibv_gid_entry, ibv_port_attr, ibv_qp_attr, ibv_qp_cap, ibv_recv_wr, ibv_send_wr,
+    ibv_sge, ibv_wc, send_flags,
 };
 
 pub use in_process::InProcess;
 pub use library::{Library, ring_doorbell};
 pub use native::Native;
+pub use port::Port;
 
-pub const PORT: u8 = 1;
 pub const ACCESS: u32 = access::LOCAL_WRITE | access::REMOTE_WRITE;
 
 /// An open device with one protection domain. Each thread uses a clone of its own.
@@ -25,7 +27,8 @@ pub trait Verbs: Clone + Send {
     type Qp: Send;
     type Completion: Copy + Default;
 
-    fn lid(&self) -> Result<u16>;
+    fn query_port(&self, port: u8) -> Result<ibv_port_attr, Errno>;
+    fn query_gid(&self, port: u8, index: u32) -> Result<ibv_gid_entry, Errno>;
     /// Allocates `len` bytes on a page boundary, and registers them under their own address.
     fn register(&self, len: usize) -> Result<(Self::Memory, Region)>;
     fn create_cq(&self, entries: u32) -> Result<Self::Cq>;

@@ -18,7 +18,7 @@ use verbring_abi::verbs::{ibv_wc, wc_status};
 
 use crate::cores;
 use crate::protocol::{Job, Outcome, Reply, Task};
-use crate::verbs::Verbs;
+use crate::verbs::{Port, Verbs};
 use messages::Messenger;
 use writes::Writer;
 
@@ -74,7 +74,7 @@ impl<V: Verbs> Workload<V> {
             Task::Address => {
                 let (messenger, qp) = Messenger::unconnected(self.verbs.clone())?;
                 self.remote = Some(messenger);
-                return Ok(Reply(vec![self.verbs.lid()?.into(), qp.into()]));
+                return Ok(Reply(vec![Port::find(&self.verbs)?.address.dlid.into(), qp.into()]));
             }
             Task::Connect { lid, qp } => {
                 self.remote()?.connect(lid.try_into()?, qp.try_into()?)?;

@@ -9,7 +9,7 @@ use verbring_soft_hca::SoftHca;
 use crate::callgrind;
 use crate::gate::Gate;
 use crate::source::workload::connection::{capacity, pair};
-use crate::verbs::{InProcess, Native, Region, Sends, Verbs};
+use crate::verbs::{InProcess, Native, Port, Region, Sends, Verbs};
 
 const BATCH: usize = 32;
 const DEPTH: u64 = 128;
@@ -73,7 +73,7 @@ fn counting<T>(counted: bool, work: impl FnOnce() -> T) -> T {
 impl<V: Verbs> Traffic<V> {
     fn new(verbs: V, operation: Operation) -> Result<Self> {
         let cq = verbs.create_cq(2 * DEPTH as u32)?;
-        let qps = pair(&verbs, verbs.lid()?, &cq, [capacity(DEPTH, DEPTH); 2])?;
+        let qps = pair(&verbs, Port::find(&verbs)?, &cq, [capacity(DEPTH, DEPTH); 2])?;
         let (_memory, region) = verbs.register(4096)?;
         let opcode =
             if operation == Operation::Write { wr_opcode::RDMA_WRITE } else { wr_opcode::SEND };

@@ -5,13 +5,15 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use verbring_abi::Errno;
-use verbring_abi::verbs::{ibv_qp_attr, ibv_qp_cap, ibv_sge, ibv_wc, qp_type};
+use verbring_abi::verbs::{
+    ibv_gid_entry, ibv_port_attr, ibv_qp_attr, ibv_qp_cap, ibv_sge, ibv_wc, qp_type,
+};
 use verbring_guest::raw;
 use verbring_host::Config;
 use verbring_host::hca::Hca;
 use verbring_inproc::Machine;
 
-use super::{ACCESS, PORT, Region, Sends, Verbs, receive_request};
+use super::{ACCESS, Region, Sends, Verbs, receive_request};
 
 #[derive(Clone)]
 pub struct InProcess(Arc<Open>);
@@ -39,8 +41,12 @@ impl Verbs for InProcess {
     type Qp = raw::Qp;
     type Completion = ibv_wc;
 
-    fn lid(&self) -> Result<u16> {
-        Ok(self.0.context.query_port(PORT)?.lid)
+    fn query_port(&self, port: u8) -> Result<ibv_port_attr, Errno> {
+        self.0.context.query_port(port)
+    }
+
+    fn query_gid(&self, port: u8, index: u32) -> Result<ibv_gid_entry, Errno> {
+        self.0.context.query_gid_entry(port, index)
     }
 
     fn register(&self, len: usize) -> Result<(raw::Mr, Region)> {

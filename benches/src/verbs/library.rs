@@ -2,20 +2,20 @@
 
 use std::arch::asm;
 use std::ffi::{c_int, c_void};
-use std::io;
 use std::mem::transmute;
 use std::ptr::{NonNull, null_mut};
+use std::{io, slice};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use verbring_abi::Errno;
 use verbring_abi::ports::DOORBELL;
 use verbring_abi::verbs::{
-    ibv_context, ibv_cq, ibv_device, ibv_mr, ibv_pd, ibv_port_attr, ibv_qp, ibv_qp_attr,
-    ibv_qp_cap, ibv_qp_init_attr, ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_wc, qp_type,
+    ibv_context, ibv_cq, ibv_device, ibv_gid_entry, ibv_mr, ibv_pd, ibv_port_attr, ibv_qp,
+    ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr, ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_wc, qp_type,
 };
 use vm_memory::MmapRegion;
 
-use super::{ACCESS, PORT, Region, Sends, Verbs, receive_request};
+use super::{ACCESS, Region, Sends, Verbs, receive_request};
 
 /// Places in [`ibv_context::ops`].
 const POLL_CQ: usize = 11;
@@ -61,6 +61,7 @@ functions! {
     ibv_get_device_list(&mut c_int) -> *mut Object<ibv_device>;
     ibv_open_device(Object<ibv_device>) -> *mut ibv_context;
     ibv_query_port(Object<ibv_context>, u8, &mut ibv_port_attr) -> c_int;
+    _ibv_query_gid_ex(Object<ibv_context>, u32, u32, &mut ibv_gid_entry, u32, usize) -> c_int;
     ibv_alloc_pd(Object<ibv_context>) -> *mut ibv_pd;
     ibv_reg_mr(Object<ibv_pd>, *mut u8, usize, u32) -> *mut ibv_mr;
     ibv_create_cq(Object<ibv_context>, u32, *mut c_void, *mut c_void, c_int) -> *mut ibv_cq;
@@ -76,14 +77,20 @@ pub struct Library {
 }
 
 impl Library {
-    pub fn open() -> Result<Self> {
+    /// Opens the device of this name.
+    pub fn open(name: &str) -> Result<Self> {
         let functions = Functions::load()?;
         let mut count = 0;
-        // SAFETY: each call gets what the one before returned, and the list has a first entry.
+        // SAFETY: each call gets what the one before returned, and the list has that many entries.
         unsafe {
             let list = created("ibv_get_device_list", (functions.ibv_get_device_list)(&mut count))?;
-            ensure!(count > 0, "there is no verbs device");
-            let context = created("ibv_open_device", (functions.ibv_open_device)(list.0.read()))?;
+            let is_wanted = |device: &&Object<ibv_device>| {
+                device.0.as_ref().name.split(|byte| *byte == 0).next() == Some(name.as_bytes())
+            };
+            let device =
+                slice::from_raw_parts(list.0.as_ptr(), count as usize).iter().find(is_wanted);
+            let device = *device.with_context(|| format!("there is no verbs device {name}"))?;
+            let context = created("ibv_open_device", (functions.ibv_open_device)(device))?;
             let pd = created("ibv_alloc_pd", (functions.ibv_alloc_pd)(context))?;
             Ok(Self { functions, context, pd })
         }
@@ -103,11 +110,19 @@ impl Verbs for Library {
     type Qp = Object<ibv_qp>;
     type Completion = ibv_wc;
 
-    fn lid(&self) -> Result<u16> {
+    fn query_port(&self, port: u8) -> Result<ibv_port_attr, Errno> {
         let mut attr = ibv_port_attr::default();
         // SAFETY: the context is open, and `attr` has the size that the exported function writes.
-        Errno::check(unsafe { (self.functions.ibv_query_port)(self.context, PORT, &mut attr) })?;
-        Ok(attr.lid)
+        Errno::check(unsafe { (self.functions.ibv_query_port)(self.context, port, &mut attr) })?;
+        Ok(attr)
+    }
+
+    fn query_gid(&self, port: u8, index: u32) -> Result<ibv_gid_entry, Errno> {
+        let (query, mut entry) = (self.functions._ibv_query_gid_ex, ibv_gid_entry::default());
+        let size = size_of_val(&entry);
+        // SAFETY: the context is open, and the call is told the entry's size.
+        Errno::check(unsafe { query(self.context, port.into(), index, &mut entry, 0, size) })?;
+        Ok(entry)
     }
 
     fn register(&self, len: usize) -> Result<((), Region)> {

@@ -9,12 +9,14 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use verbring_abi::Errno;
 use verbring_abi::entry::Completion;
 use verbring_abi::validate::Rules;
-use verbring_abi::verbs::{ibv_qp_attr, ibv_qp_cap, ibv_sge, ibv_wc, qp_type};
+use verbring_abi::verbs::{
+    ibv_gid_entry, ibv_port_attr, ibv_qp_attr, ibv_qp_cap, ibv_sge, ibv_wc, qp_type,
+};
 use verbring_host::hca::{Batch, Cq, CqSpec, Extent, Hca, Mr, Pd, Qp, QpSpec};
 use verbring_soft_hca::SoftHca;
 use vm_memory::{FileOffset, MmapRegion};
 
-use super::{ACCESS, PORT, Region, Sends, Verbs};
+use super::{ACCESS, Region, Sends, Verbs};
 use crate::cores::Spinner;
 
 pub struct Native {
@@ -53,8 +55,12 @@ impl Verbs for Native {
     type Qp = QueuePair;
     type Completion = Completion;
 
-    fn lid(&self) -> Result<u16> {
-        Ok(self.hca.query_port(PORT)?.lid)
+    fn query_port(&self, port: u8) -> Result<ibv_port_attr, Errno> {
+        self.hca.query_port(port)
+    }
+
+    fn query_gid(&self, port: u8, index: u32) -> Result<ibv_gid_entry, Errno> {
+        self.hca.query_gid_entry(port, index)
     }
 
     fn register(&self, len: usize) -> Result<(Self::Memory, Region)> {

@@ -2,11 +2,10 @@
 
 use anyhow::{Context, Result};
 use verbring_abi::verbs::qp_attr_mask::*;
-use verbring_abi::verbs::{ibv_ah_attr, ibv_qp_attr, ibv_qp_cap, qp_state};
+use verbring_abi::verbs::{ibv_qp_attr, ibv_qp_cap, qp_state};
 
-use crate::verbs::{self, ACCESS, Verbs};
+use crate::verbs::{ACCESS, Port, Verbs};
 
-const MTU_4096: u32 = 5;
 const RETRY_FOR_EVER: u8 = 7;
 
 pub fn capacity(sends: u64, receives: u64) -> ibv_qp_cap {
@@ -20,13 +19,13 @@ pub fn capacity(sends: u64, receives: u64) -> ibv_qp_cap {
 }
 
 /// Takes a new queue pair to the ready-to-send state.
-pub fn connect<V: Verbs>(verbs: &V, qp: &mut V::Qp, dlid: u16, dest_qp_num: u32) -> Result<()> {
+pub fn connect<V: Verbs>(verbs: &V, qp: &mut V::Qp, peer: Port, dest_qp_num: u32) -> Result<()> {
     let attr = ibv_qp_attr {
-        port_num: verbs::PORT,
+        port_num: peer.address.port_num,
         qp_access_flags: ACCESS,
-        path_mtu: MTU_4096,
+        path_mtu: peer.mtu,
         dest_qp_num,
-        ah_attr: ibv_ah_attr { dlid, port_num: verbs::PORT, ..ibv_ah_attr::default() },
+        ah_attr: peer.address,
         min_rnr_timer: 1,
         timeout: 20,
         retry_cnt: 7,
@@ -44,16 +43,16 @@ pub fn connect<V: Verbs>(verbs: &V, qp: &mut V::Qp, dlid: u16, dest_qp_num: u32)
     Ok(())
 }
 
-/// Two queue pairs of the adapter at `lid`, connected to each other.
+/// Two queue pairs of the adapter's own `port`, connected to each other.
 pub fn pair<V: Verbs>(
     verbs: &V,
-    lid: u16,
+    port: Port,
     cq: &V::Cq,
     caps: [ibv_qp_cap; 2],
 ) -> Result<[V::Qp; 2]> {
     let (mut first, first_number) = verbs.create_qp(cq, caps[0])?;
     let (mut second, second_number) = verbs.create_qp(cq, caps[1])?;
-    connect(verbs, &mut first, lid, second_number)?;
-    connect(verbs, &mut second, lid, first_number)?;
+    connect(verbs, &mut first, port, second_number)?;
+    connect(verbs, &mut second, port, first_number)?;
     Ok([first, second])
 }

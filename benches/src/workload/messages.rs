@@ -10,7 +10,7 @@ use super::expect;
 use super::histogram::Histogram;
 use super::payload::Payload;
 use crate::protocol::{Outcome, POLL, RECEIVES, WINDOW};
-use crate::verbs::{Sends, Verbs};
+use crate::verbs::{Port, Sends, Verbs};
 
 const SIZE: u64 = 8;
 /// Set in the identifier of a receive.
@@ -39,7 +39,7 @@ impl<V: Verbs> Messenger<V> {
     pub fn to_itself(verbs: V) -> Result<Self> {
         let cq = verbs.create_cq((WINDOW + RECEIVES) as u32)?;
         let caps = [capacity(WINDOW, 1), capacity(1, RECEIVES)];
-        let [sender, receiver] = pair(&verbs, verbs.lid()?, &cq, caps)?;
+        let [sender, receiver] = pair(&verbs, Port::find(&verbs)?, &cq, caps)?;
         let mut messenger = Self::new(verbs, cq, sender, Some(receiver))?;
         (0..RECEIVES).try_for_each(|n| messenger.post_receive(n)).map(|()| messenger)
     }
@@ -72,7 +72,7 @@ impl<V: Verbs> Messenger<V> {
     }
 
     pub fn connect(&mut self, lid: u16, qp: u32) -> Result<()> {
-        connect(&self.verbs, &mut self.sender, lid, qp)?;
+        connect(&self.verbs, &mut self.sender, Port::find(&self.verbs)?.at(lid), qp)?;
         (0..RECEIVES).try_for_each(|n| self.post_receive(n))
     }
 

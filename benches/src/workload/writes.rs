@@ -10,7 +10,7 @@ use super::expect;
 use super::histogram::Histogram;
 use super::payload::Payload;
 use crate::protocol::{Outcome, POLL, WINDOW};
-use crate::verbs::{Sends, Verbs};
+use crate::verbs::{Port, Sends, Verbs};
 
 const LARGEST: u64 = 1 << 20;
 /// The most bytes outstanding, which shrinks the window for large writes.
@@ -70,9 +70,9 @@ impl<V: Verbs> Flow<V> {
 
 impl<V: Verbs> Writer<V> {
     pub fn new(verbs: V, flows: u64) -> Result<Self> {
-        let (cq, lid) = (verbs.create_cq((flows * WINDOW).try_into()?)?, verbs.lid()?);
+        let (cq, port) = (verbs.create_cq((flows * WINDOW).try_into()?)?, Port::find(&verbs)?);
         let flows = (0..flows).map(|_| {
-            let qps = pair(&verbs, lid, &cq, [capacity(WINDOW, 1), capacity(1, 1)])?;
+            let qps = pair(&verbs, port, &cq, [capacity(WINDOW, 1), capacity(1, 1)])?;
             Ok(Flow { qps, posted: 0, completed: 0 })
         });
         let flows = flows.collect::<Result<_>>()?;
@@ -83,9 +83,9 @@ impl<V: Verbs> Writer<V> {
 
     /// Adds idle queue pairs, which share the completion queue of the busy ones.
     pub fn add_idle(&mut self, count: u64, depth: u64) -> Result<()> {
-        let lid = self.verbs.lid()?;
+        let port = Port::find(&self.verbs)?;
         for _ in 0..count / 2 {
-            self.idle.push(pair(&self.verbs, lid, &self.cq, [capacity(depth, depth); 2])?);
+            self.idle.push(pair(&self.verbs, port, &self.cq, [capacity(depth, depth); 2])?);
         }
         Ok(())
     }
