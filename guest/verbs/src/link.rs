@@ -5,6 +5,7 @@ mod mailbox;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
 
 use verbring_abi::handshake::{BOARD_LINES, Board, Fencing};
 use verbring_abi::ports::{Call, Enable, Hello, WAIT, feature};
@@ -56,6 +57,8 @@ pub(crate) struct Link {
     pub boards: Vec<Board>,
     /// Some poll found a completion since a poll last ran out of patience.
     pub progressed: AtomicBool,
+    /// A send was posted to a ring that no worker watches, since the last wait exit.
+    pub sends_waiting: AtomicBool,
     /// Never freed, like the boards: the host keeps both for good.
     pool: Shared,
     spare_mailboxes: Lock<Vec<Shared>>,
@@ -73,6 +76,7 @@ impl Link {
             features: 0,
             boards: Vec::new(),
             progressed: AtomicBool::new(false),
+            sends_waiting: AtomicBool::new(false),
             spare_mailboxes: Lock::default(),
         };
         link.negotiate(options.transport)?;
@@ -134,6 +138,7 @@ impl Link {
 
     /// The wait exit.
     pub fn lend_thread(&self) {
+        self.sends_waiting.store(false, Relaxed);
         self.platform.write_port(WAIT, 0);
     }
 

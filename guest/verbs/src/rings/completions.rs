@@ -112,7 +112,11 @@ impl Completions {
     #[inline(always)]
     pub fn has_lost_patience(&mut self, link: &Link) -> bool {
         let patience = link.boards[0].patience();
-        if patience.crowded && link.boards.iter().any(Board::has_marks) {
+        // Fresh receives alone are not worth an exit: MPI posts them while it still has work.
+        if patience.crowded
+            && link.sends_waiting.load(Relaxed)
+            && link.boards.iter().any(Board::has_marks)
+        {
             return true;
         }
         self.empty_polls += 1;

@@ -1,5 +1,7 @@
 //! The guest's end of a send or receive ring.
 
+use core::sync::atomic::Ordering::Relaxed;
+
 use verbring_abi::Errno;
 use verbring_abi::entry::{Head, MAX_REQUEST_WORDS, STREAMING};
 use verbring_abi::handshake::{Board, Fencing, Watch};
@@ -95,7 +97,7 @@ impl<B: Book> Requests<B> {
         let outcome = list.rest().map_or(Ok(()), |rest| self.post_rest(rules, rest));
         self.ring.publish(first);
         if !self.watch.is_kept(self.fencing) {
-            self.call_worker(link).map_err(|errno| list.refuse(errno))?;
+            self.call_worker::<W>(link).map_err(|errno| list.refuse(errno))?;
         }
         outcome
     }
@@ -115,7 +117,7 @@ impl<B: Book> Requests<B> {
 
     /// Marks the ring, and waits for a receipt if one is due. Fails if the host has given it up.
     #[cold]
-    fn call_worker(&self, link: &Link) -> Result<(), Errno> {
+    fn call_worker<W: WorkRequest>(&self, link: &Link) -> Result<(), Errno> {
         let (board, ring) = self.place;
         if self.ring.is_closed() {
             return Err(Errno::EIO);
@@ -123,6 +125,9 @@ impl<B: Book> Requests<B> {
         let awaits = self.awaited > 0 && !self.book.holds(self.awaited);
         if self.awaited > 0 && !awaits && Watch::of(self.layout).is_kept(self.fencing) {
             return Ok(());
+        }
+        if W::IS_SEND {
+            link.sends_waiting.store(true, Relaxed);
         }
         let asleep = board.mark(ring);
         if asleep {
