@@ -6,16 +6,22 @@
 //! Extension blocks hold plain physical addresses.
 #![allow(missing_docs, reason = "fields are named after the arguments of the C verbs")]
 
+mod map;
 mod table;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+pub use map::PortMap;
 pub use table::*;
 
 /// Wakes sleeping workers. The value means nothing.
 pub const DOORBELL: u16 = 0x6a0;
 /// Lends the vCPU's thread to the host for a bounded time. The value means nothing.
 pub const WAIT: u16 = 0x6a1;
+
+/// Calls any verb, also one whose map is off. The value is the address of a word that holds the
+/// verb's usual port, and its block follows that.
+pub const ANY_VERB: u16 = 0x6bf;
 
 /// Put in the result of a verb that returns a pointer, this asks for a negated error number on
 /// failure. Without it the result is null, as legacy guests expect.
@@ -64,6 +70,9 @@ pub struct Offer {
     pub features: u64,
     /// What turns a physical address into a window address.
     pub window_base: u64,
+    /// [`PortMap::early`], or zero.
+    pub early_ports: u16,
+    pub reserved: [u16; 3],
 }
 
 /// The answer to [`AttachRing`]: where to mark a submission ring.

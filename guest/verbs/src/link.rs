@@ -8,7 +8,7 @@ use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
 use verbring_abi::handshake::{BOARD_LINES, Board, Fencing};
-use verbring_abi::ports::{Call, Enable, Hello, WAIT, feature};
+use verbring_abi::ports::{Call, Enable, Hello, PortMap, WAIT, feature};
 use verbring_abi::{Errno, Line, VERSION};
 use zerocopy::FromBytes;
 
@@ -38,17 +38,24 @@ pub struct Options {
     /// Bytes in which the host shows its objects, at 48 per region, 128 per completion queue and
     /// 160 per queue pair. Default: 1 MiB.
     pub pool_len: usize,
+    /// Where the VMM has put the extension ports. Default: 0x6a0.
+    pub first_port: u16,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { transport: Transport::Ring, pool_len: 1 << 20 }
+        Self {
+            transport: Transport::Ring,
+            pool_len: 1 << 20,
+            first_port: PortMap::default().extensions,
+        }
     }
 }
 
 pub(crate) struct Link {
     pub platform: Arc<dyn Platform>,
     alone: &'static AtomicBool,
+    ports: PortMap,
     pub window_base: u64,
     pub fencing: Fencing,
     /// The features that were agreed on.
@@ -67,7 +74,13 @@ pub(crate) struct Link {
 impl Link {
     pub fn connect(platform: Arc<dyn Platform>, options: Options) -> Result<Self, Errno> {
         let sparse = Placement { sparse: true, ..Placement::default() };
+        let mut ports = PortMap::default();
+        (ports.early, ports.late, ports.extensions) = (None, None, options.first_port);
+        if !ports.is_sound() {
+            return Err(Errno::EINVAL);
+        }
         let mut link = Self {
+            ports,
             pool: Shared::new(&platform, options.pool_len, sparse)?,
             alone: platform.alone(),
             platform,
@@ -102,6 +115,7 @@ impl Link {
             pool_len: self.pool.len as u64,
         })?)?;
 
+        self.ports.early = Some(offer.early_ports).filter(|first| *first != 0);
         (self.window_base, self.features) = (offer.window_base, features);
         if features & feature::HOST_FENCING != 0 {
             self.fencing = Fencing::Host;
@@ -136,10 +150,15 @@ impl Link {
         self.pool.read((handle - self.window_base - self.pool.physical) as usize)
     }
 
+    /// Writes to the port with this usual number, and returns whether the device has it.
+    pub fn write_port(&self, usual: u16, value: u32) -> bool {
+        self.ports.actual(usual).map(|port| self.platform.write_port(port, value)).is_some()
+    }
+
     /// The wait exit.
     pub fn lend_thread(&self) {
         self.sends_waiting.store(false, Relaxed);
-        self.platform.write_port(WAIT, 0);
+        self.write_port(WAIT, 0);
     }
 
     #[inline(always)]

@@ -80,6 +80,10 @@ impl Shared {
         Ok(shared)
     }
 
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
     /// Leaks the memory, but not the platform.
     pub fn keep_for_good(&mut self) {
         self.platform = None;

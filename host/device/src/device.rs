@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use verbring_abi::ports::{DOORBELL, Verb, WAIT, feature};
+use verbring_abi::ports::{ANY_VERB, DOORBELL, PortMap, Verb, WAIT, feature};
 use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::EventFd;
 
@@ -22,10 +22,6 @@ use crate::workers::{Workers, drop_within};
 
 /// The most workers that a device may have.
 pub const MAX_WORKERS: usize = 256;
-
-/// The hole in the later legacy map. The device takes it, and ignores it, so that no port within
-/// a map ends the guest.
-const UNASSIGNED: u16 = 0x668;
 
 /// How long dropping a device may take.
 const SHUTDOWN: Duration = Duration::from_secs(5);
@@ -62,6 +58,8 @@ pub struct Config {
     pub workers: usize,
     /// The processors to pin the workers to, in turn. Default: none.
     pub worker_cpus: Vec<usize>,
+    /// Where the ports are. Default: all in their usual places.
+    pub ports: PortMap,
     /// What the guest adds to a physical address in a legacy block. Default: 0.
     pub window_base: u64,
     /// Guest-physical memory for the objects of a guest that brings no pool. Default: none.
@@ -82,6 +80,7 @@ impl Default for Config {
             strict_receives: false,
             workers: 1,
             worker_cpus,
+            ports: PortMap::default(),
             window_base: 0,
             pool,
             pinner,
@@ -91,12 +90,7 @@ impl Default for Config {
     }
 }
 
-/// One guest's verbs device.
-///
-/// Dropping it stops the workers, submits what the guest published and destroys the guest's objects,
-/// after which its memory is no longer touched. If the adapter holds that up for five seconds, as a
-/// stopped peer can, the drop logs an error and returns, and a thread that keeps the memory mapped
-/// finishes it.
+/// One guest's verbs device. Dropping it is [`Device::shut_down`], with a failure only logged.
 pub struct Device {
     /// Absent only during the drop.
     handlers: Option<Handlers>,
@@ -111,6 +105,9 @@ impl Device {
         if !(1..=MAX_WORKERS).contains(&config.workers) {
             return Err(invalid(format!("the number of workers must be 1 to {MAX_WORKERS}")));
         }
+        if !config.ports.is_sound() {
+            return Err(invalid(format!("the ports overlap or do not fit: {:x?}", config.ports)));
+        }
         let workers = Workers::start(hca.clone(), config.workers, &config.worker_cpus)?;
         let memory = Memory::new(memory, config.window_base, config.pinner);
         let receipts = match (hca.asks_for_receives(), config.strict_receives) {
@@ -120,8 +117,15 @@ impl Device {
         };
         let fencing = if workers.can_fence_for_guest() { feature::HOST_FENCING } else { 0 };
         let rings = if config.rings { feature::RINGS | fencing | receipts } else { 0 };
-        let handlers =
-            Handlers::new(memory, Budget::new(config.limits), hca, workers, rings, config.vmm);
+        let handlers = Handlers::new(
+            memory,
+            Budget::new(config.limits),
+            hca,
+            workers,
+            rings,
+            config.ports,
+            config.vmm,
+        );
         if let Some(pool) = config.pool {
             let taken = handlers.use_pool(pool.start, pool.end.saturating_sub(pool.start));
             taken.map_err(|errno| invalid(format!("the pool at {pool:#x?}: {errno}")))?;
@@ -137,15 +141,15 @@ impl Device {
         self.handlers.as_ref().expect("the device has not been dropped")
     }
 
-    /// The ports whose 32-bit writes belong to [`Device::write`].
+    /// The ports whose 32-bit writes belong to [`Device::write`]. It ignores some of them.
     pub fn ports(&self) -> Vec<u16> {
-        let verbs = Verb::ALL.iter().flat_map(|verb| verb.ports()).copied();
-        verbs.chain([UNASSIGNED, DOORBELL, WAIT]).collect()
+        self.handlers().ports.ports().collect()
     }
 
     /// The doorbell's port and event. Register them as an ioeventfd to spare it the exit.
     pub fn doorbell(&self) -> (u16, &EventFd) {
-        (DOORBELL, self.handlers().workers.doorbell())
+        let port = self.handlers().ports.actual(DOORBELL).expect("the extensions are always on");
+        (port, self.handlers().workers.doorbell())
     }
 
     /// Handles a port write, on the thread of the vCPU that made it. It blocks only for a legacy
@@ -163,10 +167,15 @@ impl Device {
     }
 
     fn serve(&self, port: u16, value: u32) {
-        match (port, Verb::at_port(port)) {
+        let (usual, block) = match self.handlers().ports.usual(port) {
+            Some(ANY_VERB) => (self.handlers().port_named_at(value), u64::from(value) + 8),
+            usual => (usual, value.into()),
+        };
+        let usual = usual.unwrap_or(0);
+        match (usual, Verb::at_port(usual)) {
             (_, Some(verb)) => {
                 self.calls[verb as usize].fetch_add(1, Relaxed);
-                self.handlers().call(verb, value.into());
+                self.handlers().call(verb, block);
             }
             (DOORBELL, _) => self.handlers().workers.ring_doorbell(),
             (WAIT, _) => {
@@ -182,6 +191,21 @@ impl Device {
     pub fn use_idle_thread(&self) -> bool {
         let workers = &self.handlers().workers;
         workers.has_boards().then(|| self.guarded(|| workers.lend_thread())).is_some()
+    }
+
+    /// Stops the workers, submits what the guest published and destroys the guest's objects, after
+    /// which its memory is no longer touched.
+    ///
+    /// If the adapter holds that up for five seconds, as a stopped peer can, this fails with
+    /// `TimedOut`. A thread that keeps the memory mapped then finishes it.
+    pub fn shut_down(mut self) -> io::Result<()> {
+        self.end()
+    }
+
+    fn end(&mut self) -> io::Result<()> {
+        let text = "the adapter has not let go of the guest; is a peer's process stopped?";
+        let ended = self.handlers.take().is_none_or(|handlers| drop_within(SHUTDOWN, handlers));
+        if ended { Ok(()) } else { Err(io::Error::new(io::ErrorKind::TimedOut, text)) }
     }
 
     /// What the device has done so far.
@@ -208,10 +232,8 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        if !drop_within(SHUTDOWN, self.handlers.take()) {
-            tracing::error!(
-                "the adapter has not let go of the guest; is a peer's process stopped?"
-            );
+        if let Err(error) = self.end() {
+            tracing::error!("{error}");
         }
     }
 }

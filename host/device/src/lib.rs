@@ -20,3 +20,4 @@ mod workers;
 pub use device::{Config, Device, MAX_WORKERS, Vmm};
 pub use limits::{Limit, Limits};
 pub use memory::{Pin, Pinner};
+pub use verbring_abi::ports::PortMap;

@@ -21,12 +21,13 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use verbring_abi::Errno;
+use verbring_abi::ports::PortMap;
 
 use crate::Vmm;
 use crate::hca::{Batch, Hca};
 use crate::limits::Budget;
 use crate::log::warn_rarely;
-use crate::memory::Memory;
+use crate::memory::{Memory, Physical};
 use crate::objects::Objects;
 use crate::stats::Tally;
 use crate::workers::Workers;
@@ -36,6 +37,7 @@ pub(crate) struct Handlers {
     budget: Budget,
     hca: Arc<dyn Hca>,
     pub workers: Workers,
+    pub ports: PortMap,
     /// Control verbs write and data-path verbs read, so nothing is destroyed under a call.
     objects: RwLock<Objects>,
     /// The features to offer that concern rings.
@@ -54,12 +56,14 @@ impl Handlers {
         hca: Arc<dyn Hca>,
         workers: Workers,
         ring_features: u64,
+        ports: PortMap,
         vmm: Arc<dyn Vmm>,
     ) -> Self {
         Self {
             memory,
             hca,
             workers,
+            ports,
             objects: RwLock::new(Objects::new(budget.clone())),
             budget,
             ring_features,
@@ -68,6 +72,11 @@ impl Handlers {
             spare_batches: Mutex::default(),
             tally: Mutex::default(),
         }
+    }
+
+    /// The port number in the word at a physical address.
+    pub fn port_named_at(&self, address: u32) -> Option<u16> {
+        self.memory.read::<u64>(Physical(address.into())).ok()?.try_into().ok()
     }
 
     /// The calls that the exit path made to the adapter.

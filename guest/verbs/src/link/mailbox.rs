@@ -1,14 +1,16 @@
 //! Low memory for one call: its block, and whatever the block points to.
 
 use verbring_abi::Errno;
-use verbring_abi::ports::{Call, WANT_ERRNO};
+use verbring_abi::ports::{ANY_VERB, Call, WANT_ERRNO};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::Link;
 use crate::platform::{Placement, Shared};
 
 const LEN: usize = 64 << 10;
-/// The room for the block, which comes first.
+/// The block comes behind the word that names its verb.
+const BLOCK: usize = 8;
+/// The room for both, which come first.
 const BLOCK_LEN: usize = 128;
 
 /// A mailbox that is this thread's until it is dropped. Its places are window addresses.
@@ -70,7 +72,7 @@ impl<'a> Mailbox<'a> {
 
     /// The arguments of the last call, as the host left them.
     pub fn block<C: Call>(&mut self) -> C {
-        self.get(self.window)
+        self.get(self.window + BLOCK as u64)
     }
 
     /// The result is zero where no device answers.
@@ -99,13 +101,15 @@ impl<'a> Mailbox<'a> {
     }
 
     fn call_with<C: Call>(&mut self, call: C, preset: C::Result) -> C::Result {
-        const { assert!(size_of::<C>() + size_of::<C::Result>() <= BLOCK_LEN) };
-        let platform = &self.link.platform;
-        let memory = self.memory();
-        memory.write(0, &call);
-        memory.write(size_of::<C>(), &preset);
-        platform.write_port(C::VERB.ports()[0], memory.physical as u32);
-        memory.read(size_of::<C>())
+        const { assert!(BLOCK + size_of::<C>() + size_of::<C::Result>() <= BLOCK_LEN) };
+        let (link, memory, port) = (self.link, self.memory(), C::VERB.ports()[0]);
+        memory.write(BLOCK, &call);
+        memory.write(BLOCK + size_of::<C>(), &preset);
+        if !link.write_port(port, memory.physical as u32 + BLOCK as u32) {
+            memory.write(0, &u64::from(port));
+            link.write_port(ANY_VERB, memory.physical as u32);
+        }
+        memory.read(BLOCK + size_of::<C>())
     }
 }
 

@@ -61,6 +61,10 @@ impl Pd {
         Ok(Mr { handle, lkey: lkey.into(), rkey: rkey.into(), pd: Lock::new(self.0.clone()) })
     }
 
+    pub(crate) fn link(&self) -> &Link {
+        &self.0.link
+    }
+
     /// `ibv_alloc_mw`.
     pub fn alloc_mw(&self, kind: u32) -> Result<Mw, Errno> {
         let mw = self.0.mailbox()?.create(AllocMw { pd: self.0.get(), mw_type: kind })?;

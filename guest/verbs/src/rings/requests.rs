@@ -131,7 +131,7 @@ impl<B: Book> Requests<B> {
         }
         let asleep = board.mark(ring);
         if asleep {
-            link.platform.write_port(DOORBELL, 0);
+            link.write_port(DOORBELL, 0);
         }
         let received = |_| {
             core::hint::spin_loop();

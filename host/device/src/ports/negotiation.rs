@@ -60,6 +60,8 @@ impl Handlers {
             workers: self.workers.count() as u32,
             features: self.features(),
             window_base: self.memory.window_base,
+            early_ports: self.ports.early.unwrap_or(0),
+            reserved: [0; _],
         }
     }
 

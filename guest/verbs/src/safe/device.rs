@@ -1,0 +1,65 @@
+//! One port of the adapter, with one protection domain.
+
+use alloc::collections::BTreeMap;
+use alloc::sync::{Arc, Weak};
+use alloc::vec::Vec;
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
+
+use super::Error;
+use super::operation::Outstanding;
+use crate::lock::Lock;
+use crate::raw::{self, Channel, Context, Id, Pd};
+use crate::{Options, Platform};
+
+/// Makes buffers and queue pairs. They may outlive it, and may be dropped in any order.
+#[derive(Clone)]
+pub struct Device(pub(super) Arc<Open>);
+
+pub(super) struct Open {
+    pub context: Context,
+    pub pd: Pd,
+    pub channel: Channel,
+    pub port: u8,
+    pub gid_index: u8,
+    pub has_interrupt: AtomicBool,
+    /// By their completion queues.
+    pub queues: Lock<BTreeMap<Id, Weak<Outstanding>>>,
+}
+
+impl Device {
+    /// Connects to the host, which can be done once, and opens the first port with its first GID.
+    pub fn connect(platform: Arc<dyn Platform>, options: Options) -> Result<Self, Error> {
+        Self::open(&raw::Device::connect(platform, options)?, 1, 0)
+    }
+
+    /// Opens a port, with the GID that packets are sent from on Ethernet.
+    pub fn open(device: &raw::Device, port: u8, gid_index: u8) -> Result<Self, Error> {
+        let context = device.open()?;
+        context.query_gid(port, gid_index.into())?;
+        let (pd, channel) = (context.alloc_pd()?, context.create_channel()?);
+        let (has_interrupt, queues) = Default::default();
+        Ok(Self(Arc::new(Open { context, pd, channel, port, gid_index, has_interrupt, queues })))
+    }
+
+    /// Lets operations sleep until the interrupt that the VMM knows as `number`. Without this, one
+    /// that is not over asks its executor to poll it again at once.
+    ///
+    /// The kernel must then call [`Device::handle_interrupt`].
+    pub fn use_interrupt(&self, number: i32) -> Result<(), Error> {
+        self.0.channel.attach_notifier(number)?;
+        self.0.has_interrupt.store(true, Relaxed);
+        Ok(())
+    }
+
+    /// Wakes the operations that have news. Call it after each interrupt, but not in the handler,
+    /// since it takes locks.
+    pub fn handle_interrupt(&self) -> Result<(), Error> {
+        let mut fired = Vec::new();
+        while let Some(id) = self.0.channel.take_event()? {
+            fired.extend(self.0.pd.link().lock(&self.0.queues).get(&id).and_then(Weak::upgrade));
+        }
+        fired.iter().for_each(|queue| queue.take_news());
+        Ok(())
+    }
+}

@@ -1,0 +1,47 @@
+//! What can go wrong.
+
+use verbring_abi::Errno;
+use verbring_abi::verbs::{names, wc_status};
+
+/// Why a call or an operation failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The device refused a verb.
+    #[error("the device refused: {0}")]
+    Refused(#[from] Errno),
+    /// As many operations of this kind are outstanding as the queue pair is deep.
+    #[error("the queue is full; await an earlier operation first")]
+    QueueFull,
+    /// A range does not lie within its buffer.
+    #[error("the range does not lie within its buffer")]
+    OutOfBounds,
+    /// The message is longer than the range that was to receive it.
+    #[error("the message is longer than its receive")]
+    TooLong,
+    /// The peer refused the key, the range or the length.
+    #[error("the peer refused the request")]
+    Denied,
+    /// The peer does not answer.
+    #[error("the peer does not answer")]
+    PeerLost,
+    /// The queue pair has failed, or was dropped, before this operation's turn.
+    #[error("the queue pair has failed or is gone")]
+    Flushed,
+    /// Any other `IBV_WC_*` status.
+    #[error("{:?}", names::wc_status(*.0 as i32))]
+    Status(u32),
+}
+
+impl Error {
+    pub(super) fn check(status: u32) -> Result<(), Self> {
+        Err(match status {
+            wc_status::SUCCESS => return Ok(()),
+            wc_status::LOC_LEN_ERR => Self::TooLong,
+            wc_status::REM_ACCESS_ERR | wc_status::REM_INV_REQ_ERR => Self::Denied,
+            wc_status::RETRY_EXC_ERR => Self::PeerLost,
+            wc_status::WR_FLUSH_ERR => Self::Flushed,
+            other => Self::Status(other),
+        })
+    }
+}

@@ -1,0 +1,169 @@
+//! Reliable connections.
+
+use alloc::sync::Arc;
+use core::ops::RangeBounds;
+use core::ptr;
+
+use verbring_abi::Errno;
+use verbring_abi::verbs::qp_attr_mask::*;
+use verbring_abi::verbs::{
+    access, ibv_ah_attr, ibv_gid, ibv_global_route, ibv_qp_attr, ibv_qp_cap, ibv_recv_wr,
+    ibv_send_wr, qp_state, qp_type, send_flags, wr_opcode,
+};
+
+use super::operation::Outstanding;
+use super::{Buffer, Device, Endpoint, Error, Operation, Remote};
+use crate::raw::{CqInit, QpInit};
+
+/// About half a second of silence, in eight tries, means that the peer is lost.
+const TIMEOUT_67_MS: u8 = 14;
+const MOST_RETRIES: u8 = 7;
+const RNR_TIMER_120_US: u8 = 7;
+
+/// One end of a reliable connection. Operations are posted by the call, and are carried out in
+/// that order whether or not they are awaited. Dropping it ends those that are outstanding.
+pub struct QueuePair {
+    queue: Arc<Outstanding>,
+    endpoint: Endpoint,
+}
+
+impl Device {
+    /// A queue pair on which `depth` receives, and as many other operations, may be outstanding.
+    pub fn queue_pair(&self, depth: u32) -> Result<QueuePair, Error> {
+        let open = &*self.0;
+        let entries = depth.saturating_mul(2);
+        let init = CqInit { entries, channel: Some(&open.channel), ..CqInit::default() };
+        let cq = open.context.create_cq_with(&init)?;
+        let [(max_send_wr, max_send_sge), (max_recv_wr, max_recv_sge)] = [(depth, 1); 2];
+        let cap =
+            ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data: 0 };
+        let qp = open.pd.create_qp(&QpInit::new(&cq, &cq, qp_type::RC, cap))?;
+        // An adapter may grant more than was asked for, and the completions must still fit.
+        let granted = qp.cap().max_send_wr + qp.cap().max_recv_wr;
+        if granted > cq.capacity() {
+            cq.resize(granted)?;
+        }
+        let attr = ibv_qp_attr {
+            qp_state: qp_state::INIT,
+            port_num: open.port,
+            qp_access_flags: access::REMOTE_READ | access::REMOTE_WRITE,
+            ..Default::default()
+        };
+        qp.modify(&attr, STATE | PKEY_INDEX | PORT | ACCESS_FLAGS)?;
+
+        let (port, limits) = (open.context.query_port(open.port)?, open.context.query_device()?);
+        let endpoint = Endpoint {
+            gid: open.context.query_gid(open.port, open.gid_index.into())?.raw,
+            number: qp.number().into(),
+            sequence: qp.number().into(),
+            lid: port.lid.into(),
+            mtu: port.active_mtu as u8,
+            reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(0, 16) as u8,
+            reserved: [0; _],
+        };
+        Ok(QueuePair { queue: Outstanding::new(self.clone(), qp, cq), endpoint })
+    }
+}
+
+fn refusal(errno: Errno) -> Error {
+    if errno == Errno::ENOMEM { Error::QueueFull } else { errno.into() }
+}
+
+impl QueuePair {
+    /// What the peer must connect to.
+    pub fn endpoint(&self) -> Endpoint {
+        self.endpoint
+    }
+
+    /// Connects, once. Receives may be posted before that, and anything else only after.
+    pub fn connect(&self, peer: Endpoint) -> Result<(), Error> {
+        let (own, open, dgid) = (self.endpoint, &self.queue.device.0, ibv_gid { raw: peer.gid });
+        let attr = ibv_qp_attr {
+            ah_attr: ibv_ah_attr {
+                grh: ibv_global_route {
+                    dgid,
+                    sgid_index: open.gid_index,
+                    hop_limit: 64,
+                    ..Default::default()
+                },
+                dlid: peer.lid.get(),
+                is_global: (peer.lid == 0).into(),
+                port_num: open.port,
+                ..Default::default()
+            },
+            path_mtu: own.mtu.min(peer.mtu).into(),
+            dest_qp_num: peer.number.get(),
+            rq_psn: peer.sequence.get(),
+            sq_psn: own.sequence.get(),
+            max_dest_rd_atomic: own.reads,
+            max_rd_atomic: own.reads.min(peer.reads),
+            min_rnr_timer: RNR_TIMER_120_US,
+            timeout: TIMEOUT_67_MS,
+            retry_cnt: MOST_RETRIES,
+            rnr_retry: MOST_RETRIES,
+            ..Default::default()
+        };
+        for (qp_state, mask) in [
+            (qp_state::RTR, AV | PATH_MTU | DEST_QPN | RQ_PSN | MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER),
+            (qp_state::RTS, TIMEOUT | RETRY_CNT | RNR_RETRY | SQ_PSN | MAX_QP_RD_ATOMIC),
+        ] {
+            self.queue.qp.modify(&ibv_qp_attr { qp_state, ..attr }, STATE | mask)?;
+        }
+        Ok(())
+    }
+
+    /// Offers `range` of `buffer` for the peer's next message, and resolves to that one's length.
+    pub fn receive(&self, buffer: Buffer, range: impl RangeBounds<usize>) -> Operation {
+        let sge = buffer.sge(range);
+        self.queue.start(buffer, sge, |wr_id, sge| {
+            let sg_list = ptr::from_ref(sge).expose_provenance() as u64;
+            let request = ibv_recv_wr { wr_id, sg_list, num_sge: 1, ..Default::default() };
+            // SAFETY: the request is whole, and the queue keeps the buffer until it completes.
+            unsafe { self.queue.qp.post_recv(&request) }.map_err(|refused| refusal(refused.errno))
+        })
+    }
+
+    /// Sends `range` of `buffer`. It waits for as long as the peer has no receive for it.
+    pub fn send(&self, buffer: Buffer, range: impl RangeBounds<usize>) -> Operation {
+        self.post(wr_opcode::SEND, buffer, range, Remote { address: 0, key: 0 })
+    }
+
+    /// Writes `range` of `buffer` to the peer's memory.
+    pub fn write(&self, buffer: Buffer, range: impl RangeBounds<usize>, to: Remote) -> Operation {
+        self.post(wr_opcode::RDMA_WRITE, buffer, range, to)
+    }
+
+    /// Fills `range` of `buffer` from the peer's memory.
+    pub fn read(&self, buffer: Buffer, range: impl RangeBounds<usize>, from: Remote) -> Operation {
+        self.post(wr_opcode::RDMA_READ, buffer, range, from)
+    }
+
+    fn post(
+        &self,
+        opcode: u32,
+        buffer: Buffer,
+        range: impl RangeBounds<usize>,
+        remote: Remote,
+    ) -> Operation {
+        let sge = buffer.sge(range);
+        self.queue.start(buffer, sge, |wr_id, sge| {
+            let request = ibv_send_wr {
+                wr_id,
+                sg_list: ptr::from_ref(sge).expose_provenance() as u64,
+                num_sge: 1,
+                opcode,
+                send_flags: send_flags::SIGNALED,
+                wr: [remote.address, remote.key.into(), 0, 0],
+                ..Default::default()
+            };
+            // SAFETY: as in `receive`.
+            unsafe { self.queue.qp.post_send(&request) }.map_err(|refused| refusal(refused.errno))
+        })
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        self.queue.close();
+    }
+}
