@@ -63,7 +63,7 @@ fn main() {
         return;
     }
     let folder = tempfile::tempdir().expect("a temporary folder");
-    let program = compile("benches/mpi/measure.c", folder.path());
+    let program = compile("benches/mpi/measure.c");
     let mut samples = SERIES.map(|_| Vec::new());
     for round in 0..ROUNDS {
         eprintln!("round {} of {ROUNDS}", round + 1);

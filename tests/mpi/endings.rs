@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use verbring_testing::{Finished, Running, TIME_LIMIT, run};
 
-use crate::job::{Job, processes};
+use crate::job::{Job, processes, program};
 use crate::mpirun::{OPENIB, UCX};
 
 /// What the ranks have that could outlive them.
@@ -67,7 +67,7 @@ fn signal(name: &str, target: impl ToString) {
 /// Starts endless traffic, and calls `cut` with the ids of `mpirun` and the ranks.
 fn cut_short(options: &str, cut: impl FnOnce(&Job, u32, &[u32])) -> Option<Finished> {
     let job = Job::new(3)?;
-    let mut command = job.command(options, &job.program("endless"));
+    let mut command = job.command(options, &program("endless"));
     let mut running = Running::start(command.arg("abort").process_group(0));
     let ranks = processes(&mut running);
     let mut left = Belongings::of(&ranks);

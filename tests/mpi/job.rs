@@ -37,11 +37,6 @@ impl Job {
         self.folder.path()
     }
 
-    /// Compiles one of the programs beside this file.
-    pub fn program(&self, name: &str) -> PathBuf {
-        compile(&format!("tests/mpi/programs/{name}.c"), self.folder())
-    }
-
     /// Starts `program` in a guest per rank. More arguments are the program's.
     pub fn command(&self, options: &str, program: &Path) -> Command {
         const RANK: &str = r#"exec "$0" run --stats "stats.$OMPI_COMM_WORLD_RANK" "$@""#;
@@ -90,6 +85,11 @@ impl Job {
             assert!(sent >= sends && (by_ring, by_exit) == expected, "rank {rank}: {stats:#?}");
         }
     }
+}
+
+/// Compiles one of the programs beside this file.
+pub fn program(name: &str) -> PathBuf {
+    compile(&format!("tests/mpi/programs/{name}.c"))
 }
 
 /// Waits for the program to announce its ranks' process ids.

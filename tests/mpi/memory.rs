@@ -7,7 +7,7 @@ use std::process::Stdio;
 
 use verbring_testing::Running;
 
-use crate::job::{Job, processes};
+use crate::job::{Job, processes, program};
 use crate::mpirun::OPENIB;
 
 const MIB: u64 = 1 << 20;
@@ -42,8 +42,7 @@ fn guest_ram(process: u32) -> u64 {
 #[test]
 fn thirty_two_ranks_need_under_64_mib_each_for_an_all_to_all() {
     let Some(job) = Job::new(32) else { return };
-    let mut running =
-        Running::start(job.command(OPENIB, &job.program("crowd")).stdin(Stdio::piped()));
+    let mut running = Running::start(job.command(OPENIB, &program("crowd")).stdin(Stdio::piped()));
     for process in processes(&mut running) {
         // This counts the program's own memory and Open MPI's buffers too.
         let shared = guest_ram(process).max(sum_of(process, "smaps_rollup", &["Pss_Shmem:"]));

@@ -1,7 +1,10 @@
 //! Command lines for Open MPI. The MPI benchmark uses them too.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
+use std::{env, fs};
 
 use verbring_testing::{TIME_LIMIT, compile_c, run};
 
@@ -20,22 +23,31 @@ pub fn mpirun(folder: &Path, ranks: usize, options: &str) -> Command {
     for framework in ["oob", "btl"] {
         command.args(["--mca", &format!("{framework}_tcp_if_include"), "lo"]);
     }
-    let shim = compile_c(&source("tests/mpi/programs/loopback.c"), folder, &["-shared", "-fPIC"]);
-    command.env("LD_PRELOAD", shim).args(["-x", "LD_PRELOAD="]);
-    command.args(["--mca", "oob_tcp_disable_ipv6_family", "1"]);
+    command.env("LD_PRELOAD", loopback_shim()).args(["-x", "LD_PRELOAD="]);
     command.args(options.split_whitespace());
     command
 }
 
-/// Compiles an MPI program, named by its path in the repository, into `folder`.
-pub fn compile(path: &str, folder: &Path) -> PathBuf {
-    let flags = ["--showme:compile", "--showme:link"]
-        .map(|which| run(Command::new("mpicc").arg(which)).success());
-    let flags: Vec<&str> =
-        flags.iter().flat_map(|line| line.split_whitespace()).chain(["-lm"]).collect();
-    compile_c(&source(path), folder, &flags)
+pub fn loopback_shim() -> PathBuf {
+    compile_once("tests/mpi/programs/loopback.c", || "-shared -fPIC".into())
 }
 
-fn source(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
+/// Compiles an MPI program, named by its path in the repository.
+pub fn compile(path: &str) -> PathBuf {
+    let show = |flags| run(Command::new("mpicc").arg(flags)).success();
+    compile_once(path, || [show("--showme:compile"), show("--showme:link"), "-lm".into()].join(" "))
+}
+
+/// Under `VERBRING_PREBUILT` it takes the result of an earlier run, since the lab compiles slowly.
+fn compile_once(path: &str, flags: impl Fn() -> String) -> PathBuf {
+    static DONE: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path);
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("mpi");
+    let mut done = DONE.lock().unwrap_or_else(PoisonError::into_inner);
+    if !done.contains(path) && env::var_os("VERBRING_PREBUILT").is_none() {
+        fs::create_dir_all(&folder).expect("a folder for programs");
+        compile_c(&source, &folder, &Vec::from_iter(flags().split_whitespace()));
+        done.insert(path.into());
+    }
+    folder.join(source.file_stem().expect("a file name"))
 }

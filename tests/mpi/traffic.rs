@@ -2,8 +2,8 @@
 
 use verbring_testing::{has_programs, run};
 
-use crate::job::Job;
-use crate::mpirun::{OPENIB, UCX, VERBRING, compile, mpirun};
+use crate::job::{Job, program};
+use crate::mpirun::{OPENIB, UCX, VERBRING, compile, loopback_shim, mpirun};
 
 const UNBOUND: &str = "--bind-to none";
 
@@ -35,9 +35,26 @@ jobs! {
     ucx_threads: "threads", 2, "ring", [UCX, "-x UCX_USE_MT_MUTEX=y"], 120;
 }
 
-fn passes(job: &Job, program: &str, options: &str, sends: u64) {
-    job.assert_passed(run(&mut job.command(options, &job.program(program))));
+fn passes(job: &Job, name: &str, options: &str, sends: u64) {
+    job.assert_passed(run(&mut job.command(options, &program(name))));
     job.assert_carried(sends);
+}
+
+/// Needs no KVM, and leaves what the lab runs.
+#[test]
+fn the_programs_compile() {
+    if has_programs(&["mpicc"]) {
+        let programs = ["crowd", "endless", "threads", "traffic", "windows"].map(program);
+        assert!(programs.iter().chain([&loopback_shim()]).all(|file| file.is_file()));
+    }
+}
+
+#[test]
+#[ignore = "needs the Soft-RoCE device of tests/rxe-lab"]
+fn ucx_on_soft_roce() {
+    let Some(mut job) = Job::new(2) else { return };
+    job.hca = "rxe0";
+    passes(&job, "traffic", &[UCX, "-x UCX_IB_GID_INDEX=0"].join(" "), 3000);
 }
 
 #[test]
@@ -54,10 +71,10 @@ fn netpipe_finds_every_byte_intact() {
 #[test]
 fn the_example_gives_what_it_gives_without_guests() {
     let Some(job) = Job::new(4) else { return };
-    let heat = compile("examples/heat.c", job.folder());
+    let heat = compile("examples/heat.c");
     let native = run(mpirun(job.folder(), 1, "--mca pml ob1 --mca btl self").arg(&heat)).success();
     let mut guests = mpirun(job.folder(), job.ranks, &[UNBOUND, OPENIB].join(" "));
-    let end = run(guests.args([VERBRING, "run", "--"]).arg(&heat));
+    let end = run(guests.args([VERBRING, "run", "--hca", "soft", "--"]).arg(&heat));
     assert!(native.contains("steps"), "{native}");
     assert_eq!((&*end.stdout, &*end.stderr), (&*native, ""));
     end.success();
