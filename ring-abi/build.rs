@@ -1,6 +1,6 @@
-//! Tells dependants where this crate's source is, so that they can build it for a guest.
+//! Tells `verbring-libibverbs` where this crate's source is.
 
 fn main() {
-    println!("cargo::rerun-if-changed=build.rs");
-    println!("cargo::metadata=source={}", env!("CARGO_MANIFEST_DIR"));
+    let source = std::env::var("CARGO_MANIFEST_DIR").expect("cargo sets it");
+    println!("cargo::metadata=source={source}");
 }

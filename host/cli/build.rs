@@ -1,11 +1,13 @@
-//! Builds the guests' `libibverbs.so.1`, which the binary carries.
+//! Builds the guests' `libibverbs.so.1` and `libverbring.a`, which the binary carries.
 //!
-//! It takes a cargo of its own, because the library has no `std` and aborts on a panic, and the
-//! host must not. The C compiler links it, because rustc's own version script rules out another.
+//! That takes a cargo of its own, because the libraries have no `std` and abort on a panic, and the
+//! host must not. The C compiler links them, because rustc's own version script rules out another.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
+
+const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn variable(name: &str) -> PathBuf {
     env::var_os(name).unwrap_or_else(|| panic!("cargo sets {name}")).into()
@@ -16,17 +18,26 @@ fn succeed(command: &mut Command) {
     assert!(status.success(), "{command:?}: {status}");
 }
 
-fn build_archive(source: &Path, folder: &Path) -> PathBuf {
+fn write_manifest(source: &Path, folder: &Path) {
     let root = source.join("standalone/lib.rs");
-    let manifest = format!(
+    let [guest, abi] =
+        ["GUEST", "ABI"].map(|name| variable(&format!("DEP_VERBRING_LIBIBVERBS_{name}")));
+    let mut manifest = format!(
         r#"
         workspace = {{}}
         package = {{ name = "standalone", edition = "2024" }}
         lib = {{ path = {root:?}, crate-type = ["staticlib"] }}
+        features.unikernel = ["verbring-libibverbs/unikernel"]
         dependencies.verbring-libibverbs.path = {source:?}
         profile.release = {{ panic = "abort", lto = "fat", codegen-units = 1 }}
         "#
     );
+    // A packaged crate names its fellows by version, and they must be the ones of the outer build.
+    if source.join("Cargo.toml.orig").exists() {
+        manifest += &format!(
+            "patch.crates-io = {{ verbring-guest.path = {guest:?}, verbring-abi.path = {abi:?} }}\n"
+        );
+    }
     fs::create_dir_all(folder).expect("a folder in OUT_DIR");
     fs::write(folder.join("Cargo.toml"), manifest).expect("a manifest in OUT_DIR");
     // The outer build has fetched the versions that its lock file names.
@@ -36,10 +47,12 @@ fn build_archive(source: &Path, folder: &Path) -> PathBuf {
         fs::write(folder.join("Cargo.lock"), fs::read(lock).expect("the lock file"))
             .expect("a copy");
     }
+}
 
-    let target = "x86_64-unknown-linux-gnu";
+/// Each set of features has a result of its own until the next call.
+fn build_archive(folder: &Path, features: &str) -> PathBuf {
     let mut cargo = Command::new(variable("CARGO"));
-    cargo.args(["build", "--release", "--offline", "--target", target, "--target-dir", "target"]);
+    cargo.args(["build", "--release", "--offline", "--target", TARGET, "--target-dir", "target"]);
     for (name, _) in env::vars_os() {
         let outer = [
             "RUSTC_WORKSPACE_WRAPPER",
@@ -51,30 +64,45 @@ fn build_archive(source: &Path, folder: &Path) -> PathBuf {
             cargo.env_remove(name);
         }
     }
-    succeed(cargo.env_remove("RUSTFLAGS").current_dir(folder));
-    folder.join("target").join(target).join("release/libstandalone.a")
+    // A unikernel may take interrupts on the stack that it runs on.
+    cargo.args(["--features", features]).env("RUSTFLAGS", "-Cno-redzone=yes");
+    succeed(cargo.current_dir(folder));
+
+    // Cargo lists every file that went into the archive, with spaces escaped.
+    let archive = folder.join("target").join(TARGET).join("release/libstandalone.a");
+    let inputs = fs::read_to_string(archive.with_extension("d")).expect("the archive's inputs");
+    for input in inputs.replace("\\ ", "\0").split_whitespace().skip(1) {
+        println!("cargo::rerun-if-changed={}", input.replace('\0', " "));
+    }
+    archive
 }
 
 fn main() {
     let (source, out) = (variable("DEP_VERBRING_LIBIBVERBS_SOURCE"), variable("OUT_DIR"));
-    let archive = build_archive(&source, &out.join("standalone"));
-    let versions = source.join("libibverbs.map");
+    let (folder, versions) = (out.join("standalone"), source.join("libibverbs.map"));
+    let (tools, object) = (cc::Build::new(), out.join("verbring.o"));
+    let linker = || Command::new(tools.get_compiler().path());
+    write_manifest(&source, &folder);
     succeed(
-        Command::new(cc::Build::new().get_compiler().path())
+        linker()
             .args(["-shared", "-Wl,-soname,libibverbs.so.1,-z,defs,-z,now,-z,nodelete"])
             .args(["-Wl,--gc-sections,--strip-debug,--no-undefined-version,-Bsymbolic"])
             .args(["-Xlinker", "--version-script", "-Xlinker"])
             .arg(&versions)
             .arg("-Wl,--whole-archive")
-            .arg(&archive)
+            .arg(build_archive(&folder, ""))
             .args(["-Wl,--no-whole-archive,--as-needed", "-ldl", "-o"])
             .arg(out.join("libibverbs.so.1")),
     );
-
-    // Cargo lists every file that went into the archive, with spaces escaped.
-    let inputs = fs::read_to_string(archive.with_extension("d")).expect("the archive's inputs");
-    for input in inputs.replace("\\ ", "\0").split_whitespace().skip(1) {
-        println!("cargo::rerun-if-changed={}", input.replace('\0', " "));
-    }
+    // Only the member that has the verbs, and what it needs of the others.
+    succeed(
+        linker()
+            .args(["-r", "-nostdlib", "-Wl,--undefined=ibv_open_device,--strip-debug"])
+            .arg(build_archive(&folder, "unikernel"))
+            .arg("-o")
+            .arg(&object),
+    );
+    succeed(tools.get_archiver().arg("crsD").arg(out.join("libverbring.a")).arg(object));
     println!("cargo::rerun-if-changed={}", versions.display());
+    println!("cargo::rustc-env=VERBRING_INCLUDE={}", source.join("include").display());
 }

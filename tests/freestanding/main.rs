@@ -1,49 +1,73 @@
-//! The guest library and the device with none of the runner's comforts: a guest with no system
-//! calls and scattered pages, in a VMM that knows the device only by its public interface.
+//! The guest libraries and the device with none of the runner's comforts: the example guests, which
+//! have no system calls and scattered pages, in the example VMM.
 
-mod image;
-#[path = "guest/layout.rs"]
-mod layout;
+mod guests;
+mod header;
+#[allow(dead_code, reason = "its `main` is not called")]
+#[path = "../../examples/vmm.rs"]
 mod vmm;
+
+use std::sync::mpsc;
 
 use object::{Object, ObjectKind, ObjectSection};
 use verbring_host::Config;
-use verbring_testing::{has_kvm, with_time_limit};
-use vm_memory::{Bytes, GuestAddress};
+use verbring_host::stats::Stats;
+use verbring_testing::{has_kvm, has_ring_0, with_time_limit};
 
 #[test]
-fn the_guest_is_a_static_program() {
-    let image = image::build();
-    let file = object::File::parse(&*image).unwrap();
-    assert_eq!(file.kind(), ObjectKind::Executable);
-    assert!(file.sections().all(|section| !matches!(section.name(), Ok(".interp" | ".dynamic"))));
-}
-
-fn a_write_goes_through_the_rings(window_base: u64) {
-    if !has_kvm() {
-        return;
+fn the_guests_are_static_programs() {
+    for image in [guests::rust(), guests::c()] {
+        let file = object::File::parse(&*image).unwrap();
+        assert_eq!(file.kind(), ObjectKind::Executable);
+        assert!(
+            file.sections().all(|section| !matches!(section.name(), Ok(".interp" | ".dynamic")))
+        );
     }
-    let image = image::build();
+}
+
+/// The usual ports; moved ones behind a legacy window; and no legacy maps.
+fn configurations() -> [Config; 3] {
+    let [usual, mut moved, mut bare] = [(); 3].map(|()| Config::default());
+    (moved.ports.early, moved.ports.extensions) = (Some(0x1510), 0xffe0);
+    moved.window_base = 0x7f00_0000_0000;
+    (bare.ports.early, bare.ports.late, bare.ports.extensions) = (None, None, 0x540);
+    [usual, moved, bare]
+}
+
+/// Returns what the guest printed. It checks its data itself.
+fn boot(image: &[u8], ring: u8, config: Config) -> String {
+    let (image, (result, outcome)) = (image.to_vec(), mpsc::channel());
     with_time_limit(move || {
-        let mut config = Config::default();
-        config.window_base = window_base;
-        let (memory, stats) = vmm::run(&image, config);
-        for offset in 0..layout::MESSAGE_LEN {
-            let address = GuestAddress(layout::physical(layout::TARGET + offset));
-            assert_eq!(memory.read_obj::<u8>(address).unwrap(), layout::message(offset));
-        }
-        assert_eq!((stats.requests, stats.completions), (1, 1));
-        assert_eq!(stats.verbs.get("reg_mr_extents"), Some(&1));
-        assert_eq!((stats.verbs.get("post_send"), stats.verbs.get("poll_cq")), (None, None));
+        let mut console = Vec::new();
+        let stats = vmm::run(&image, ring, config, &mut console);
+        result.send((stats, String::from_utf8(console).unwrap())).unwrap();
     });
+    let (stats, text) = outcome.recv().unwrap();
+    let Stats { requests, verbs, .. } = stats.unwrap_or_else(|error| panic!("{error}: {text}"));
+    assert!(requests == 3 && verbs.contains_key("reg_mr_extents"), "{requests}, {verbs:?}");
+    assert_eq!(["post_send", "post_recv", "poll_cq"].map(|verb| verbs.get(verb)), [None; 3]);
+    text
 }
 
 #[test]
-fn a_write_completes() {
-    a_write_goes_through_the_rings(0);
+fn the_rust_guest_uses_the_rings() {
+    for config in configurations().into_iter().filter(|_| has_kvm()) {
+        let text = boot(&guests::rust(), 3, config);
+        assert_eq!(text, "wrote and sent 12305 scattered bytes, with 0 interrupts\n");
+    }
 }
 
 #[test]
-fn a_write_completes_behind_a_legacy_window() {
-    a_write_goes_through_the_rings(0x7f00_0000_0000);
+fn the_c_guest_uses_the_rings() {
+    for config in configurations().into_iter().filter(|_| has_kvm()) {
+        assert_eq!(boot(&guests::c(), 3, config), "wrote scattered bytes through soft0\n");
+    }
+}
+
+#[test]
+fn in_ring_0_an_interrupt_announces_a_completion() {
+    if has_ring_0() {
+        let text = boot(&guests::rust(), 0, Config::default());
+        assert!(text.starts_with("wrote and sent") && !text.contains(" 0 interrupts"), "{text}");
+    }
 }

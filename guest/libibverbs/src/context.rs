@@ -10,13 +10,13 @@ use verbring_abi::verbs::ibv_context;
 use verbring_guest::raw;
 
 use crate::device::Device;
-use crate::events::Notifier;
 use crate::object::{Object, minus_one, pointer};
+use crate::system::Notifier;
 use crate::{cq, ethernet, qp, qp_init, queries, srq, windows};
 
 pub struct Open {
     pub raw: raw::Context,
-    pub notifier: Notifier,
+    pub(crate) notifier: Notifier,
     /// Stands in for the kernel's descriptor, which programs duplicate to share a context.
     _commands: Notifier,
 }
@@ -69,8 +69,8 @@ extern "C" fn ibv_open_device(device: Option<&Device>) -> *mut Context {
         let _commands = Notifier::new(|_| Ok(()))?;
         let mut shown = ibv_context {
             device: ptr::from_ref(device).expose_provenance() as u64,
-            cmd_fd: _commands.0,
-            async_fd: notifier.0,
+            cmd_fd: _commands.descriptor(),
+            async_fd: notifier.descriptor(),
             num_comp_vectors: 1,
             abi_compat: u64::MAX,
             ..ibv_context::default()

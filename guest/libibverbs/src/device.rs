@@ -1,22 +1,19 @@
 //! Finding the device.
 
 use alloc::boxed::Box;
-use alloc::sync::Arc;
 use core::ffi::{c_char, c_int};
 
 use verbring_abi::Errno;
 use verbring_abi::verbs::ibv_device;
-use verbring_guest::{Options, raw};
+use verbring_guest::raw;
 
 use crate::mutex::Mutex;
 use crate::object::pointer;
-use crate::runner::Runner;
+use crate::system;
 
 const NODE_CA: i32 = 1;
 /// The file in `/dev/infiniband` that `verbring run` presents for the device.
 const DEVICE_FILE: &[u8] = b"verbring0";
-/// Room for a hundred thousand queue pairs. Pages that are not used cost nothing.
-const POOL_LEN: usize = 32 << 20;
 
 /// The device, which is never freed: programs go on using it after freeing its list.
 #[repr(C)]
@@ -33,9 +30,7 @@ fn device() -> Result<&'static Device, Errno> {
     if let Some(device) = *device {
         return Ok(device);
     }
-    let mut options = Options::default();
-    options.pool_len = POOL_LEN;
-    let raw = raw::Device::connect(Arc::new(Runner), options)?;
+    let raw = system::connect()?;
     let mut shown = ibv_device { node_type: NODE_CA, ..ibv_device::default() };
     shown.name[..raw.name().len()].copy_from_slice(raw.name().as_bytes());
     shown.dev_name[..DEVICE_FILE.len()].copy_from_slice(DEVICE_FILE);

@@ -1,7 +1,4 @@
 //! Completion channels and asynchronous events.
-//!
-//! Each descriptor is an eventfd in which the host counts the waiting events. So `read` does the
-//! waiting, with the kernel's own rules for `O_NONBLOCK` and signals.
 
 use alloc::collections::BTreeMap;
 use core::ffi::{c_int, c_uint};
@@ -14,7 +11,8 @@ use verbring_guest::raw::{self, Id};
 use crate::context::Context;
 use crate::cq::Cq;
 use crate::mutex::Mutex;
-use crate::object::{Object, last_errno, minus_one, pointer};
+use crate::object::{Object, minus_one, pointer};
+use crate::system::Notifier;
 
 /// The objects that events can name.
 struct Subjects {
@@ -52,31 +50,16 @@ fn acknowledge(address: u64, count: u32) {
     subjects.announce();
 }
 
-/// The program's descriptor for a channel or a context.
-pub struct Notifier(pub c_int);
-
 impl Notifier {
-    pub fn new(attach: impl FnOnce(c_int) -> Result<(), Errno>) -> Result<Self, Errno> {
-        // SAFETY: the call takes no pointer.
-        match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_SEMAPHORE) } {
-            ..0 => Err(last_errno()),
-            descriptor => {
-                let notifier = Self(descriptor);
-                attach(descriptor).map(|()| notifier)
-            }
-        }
-    }
-
     /// Waits for an event, which `take` fetches with its subject. Returns the subject's address.
     fn next<T>(
         &self,
         take: impl Fn() -> Result<Option<(Option<Id>, T)>, Errno>,
     ) -> Result<(u64, T), Errno> {
+        let mut looks = 0;
         loop {
-            // SAFETY: the call writes one count.
-            if unsafe { libc::read(self.0, [0_u8; 8].as_mut_ptr().cast(), 8) } < 0 {
-                return Err(last_errno());
-            }
+            self.wait(looks)?;
+            looks += 1;
             // Held from here on, so that the subject cannot be freed before its event is counted.
             let mut subjects = SUBJECTS.lock();
             // There is none if it was taken back after the read.
@@ -91,13 +74,6 @@ impl Notifier {
     }
 }
 
-impl Drop for Notifier {
-    fn drop(&mut self) {
-        // SAFETY: the descriptor is the library's.
-        unsafe { libc::close(self.0) };
-    }
-}
-
 pub type Channel = Object<ibv_comp_channel, (raw::Channel, Notifier)>;
 
 #[unsafe(no_mangle)]
@@ -106,7 +82,7 @@ extern "C" fn ibv_create_comp_channel(context: &Context) -> *mut Channel {
         let channel = context.raw.create_channel()?;
         let notifier = Notifier::new(|descriptor| channel.attach_notifier(descriptor))?;
         Ok(Object::new(
-            ibv_comp_channel { context: context.address(), fd: notifier.0, refcnt: 0 },
+            ibv_comp_channel { context: context.address(), fd: notifier.descriptor(), refcnt: 0 },
             (channel, notifier),
         ))
     })

@@ -1,8 +1,9 @@
-//! The C interface of libibverbs, for guests of `verbring run`.
+//! The C interface of libibverbs, for verbring guests.
 //!
-//! Nothing links to this crate in Rust. The command line's build script makes `libibverbs.so.1` of
-//! it, with `standalone/lib.rs` and `libibverbs.map`. The contract of each function is its manual
-//! page, and "the verb's contract" in a safety argument means that the caller keeps to it.
+//! Nothing links to this crate in Rust. With `standalone/lib.rs`, the command line's build script
+//! makes `libibverbs.so.1` of it, and with the feature `unikernel` also `libverbring.a`. The contract
+//! of each function is its manual page, and "the verb's contract" in a safety argument means that the
+//! caller keeps to it.
 #![no_std]
 
 extern crate alloc;
@@ -17,14 +18,16 @@ mod lookups;
 mod memory;
 mod mutex;
 mod object;
+#[cfg(not(feature = "unikernel"))]
 mod providers;
 mod qp;
 mod qp_init;
 mod queries;
-mod runner;
-#[doc(hidden)]
-pub mod runtime;
 mod srq;
+#[cfg(not(feature = "unikernel"))]
+mod sysfs;
+#[doc(hidden)]
+pub mod system;
 mod unsupported;
 mod windows;
 mod work;

@@ -1,12 +1,8 @@
 //! The verbs that need no device.
 
-use alloc::vec::Vec;
-use core::ffi::{CStr, c_char, c_int};
+use core::ffi::{c_char, c_int};
 
-use verbring_abi::Errno;
 use verbring_abi::verbs::names;
-
-use crate::object::minus_one;
 
 macro_rules! lookups {
     ($($name:ident($value:ident) -> $result:ty = $body:expr;)*) => {$(
@@ -26,43 +22,4 @@ lookups! {
     mult_to_ibv_rate(mult) -> c_int = names::mult_to_rate(mult);
     ibv_rate_to_mbps(rate) -> c_int = names::rate_to_mbps(rate);
     mbps_to_ibv_rate(mbps) -> c_int = names::mbps_to_rate(mbps);
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ibv_get_sysfs_path() -> *const c_char {
-    c"/sys".as_ptr()
-}
-
-/// Reads a file as a string without its final newline, and returns the length.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_read_sysfs_file(
-    folder: *const c_char,
-    name: *const c_char,
-    out: *mut u8,
-    room: usize,
-) -> c_int {
-    // SAFETY: the verb's contract.
-    let [folder, name] = [folder, name].map(|text| unsafe { CStr::from_ptr(text) }.to_bytes());
-    if folder.is_empty() {
-        return minus_one(Err(Errno::EINVAL));
-    }
-    let path: Vec<u8> = [folder, b"/", name, b"\0"].concat();
-    // SAFETY: the path ends in a zero, and `out` has `room` bytes by the verb's contract.
-    let text = unsafe {
-        let file = libc::open(path.as_ptr().cast(), libc::O_RDONLY | libc::O_CLOEXEC);
-        if file < 0 {
-            return -1;
-        }
-        let len = libc::read(file, out.cast(), room);
-        libc::close(file);
-        let Ok(len) = usize::try_from(len) else { return -1 };
-        core::slice::from_raw_parts(out, len)
-    };
-    let len = text.strip_suffix(b"\n").unwrap_or(text).len();
-    if len == room {
-        return minus_one(Err(Errno(libc::EOVERFLOW)));
-    }
-    // SAFETY: `len` is below `room`.
-    unsafe { out.add(len).write(0) };
-    len as c_int
 }

@@ -1,11 +1,12 @@
-//! The C library's mutex, for what must sleep or stay locked from one verb to the next.
+//! A mutex for what must sleep or stay locked from one verb to the next.
 
 use core::cell::UnsafeCell;
 use core::ops::{Deref, DerefMut};
 
+use crate::system::RawMutex;
+
 pub struct Mutex<T> {
-    mutex: UnsafeCell<libc::pthread_mutex_t>,
-    changed: UnsafeCell<libc::pthread_cond_t>,
+    raw: RawMutex,
     value: UnsafeCell<T>,
 }
 
@@ -16,17 +17,12 @@ pub struct Guard<'a, T>(&'a Mutex<T>);
 
 impl<T> Mutex<T> {
     pub const fn new(value: T) -> Self {
-        Self {
-            mutex: UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER),
-            changed: UnsafeCell::new(libc::PTHREAD_COND_INITIALIZER),
-            value: UnsafeCell::new(value),
-        }
+        Self { raw: RawMutex::new(), value: UnsafeCell::new(value) }
     }
 
     #[inline]
     pub fn lock(&self) -> Guard<'_, T> {
-        // SAFETY: the mutex is initialised, and cannot move while it is borrowed.
-        unsafe { libc::pthread_mutex_lock(self.mutex.get()) };
+        self.raw.lock();
         Guard(self)
     }
 
@@ -45,12 +41,11 @@ impl<T> Guard<'_, T> {
     /// Sleeps, unlocked, until [`Guard::announce`] or for no reason.
     pub fn wait(&mut self) {
         // SAFETY: this thread holds the mutex.
-        unsafe { libc::pthread_cond_wait(self.0.changed.get(), self.0.mutex.get()) };
+        unsafe { self.0.raw.wait() };
     }
 
     pub fn announce(&self) {
-        // SAFETY: the condition is initialised.
-        unsafe { libc::pthread_cond_broadcast(self.0.changed.get()) };
+        self.0.raw.announce();
     }
 }
 
@@ -74,6 +69,6 @@ impl<T> Drop for Guard<'_, T> {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: this thread holds the mutex.
-        unsafe { libc::pthread_mutex_unlock(self.0.mutex.get()) };
+        unsafe { self.0.raw.unlock() };
     }
 }

@@ -75,13 +75,13 @@ impl<C, T> Deref for Object<C, T> {
 #[cold]
 pub fn set_errno(errno: Errno) -> c_int {
     // SAFETY: the location is this thread's.
-    unsafe { *libc::__errno_location() = errno.0 };
+    unsafe { *crate::system::errno() = errno.0 };
     errno.0
 }
 
 pub fn last_errno() -> Errno {
     // SAFETY: the location is this thread's.
-    Errno(unsafe { *libc::__errno_location() })
+    Errno(unsafe { *crate::system::errno() })
 }
 
 /// Zero or the error number, which also goes to `errno`.

@@ -13,6 +13,7 @@ macro_rules! refuse {
         }
     )*};
 }
+#[cfg(not(feature = "unikernel"))]
 pub(crate) use refuse;
 
 refuse!(*mut c_void = core::ptr::null_mut(),

@@ -1,14 +1,14 @@
-//! Makes the library whole: the root of the archive that becomes `libibverbs.so.1`.
+//! Makes the library whole: the root of its archive.
 #![no_std]
 
-use verbring_libibverbs::runtime;
+use verbring_libibverbs::system;
 
 #[global_allocator]
-static ALLOCATOR: runtime::Malloc = runtime::Malloc;
+static ALLOCATOR: system::Allocator = system::Allocator;
 
 #[panic_handler]
 fn panic(info: &core::panic::PanicInfo) -> ! {
-    runtime::abort(info)
+    system::abort(info)
 }
 
 /// The precompiled `core` refers to this. Nothing unwinds, so it is never called.

@@ -7,16 +7,20 @@ use verbring_host::hca::Hca;
 use verbring_ibverbs::{ENVIRONMENT, Error, RealHca};
 use verbring_soft_hca::SoftHca;
 
-/// Opens what `--hca` names.
+/// Sets what real adapters need.
 ///
 /// # Safety
 ///
 /// This changes the environment, so the process must have no other thread.
-pub unsafe fn open(name: &str) -> Result<Arc<dyn Hca>> {
+pub unsafe fn prepare_environment() {
     for (variable, value) in ENVIRONMENT {
         // SAFETY: the caller's promise.
         unsafe { std::env::set_var(variable, value) };
     }
+}
+
+/// Opens what `--hca` names.
+pub fn open(name: &str) -> Result<Arc<dyn Hca>> {
     let real = match name {
         "soft" | "soft0" => None,
         "auto" => RealHca::first_active(),

@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
-use verbring_host::{Config, MAX_WORKERS};
+use verbring_host::{Config, Limit, MAX_WORKERS};
 use verbring_vm::{DEFAULT_MEMORY, Exit, Program, Vm};
 
 use crate::{adapter, device, presence, stats};
@@ -40,6 +40,9 @@ pub struct Options {
     /// The guest's address space, such as 512M. Only pages in use cost memory [default: 64G]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: Option<u64>,
+    /// Change one of the guest's limits, such as qps=100 or registered-bytes=2g
+    #[arg(long = "limit", value_name = "NAME=VALUE", value_parser = limit)]
+    limits: Vec<(Limit, u64)>,
     /// At the end, write exit counts and batch sizes to this file as JSON
     #[arg(long, value_name = "FILE")]
     stats: Option<PathBuf>,
@@ -56,11 +59,19 @@ fn size(text: &str) -> Result<u64, String> {
     bytes.map_err(|_| "expected a size such as 512M, 2g or 1.5GiB".into())
 }
 
+fn limit(text: &str) -> Result<(Limit, u64), String> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE, such as qps=100")?;
+    let names = || Vec::from_iter(Limit::ALL.iter().map(|limit| limit.name())).join(", ");
+    let limit = Limit::ALL.iter().find(|limit| limit.name() == name);
+    Ok((*limit.ok_or_else(|| format!("the limits are {}", names()))?, size(value)?))
+}
+
 pub fn run(options: Options) -> anyhow::Result<Exit> {
     let socket = options.stats_socket.map(stats::adopt_socket).transpose()?;
     let program = Program::find(&options.command[0], &options.command[1..])?;
     // SAFETY: no thread has been started. The guest has its copy of the environment already.
-    let hca = unsafe { adapter::open(&options.hca) }?;
+    unsafe { adapter::prepare_environment() };
+    let hca = adapter::open(&options.hca)?;
     let mut vm = Vm::new(options.memory.unwrap_or(DEFAULT_MEMORY))?;
     presence::announce(&mut vm, &*hca)?;
 
@@ -68,6 +79,7 @@ pub fn run(options: Options) -> anyhow::Result<Exit> {
     config.rings = options.transport == Transport::Ring;
     config.strict_receives = options.strict_receives;
     (config.workers, config.worker_cpus) = (options.workers.into(), options.worker_cpus);
+    options.limits.into_iter().for_each(|(limit, most)| config.limits[limit] = most);
     let source = stats::Source::new(device::attach(&mut vm, hca, config)?, vm.guest());
     let file = options.stats.map(stats::Output::open).transpose()?;
     let server = socket.map(|socket| source.serve(socket)).transpose()?;

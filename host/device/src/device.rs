@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -191,6 +192,12 @@ impl Device {
     pub fn use_idle_thread(&self) -> bool {
         let workers = &self.handlers().workers;
         workers.has_boards().then(|| self.guarded(|| workers.lend_thread())).is_some()
+    }
+
+    /// The paths that a VMM which confines itself, as with Landlock, must still allow, each with
+    /// whether for writing too. A folder stands for all below it.
+    pub fn host_paths(&self) -> Vec<(PathBuf, bool)> {
+        self.handlers().hca.host_paths()
     }
 
     /// Stops the workers, submits what the guest published and destroys the guest's objects, after

@@ -10,6 +10,7 @@ mod specs;
 
 use std::fs::File;
 use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -71,6 +72,11 @@ pub trait Hca: Send + Sync {
     /// sometimes wait until a receive has been posted.
     fn asks_for_receives(&self) -> bool {
         false
+    }
+
+    /// What it opens from now on, and whether for writing too. A folder stands for all below it.
+    fn host_paths(&self) -> Vec<(PathBuf, bool)> {
+        Vec::new()
     }
 
     /// `ibv_query_device_ex`. By default the adapter has no extended capability.

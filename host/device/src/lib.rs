@@ -21,3 +21,4 @@ pub use device::{Config, Device, MAX_WORKERS, Vmm};
 pub use limits::{Limit, Limits};
 pub use memory::{Pin, Pinner};
 pub use verbring_abi::ports::PortMap;
+pub use workers::check_io_uring;

@@ -35,7 +35,7 @@ use crate::workers::Workers;
 pub(crate) struct Handlers {
     memory: Memory,
     budget: Budget,
-    hca: Arc<dyn Hca>,
+    pub hca: Arc<dyn Hca>,
     pub workers: Workers,
     pub ports: PortMap,
     /// Control verbs write and data-path verbs read, so nothing is destroyed under a call.

@@ -41,6 +41,7 @@ use submission::Submitter;
 
 pub(crate) use attachment::Attachment;
 pub(crate) use ending::drop_within;
+pub use sleep::check_io_uring;
 pub(crate) use target::{Direction, Sink, Target};
 
 /// How long a wait exit may go on looking for work when cores are short.

@@ -21,6 +21,7 @@ mod srq;
 
 use std::fs::File;
 use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -86,6 +87,13 @@ impl RealHca {
 impl Hca for RealHca {
     fn name(&self) -> &str {
         &self.name
+    }
+
+    fn host_paths(&self) -> Vec<(PathBuf, bool)> {
+        // libibverbs looks GIDs up in sysfs.
+        let readable =
+            ["/sys/class", "/sys/devices", "/proc/self/status"].map(|path| (path.into(), false));
+        readable.into_iter().chain([("/dev/infiniband".into(), true)]).collect()
     }
 
     fn query_device(&self) -> Result<ibv_device_attr, Errno> {

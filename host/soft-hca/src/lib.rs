@@ -29,6 +29,7 @@ mod xrcd;
 use std::fs::File;
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -54,6 +55,11 @@ impl SoftHca {
 impl Hca for SoftHca {
     fn name(&self) -> &str {
         "soft0"
+    }
+
+    fn host_paths(&self) -> Vec<(PathBuf, bool)> {
+        // Only to reach other guests, and to find the members of a multicast group.
+        vec![("/proc".into(), true)]
     }
 
     fn query_device(&self) -> Result<ibv_device_attr, Errno> {

@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-pub use needs::{has_file, has_kvm, has_programs, is_root};
+pub use needs::{has_file, has_kvm, has_programs, has_ring_0, is_root};
 pub use process::{Finished, Running, compile_c, run};
 pub use seeds::seeded_inputs;
 

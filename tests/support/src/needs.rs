@@ -14,6 +14,13 @@ pub fn has_kvm() -> bool {
     }
 }
 
+/// Whether KVM can run an ordinary kernel, which its PVM back end cannot. Otherwise as [`has_kvm`].
+pub fn has_ring_0() -> bool {
+    has_kvm()
+        && (!Path::new("/sys/module/kvm_pvm").exists()
+            || skip("PVM has no ring 0", "VERBRING_NEED_KVM"))
+}
+
 /// Whether all of `names` are on `PATH`. If not, the test must return; under `CI` it fails.
 pub fn has_programs(names: &[&str]) -> bool {
     let path = env::var_os("PATH").unwrap_or_default();

@@ -9,6 +9,16 @@ use std::time::Duration;
 use io_uring::{IoUring, cqueue, opcode, types};
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 
+fn uring() -> io::Result<IoUring> {
+    // Deferred, so that a doorbell never interrupts a worker that is awake.
+    IoUring::builder().setup_single_issuer().setup_defer_taskrun().build(8)
+}
+
+/// Whether workers can sleep in io_uring. If not, they use `poll`.
+pub fn check_io_uring() -> io::Result<()> {
+    uring().map(drop)
+}
+
 pub(super) enum Sleeper {
     Uring {
         ring: Box<IoUring>,
@@ -28,9 +38,7 @@ impl Sleeper {
     }
 
     fn with_uring(unarmed: Vec<RawFd>) -> io::Result<Self> {
-        // Deferred, so that a doorbell never interrupts a worker that is awake.
-        let ring = IoUring::builder().setup_single_issuer().setup_defer_taskrun().build(8)?;
-        Ok(Self::Uring { ring: Box::new(ring), unarmed })
+        Ok(Self::Uring { ring: Box::new(uring()?), unarmed })
     }
 
     fn with_poll(sources: &[RawFd]) -> io::Result<Self> {

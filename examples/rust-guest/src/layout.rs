@@ -1,4 +1,4 @@
-//! What the guest and its VMM agree on. Addresses are virtual unless they say otherwise.
+//! What the example guests and their VMM agree on. Addresses are virtual unless they say otherwise.
 
 pub const PAGE: u64 = 4 << 10;
 /// The physical address of the first byte of memory.
@@ -10,10 +10,7 @@ pub const HEAP: u64 = 8 << 20;
 pub const SCATTERED: u64 = 15 << 20;
 pub const END: u64 = 16 << 20;
 
-pub const TARGET: u64 = SCATTERED + 8 * PAGE + 1234;
-pub const MESSAGE_LEN: u64 = 3 * PAGE + 17;
-
-/// Takes one character of a panic's message.
+/// Takes one byte of text.
 pub const TEXT_PORT: u16 = 0xe9;
 /// Takes the exit status.
 pub const EXIT_PORT: u16 = 0xf4;
@@ -21,8 +18,4 @@ pub const EXIT_PORT: u16 = 0xf4;
 pub fn physical(address: u64) -> u64 {
     let (page, offset) = (address / PAGE * PAGE, address % PAGE);
     RAM_BASE + offset + if page < SCATTERED { page } else { END - PAGE - (page - SCATTERED) }
-}
-
-pub fn message(offset: u64) -> u8 {
-    (offset % 251 + 1) as u8
 }

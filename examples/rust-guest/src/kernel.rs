@@ -20,7 +20,7 @@ pub struct Kernel;
 // SAFETY: the heap starts out zeroed, is never reused, and is contiguous below 4 GiB.
 unsafe impl Platform for Kernel {
     fn write_port(&self, port: u16, value: u32) {
-        // SAFETY: the VMM opens every port to ring 3.
+        // SAFETY: the VMM opens every port.
         unsafe { asm!("out dx, eax", in("dx") port, in("eax") value, options(nostack)) }
     }
 
@@ -60,7 +60,7 @@ fn take(layout: Layout) -> *mut u8 {
 
 impl Write for Kernel {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        text.chars().for_each(|character| self.write_port(TEXT_PORT, character.into()));
+        text.bytes().for_each(|byte| self.write_port(TEXT_PORT, byte.into()));
         Ok(())
     }
 }
@@ -72,26 +72,19 @@ fn exit(status: u32) -> ! {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn _start() -> ! {
-    crate::main();
+extern "C" fn _start(first_port: u16, interrupt: i32) -> ! {
+    crate::main(first_port, u8::try_from(interrupt).ok()).expect("the example to work");
     exit(0)
 }
 
 #[panic_handler]
 fn panic(info: &core::panic::PanicInfo) -> ! {
-    let _ = write!(Kernel, "{info}");
+    let _ = writeln!(Kernel, "{info}");
     exit(1)
 }
 
-// What the precompiled `core` and `alloc` expect of a C library. In assembly, because the compiler
-// would turn the same loops in Rust into calls to these very functions.
+// What the precompiled `core` and `alloc` expect of a C library.
 global_asm!(
-    ".globl memcpy, memmove, memset, memcmp, bcmp, rust_eh_personality, _Unwind_Resume",
-    "memmove: cmp rdi, rsi; jbe memcpy",
-    "    mov rax, rdi; mov rcx, rdx; lea rdi, [rdi + rdx - 1]; lea rsi, [rsi + rdx - 1]",
-    "    std; rep movsb; cld; ret",
-    "memcpy: mov rax, rdi; mov rcx, rdx; rep movsb; ret",
-    "memset: mov r8, rdi; mov eax, esi; mov rcx, rdx; rep stosb; mov rax, r8; ret",
-    "memcmp: bcmp: mov rcx, rdx; xor eax, eax; repe cmpsb; seta al; sbb eax, 0; ret",
-    "rust_eh_personality: _Unwind_Resume: ud2",
+    include_str!("../../../guest/libibverbs/src/system/memory.s"),
+    ".globl rust_eh_personality; rust_eh_personality: ud2",
 );

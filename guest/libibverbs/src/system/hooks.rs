@@ -1,0 +1,155 @@
+//! A unikernel with no C library, which supplies the functions that `verbring.h` lists.
+
+use alloc::ffi::CString;
+use alloc::format;
+use alloc::sync::Arc;
+use core::alloc::{GlobalAlloc, Layout};
+use core::arch::{asm, global_asm};
+use core::ffi::{c_char, c_int};
+use core::panic::PanicInfo;
+use core::ptr::NonNull;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU16};
+
+use verbring_abi::Errno;
+use verbring_guest::{Extent, Options, Placement, Platform, raw};
+
+unsafe extern "C" {
+    safe fn verbring_allocate(len: usize, alignment: usize) -> *mut u8;
+    fn verbring_free(start: *mut u8, len: usize);
+    safe fn verbring_translate(address: usize, len: usize, physical: &mut u64) -> usize;
+    safe fn verbring_wait(for_interrupt: bool);
+    safe fn verbring_errno() -> *mut c_int;
+    fn verbring_abort(reason: *const c_char) -> !;
+}
+
+/// Zero for the usual one.
+static FIRST_PORT: AtomicU16 = AtomicU16::new(0);
+/// Negative for none.
+static INTERRUPT: AtomicI32 = AtomicI32::new(-1);
+
+#[unsafe(no_mangle)]
+extern "C" fn verbring_configure(first_port: u16, interrupt: c_int) {
+    FIRST_PORT.store(first_port, Relaxed);
+    INTERRUPT.store(interrupt, Relaxed);
+}
+
+pub(crate) fn connect() -> Result<raw::Device, Errno> {
+    let mut options = Options::default();
+    if let port @ 1.. = FIRST_PORT.load(Relaxed) {
+        options.first_port = port;
+    }
+    raw::Device::connect(Arc::new(Allocator), options)
+}
+
+pub(crate) fn errno() -> *mut c_int {
+    verbring_errno()
+}
+
+/// The heap, and the rest of the kernel.
+pub struct Allocator;
+
+// SAFETY: the hooks' contract.
+unsafe impl GlobalAlloc for Allocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        verbring_allocate(layout.size(), layout.align())
+    }
+
+    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        // SAFETY: the memory came from `alloc`.
+        unsafe { verbring_free(memory, layout.size()) }
+    }
+}
+
+// SAFETY: the hooks' contract. The library itself refuses memory that is scattered or too high.
+unsafe impl Platform for Allocator {
+    fn write_port(&self, port: u16, value: u32) {
+        // SAFETY: a unikernel may use its ports.
+        unsafe {
+            asm!("out dx, eax", in("dx") port, in("eax") value, options(nostack, preserves_flags))
+        }
+    }
+
+    fn allocate(&self, len: usize, _: Placement) -> Option<NonNull<u8>> {
+        let start = NonNull::new(verbring_allocate(len, 4096))?;
+        // SAFETY: the bytes have just been allocated.
+        unsafe { start.write_bytes(0, len) };
+        Some(start)
+    }
+
+    unsafe fn free(&self, start: NonNull<u8>, len: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { verbring_free(start.as_ptr(), len) }
+    }
+
+    fn translate(&self, start: usize, len: usize) -> Option<Extent> {
+        let mut address = 0;
+        let len = verbring_translate(start, len, &mut address) as u64;
+        (len > 0).then_some(Extent { address, len })
+    }
+}
+
+/// Ends the unikernel.
+pub fn abort(info: &PanicInfo) -> ! {
+    let text = CString::new(format!("verbring's library {info}")).unwrap_or_default();
+    // SAFETY: the text is a C string.
+    unsafe { verbring_abort(text.as_ptr()) }
+}
+
+pub(crate) struct RawMutex(AtomicBool);
+
+impl RawMutex {
+    pub const fn new() -> Self {
+        Self(AtomicBool::new(false))
+    }
+
+    pub fn lock(&self) {
+        while self.0.swap(true, Acquire) {
+            verbring_wait(false);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// This thread must hold the mutex, as for `wait`.
+    pub unsafe fn unlock(&self) {
+        self.0.store(false, Release);
+    }
+
+    /// # Safety
+    ///
+    /// As for `unlock`.
+    pub unsafe fn wait(&self) {
+        self.0.store(false, Release);
+        verbring_wait(false);
+        self.lock();
+    }
+
+    pub fn announce(&self) {}
+}
+
+/// Stands where a descriptor would. The program sees -1.
+pub(crate) struct Notifier {
+    has_interrupt: bool,
+}
+
+impl Notifier {
+    pub fn new(attach: impl FnOnce(c_int) -> Result<(), Errno>) -> Result<Self, Errno> {
+        let interrupt = Some(INTERRUPT.load(Relaxed)).filter(|number| *number >= 0);
+        Ok(Self { has_interrupt: interrupt.map(attach).transpose()?.is_some() })
+    }
+
+    pub fn descriptor(&self) -> c_int {
+        -1
+    }
+
+    /// Waits until an event may be there. Nothing counts them, so the first look is free.
+    pub fn wait(&self, looks: usize) -> Result<(), Errno> {
+        if looks > 0 {
+            verbring_wait(self.has_interrupt);
+        }
+        Ok(())
+    }
+}
+
+global_asm!(include_str!("memory.s"));

@@ -1,0 +1,129 @@
+//! A program under `verbring run`, which has a C library.
+
+use alloc::format;
+use alloc::sync::Arc;
+use core::alloc::{GlobalAlloc, Layout};
+use core::cell::UnsafeCell;
+use core::ffi::c_int;
+use core::panic::PanicInfo;
+use core::ptr;
+
+use verbring_abi::Errno;
+use verbring_guest::{Options, raw};
+
+use super::runner::Runner;
+use crate::object::last_errno;
+
+pub(crate) fn connect() -> Result<raw::Device, Errno> {
+    let mut options = Options::default();
+    // Room for a hundred thousand queue pairs. Pages that are not used cost nothing.
+    options.pool_len = 32 << 20;
+    raw::Device::connect(Arc::new(Runner), options)
+}
+
+pub(crate) fn errno() -> *mut c_int {
+    // SAFETY: the call has no conditions.
+    unsafe { libc::__errno_location() }
+}
+
+/// The C library's heap.
+pub struct Allocator;
+
+// SAFETY: `posix_memalign` returns memory of the size and alignment asked for, or nothing.
+unsafe impl GlobalAlloc for Allocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        let mut memory = ptr::null_mut();
+        // SAFETY: the call writes one pointer, and only if it succeeds.
+        unsafe { libc::posix_memalign(&raw mut memory, layout.align().max(8), layout.size()) };
+        memory.cast()
+    }
+
+    unsafe fn dealloc(&self, memory: *mut u8, _: Layout) {
+        // SAFETY: the memory came from `alloc`.
+        unsafe { libc::free(memory.cast()) }
+    }
+}
+
+/// Ends the program.
+pub fn abort(info: &PanicInfo) -> ! {
+    let text = format!("verbring's libibverbs {info}\n");
+    // SAFETY: the text is readable.
+    unsafe {
+        libc::write(libc::STDERR_FILENO, text.as_ptr().cast(), text.len());
+        libc::abort()
+    }
+}
+
+pub(crate) struct RawMutex(UnsafeCell<libc::pthread_mutex_t>, UnsafeCell<libc::pthread_cond_t>);
+
+impl RawMutex {
+    pub const fn new() -> Self {
+        Self(
+            UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER),
+            UnsafeCell::new(libc::PTHREAD_COND_INITIALIZER),
+        )
+    }
+
+    #[inline]
+    pub fn lock(&self) {
+        // SAFETY: the mutex is initialised, and cannot move while it is borrowed.
+        unsafe { libc::pthread_mutex_lock(self.0.get()) };
+    }
+
+    /// # Safety
+    ///
+    /// This thread must hold the mutex.
+    #[inline]
+    pub unsafe fn unlock(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { libc::pthread_mutex_unlock(self.0.get()) };
+    }
+
+    /// # Safety
+    ///
+    /// As for `unlock`.
+    pub unsafe fn wait(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { libc::pthread_cond_wait(self.1.get(), self.0.get()) };
+    }
+
+    pub fn announce(&self) {
+        // SAFETY: the condition is initialised.
+        unsafe { libc::pthread_cond_broadcast(self.1.get()) };
+    }
+}
+
+/// An eventfd in which the host counts the waiting events of a channel or a context. So `read` does
+/// the waiting, with the kernel's own rules for `O_NONBLOCK` and signals.
+pub(crate) struct Notifier(c_int);
+
+impl Notifier {
+    pub fn new(attach: impl FnOnce(c_int) -> Result<(), Errno>) -> Result<Self, Errno> {
+        // SAFETY: the call takes no pointer.
+        match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_SEMAPHORE) } {
+            ..0 => Err(last_errno()),
+            descriptor => {
+                let notifier = Self(descriptor);
+                attach(descriptor).map(|()| notifier)
+            }
+        }
+    }
+
+    pub fn descriptor(&self) -> c_int {
+        self.0
+    }
+
+    /// Takes one count.
+    pub fn wait(&self, _looks: usize) -> Result<(), Errno> {
+        // SAFETY: the call writes one count.
+        let read = unsafe { libc::read(self.0, [0_u8; 8].as_mut_ptr().cast(), 8) };
+        if read < 0 { Err(last_errno()) } else { Ok(()) }
+    }
+}
+
+impl Drop for Notifier {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is the library's.
+        unsafe { libc::close(self.0) };
+    }
+}
