@@ -59,7 +59,9 @@ impl Stock {
 fn expect_flat(warm_up: u64, rounds: u64, mut round: impl FnMut(u64), tidy: impl Fn()) {
     (0..warm_up).for_each(&mut round);
     let settled = Instant::now() + Duration::from_millis(100);
-    wait_for("the adapter to tidy up", || Some(tidy()).filter(|()| Instant::now() > settled));
+    while Instant::now() < settled {
+        tidy();
+    }
     let before = Stock::take();
     (warm_up..warm_up + rounds).for_each(round);
     let deadline = Instant::now() + Duration::from_secs(10);

@@ -10,13 +10,16 @@ use std::env;
 use libtest_mimic::{Arguments, Trial};
 use verbring_testing::with_time_limit_as;
 
+/// A name, a body, and its count in a short run and in a full one.
+type Test = (&'static str, fn(u64), u64, u64);
+
 fn main() {
     if let [_, role, place] = &Vec::from_iter(env::args())[..]
         && role == leaks::VICTIM_ROLE
     {
         leaks::victim(place);
     }
-    let tests: [(_, fn(u64), u64, u64); _] = [
+    let tests: [Test; _] = [
         (
             "operations_are_neither_lost_repeated_nor_reordered",
             soak::many_queues,

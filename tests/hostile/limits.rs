@@ -57,6 +57,7 @@ impl Base {
 }
 
 type Made = Result<Box<dyn Any>, Errno>;
+type Maker<'a> = &'a dyn Fn(&Base) -> Made;
 
 fn any<T: Any>(made: Result<T, Errno>) -> Made {
     made.map(|object| Box::new(object) as _)
@@ -69,7 +70,7 @@ fn exactly_so_much_can_be_had() {
     let address = ibv_ah_attr { dlid: 1, port_num: 1, ..Default::default() };
     with_time_limit(move || {
         // Each limit has room for three more.
-        let cases: [(Limit, u64, &dyn Fn(&Base) -> Made); _] = [
+        let cases: [(Limit, u64, Maker); _] = [
             (Limit::Contexts, 4, &|base| any(base.device.open())),
             (Limit::Channels, 3, &|base| any(base.context.create_channel())),
             (Limit::XrcDomains, 3, &|base| any(base.context.open_xrcd(-1, libc::O_CREAT))),

@@ -79,11 +79,6 @@ pub fn set_errno(errno: Errno) -> c_int {
     errno.0
 }
 
-pub fn last_errno() -> Errno {
-    // SAFETY: the location is this thread's.
-    Errno(unsafe { *crate::system::errno() })
-}
-
 /// Zero or the error number, which also goes to `errno`.
 pub fn code(outcome: Result<(), Errno>) -> c_int {
     outcome.map_or_else(set_errno, |()| 0)

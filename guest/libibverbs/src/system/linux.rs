@@ -12,7 +12,6 @@ use verbring_abi::Errno;
 use verbring_guest::{Options, raw};
 
 use super::runner::Runner;
-use crate::object::last_errno;
 
 pub(crate) fn connect() -> Result<raw::Device, Errno> {
     let mut options = Options::default();
@@ -24,6 +23,11 @@ pub(crate) fn connect() -> Result<raw::Device, Errno> {
 pub(crate) fn errno() -> *mut c_int {
     // SAFETY: the call has no conditions.
     unsafe { libc::__errno_location() }
+}
+
+fn last_errno() -> Errno {
+    // SAFETY: the location is this thread's.
+    Errno(unsafe { *errno() })
 }
 
 /// The C library's heap.
