@@ -5,7 +5,7 @@ use verbring_abi::ports::*;
 use verbring_abi::verbs::{
     ibv_qp, ibv_recv_wr, ibv_send_wr, ibv_wc, qp_state, send_flags, wr_opcode,
 };
-use verbring_adversary::{BareGuest, DEPTH, NOWHERE};
+use verbring_fixture::adversary::{BareGuest, DEPTH, NOWHERE};
 use verbring_fixture::pattern;
 use verbring_guest::Platform;
 

@@ -6,7 +6,7 @@ use verbring_abi::ports::{AttachRing, DOORBELL, DestroyQp, Enable, feature, ring
 use verbring_abi::ring::{Consumer, Producer, Ring};
 use verbring_abi::verbs::{qp_state, send_flags, wc_status, wr_opcode};
 use verbring_abi::{Errno, Line};
-use verbring_adversary::{BareGuest, DEPTH, NOWHERE};
+use verbring_fixture::adversary::{BareGuest, DEPTH, NOWHERE};
 use verbring_fixture::{pattern, wait_for};
 use verbring_guest::Platform;
 

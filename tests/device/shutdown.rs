@@ -6,7 +6,7 @@ use verbring_abi::entry::Head;
 use verbring_abi::handshake::{BOARD_LINES, Board};
 use verbring_abi::ports::{AttachRing, DOORBELL, feature, ring_kind};
 use verbring_abi::ring::{Producer, Ring};
-use verbring_adversary::BareGuest;
+use verbring_fixture::adversary::BareGuest;
 use verbring_fixture::hca::{Observed, Observer, Queue};
 use verbring_fixture::{End, Guest, Notifier, Receive, Rig, Setup, Wr, wait_for};
 use verbring_guest::raw::QpInit;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use verbring_abi::Errno;
 use verbring_abi::ports::*;
 use verbring_abi::verbs::*;
-use verbring_adversary::{BareGuest, NOWHERE};
+use verbring_fixture::adversary::{BareGuest, NOWHERE};
 use verbring_fixture::{End, Guest, Rig, Setup, Wr};
 use verbring_guest::raw::{Context, Cq, Device, Pd, QpInit};
 use verbring_guest::{Options, Transport};

@@ -10,7 +10,7 @@ use verbring_abi::ports::*;
 use verbring_abi::ring::{Producer, Ring};
 use verbring_abi::verbs::*;
 use verbring_abi::{Errno, Line};
-use verbring_adversary::BareGuest;
+use verbring_fixture::adversary::BareGuest;
 use verbring_fixture::wait_for;
 use verbring_testing::with_time_limit;
 

@@ -4,10 +4,10 @@ use verbring_testing::{seeded_inputs, with_time_limit};
 
 #[test]
 fn random_calls_do_no_harm() {
-    with_time_limit(|| seeded_inputs(200, 4000, verbring_adversary::ports));
+    with_time_limit(|| seeded_inputs(200, 4000, verbring_fixture::adversary::ports));
 }
 
 #[test]
 fn random_entries_do_no_harm() {
-    with_time_limit(|| seeded_inputs(200, 4000, verbring_adversary::rings));
+    with_time_limit(|| seeded_inputs(200, 4000, verbring_fixture::adversary::rings));
 }
