@@ -143,13 +143,19 @@ impl<B: Book> Requests<B> {
         Ok(())
     }
 
+    /// The slots of a ring that the host has given up never come back.
+    #[cold]
+    fn why_full(&self) -> Errno {
+        if self.ring.is_closed() { Errno::EIO } else { Errno::ENOMEM }
+    }
+
     /// Takes a slot, and returns `head` as the host is to see it.
     #[inline(always)]
     fn admit<W: WorkRequest>(&mut self, mut head: Head) -> Result<Head, Errno> {
         if !self.open {
             return Err(Errno::EINVAL);
         }
-        let (cookie, outstanding) = self.book.enter(head.wr_id).ok_or(Errno::ENOMEM)?;
+        let (cookie, outstanding) = self.book.enter(head.wr_id).ok_or_else(|| self.why_full())?;
         head.wr_id = cookie;
         if outstanding >= STREAM {
             self.ring.prefetch(PREFETCH);
