@@ -61,7 +61,7 @@ fn start_log() {
     // The variable may be meant for the guest, so one that does not parse is no error.
     let asked = std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty());
     let filter = asked.and_then(|filter| filter.parse().ok()).unwrap_or_else(warnings);
-    let output = tracing_subscriber::fmt::layer().with_writer(io::stderr);
+    let output = tracing_subscriber::fmt::layer().with_ansi(false).with_writer(io::stderr);
     tracing_subscriber::registry().with(output).with(filter).init();
 }
 
