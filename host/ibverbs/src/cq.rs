@@ -78,7 +78,7 @@ struct State {
     source: Source,
     /// Taken from the adapter and not yet polled, still with their cookies.
     held: VecDeque<Completion>,
-    /// How many of those an event has announced.
+    /// How many of those an event has announced, unless a poll has left them behind since.
     announced: usize,
     /// The `wr_id`s of shared receives whose queue pair is gone.
     orphans: VecDeque<u64>,
@@ -153,7 +153,7 @@ impl State {
         }
         while count < out.len() {
             let Some(entry) = self.held.pop_front() else { break };
-            (out[count], self.announced) = (entry, self.announced.saturating_sub(1));
+            (out[count], self.announced) = (entry, 0);
             count += self.retire(&mut out[count..=count]);
         }
         count

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use verbring_abi::Errno;
 use verbring_abi::verbs::{
-    ibv_flow, ibv_flow_attr, ibv_qp, ibv_recv_wr, ibv_rwq_ind_table, ibv_rwq_ind_table_init_attr,
-    ibv_wq, ibv_wq_attr, ibv_wq_init_attr, wq_attr_mask, wq_state,
+    ibv_flow, ibv_flow_attr, ibv_flow_spec, ibv_qp, ibv_recv_wr, ibv_rwq_ind_table,
+    ibv_rwq_ind_table_init_attr, ibv_wq, ibv_wq_attr, ibv_wq_init_attr, wq_attr_mask, wq_state,
 };
 use verbring_host::hca::{Batch, Flow, FlowRule, IndirectionTable, Refused, Wq, WqSpec};
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::context::{Context, Owned, own, provided};
 use crate::cq::CompletionQueue;
@@ -139,17 +139,27 @@ impl Rule {
     pub fn new(qp: &Owned<ibv_qp>, rule: &FlowRule) -> Result<Self, Errno> {
         let verbs = &qp.context.extended;
         let (create, destroy) = provided(verbs.ibv_create_flow.zip(verbs.ibv_destroy_flow))?;
+        if rule.specs.len() > u8::MAX.into() || !rule.specs.iter().all(|spec| is_plain_data(spec)) {
+            return Err(Errno::EINVAL);
+        }
         let specs = rule.specs.concat();
         let size = size_of::<ibv_flow_attr>() + specs.len();
         let attr =
             ibv_flow_attr { size: size as u16, num_of_specs: rule.specs.len() as u8, ..rule.attr };
         let mut words = vec![0_u64; size.div_ceil(8)];
         words.as_mut_bytes()[..size].copy_from_slice(&[attr.as_bytes(), &specs].concat());
-        // SAFETY: the queue pair exists, the device has checked that the specifications are whole
-        // and have no pointer, and the two verbs belong together.
+        // SAFETY: the queue pair exists, the specifications are whole and have no pointer, and the
+        // two verbs belong together.
         let _flow = unsafe { qp.context.create(destroy, || create(qp.raw, words.as_mut_ptr())) }?;
         Ok(Self { _flow })
     }
 }
 
 impl Flow for Rule {}
+
+/// Whether `spec` is as long as it says, and is none of the two actions that point to an object.
+fn is_plain_data(spec: &[u8]) -> bool {
+    ibv_flow_spec::read_from_prefix(spec).is_ok_and(|(ibv_flow_spec { spec_type, size }, _)| {
+        usize::from(size) == spec.len() && !matches!(spec_type, 0x1002 | 0x1003)
+    })
+}

@@ -110,7 +110,11 @@ impl Hca for RealHca {
             Err(Errno::EOPNOTSUPP | Errno(libc::ENOSYS)) => {
                 Ok(ibv_device_attr_ex { orig_attr: self.query_device()?, ..Default::default() })
             }
-            outcome => outcome.map(|()| attr),
+            // The flags for flushes and atomic writes, which are not passed on.
+            outcome => outcome.map(|()| ibv_device_attr_ex {
+                device_cap_flags_ex: attr.device_cap_flags_ex & !(0b111 << 38),
+                ..attr
+            }),
         }
     }
 

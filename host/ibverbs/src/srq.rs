@@ -120,6 +120,9 @@ impl Srq for SharedQueue {
     }
 
     fn set_limit(&self, srq_limit: u32) -> Result<(), Errno> {
+        if srq_limit > self.attr.max_wr {
+            return Err(Errno::EINVAL);
+        }
         let modify = self.queue.context.verbs.ibv_modify_srq;
         let mut attr = ibv_srq_attr { srq_limit, ..self.attr };
         // SAFETY: the queue exists.

@@ -91,6 +91,13 @@ pub struct Rss {
     pub fields: u64,
 }
 
+impl Rss {
+    /// From all its parts.
+    pub fn new(table: Arc<dyn IndirectionTable>, function: u8, key: Vec<u8>, fields: u64) -> Self {
+        Self { table, function, key, fields }
+    }
+}
+
 /// A shared receive queue.
 #[derive(Clone)]
 #[non_exhaustive]
@@ -121,6 +128,13 @@ pub struct WqSpec {
     pub events: Events,
 }
 
+impl WqSpec {
+    /// A queue with no flags.
+    pub fn new(pd: Arc<dyn Pd>, cq: Arc<dyn Cq>, cap: (u32, u32)) -> Self {
+        Self { pd, cq, cap, flags: 0, events: Events::default() }
+    }
+}
+
 /// A flow rule.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -129,4 +143,11 @@ pub struct FlowRule {
     pub attr: ibv_flow_attr,
     /// Each whole `ibv_flow_spec_*`. Its type is known, has no pointer and agrees with its size.
     pub specs: Vec<Vec<u8>>,
+}
+
+impl FlowRule {
+    /// A rule with no specification.
+    pub fn new(attr: ibv_flow_attr) -> Self {
+        Self { attr, specs: Vec::new() }
+    }
 }
