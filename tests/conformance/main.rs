@@ -1,5 +1,6 @@
 //! One suite of verbs cases, run in every mode. A test is named `place::transport::worker::topic::
-//! case`, so that `cargo test --test conformance kvm::ring::` picks some of them.
+//! case`, so that `cargo test --test conformance kvm::ring::` picks some of them. With
+//! `VERBRING_TEST_HCA=NAME` the cases run on that real adapter.
 //!
 //! To add a case, write a function in a file of `cases/` and name it in that file's `CASES`.
 
@@ -23,6 +24,7 @@ fn main() {
     match &env::args().collect::<Vec<_>>()[1..] {
         [role, mode] if role == kvm::VMM_ROLE => kvm::vmm(Mode::named(mode)),
         [role, mode] if role == kvm::GUEST_ROLE => kvm::guest(Mode::named(mode)),
+        [role] if role == adapters::NESTED_ROLE => adapters::nested(),
         _ => {
             let mut arguments = Arguments::from_args();
             if !arguments.quiet {
@@ -37,15 +39,24 @@ fn trials() -> Vec<Trial> {
     // A skip is reported under the name of its thread.
     let asking = thread::Builder::new().name("conformance under KVM".into()).spawn(has_kvm);
     let has_kvm = asking.unwrap().join().unwrap();
-    let mut trials = vec![trial("every_verb_is_exercised".into(), every_verb_is_exercised)];
+    let coverage = trial("every_verb_is_exercised".into(), every_verb_is_exercised);
+    let mut trials = vec![coverage.with_ignored_flag(adapters::is_real())];
+    if has_kvm && !adapters::is_real() {
+        let name = "kvm::back_end_passes_what_soft_roce_lacks".into();
+        trials.push(trial(name, adapters::back_end_passes_what_soft_roce_lacks));
+    }
+    for (case, reason) in cases::all().filter_map(|case| Some((case, adapters::gap(case)?))) {
+        eprintln!("SKIPPED {case} on {}: {reason}", adapters::name());
+    }
     for mode in Mode::all().filter(|mode| has_kvm || mode.place != Place::Kvm) {
         let guests = Arc::new(kvm::Guests::new(mode));
         for case in cases::all() {
             let (guests, name) = (guests.clone(), format!("{mode}::{case}"));
-            trials.push(trial(name.clone(), move || match mode.place {
+            let trial = trial(name.clone(), move || match mode.place {
                 Place::Kvm => guests.run(case),
                 _ => with_time_limit_as(&name, move || (case.run)(&mode.start_in_process().0)),
-            }));
+            });
+            trials.push(trial.with_ignored_flag(adapters::gap(case).is_some()));
         }
     }
     trials

@@ -1,12 +1,9 @@
 //! Debian's verbs programs, server and client each in a VM of its own.
 
 use std::fs;
-use std::net::{Ipv4Addr, TcpListener};
-use std::path::Path;
-use std::sync::Mutex;
 
 use verbring_host::stats::Stats;
-use verbring_testing::{Finished, Running, has_kvm, has_programs, run};
+use verbring_testing::{has_kvm, has_programs, run, run_server_and_client};
 
 use crate::{TRANSPORTS, verbring_run};
 
@@ -29,47 +26,8 @@ fn squeezed(text: &str) -> String {
     text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
-fn is_listening(port: u16) -> bool {
-    let tables = ["tcp", "tcp6"].map(|name| fs::read_to_string(Path::new("/proc/net").join(name)));
-    tables.iter().flatten().flat_map(|table| table.lines()).any(|line| {
-        let fields: Vec<_> = line.split_whitespace().collect();
-        fields[1].ends_with(&format!(":{port:04X}")) && fields[3] == "0A"
-    })
-}
-
-/// Runs server and client, which leave their statistics in `folder`.
-fn run_sides(transport: &str, words: &[&str], folder: &Path) -> [Finished; 2] {
-    // Keeps this process's other tests from a port between its choice and its use.
-    static CHOOSING: Mutex<()> = Mutex::new(());
-
-    let choosing = CHOOSING.lock();
-    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
-    let side = |name: &str| {
-        let mut side = verbring_run();
-        side.args(["--transport", transport, "--stats"]).arg(folder.join(name));
-        side.args(words).args(["-p", &port.to_string()]);
-        side
-    };
-    let mut server = Running::start(&mut side("server"));
-    // Connecting to find out would use up the one client that it accepts.
-    server.wait_until("listening server", |_| is_listening(port).then_some(()));
-    drop(choosing);
-    let client = run(side("client").arg("127.0.0.1"));
-    if !client.status.success() {
-        // It may be waiting for a client that never came.
-        let _ = server.child().kill();
-    }
-    [client, server.finish()]
-}
-
-/// perftest gives up when noise spoils its comparison of the TSC with the clock.
-fn failed_to_calibrate(side: &Finished) -> bool {
-    !side.status.success() && side.stderr.contains("Correlation coefficient r^2")
-}
-
 /// Returns how many sends the client posted, unless the test is skipped.
 pub fn run_pair(transport: &str, command: &str, report: &str) -> Option<u64> {
-    const ATTEMPTS: usize = 8;
     const DATA_PATH: &[&str] = &[
         "post_send",
         "post_send_all",
@@ -84,11 +42,11 @@ pub fn run_pair(transport: &str, command: &str, report: &str) -> Option<u64> {
         return None;
     }
     let folder = tempfile::tempdir().unwrap();
-    let mut attempts = (0..ATTEMPTS).map(|_| run_sides(transport, &words, folder.path()));
-    let sides = attempts.find(|sides| !sides.iter().any(failed_to_calibrate));
-    let sides = sides.expect("perftest to calibrate its clock");
-    assert!(sides.iter().all(|side| side.status.success()), "{sides:#?}");
-    let printed = squeezed(&sides.map(Finished::success).concat());
+    let printed = run_server_and_client(|name| {
+        let mut side = verbring_run();
+        side.args(["--transport", transport, "--stats"]).arg(folder.path().join(name)).args(&words);
+        side
+    });
     assert!(printed.contains(report) && !printed.contains("invalid data"), "{printed}");
 
     let [server, client] = ["server", "client"].map(|name| {

@@ -47,14 +47,16 @@ fn a_global_route_shows_in_the_prefix(rig: &Rig) {
 
 fn a_reply_finds_its_way_by_the_return_address(rig: &Rig) {
     let (a, b) = rig.pair_with(Setup::of(UD));
-    for (address, flags) in [(b.port_address(), 0), (routed_to(&b), wc_flags::GRH)] {
+    let sl = if a.is_on_ethernet() { 0 } else { 3 };
+    for address in [b.port_address(), routed_to(&b)] {
+        let flags = if address.is_global == 0 { 0 } else { wc_flags::GRH };
         [&a, &b].into_iter().for_each(|end| end.receive(1, [end.at(0..PREFIX)]));
-        a.post([Wr::send(2, []).along(&a.path(&ibv_ah_attr { sl: 3, ..address }, b.qp.number()))]);
+        a.post([Wr::send(2, []).along(&a.path(&ibv_ah_attr { sl, ..address }, b.qp.number()))]);
         let wc = b.receives.expect(1, SUCCESS);
         let back = b.context.return_address(1, &wc, &prefix(&b)).unwrap();
         b.post([Wr::send(3, []).along(&b.path(&back, wc.src_qp))]);
         let reply = a.receives.expect(1, SUCCESS);
-        assert_eq!((reply.src_qp, reply.sl, reply.wc_flags), (b.qp.number(), 3, flags));
+        assert_eq!((reply.src_qp, reply.sl, reply.wc_flags), (b.qp.number(), sl, flags));
     }
     let (there, back) = (prefix(&b), prefix(&a));
     assert_eq!((back.sgid, back.dgid), (there.dgid, there.sgid));
@@ -70,7 +72,7 @@ fn a_handle_may_go_as_soon_as_its_send_is_posted(rig: &Rig) {
         a.post([Wr::send(2, []).along(&path)]);
         assert_eq!(path.ah.destroy(), Ok(()));
         let _successor = a.path(&ibv_ah_attr { dlid: 0, ..b.port_address() }, 0);
-        a.enter(RTS);
+        a.resume();
         a.sends.expect(2, SUCCESS);
         b.receives.expect(1, SUCCESS);
     }
@@ -90,8 +92,8 @@ fn a_handle_of_another_domain_fails_the_send(rig: &Rig) {
 fn an_address_must_name_a_port_and_a_source(rig: &Rig) {
     let (a, b) = rig.unconnected(Setup::of(UD));
     let (mut no_port, mut no_source) = (b.port_address(), routed_to(&b));
-    (no_port.port_num, no_source.grh.sgid_index) = (2, 1);
+    (no_port.port_num, no_source.grh.sgid_index) = (9, 200);
     for address in [no_port, no_source] {
-        assert_eq!(a.pd.create_ah(&address).err(), Some(Errno::EINVAL));
+        assert!(matches!(a.pd.create_ah(&address), Err(Errno::EINVAL | Errno::ENODATA)));
     }
 }

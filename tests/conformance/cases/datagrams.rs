@@ -47,12 +47,14 @@ fn the_payload_follows_forty_bytes(rig: &Rig) {
 
 fn the_completion_names_the_sender(rig: &Rig) {
     let (a, b) = rig.pair_with(Setup::of(UD));
-    let path = a.path(&ibv_ah_attr { sl: 5, ..b.port_address() }, b.qp.number());
+    let sl = if a.is_on_ethernet() { 0 } else { 5 };
+    let path = a.path(&ibv_ah_attr { sl, ..b.port_address() }, b.qp.number());
     b.receive(1, [b.at(0..PREFIX)]);
     a.post([Wr::send(2, []).with_immediate(0x0102_0304).along(&path)]);
     let wc = b.receives.expect(1, SUCCESS);
-    assert_eq!((wc.src_qp, wc.slid, wc.sl), (a.qp.number(), a.address().lid, 5));
-    assert_eq!((wc.wc_flags, wc.imm_data), (wc_flags::WITH_IMM, 0x0102_0304));
+    assert_eq!((wc.src_qp, wc.slid, wc.sl), (a.qp.number(), a.address().lid, sl));
+    let routed = if a.is_on_ethernet() { wc_flags::GRH } else { 0 };
+    assert_eq!((wc.wc_flags, wc.imm_data), (wc_flags::WITH_IMM | routed, 0x0102_0304));
     assert_eq!(wc.qp_num, b.qp.number());
 }
 

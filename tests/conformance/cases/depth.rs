@@ -64,15 +64,17 @@ fn a_list_is_accepted_as_far_as_it_fits(rig: &Rig) {
 }
 
 fn the_whole_depth_holds_the_largest_requests(rig: &Rig) {
-    let (a, b) = rig.pair_with(Setup { inline: 1024, sges: 32, ..of_depth(200) });
-    let sent = a.at(0..1024).fill(1);
+    let inline = rig.most_inline();
+    let (a, b) = rig.pair_with(Setup { inline, sges: 32, ..of_depth(200) });
+    let (len, piece) = (inline as usize, inline as usize / 32);
+    let sent = a.at(0..len).fill(1);
     // With no receive posted, none of them can leave.
-    a.post((0..200).map(|id| Wr::send(id, [a.at(0..1024)]).inline()));
-    let pieces = || (0..32).map(|piece| b.at(32 * piece..32 * piece + 32));
+    a.post((0..200).map(|id| Wr::send(id, [a.at(0..len)]).inline()));
+    let pieces = || (0..32).map(|index| b.at(piece * index..piece * (index + 1)));
     b.receive_all((0..200).map(|id| Receive::new(id, pieces())));
     a.sends.expect_all(0..200, SUCCESS);
     b.receives.expect_all(0..200, SUCCESS);
-    b.at(0..1024).expect(&sent);
+    b.at(0..len).expect(&sent);
 }
 
 fn depth_zero_accepts_nothing(rig: &Rig) {

@@ -3,23 +3,29 @@
 use verbring_fixture::{Rig, Setup};
 use verbring_guest::Errno;
 use verbring_guest::raw::QpInit;
-use verbring_guest::verbs::{ibv_qp_cap, qp_type};
+use verbring_guest::verbs::{gid_type, ibv_qp_cap, qp_type};
 
 cases![the_device_describes_itself, what_does_not_exist_cannot_be_queried, the_limits_are_true];
 
 const PORT_ACTIVE: u32 = 4;
+const ETHERNET: u8 = 2;
 
 fn the_device_describes_itself(rig: &Rig) {
     let context = rig.device().open().unwrap();
     let (guid, port) = (rig.device().guid().unwrap(), context.query_port(1).unwrap());
-    assert_eq!(rig.device().name(), "soft0");
+    assert_eq!(rig.device().name(), crate::adapters::name());
     assert_eq!(context.query_device().unwrap().node_guid, guid);
     assert_eq!(context.query_gid(1, 0).unwrap().raw[8..], guid.to_ne_bytes());
     assert_eq!(context.query_gid_entry(1, 0).map(|entry| entry.gid), context.query_gid(1, 0));
     let last = port.gid_tbl_len as u32 - 1;
     assert_eq!(context.query_gid_entry(1, last), Err(Errno::ENODATA));
     assert_eq!(context.query_pkey(1, 0), Ok(0xffff));
-    assert!(port.state == PORT_ACTIVE && port.lid != 0, "{port:?}");
+    assert!(
+        port.state == PORT_ACTIVE && (port.lid == 0) == (port.link_layer == ETHERNET),
+        "{port:?}"
+    );
+    let on_ethernet = context.query_gid_entry(1, 0).unwrap().gid_type != gid_type::IB;
+    assert_eq!(on_ethernet, port.link_layer == ETHERNET);
 }
 
 fn what_does_not_exist_cannot_be_queried(rig: &Rig) {

@@ -1,6 +1,5 @@
 //! Data that travels in the request.
 
-use verbring_abi::entry::MAX_INLINE;
 use verbring_fixture::{Receive, Rig, Setup, Span, Wr, pattern};
 use verbring_guest::Errno;
 use verbring_guest::verbs::qp_state;
@@ -15,12 +14,12 @@ cases![
     requests_of_many_slots_survive_the_end_of_the_ring,
 ];
 
-fn largest() -> Setup {
-    Setup { inline: MAX_INLINE, ..Setup::default() }
+fn largest(rig: &Rig) -> Setup {
+    Setup { inline: rig.most_inline(), ..Setup::default() }
 }
 
 fn every_length_arrives(rig: &Rig) {
-    let (a, b) = rig.pair_with(largest());
+    let (a, b) = rig.pair_with(largest(rig));
     let lengths: Vec<usize> = (1..=a.qp.cap().max_inline_data as usize).collect();
     for lengths in lengths.chunks(32) {
         let place = |len: usize| len % 32 * 1024..len % 32 * 1024 + len;
@@ -57,7 +56,7 @@ fn the_buffer_is_reusable_on_return_and_needs_no_key(rig: &Rig) {
     buffer.fill(99);
     let place = |id: u64| b.at(id as usize * 200..id as usize * 200 + 200);
     b.receive_all((0..16).map(|id| Receive::new(id, [place(id)])));
-    a.enter(qp_state::RTS);
+    a.resume();
     b.receives.expect_all(0..16, SUCCESS);
     (0..16).for_each(|id| place(id).expect(&pattern(id, 200)));
 }
@@ -81,10 +80,10 @@ fn the_flag_means_nothing_on_a_read(rig: &Rig) {
 }
 
 fn requests_of_many_slots_survive_the_end_of_the_ring(rig: &Rig) {
-    let (a, b) = rig.pair_with(Setup { depth: 3, sges: 16, ..largest() });
+    let (a, b) = rig.pair_with(Setup { depth: 3, sges: 16, ..largest(rig) });
     // Sizes with no common period, so that the end of the rings falls everywhere in a request.
     for round in 0..100 {
-        let len = |id: u64| 1 + (round * 389 + id as usize * 211) % 1024;
+        let len = |id: u64| 1 + (round * 389 + id as usize * 211) % a.setup.inline as usize;
         let place = |id: u64| id as usize * 1024..id as usize * 1024 + len(id);
         let sent = [0, 1, 2].map(|id| a.at(place(id)).fill(3 * round as u64 + id));
         let pieces = |id: u64| {

@@ -13,6 +13,7 @@ use verbring_guest::verbs::wc_status::{SUCCESS, WR_FLUSH_ERR};
 cases![
     an_arming_yields_one_event_after_its_entry,
     solicited_only_wakes_for_solicited_receives_and_errors,
+    solicited_only_sleeps_through_plain_receives,
     the_wider_of_two_armings_holds,
     an_entry_between_the_poll_and_the_arming_fires,
     entries_that_a_poll_leaves_behind_fire_again,
@@ -60,8 +61,6 @@ fn an_arming_yields_one_event_after_its_entry(rig: &Rig) {
 fn solicited_only_wakes_for_solicited_receives_and_errors(rig: &Rig) {
     let (a, b) = pair(rig);
     [&a.sends, &b.receives].into_iter().for_each(|queue| queue.cq.notify(true).unwrap());
-    send(&a, 0);
-    b.expect_no_event();
     send(&a, SOLICITED);
     b.expect_notice(&b.receives);
     a.expect_no_event();
@@ -69,8 +68,17 @@ fn solicited_only_wakes_for_solicited_receives_and_errors(rig: &Rig) {
     b.expect_no_event();
     b.enter(ERR);
     b.expect_notice(&b.receives);
-    b.receives.expect_all(0..2, SUCCESS);
-    b.receives.expect(2, WR_FLUSH_ERR);
+    b.receives.expect(0, SUCCESS);
+    b.receives.expect(1, WR_FLUSH_ERR);
+}
+
+fn solicited_only_sleeps_through_plain_receives(rig: &Rig) {
+    let (a, b) = pair(rig);
+    b.receives.cq.notify(true).unwrap();
+    send(&a, 0);
+    b.expect_no_event();
+    send(&a, SOLICITED);
+    b.expect_notice(&b.receives);
 }
 
 fn the_wider_of_two_armings_holds(rig: &Rig) {

@@ -5,6 +5,7 @@ use verbring_guest::Errno;
 use verbring_guest::verbs::access::{LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
 use verbring_guest::verbs::qp_state::{ERR, RTS};
 use verbring_guest::verbs::wc_status::*;
+use verbring_guest::verbs::wr_opcode::RDMA_WRITE_WITH_IMM;
 
 cases![
     a_bad_local_key_fails_the_sender_only,
@@ -47,10 +48,16 @@ fn fails_locally(a: &End, b: &End, wr: Wr, status: u32) {
 #[track_caller]
 fn fails_remotely(a: &End, b: &End, wr: Wr, status: u32) {
     let own = a.at(0..1024).fill(1);
+    // Soft-RoCE reports the error on the receive that a write with immediate data has taken.
+    let takes_it = a.has_soft_roce() && wr.raw.opcode == RDMA_WRITE_WITH_IMM;
     b.receive(2, []);
     a.post([wr]);
     a.sends.expect(1, status);
-    b.receives.expect(2, WR_FLUSH_ERR);
+    let wc = b.receives.take();
+    assert!(
+        wc.wr_id == 2 && (wc.status == WR_FLUSH_ERR || takes_it && wc.status == status),
+        "{wc:?}"
+    );
     assert_eq!((a.state(), b.state()), (ERR, ERR));
     a.at(0..1024).expect(&own);
     b.at(0..1024).expect_untouched();
@@ -58,7 +65,9 @@ fn fails_remotely(a: &End, b: &End, wr: Wr, status: u32) {
 
 fn a_bad_local_key_fails_the_sender_only(rig: &Rig) {
     let send: Operation = |own, _| Wr::send(1, [own]);
-    for operation in OPERATIONS.map(|(_, operation)| operation).into_iter().chain([send]) {
+    // An adapter may look at the key of an atomic only when the result comes, so this changes nothing.
+    let atomic: Operation = |own, remote| Wr::compare_swap(1, own, remote, 1, 2);
+    for operation in OPERATIONS[..3].iter().map(|(_, operation)| *operation).chain([send, atomic]) {
         let (a, b) = rig.pair();
         a.slot(0).fill(1);
         fails_locally(&a, &b, operation(a.slot(0).with_bad_keys(), b.slot(0)), LOC_PROT_ERR);
@@ -109,7 +118,7 @@ fn remote_bounds_are_exact(rig: &Rig) {
 
 fn a_remote_address_cannot_wrap(rig: &Rig) {
     let (a, b) = rig.pair();
-    let region = b.try_register(&b.pd, 64..128, 0, ALL_RIGHTS).unwrap();
+    let region = b.try_register(&b.pd, 0..64, 0, ALL_RIGHTS).unwrap();
     let target = b.slot(0).under(&region).addressed_as(u64::MAX - 3);
     fails_remotely(&a, &b, Wr::write(1, [a.slot(0)], target), REM_ACCESS_ERR);
 }

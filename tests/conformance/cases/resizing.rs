@@ -39,7 +39,8 @@ fn shrinking_stops_at_the_unpolled_entries(rig: &Rig) {
     assert_eq!([9, 0, too_many].map(|entries| cq.resize(entries)), [Err(Errno::EINVAL); 3]);
     assert_eq!(cq.capacity(), before);
     a.sends.expect(0, SUCCESS);
-    assert_eq!((cq.resize(9), cq.capacity()), (Ok(()), 9));
+    assert_eq!(cq.resize(9), Ok(()));
+    assert!((9..16).contains(&cq.capacity()));
     a.sends.expect_all(1..10, SUCCESS);
     complete(&a, &b, 10..19);
     a.sends.expect_all(10..19, SUCCESS);

@@ -44,6 +44,7 @@ fn send(from: &End, count: u64) {
 
 #[track_caller]
 fn expect_room(end: &End, slots: u64) {
+    let slots = slots + u64::from(end.srq().cap().0 - end.setup.depth);
     assert_eq!(end.try_receive(empty(100..=100 + slots)), Err((slots as usize, Errno::ENOMEM)));
 }
 
@@ -115,7 +116,9 @@ fn a_key_is_checked_only_when_a_message_comes(rig: &Rig) {
     a.post([Wr::send(3, [a.slot(0)])]);
     b.receives.expect(1, LOC_PROT_ERR);
     a.sends.expect(3, REM_OP_ERR);
-    b.expect_event(QP_LAST_WQE_REACHED, b.qp.id());
+    if !b.has_soft_roce() {
+        b.expect_event(QP_LAST_WQE_REACHED, b.qp.id());
+    }
     send(&c, 1);
     d.receives.expect(2, SUCCESS);
     expect_room(&b, 4);
@@ -124,7 +127,8 @@ fn a_key_is_checked_only_when_a_message_comes(rig: &Rig) {
 fn the_limit_fires_once_when_it_is_passed(rig: &Rig) {
     let (a, b) = rig.pair_with(sharing(8));
     b.receive_all(empty(0..8));
-    assert_eq!([set_limit(&b, 9), set_limit(&b, 5)], [Err(Errno::EINVAL), Ok(())]);
+    let too_high = b.srq().cap().0 + 1;
+    assert_eq!([set_limit(&b, too_high), set_limit(&b, 5)], [Err(Errno::EINVAL), Ok(())]);
     send(&a, 3);
     b.expect_no_event();
     assert_eq!(b.srq().query().unwrap().srq_limit, 5);

@@ -144,7 +144,7 @@ fn sqd_lets_earlier_sends_go_and_holds_later_ones(rig: &Rig) {
     a.expect_no_completion();
     assert_eq!(a.state(), SQD);
     b.at(64..128).expect_untouched();
-    a.enter(RTS);
+    a.resume();
     a.sends.expect_all(8..16, SUCCESS);
     b.slot(15).expect(&sent);
 }

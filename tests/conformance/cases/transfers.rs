@@ -2,7 +2,7 @@
 
 use verbring_fixture::{ALL_RIGHTS, Receive, Rig, Setup, Span, Wr};
 use verbring_guest::verbs::wc_status::SUCCESS;
-use verbring_guest::verbs::{send_flags, wc_flags, wc_opcode};
+use verbring_guest::verbs::{ibv_wc, send_flags, wc_flags, wc_opcode};
 
 cases![
     a_send_fills_the_start_of_a_receive,
@@ -23,6 +23,11 @@ cases![
 
 const SIZES: [usize; 10] = [1, 7, 8, 64, 256, 257, 1025, 4096, 65_537, 1 << 20];
 
+/// Without the one flag that means something only for a datagram.
+fn flags(wc: &ibv_wc) -> u32 {
+    wc.wc_flags & !wc_flags::GRH
+}
+
 fn roomy() -> Setup {
     Setup { memory: (1 << 20) + 4096, ..Setup::default() }
 }
@@ -34,7 +39,7 @@ fn a_send_fills_the_start_of_a_receive(rig: &Rig) {
         b.receive(id, [b.at(0..len + 100)]);
         a.post([Wr::send(id, [a.at(3..3 + len)])]);
         let wc = b.receives.expect(id, SUCCESS);
-        assert_eq!((wc.opcode, wc.byte_len, wc.wc_flags), (wc_opcode::RECV, len as u32, 0));
+        assert_eq!((wc.opcode, wc.byte_len, flags(&wc)), (wc_opcode::RECV, len as u32, 0));
         assert_eq!(wc.qp_num, b.qp.number());
         b.at(0..len).expect(&sent);
         b.at(len..len + 100).expect_untouched();
@@ -76,7 +81,7 @@ fn immediate_data_arrives_with_a_send(rig: &Rig) {
     a.post([Wr::send(2, [a.slot(0)]).with_immediate(0x0102_03f4).flagged(send_flags::SOLICITED)]);
     let wc = b.receives.expect(1, SUCCESS);
     assert_eq!((wc.opcode, wc.byte_len), (wc_opcode::RECV, 8));
-    assert_eq!((wc.wc_flags, wc.imm_data), (wc_flags::WITH_IMM, 0x0102_03f4));
+    assert_eq!((flags(&wc), wc.imm_data), (wc_flags::WITH_IMM, 0x0102_03f4));
     b.slot(0).expect(&sent);
     a.sends.expect(2, SUCCESS);
 }
@@ -89,7 +94,7 @@ fn a_write_with_immediate_data_takes_a_receive_but_not_its_buffer(rig: &Rig) {
         a.post([Wr::write(id, [a.at(0..len)], b.at(8..8 + len)).with_immediate(!0 - 1)]);
         let wc = b.receives.expect(id, SUCCESS);
         assert_eq!((wc.opcode, wc.byte_len), (wc_opcode::RECV_RDMA_WITH_IMM, len as u32));
-        assert_eq!((wc.wc_flags, wc.imm_data), (wc_flags::WITH_IMM, !0 - 1));
+        assert_eq!((flags(&wc), wc.imm_data), (wc_flags::WITH_IMM, !0 - 1));
         b.at(8..8 + len).expect(&sent);
         b.slot(0).expect_untouched();
         assert_eq!(a.sends.expect(id, SUCCESS).opcode, wc_opcode::RDMA_WRITE);

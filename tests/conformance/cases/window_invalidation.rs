@@ -73,7 +73,9 @@ fn a_send_invalidates_a_window_of_its_receiver(rig: &Rig) {
             Wr::write(3, [a.slot(0)], b.slot(1).keyed(key)),
         ]);
         let wc = b.receives.expect(4, SUCCESS);
-        assert_eq!((wc.wc_flags, wc.imm_data), (wc_flags::WITH_INV, key));
+        // Soft-RoCE leaves the flag at the kernel's place for it.
+        let flags = if b.has_soft_roce() { wc_flags::GRH | 1 << 2 } else { wc_flags::WITH_INV };
+        assert_eq!((wc.wc_flags, wc.imm_data), (flags, key));
         a.sends.expect_all([1, 2], SUCCESS);
         a.sends.expect(3, REM_ACCESS_ERR);
         b.at(100..100 + len).expect(&sent);

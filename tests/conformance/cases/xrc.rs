@@ -15,6 +15,7 @@ use verbring_guest::verbs::{ibv_srq_attr, wc_opcode};
 cases![
     sends_of_every_shape_arrive,
     writes_reads_and_atomics_work,
+    an_atomic_write_works,
     each_queue_has_its_own_receives_completions_and_keys,
     a_number_that_names_no_queue_of_the_domain_fails_both_ends,
     each_end_has_only_its_own_half,
@@ -68,13 +69,20 @@ fn writes_reads_and_atomics_work(rig: &Rig) {
         Wr::read(3, [a.at(2000..5000)], b.at(1000..4000)),
         Wr::fetch_add(4, a.slot(0), b.slot(0), 7),
         Wr::compare_swap(5, a.slot(1), b.slot(0), 7, 9),
-        Wr::atomic_write(6, a.slot(1), b.slot(1)),
     ];
     a.post(requests.map(|request| request.for_queue(number)));
-    a.sends.expect_all(0..7, SUCCESS);
+    a.sends.expect_all(0..6, SUCCESS);
     assert_eq!(b.receives.expect(9, SUCCESS).opcode, wc_opcode::RECV_RDMA_WITH_IMM);
     a.at(2000..5000).expect(&sent.repeat(3));
-    assert_eq!([a.slot(1), b.slot(0), b.slot(1)].map(|slot| slot.word()), [7, 9, 7]);
+    assert_eq!([a.slot(1), b.slot(0)].map(|slot| slot.word()), [7, 9]);
+}
+
+fn an_atomic_write_works(rig: &Rig) {
+    let (a, b, number) = pair(rig);
+    let sent = a.slot(0).fill(1);
+    a.post([Wr::atomic_write(1, a.slot(0), b.slot(1)).for_queue(number)]);
+    a.sends.expect(1, SUCCESS);
+    b.slot(1).expect(&sent);
 }
 
 fn each_queue_has_its_own_receives_completions_and_keys(rig: &Rig) {

@@ -21,6 +21,11 @@ pub fn has_ring_0() -> bool {
             || skip("PVM has no ring 0", "VERBRING_NEED_KVM"))
 }
 
+/// Whether this is `tests/rxe-lab`, where a test may add and remove devices. If not, it must return.
+pub fn is_in_lab() -> bool {
+    env::var_os("RXE_LAB").is_some() || skip("it runs only in tests/rxe-lab", "RXE_LAB")
+}
+
 /// Whether all of `names` are on `PATH`. If not, the test must return; under `CI` it fails.
 pub fn has_programs(names: &[&str]) -> bool {
     let path = env::var_os("PATH").unwrap_or_default();
