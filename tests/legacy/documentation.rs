@@ -1,13 +1,18 @@
 //! The tables of `docs/verbs.md` say what the code does.
 
 use std::collections::BTreeSet;
+use std::env;
+use std::process::Command;
 use std::sync::Arc;
 
 use verbring_abi::ports::Verb;
+use verbring_host::hca::Hca;
+use verbring_ibverbs::RealHca;
 use verbring_soft_hca::SoftHca;
-use verbring_testing::with_time_limit;
+use verbring_testing::{has_kvm, run, with_time_limit};
 
 use crate::SCENARIOS;
+use crate::back_end::{NESTED, this_test};
 use crate::guest::{Guest, Map};
 
 const MAPS: [Map; 2] = [Map::At510, Map::At610];
@@ -20,32 +25,52 @@ fn table(heading: &str) -> Vec<Vec<&'static str>> {
     rows.map(|row| row.split('|').map(str::trim).collect()).collect()
 }
 
-/// The ports that the scenarios find working on the software adapter alone.
-fn working_ports(map: Map) -> BTreeSet<u16> {
+/// The scenarios' ports that work on the adapter that `open` gives.
+fn working_ports(open: fn() -> Arc<dyn Hca>) -> BTreeSet<u16> {
     let scenarios = SCENARIOS.iter().filter(|(file, _)| *file != "ethernet");
     let asserted = scenarios.flat_map(|(_, scenario)| {
-        let guest = Guest::on(Arc::new(SoftHca::new().unwrap()), map);
-        scenario(&guest);
-        guest.finish()
+        MAPS.map(|map| {
+            let guest = Guest::on(open(), map);
+            scenario(&guest);
+            guest.finish()
+        })
     });
-    asserted.collect()
+    asserted.flatten().collect()
+}
+
+/// Checks the names, the ports and one adapter's column, which has `otherwise` where it lacks "yes".
+fn check_column(column: usize, working: &BTreeSet<u16>, otherwise: &str) {
+    let mut rows = table("## Verbs with a legacy port").into_iter();
+    for verb in Verb::ALL {
+        let ports = MAPS.map(|map| map.port(*verb));
+        let Some(port) = ports.into_iter().flatten().next() else { continue };
+        let [early, late] = ports.map(|port| port.map_or("".into(), |at| format!("{at:#x}")));
+        let (name, row) = (format!("`{}`", verb.name()), rows.next().unwrap());
+        let support = if working.contains(&port) { "yes" } else { otherwise };
+        assert_eq!([row[0], row[1], row[2], row[column]], [&*name, &early, &late, support]);
+    }
+    assert_eq!(rows.next(), None);
 }
 
 #[test]
 fn each_legacy_verb_has_its_ports_and_its_support() {
-    with_time_limit(|| {
-        let working = BTreeSet::from_iter(MAPS.into_iter().flat_map(working_ports));
-        let mut rows = table("## Verbs with a legacy port").into_iter();
-        for verb in Verb::ALL {
-            let ports = MAPS.map(|map| map.port(*verb));
-            let Some(port) = ports.into_iter().flatten().next() else { continue };
-            let [early, late] = ports.map(|port| port.map_or("".into(), |at| format!("{at:#x}")));
-            let (name, soft) = (format!("`{}`", verb.name()), working.contains(&port));
-            let soft = if soft { "yes" } else { "no" };
-            assert_eq!(rows.next(), Some(vec![&*name, &early, &late, soft, "no back end"]));
-        }
-        assert_eq!(rows.next(), None);
-    });
+    with_time_limit(|| check_column(3, &working_ports(|| Arc::new(SoftHca::new().unwrap())), "no"));
+}
+
+/// The back end drives a guest's `libibverbs.so.1` here, which has all that InfiniBand has.
+#[test]
+fn each_legacy_verb_passes_through_the_back_end_for_real_adapters() {
+    if env::var_os(NESTED).is_some() {
+        check_column(
+            4,
+            &working_ports(|| Arc::new(RealHca::open("soft0").unwrap())),
+            "on Ethernet",
+        );
+    } else if has_kvm() {
+        let mut guest = Command::new(env!("CARGO_BIN_EXE_verbring"));
+        guest.args(["run", "--hca", "soft"]).arg(env::current_exe().unwrap()).args(this_test());
+        assert!(run(guest.env(NESTED, "")).success().contains(" 1 passed"));
+    }
 }
 
 #[test]
@@ -61,6 +86,8 @@ fn each_newer_verb_is_tested_for_the_answer_that_is_listed() {
         for name in row[0].split('`').skip(1).step_by(2).map(|name| name.trim_end_matches('*')) {
             let found = (served.contains(name), refused.contains(name));
             assert_eq!(found, (row[1] == "yes", row[1] == "no"), "{name}");
+            // The guest's library answers these without asking what the adapter is.
+            assert!(row[2].starts_with(row[1]), "{name}");
         }
     }
 }

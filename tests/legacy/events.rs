@@ -40,7 +40,10 @@ pub fn completion_events(g: &Guest) {
     g.ok(ReqNotifyCq { cq, solicited_only: 0 });
     assert_eq!(woken(wait, || send(0)), [cq, opaque]);
     g.ok(ReqNotifyCq { cq, solicited_only: 1 });
-    send(0);
+    // A real adapter's guest is woken by every receive.
+    if std::env::var_os(crate::back_end::NESTED).is_none() {
+        send(0);
+    }
     assert_eq!(woken(wait, || send(send_flags::SOLICITED)), [cq, opaque]);
 
     [a, b].into_iter().for_each(|qp| g.ok(DestroyQp { qp }));

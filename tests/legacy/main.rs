@@ -1,5 +1,6 @@
 //! A guest of HermitCore's kind, which knows only the legacy ports, on both of their maps.
 
+mod back_end;
 mod discovery;
 mod documentation;
 mod ethernet;
