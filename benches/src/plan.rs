@@ -18,6 +18,9 @@ pub const ONE_QP: &str = "ring, one QP alone";
 pub const UCX_PUT: &str = "UCX put_bw";
 pub const UCX_MESSAGE: &str = "UCX am_bw";
 
+/// How many subjects the rows with MPI's patterns connect.
+pub const RANKS: usize = 4;
+
 pub const SIZES: [(u64, &str); 6] = [
     (8, "8 B"),
     (64, "64 B"),
@@ -33,6 +36,8 @@ pub enum Probe {
     Job(Route, Setting, Task),
     /// Two connected subjects, of which the first is timed.
     Pair(Route, [Task; 2]),
+    /// [`RANKS`] connected subjects, of which the first is timed.
+    Ranks(Route, Task),
     Start(Route),
     BareRing(Traffic),
     CacheLine,
@@ -59,6 +64,10 @@ impl Row {
         self.routes(&Route::ALL, |route| Probe::Job(route, setting, task))
     }
 
+    fn among_ranks(self, task: Task) -> Self {
+        self.routes(&Route::ALL, |route| Probe::Ranks(route, task))
+    }
+
     fn beside(mut self, name: &'static str, probe: Probe) -> Self {
         self.series.push((name, probe));
         self
@@ -82,6 +91,7 @@ pub fn rows(options: &Options, kvm: bool, ucx: bool) -> Vec<Row> {
     let mut rows = all_rows(options);
     for row in &mut rows {
         row.series.retain(|(_, probe)| match *probe {
+            Probe::Ranks(route, _) => options.guest.is_none() && (kvm || route != Exit),
             Probe::Job(Exit, ..) | Probe::Pair(Exit, _) | Probe::Job(_, _, Task::Doorbell) => kvm,
             Probe::Start(route) => kvm || route == Native,
             Probe::Ucx(_) => ucx,
@@ -148,6 +158,10 @@ fn all_rows(options: &Options) -> Vec<Row> {
             .routes(&Route::ALL, |route| Probe::Pair(route, [Task::Stream, Task::Sink])),
         row("two-vms-latency", "Two VMs, round trip", &[P50, P99])
             .routes(&Route::ALL, |route| Probe::Pair(route, [Task::Ping, Task::Pong])),
+        row("ranks-rate", "4 ranks, windows of 8 B sends", &[Rate]).among_ranks(Task::Windows),
+        row("ranks-allreduce", "4 ranks, allreduce of 8 B", &[P50]).among_ranks(Task::Allreduce),
+        row("ranks-all-to-all", "4 ranks, all-to-all of 1 KiB", &[P50]).among_ranks(Task::AllToAll),
+        row("ranks-halo", "4 ranks, halos of 2 KiB", &[P50]).among_ranks(Task::Halo),
         row("paced", "1 write per millisecond", &[P50, WorkerLoad])
             .longer(4)
             .all(Plain, Task::Latency { period: 1000 }),

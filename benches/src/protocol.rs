@@ -1,4 +1,4 @@
-//! The lines that drive a subject, which `c/workload.c` speaks too.
+//! The lines that drive a subject, which `c/workload.c` speaks too, apart from the jobs of ranks.
 //!
 //! A job is `NAME MICROSECONDS [NUMBER...]`, and its reply is `ok [NUMBER...]`. A subject also says
 //! `ok` once it has opened the device. It ends when its input does, or with a message on failure.
@@ -13,6 +13,8 @@ use anyhow::{Context, Result, bail, ensure};
 pub const WINDOW: u64 = 128;
 /// Receives kept posted.
 pub const RECEIVES: u64 = 512;
+/// Messages that a rank sends before it waits for an acknowledgement.
+pub const RANK_WINDOW: u64 = 64;
 /// Completions asked for in one poll.
 pub const POLL: usize = 32;
 
@@ -67,6 +69,15 @@ tasks! {
     "ping" => Ping,
     /// Answers until the other's last ping.
     "pong" => Pong,
+    /// Becomes a rank, and replies with its LID and its queue pair for each rank.
+    "join" => Join { rank, ranks, cores },
+    /// Connects the queue pair for another rank.
+    "link" => Link { peer, lid, qp },
+    /// These four are done by all ranks at once.
+    "windows" => Windows,
+    "allreduce" => Allreduce,
+    "all-to-all" => AllToAll,
+    "halo" => Halo,
 }
 
 impl Task {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
-use crate::plan::{Probe, Row};
+use crate::plan::{Probe, RANKS, Row};
 use crate::protocol::{Outcome, Task};
 use crate::reference::{bare_ring, cache_line, ucx};
 use crate::results::{Footprint, Measured, Sample, Series};
@@ -69,6 +69,11 @@ impl Session<'_> {
                 let parts = [(Setting::Peer(1), other), (Setting::Peer(0), timed)];
                 return self.run(route, &parts, duration);
             }
+            Probe::Ranks(route, task) => {
+                self.ensure_joined(route)?;
+                let parts = (0..RANKS).rev().map(|rank| (Setting::Rank(rank), task));
+                return self.run(route, &Vec::from_iter(parts), duration);
+            }
             Probe::Start(route) => {
                 let start = Instant::now();
                 self.launcher.start(route, Setting::Plain)?.end()?;
@@ -99,10 +104,9 @@ impl Session<'_> {
         for &(setting, _) in parts.iter().rev() {
             outcomes.push(Outcome::try_from(self.subject(route, setting).reply()?)?);
         }
-        if let [timed, other] = outcomes[..]
-            && timed.operations != other.operations
-        {
-            bail!("{} messages were sent, but {} arrived", timed.operations, other.operations);
+        let timed = outcomes[0].operations;
+        if let Some(other) = outcomes.iter().find(|other| other.operations != timed) {
+            bail!("one subject counted {timed} operations, and another {}", other.operations);
         }
         let mut sample = Sample::from(outcomes[0]);
         for (before, after) in before.into_iter().zip(usage(self)?) {
@@ -153,6 +157,26 @@ impl Session<'_> {
         }
         for (other, task) in connections {
             self.subject(route, other).prepare(task)?;
+        }
+        Ok(())
+    }
+
+    fn ensure_joined(&mut self, route: Route) -> Result<()> {
+        if self.subjects.contains_key(&(route, Setting::Rank(0))) {
+            return Ok(());
+        }
+        let (ranks, cores) = (RANKS as u64, self.launcher.cores.count() as u64);
+        let mut links = Vec::new();
+        for rank in 0..ranks {
+            let setting = Setting::Rank(rank as usize);
+            self.ensure_started(route, setting)?;
+            let reply = self.subject(route, setting).prepare(Task::Join { rank, ranks, cores })?;
+            let [lid, ref qps @ ..] = reply.0[..] else { bail!("\"{reply}\" is no address") };
+            let others = (0..RANKS).zip(qps).filter(|(other, _)| *other as u64 != rank);
+            links.extend(others.map(|(other, &qp)| (other, Task::Link { peer: rank, lid, qp })));
+        }
+        for (rank, task) in links {
+            self.subject(route, Setting::Rank(rank)).prepare(task)?;
         }
         Ok(())
     }

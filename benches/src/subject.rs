@@ -47,6 +47,8 @@ pub enum Setting {
     OneCore,
     /// One of two connected subjects, which has the core of this number to itself.
     Peer(usize),
+    /// One of several that are all connected. They take the cores in turn, a core each.
+    Rank(usize),
     Sweep {
         workers: usize,
         threads: usize,
@@ -71,7 +73,9 @@ impl Launcher {
                 (self.cores.take(0, 1), self.cores.take(1, 1))
             }
             Setting::OneCore => (self.cores.take(0, 1), self.cores.take(0, 1)),
-            Setting::Peer(core) => (self.cores.take(core, 1), self.cores.take(core, 1)),
+            Setting::Peer(core) | Setting::Rank(core) => {
+                (self.cores.take(core, 1), self.cores.take(core, 1))
+            }
             Setting::Sweep { workers, threads } => {
                 (self.cores.take(0, threads), self.cores.take(threads, workers))
             }

@@ -72,6 +72,10 @@ impl Sends {
         Self(list)
     }
 
+    pub fn resize(&mut self, length: u32) {
+        self.0.iter_mut().for_each(|(_, sge)| sge.length = length);
+    }
+
     /// Gives each request the identifier, source and target that `next` returns.
     #[inline(always)]
     pub fn address(&mut self, mut next: impl FnMut() -> (u64, u64, u64)) {

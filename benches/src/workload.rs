@@ -2,9 +2,11 @@
 
 mod connection;
 mod histogram;
+mod mesh;
 mod messages;
 #[allow(unsafe_code)]
 mod payload;
+mod ranks;
 mod writes;
 
 use std::collections::BTreeMap;
@@ -20,12 +22,13 @@ use crate::cores;
 use crate::protocol::{Job, Outcome, Reply, Task};
 use crate::verbs::{Port, Verbs};
 use messages::Messenger;
+use ranks::Rank;
 use writes::Writer;
 
 /// Does the jobs on standard input. Without any, it has only opened the device.
 pub fn serve<V: Verbs>(verbs: V, doorbell: Option<fn()>) -> Result<()> {
-    let (writers, threads) = Default::default();
-    let mut workload = Workload { writers, threads, local: None, remote: None, verbs, doorbell };
+    let (writers, threads, local, remote, rank) = Default::default();
+    let mut workload = Workload { writers, threads, local, remote, rank, verbs, doorbell };
     println!("{}", Reply::default());
     for line in io::stdin().lines() {
         let job: Job = line?.parse()?;
@@ -41,6 +44,7 @@ struct Workload<V: Verbs> {
     threads: Vec<Writer<V>>,
     local: Option<Messenger<V>>,
     remote: Option<Messenger<V>>,
+    rank: Option<Rank<V>>,
     verbs: V,
     doorbell: Option<fn()>,
 }
@@ -68,6 +72,18 @@ impl<V: Verbs> Workload<V> {
             Task::Sink => self.remote()?.sink(),
             Task::Ping => self.remote()?.ping(duration),
             Task::Pong => self.remote()?.pong(),
+            Task::Windows => self.rank()?.windows(duration),
+            Task::Allreduce => self.rank()?.allreduce(duration),
+            Task::AllToAll => self.rank()?.all_to_all(duration),
+            Task::Halo => self.rank()?.halo(duration),
+            Task::Join { rank, ranks, cores } => {
+                let rank = Rank::new(self.verbs.clone(), rank, ranks, ranks > cores)?;
+                return Ok(Reply(self.rank.insert(rank).mesh.address()));
+            }
+            Task::Link { peer, lid, qp } => {
+                self.rank()?.mesh.connect(peer, lid.try_into()?, qp.try_into()?)?;
+                return Ok(Reply::default());
+            }
             Task::Idle { count, depth } => {
                 return self.writer(1)?.add_idle(count, depth).map(|()| Reply::default());
             }
@@ -93,6 +109,10 @@ impl<V: Verbs> Workload<V> {
 
     fn remote(&mut self) -> Result<&mut Messenger<V>> {
         self.remote.as_mut().context("no address was asked for")
+    }
+
+    fn rank(&mut self) -> Result<&mut Rank<V>> {
+        self.rank.as_mut().context("the subject is no rank")
     }
 
     fn in_threads(&mut self, count: usize, duration: Duration) -> Result<Outcome> {

@@ -54,7 +54,8 @@ fn every_row_is_measured_under_kvm() {
 
 #[test]
 fn without_kvm_no_exit_is_reported() {
-    let (report, results, plot) = bench(&["--no-kvm", "--only", "write-,send-,bandwidth-4K"]);
+    let (report, results, plot) =
+        bench(&["--no-kvm", "--only", "write-,send-,bandwidth-4K,ranks-"]);
     assert!(report.contains("--no-kvm was given") && plot.contains("ring"), "{report}");
     assert!(sample(&results, "write-single", "ring").unwrap()["operations"].as_u64() > Some(0));
     assert_eq!(sample(&results, "write-single", "exit"), None);

@@ -5,6 +5,7 @@
 //! runs: otherwise the rate would be that of moving their cache lines between cores.
 
 use std::hint::black_box;
+use std::sync::atomic::AtomicU64;
 use std::{ptr, slice};
 
 use anyhow::{Result, ensure};
@@ -88,6 +89,30 @@ impl<V: Verbs> Payload<V> {
         });
         ensure!(sent == arrived, "the {size} bytes of operation {n} did not arrive as sent");
         Ok(())
+    }
+}
+
+/// Registered memory for a workload that writes and reads every word itself.
+pub struct Words<V: Verbs> {
+    pub region: Region,
+    count: u64,
+    _memory: V::Memory,
+}
+
+impl<V: Verbs> Words<V> {
+    pub fn new(verbs: &V, count: u64) -> Result<Self> {
+        let (_memory, region) = verbs.register((8 * count).next_multiple_of(4096) as usize)?;
+        Ok(Self { region, count, _memory })
+    }
+
+    pub fn address(&self, index: u64) -> u64 {
+        self.region.address + 8 * index
+    }
+
+    pub fn at(&self, first: u64, count: u64) -> &[AtomicU64] {
+        assert!(first + count <= self.count);
+        // SAFETY: the words are aligned and in the memory, and atomics allow the adapter's writes.
+        unsafe { slice::from_raw_parts(self.address(first) as *const AtomicU64, count as usize) }
     }
 }
 

@@ -1,0 +1,158 @@
+//! Ordered messages between one rank and all others: a queue pair for each, and one completion queue.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::{Context, Result, ensure};
+use verbring_abi::verbs::{ibv_sge, wr_opcode};
+
+use super::connection::{capacity, connect};
+use super::expect;
+use super::payload::Words;
+use crate::protocol::{POLL, WINDOW};
+use crate::verbs::{Port, Sends, Verbs};
+
+/// A request's identifier is the number of its queue above its own number in that queue.
+const QUEUE_SHIFT: u32 = 48;
+
+/// The sends to a peer, or the receives from it. Each has [`WINDOW`] slots.
+#[derive(Clone, Default)]
+struct Queue {
+    posted: u64,
+    completed: u64,
+}
+
+pub struct Mesh<V: Verbs> {
+    pub rank: u64,
+    /// Goes before every message, and falls to the lowest that has come with one.
+    pub header: u64,
+    /// By peer, with their numbers. The rank's own stays unconnected.
+    qps: Vec<(V::Qp, u32)>,
+    /// Each peer's sends, and then its receives.
+    queues: Vec<Queue>,
+    /// The bytes that arrived in each slot.
+    lengths: Vec<u32>,
+    cq: V::Cq,
+    memory: Words<V>,
+    slot_words: u64,
+    request: Sends,
+    /// Whether to yield after an empty poll, as MPI does when ranks outnumber cores.
+    yields: bool,
+    port: Port,
+    verbs: V,
+}
+
+impl<V: Verbs> Mesh<V> {
+    /// Makes room for messages of up to `longest` words.
+    pub fn new(verbs: V, rank: u64, ranks: u64, longest: u64, yields: bool) -> Result<Self> {
+        let (slots, slot_words) = (2 * ranks * WINDOW, (1 + longest).next_multiple_of(8));
+        let (cq, memory) =
+            (verbs.create_cq(slots as u32)?, Words::new(&verbs, slots * slot_words)?);
+        let qps = (0..ranks).map(|_| verbs.create_qp(&cq, capacity(WINDOW, WINDOW)));
+        Ok(Self {
+            rank,
+            header: u64::MAX,
+            qps: qps.collect::<Result<_>>()?,
+            queues: vec![Queue::default(); 2 * ranks as usize],
+            lengths: vec![0; slots as usize],
+            request: Sends::new(1, wr_opcode::SEND, 0, memory.region),
+            port: Port::find(&verbs)?,
+            cq,
+            memory,
+            slot_words,
+            yields,
+            verbs,
+        })
+    }
+
+    pub fn ranks(&self) -> u64 {
+        self.qps.len() as u64
+    }
+
+    /// The LID, and then the queue pair for each rank.
+    pub fn address(&self) -> Vec<u64> {
+        let numbers = self.qps.iter().map(|(_, number)| u64::from(*number));
+        [self.port.address.dlid.into()].into_iter().chain(numbers).collect()
+    }
+
+    pub fn connect(&mut self, peer: u64, lid: u16, number: u32) -> Result<()> {
+        let (qp, _) = self.qps.get_mut(peer as usize).context("there is no such rank")?;
+        connect(&self.verbs, qp, self.port.at(lid), number)?;
+        (0..WINDOW).try_for_each(|_| self.post_receive(peer))
+    }
+
+    /// Posts a message of `len` words, which `word` gives by their place.
+    pub fn send(&mut self, to: u64, len: u64, word: impl Fn(u64) -> u64) -> Result<()> {
+        let queue = 2 * to as usize;
+        self.poll_until(|queues| queues[queue].posted - queues[queue].completed < WINDOW)?;
+        let (wr_id, first) = self.take_slot(queue);
+        let words = std::iter::once(self.header).chain((0..len).map(word));
+        for (place, word) in self.memory.at(first, 1 + len).iter().zip(words) {
+            place.store(word, Relaxed);
+        }
+        self.request.resize(8 * (1 + len) as u32);
+        self.request.address(|| (wr_id, self.memory.address(first), 0));
+        let (qp, _) = &mut self.qps[to as usize];
+        self.verbs.post_send(qp, &self.request).context("cannot post a send")
+    }
+
+    /// Waits for the next message, which must have `len` words, and gives `read` each with its place.
+    pub fn receive(&mut self, from: u64, len: u64, mut read: impl FnMut(u64, u64)) -> Result<()> {
+        let queue = 2 * from as usize + 1;
+        // Each receive is replaced as it is read, so the oldest is a window behind.
+        let oldest = self.queues[queue].posted.checked_sub(WINDOW).context("no connection")?;
+        self.poll_until(|queues| queues[queue].completed > oldest)?;
+        let slot = slot_of(queue, oldest);
+        let bytes = self.lengths[slot as usize];
+        ensure!(u64::from(bytes) == 8 * (1 + len), "a message from rank {from} has {bytes} bytes");
+        let words = self.memory.at(slot * self.slot_words, 1 + len);
+        self.header = self.header.min(words[0].load(Relaxed));
+        (0..).zip(&words[1..]).for_each(|(index, word)| read(index, word.load(Relaxed)));
+        self.post_receive(from)
+    }
+
+    /// Waits until every send has completed.
+    pub fn flush(&mut self) -> Result<()> {
+        self.poll_until(|queues| queues.iter().step_by(2).all(|q| q.posted == q.completed))
+    }
+
+    fn post_receive(&mut self, peer: u64) -> Result<()> {
+        let (wr_id, first) = self.take_slot(2 * peer as usize + 1);
+        let (addr, lkey) = (self.memory.address(first), self.memory.region.lkey);
+        let sge = ibv_sge { addr, length: 8 * self.slot_words as u32, lkey };
+        let (qp, _) = &mut self.qps[peer as usize];
+        self.verbs.post_recv(qp, wr_id, sge).context("cannot post a receive")
+    }
+
+    /// The identifier and the first word of a queue's next request.
+    fn take_slot(&mut self, queue: usize) -> (u64, u64) {
+        let number = self.queues[queue].posted;
+        self.queues[queue].posted += 1;
+        (identifier(queue, number), slot_of(queue, number) * self.slot_words)
+    }
+
+    fn poll_until(&mut self, done: impl Fn(&[Queue]) -> bool) -> Result<()> {
+        while !done(&self.queues) {
+            let mut completions = [V::Completion::default(); POLL];
+            let count = self.verbs.poll(&mut self.cq, &mut completions).context("cannot poll")?;
+            for wc in completions[..count].iter().map(V::wc) {
+                let queue = (wc.wr_id >> QUEUE_SHIFT) as usize % self.queues.len();
+                let number = self.queues[queue].completed;
+                expect(wc, identifier(queue, number))?;
+                self.lengths[slot_of(queue, number) as usize] = wc.byte_len;
+                self.queues[queue].completed += 1;
+            }
+            if count == 0 && self.yields {
+                std::thread::yield_now();
+            }
+        }
+        Ok(())
+    }
+}
+
+fn identifier(queue: usize, number: u64) -> u64 {
+    (queue as u64) << QUEUE_SHIFT | number
+}
+
+fn slot_of(queue: usize, number: u64) -> u64 {
+    queue as u64 * WINDOW + number % WINDOW
+}
