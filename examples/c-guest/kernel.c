@@ -35,7 +35,7 @@ void verbring_free(void *start, size_t length)
 size_t verbring_translate(const void *start, size_t length, uint64_t *physical)
 {
 	size_t address = (size_t)start, page = address & -PAGE;
-	size_t contiguous = (address < SCATTERED ? SCATTERED : page + PAGE) - address;
+	size_t contiguous = page + PAGE - address;
 
 	if (address >= END)
 		return 0;

@@ -100,6 +100,15 @@ fn exactly_so_much_can_be_had() {
 }
 
 #[test]
+fn a_limit_is_met_before_the_adapter_is_asked() {
+    with_time_limit(|| {
+        // The adapter would say `EINVAL` to this address.
+        let refused = Base::new(Limit::AddressHandles, 0).pd.create_ah(&ibv_ah_attr::default());
+        assert_eq!(refused.err(), Some(Errno::ENOMEM));
+    });
+}
+
+#[test]
 fn a_guest_is_told_its_limits() {
     with_time_limit(|| {
         assert_eq!(Base::new(Limit::QueuePairs, 7).context.query_device().unwrap().max_qp, 7);

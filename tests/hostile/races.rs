@@ -185,3 +185,20 @@ fn a_flood_of_doorbells_and_waits_delays_nothing_for_ever() {
         assert_eq!(next_event(&guest), None);
     });
 }
+
+#[test]
+fn a_completion_ring_that_is_closed_wakes_whoever_waits_for_it() {
+    with_time_limit(|| {
+        let mut guest = BareGuest::new(feature::RINGS | feature::GUEST_WAITS);
+        let (context, ring, room) = (guest.context, ring_memory(&guest), guest.allocate(16));
+        let channel = guest.call(CreateCompChannel { context });
+        guest.cq = guest.call(CreateCq { context, cqe: 1, cq_context: 0, channel, comp_vector: 0 });
+        assert_eq!(attach(&guest, guest.cq, ring, ring_kind::COMPLETION).errno, 0);
+        // The completions are not solicited, so only the overrun can fire this.
+        assert_eq!(guest.call(ReqNotifyCq { cq: guest.cq, solicited_only: 1 }), 0);
+        write(&guest, ring_memory(&guest), 8, send_flags::SIGNALED);
+        let fetch = GetCqEvent { channel, cq: room, cq_context: room + 8 };
+        wait_for("the event", || (guest.call_at(room + 1024, fetch) == 0).then_some(()));
+        assert_eq!(guest.get::<u64>(ring + 128), 1);
+    });
+}

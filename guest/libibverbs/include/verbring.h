@@ -14,16 +14,20 @@ extern "C" {
 /* The hooks. Any thread that calls a verb may call them. */
 
 /* Returns memory, or NULL. With an alignment of 4096 it must be physically contiguous and lie below
-   4 GiB. The largest such request is 1 MiB, unless a queue is deeper than 8,000 entries. */
+   4 GiB. Such requests are one of 1 MiB, some of up to 64 KiB, and a ring for each queue: 256 bytes,
+   plus a power of two that holds the queue's depth times its largest request. A verb fails without
+   these. Without any other memory the library aborts. */
 void *verbring_allocate(size_t length, size_t alignment);
 void verbring_free(void *start, size_t length);
 
-/* Stores where `start` lies in physical memory, and returns how many of the `length` bytes are
-   contiguous from there, or 0 if it is not mapped. Registered and allocated memory must stay put. */
+/* Stores where `start` lies in physical memory, and returns how many of the `length` bytes are known
+   to be contiguous from there, such as the rest of its page, or 0 if it is not mapped. Registered and
+   allocated memory must stay put. */
 size_t verbring_translate(const void *start, size_t length, uint64_t *physical);
 
-/* Lets other threads run. It may always return at once. With `for_interrupt` it may also sleep, but
-   only if the device's interrupt has not come since this thread last returned from here. */
+/* Lets other threads run, also those of lower priority: one may hold a lock that this one needs.
+   With `for_interrupt` it may sleep, but only if the device's interrupt has not come since this
+   thread last returned from here. */
 void verbring_wait(bool for_interrupt);
 
 /* The calling thread's errno. The numbers are Linux's. */

@@ -177,6 +177,7 @@ impl Link {
                 }
                 core::hint::spin_loop();
             }
+            self.platform.relax();
             self.lend_thread();
         }
     }

@@ -1,6 +1,7 @@
 //! What the library needs from the kernel that it runs in.
 
 use alloc::sync::Arc;
+use alloc::vec::Vec;
 use core::ptr::NonNull;
 use core::sync::atomic::AtomicBool;
 
@@ -29,8 +30,13 @@ pub unsafe trait Platform: Send + Sync {
     unsafe fn free(&self, start: NonNull<u8>, len: usize);
 
     /// Where the `len` bytes at `address` begin in physical memory, and how many of them are
-    /// contiguous there. They must stay there while they are allocated or registered.
+    /// known to be contiguous there, such as the rest of a page.
+    /// They must stay there while they are allocated or registered.
     fn translate(&self, address: usize, len: usize) -> Option<Extent>;
+
+    /// Called while another thread holds a lock that this one needs. A kernel that preempts by
+    /// priority must let that thread run, whatever its priority.
+    fn relax(&self) {}
 
     /// A flag that is set only while no two threads can run at once or preempt each other, and that
     /// the one thread clears before it makes another. Locks are cheaper while it is set.
@@ -48,6 +54,27 @@ pub struct Placement {
     pub low: bool,
     /// A hint: most of it may never be touched.
     pub sparse: bool,
+}
+
+/// Where a buffer lies in physical memory, in as few pieces as possible.
+pub(crate) fn extents(
+    platform: &dyn Platform,
+    mut address: usize,
+    len: usize,
+) -> Result<Vec<Extent>, Errno> {
+    let end = address.checked_add(len).ok_or(Errno::EINVAL)?;
+    let mut extents: Vec<Extent> = Vec::new();
+    while address < end {
+        let found = platform.translate(address, end - address).filter(|extent| extent.len > 0);
+        let mut extent = found.ok_or(Errno::EFAULT)?;
+        extent.len = extent.len.min((end - address) as u64);
+        address += extent.len as usize;
+        match extents.last_mut() {
+            Some(last) if last.address + last.len == extent.address => last.len += extent.len,
+            _ => extents.push(extent),
+        }
+    }
+    Ok(extents)
 }
 
 /// Memory that the host has access to.
@@ -72,11 +99,11 @@ impl Shared {
     ) -> Result<Self, Errno> {
         let start = platform.allocate(len, placement).ok_or(Errno::ENOMEM)?;
         let mut shared = Self { start, len, physical: 0, platform: Some(platform.clone()) };
-        let extent = platform.translate(start.as_ptr().expose_provenance(), len);
         let limit = if placement.low { 1 << 32 } else { u64::MAX };
-        let usable =
-            |extent: &Extent| extent.len >= len as u64 && extent.address <= limit - len as u64;
-        shared.physical = extent.filter(usable).ok_or(Errno::EFAULT)?.address;
+        shared.physical = match extents(&**platform, start.as_ptr().expose_provenance(), len)?[..] {
+            [only] if only.address <= limit - len as u64 => only.address,
+            _ => return Err(Errno::EFAULT),
+        };
         Ok(shared)
     }
 

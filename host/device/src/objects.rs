@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use verbring_abi::Errno;
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::limits::{Budget, Charge, Limit};
+use crate::limits::Charge;
 use crate::memory::{Memory, Window};
 use crate::pool::Pool;
 
@@ -22,40 +22,35 @@ struct Entry {
     _charge: Charge,
 }
 
+#[derive(Default)]
 pub(crate) struct Objects {
-    budget: Budget,
     pub pool: Pool,
     entries: HashMap<u64, Entry>,
     created: u64,
 }
 
 impl Objects {
-    pub fn new(budget: Budget) -> Self {
-        Self { budget, pool: Pool::default(), entries: HashMap::new(), created: 0 }
-    }
-
     /// Adds the object that `make` makes for a handle, shows the guest the structure that comes
     /// with it, and returns the handle. Parents that are zero are left out.
     pub fn create<T: Any + Send + Sync, S: IntoBytes + Immutable>(
         &mut self,
         memory: &Memory,
-        kind: Limit,
+        charge: Charge,
         parents: &[u64],
         make: impl FnOnce(u64) -> Result<(T, S), Errno>,
     ) -> Result<u64, Errno> {
-        self.create_framed(memory, kind, (0, 0), parents, make)
+        self.create_framed(memory, charge, (0, 0), parents, make)
     }
 
     /// The same, with so many zero bytes before and after the structure.
     pub fn create_framed<T: Any + Send + Sync, S: IntoBytes + Immutable>(
         &mut self,
         memory: &Memory,
-        kind: Limit,
+        charge: Charge,
         (before, after): (usize, usize),
         parents: &[u64],
         make: impl FnOnce(u64) -> Result<(T, S), Errno>,
     ) -> Result<u64, Errno> {
-        let _charge = self.budget.charge(kind, 1)?;
         let size = before + size_of::<S>() + after;
         let start = self.pool.allocate(size)?;
         let handle = start + before as u64;
@@ -67,7 +62,8 @@ impl Objects {
         let parents: Vec<u64> = parents.iter().copied().filter(|parent| *parent != 0).collect();
         self.adjust_children(&parents, 1);
         let (place, serial) = ((start, size), self.created);
-        self.entries.insert(handle, Entry { object, place, serial, parents, children: 0, _charge });
+        self.entries
+            .insert(handle, Entry { object, place, serial, parents, children: 0, _charge: charge });
         self.created += 1;
         Ok(handle)
     }

@@ -64,7 +64,7 @@ impl Handlers {
             hca,
             workers,
             ports,
-            objects: RwLock::new(Objects::new(budget.clone())),
+            objects: RwLock::default(),
             budget,
             ring_features,
             vmm,

@@ -1,7 +1,5 @@
 //! A unikernel with no C library, which supplies the functions that `verbring.h` lists.
 
-use alloc::ffi::CString;
-use alloc::format;
 use alloc::sync::Arc;
 use core::alloc::{GlobalAlloc, Layout};
 use core::arch::{asm, global_asm};
@@ -82,6 +80,10 @@ unsafe impl Platform for Allocator {
         unsafe { verbring_free(start.as_ptr(), len) }
     }
 
+    fn relax(&self) {
+        verbring_wait(false);
+    }
+
     fn translate(&self, start: usize, len: usize) -> Option<Extent> {
         let mut address = 0;
         let len = verbring_translate(start, len, &mut address) as u64;
@@ -91,9 +93,9 @@ unsafe impl Platform for Allocator {
 
 /// Ends the unikernel.
 pub fn abort(info: &PanicInfo) -> ! {
-    let text = CString::new(format!("verbring's library {info}")).unwrap_or_default();
+    let text = super::describe(info);
     // SAFETY: the text is a C string.
-    unsafe { verbring_abort(text.as_ptr()) }
+    unsafe { verbring_abort(text.as_ptr().cast()) }
 }
 
 pub(crate) struct RawMutex(AtomicBool);

@@ -1,6 +1,5 @@
 //! A program under `verbring run`, which has a C library.
 
-use alloc::format;
 use alloc::sync::Arc;
 use core::alloc::{GlobalAlloc, Layout};
 use core::cell::UnsafeCell;
@@ -50,10 +49,10 @@ unsafe impl GlobalAlloc for Allocator {
 
 /// Ends the program.
 pub fn abort(info: &PanicInfo) -> ! {
-    let text = format!("verbring's libibverbs {info}\n");
-    // SAFETY: the text is readable.
+    let text = super::describe(info);
+    // SAFETY: the text is a C string.
     unsafe {
-        libc::write(libc::STDERR_FILENO, text.as_ptr().cast(), text.len());
+        libc::write(libc::STDERR_FILENO, text.as_ptr().cast(), libc::strlen(text.as_ptr().cast()));
         libc::abort()
     }
 }

@@ -1,7 +1,6 @@
 //! Protection domains, memory regions and memory windows.
 
 use alloc::sync::Arc;
-use alloc::vec::Vec;
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -12,11 +11,10 @@ use verbring_abi::ports::{
 use verbring_abi::verbs::{ibv_mr, ibv_mw, rereg_flags};
 
 use super::Context;
-use crate::Platform;
 use crate::handle::Handle;
 use crate::link::Link;
 use crate::lock::Lock;
-use crate::platform::Shared;
+use crate::platform::{Shared, extents};
 
 /// A protection domain.
 pub struct Pd(pub(super) Arc<Handle>);
@@ -76,23 +74,6 @@ impl Pd {
     pub fn destroy(&self) -> Result<(), Errno> {
         self.0.destroy()
     }
-}
-
-/// Where a buffer lies in physical memory, in as few pieces as possible.
-fn extents(platform: &dyn Platform, mut address: usize, len: usize) -> Result<Vec<Extent>, Errno> {
-    let end = address.checked_add(len).ok_or(Errno::EINVAL)?;
-    let mut extents: Vec<Extent> = Vec::new();
-    while address < end {
-        let found = platform.translate(address, end - address).filter(|extent| extent.len > 0);
-        let mut extent = found.ok_or(Errno::EFAULT)?;
-        extent.len = extent.len.min((end - address) as u64);
-        address += extent.len as usize;
-        match extents.last_mut() {
-            Some(last) if last.address + last.len == extent.address => last.len += extent.len,
-            _ => extents.push(extent),
-        }
-    }
-    Ok(extents)
 }
 
 /// A copy of `extents` that the host can read, and their number.

@@ -138,7 +138,10 @@ impl<B: Book> Requests<B> {
             self.ring.has_receipt()
         };
         if awaits && (asleep || !(0..RECEIPT_SPINS).any(received)) {
-            link.call(Submit {})?;
+            // The request is posted, so this must not fail. A mailbox comes free in time.
+            while link.call(Submit {}).is_err() && !self.ring.has_receipt() {
+                link.platform.relax();
+            }
         }
         Ok(())
     }

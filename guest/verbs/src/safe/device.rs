@@ -2,7 +2,6 @@
 
 use alloc::collections::BTreeMap;
 use alloc::sync::{Arc, Weak};
-use alloc::vec::Vec;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -53,13 +52,12 @@ impl Device {
     }
 
     /// Wakes the operations that have news. Call it after each interrupt, but not in the handler,
-    /// since it takes locks.
+    /// since it takes locks. After an error, call it again.
     pub fn handle_interrupt(&self) -> Result<(), Error> {
-        let mut fired = Vec::new();
         while let Some(id) = self.0.channel.take_event()? {
-            fired.extend(self.0.pd.link().lock(&self.0.queues).get(&id).and_then(Weak::upgrade));
+            let queue = self.0.pd.link().lock(&self.0.queues).get(&id).and_then(Weak::upgrade);
+            queue.inspect(|queue| queue.take_news());
         }
-        fired.iter().for_each(|queue| queue.take_news());
         Ok(())
     }
 }

@@ -23,13 +23,12 @@ impl Handlers {
     }
 
     fn create_any_ah(&self, pd: u64, attr: &ibv_ah_attr) -> Result<u64, Errno> {
+        let charge = self.budget.charge(Limit::AddressHandles, 1)?;
         // A request that was published with a number that does not exist yet must still fail.
         let mut objects = self.after_submitting();
         let (context, ah) = (objects.context_of(pd)?, self.hca.create_ah(objects.get(pd)?, attr)?);
         let shown = ibv_ah { context, pd, handle: ah.number(), _padding: 0 };
-        objects.create(&self.memory, Limit::AddressHandles, &[context, pd], |_| {
-            Ok((AddressHandle(ah), shown))
-        })
+        objects.create(&self.memory, charge, &[context, pd], |_| Ok((AddressHandle(ah), shown)))
     }
 
     /// The way back to the sender of the datagram with the completion at `wc`.

@@ -54,6 +54,7 @@ impl Handlers {
         use wc_fields::{CVLAN, FLOW_TAG, STANDARD, TIMESTAMP};
         let ibv_cq_init_attr_ex { cqe, cq_context, channel, .. } = init;
         let flags = if init.comp_mask & cq_init_mask::FLAGS == 0 { 0 } else { init.flags };
+        let charge = self.budget.charge(Limit::CompletionQueues, 1)?;
         let mut objects = self.objects.write();
         let asynchronous = objects.get::<Context>(context)?.events.0.clone();
         let queue =
@@ -71,26 +72,20 @@ impl Handlers {
         self.check_depth(cqe, |attr| attr.max_cqe)?;
         let bytes = self.budget.charge(Limit::QueueBytes, queue_bytes(cqe, 1))?;
         let frame = (0, if extended { EXTENDED_LEN - size_of::<ibv_cq>() } else { 0 });
-        objects.create_framed(
-            &self.memory,
-            Limit::CompletionQueues,
-            frame,
-            &[context, channel],
-            |handle| {
-                let events = Subscription::new(&asynchronous, handle, 0);
-                let cq = self.hca.create_cq(&CqSpec {
-                    entries: cqe,
-                    fields: init.wc_flags as u32 & !STANDARD,
-                    ignore_overrun: flags & cq_flags::IGNORE_OVERRUN != 0,
-                    events: events.events(),
-                })?;
-                let cqe = cq.capacity() as i32;
-                let shown = ibv_cq { context, channel, cq_context, cqe, ..ibv_cq::default() };
-                let channel = queue.map(|queue| Subscription::new(&queue, handle, cq_context));
-                let current = extended.then(Mutex::default);
-                Ok((CompletionQueue { ring: None, cq, current, channel, events, bytes }, shown))
-            },
-        )
+        objects.create_framed(&self.memory, charge, frame, &[context, channel], |handle| {
+            let events = Subscription::new(&asynchronous, handle, 0);
+            let cq = self.hca.create_cq(&CqSpec {
+                entries: cqe,
+                fields: init.wc_flags as u32 & !STANDARD,
+                ignore_overrun: flags & cq_flags::IGNORE_OVERRUN != 0,
+                events: events.events(),
+            })?;
+            let cqe = cq.capacity() as i32;
+            let shown = ibv_cq { context, channel, cq_context, cqe, ..ibv_cq::default() };
+            let channel = queue.map(|queue| Subscription::new(&queue, handle, cq_context));
+            let current = extended.then(Mutex::default);
+            Ok((CompletionQueue { ring: None, cq, current, channel, events, bytes }, shown))
+        })
     }
 
     pub(super) fn resize_cq(&self, call: ResizeCq) -> Result<(), Errno> {

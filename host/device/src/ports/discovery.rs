@@ -46,12 +46,12 @@ impl Handlers {
         }
         let mut shown = ibv_device { node_type: NODE_CA, ..ibv_device::default() };
         shown.name[..63].iter_mut().zip(self.hca.name().bytes()).for_each(|(to, byte)| *to = byte);
+        let [for_device, for_list] = [(); 2].map(|()| self.budget.charge(Limit::DeviceLists, 1));
+        let (for_device, for_list) = (for_device?, for_list?);
         let mut objects = self.objects.write();
-        let device =
-            objects.create(&self.memory, Limit::DeviceLists, &[], |_| Ok((Adapter, shown)))?;
-        let list = objects.create(&self.memory, Limit::DeviceLists, &[device], |_| {
-            Ok((List(device), [device, 0]))
-        });
+        let device = objects.create(&self.memory, for_device, &[], |_| Ok((Adapter, shown)))?;
+        let list =
+            objects.create(&self.memory, for_list, &[device], |_| Ok((List(device), [device, 0])));
         list.or_else(|errno| objects.destroy::<Adapter>(device).and(Err(errno)))
     }
 
@@ -74,6 +74,7 @@ impl Handlers {
     }
 
     pub(super) fn open_device(&self, OpenDevice { device }: OpenDevice) -> Result<u64, Errno> {
+        let charge = self.budget.charge(Limit::Contexts, 1)?;
         let mut objects = self.objects.write();
         objects.get::<Adapter>(device)?;
         let events = Owner::of_context(&self.budget);
@@ -88,7 +89,7 @@ impl Handlers {
             ..ibv_context::default()
         };
         objects
-            .create_framed(&self.memory, Limit::Contexts, (EXTENSION_LEN, 0), &[device], |_| {
+            .create_framed(&self.memory, charge, (EXTENSION_LEN, 0), &[device], |_| {
                 Ok((Context { device, events }, shown))
             })
             .and_then(|context| {

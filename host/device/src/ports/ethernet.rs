@@ -72,6 +72,7 @@ impl Handlers {
         if init.wq_type != 0 || init.comp_mask & !WITH_FLAGS != 0 {
             return Err(Errno::EINVAL);
         }
+        let charge = self.budget.charge(Limit::WorkQueues, 1)?;
         let mut objects = self.objects.write();
         let queue = objects.get::<Context>(context)?.events.0.clone();
         let spec = WqSpec {
@@ -83,7 +84,7 @@ impl Handlers {
         };
         let receives = (init.max_wr, init.max_sge, Rules::for_receives(init.max_sge));
         let _bytes = self.charge_queues(&[receives], |attr| attr.max_qp_wr)?;
-        objects.create(&self.memory, Limit::WorkQueues, &[context, pd, cq], |handle| {
+        objects.create(&self.memory, charge, &[context, pd, cq], |handle| {
             let events = Subscription::new(&queue, handle, 0);
             let wq = self.hca.create_wq(&WqSpec { events: events.events(), ..spec })?;
             let cap = [wq.cap().0, wq.cap().1.min(MAX_SGE)];
@@ -127,6 +128,7 @@ impl Handlers {
         let context = call.context;
         let mut parents = vec![context; 1 + (1 << init.log_ind_tbl_size)];
         self.memory.read_into(Window(init.ind_tbl), &mut parents[1..])?;
+        let charge = self.budget.charge(Limit::IndirectionTables, 1)?;
         let mut objects = self.objects.write();
         let queues =
             parents[1..].iter().map(|wq| Ok(objects.get_in::<WorkQueue>(context, *wq)?.wq.clone()));
@@ -134,7 +136,7 @@ impl Handlers {
             self.hca.create_indirection_table(&queues.collect::<Result<Vec<_>, Errno>>()?)?;
         let shown =
             ibv_rwq_ind_table { context, ind_tbl_num: table.number(), ..Default::default() };
-        objects.create(&self.memory, Limit::IndirectionTables, &parents, |_| Ok((table, shown)))
+        objects.create(&self.memory, charge, &parents, |_| Ok((table, shown)))
     }
 
     pub(super) fn destroy_rwq_ind_table(&self, call: DestroyRwqIndTable) -> Result<(), Errno> {
@@ -177,13 +179,14 @@ impl Handlers {
 
     pub(super) fn create_flow(&self, CreateFlow { qp, attr }: CreateFlow) -> Result<u64, Errno> {
         let rule = self.read_rule(attr)?;
+        let charge = self.budget.charge(Limit::Flows, 1)?;
         let mut objects = self.after_submitting();
         let (context, pair) = (objects.context_of(qp)?, objects.get::<QueuePair>(qp)?);
         if !matches!(pair.init.qp_type, qp_type::UD | qp_type::RAW_PACKET) {
             return Err(Errno::EINVAL);
         }
         let flow = pair.qp.create_flow(&rule)?;
-        objects.create(&self.memory, Limit::Flows, &[context, qp], |_| {
+        objects.create(&self.memory, charge, &[context, qp], |_| {
             Ok((flow, ibv_flow { context, ..ibv_flow::default() }))
         })
     }

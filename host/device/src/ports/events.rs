@@ -27,10 +27,11 @@ impl Handlers {
         &self,
         CreateCompChannel { context }: CreateCompChannel,
     ) -> Result<u64, Errno> {
+        let charge = self.budget.charge(Limit::Channels, 1)?;
         let mut objects = self.objects.write();
         objects.get::<Context>(context)?;
         let shown = ibv_comp_channel { context, fd: -1, refcnt: 0 };
-        objects.create(&self.memory, Limit::Channels, &[context], |_| {
+        objects.create(&self.memory, charge, &[context], |_| {
             Ok((Channel(Owner::of_channel(&self.budget)), shown))
         })
     }

@@ -193,6 +193,7 @@ impl Handlers {
         origin: u64,
     ) -> Result<u64, Errno> {
         let init = normalised(init)?;
+        let charge = self.budget.charge(Limit::QueuePairs, 1)?;
         let mut objects = self.objects.write();
         let queue = objects.get::<Context>(context)?.events.0.clone();
         let spec = self.describe(&objects, context, &init)?;
@@ -202,7 +203,7 @@ impl Handlers {
         let bytes = self.charge_queues(&[sends, receives], |attr| attr.max_qp_wr)?;
         let parents =
             [context, init.pd, init.xrcd, init.send_cq, init.recv_cq, init.srq, init.rwq_ind_tbl];
-        objects.create(&self.memory, Limit::QueuePairs, &parents, |handle| {
+        objects.create(&self.memory, charge, &parents, |handle| {
             let events = Subscription::new(&queue, handle, 0);
             let qp = self.hca.create_qp(&QpSpec { events: events.events(), ..spec })?;
             let (pair, shown) = QueuePair::new(context, qp, init, events, bytes);
@@ -221,13 +222,14 @@ impl Handlers {
         if comp_mask | CONTEXT != NUM | XRCD | CONTEXT | TYPE || qp_type != qp_type::XRC_RECV {
             return Err(Errno::EINVAL);
         }
+        let charge = self.budget.charge(Limit::QueuePairs, 1)?;
         let mut objects = self.objects.write();
         let queue = objects.get::<Context>(context)?.events.0.clone();
         let qp = self.hca.open_qp(objects.get_in(context, xrcd)?, qp_num)?;
         let state = qp.query()?.qp_state;
         let qp_context = if comp_mask & CONTEXT == 0 { 0 } else { qp_context };
         let init = ibv_qp_init_attr_ex { qp_context, qp_type, xrcd, ..Default::default() };
-        objects.create(&self.memory, Limit::QueuePairs, &[context, xrcd], |handle| {
+        objects.create(&self.memory, charge, &[context, xrcd], |handle| {
             let events = Subscription::new(&queue, handle, 0);
             let bytes = self.budget.charge(Limit::QueueBytes, 0)?;
             let (pair, shown) = QueuePair::new(context, qp, init, events, bytes);

@@ -56,12 +56,11 @@ impl Region {
 
 impl Handlers {
     pub(super) fn alloc_pd(&self, AllocPd { context }: AllocPd) -> Result<u64, Errno> {
+        let charge = self.budget.charge(Limit::ProtectionDomains, 1)?;
         let mut objects = self.objects.write();
         objects.get::<Context>(context)?;
         let shown = ibv_pd { context, ..ibv_pd::default() };
-        objects.create(&self.memory, Limit::ProtectionDomains, &[context], |_| {
-            Ok((self.hca.alloc_pd()?, shown))
-        })
+        objects.create(&self.memory, charge, &[context], |_| Ok((self.hca.alloc_pd()?, shown)))
     }
 
     pub(super) fn dealloc_pd(&self, call: DeallocPd) -> Result<(), Errno> {
@@ -113,6 +112,7 @@ impl Handlers {
     }
 
     fn register(&self, pd: u64, memory: Pinned) -> Result<u64, Errno> {
+        let charge = self.budget.charge(Limit::Regions, 1)?;
         // A request that was published with a key that does not exist yet must still fail.
         let mut objects = self.after_submitting();
         let mr = self.hca.reg_mr(
@@ -123,7 +123,7 @@ impl Handlers {
         )?;
         let (context, region) = (objects.context_of(pd)?, Region { mr, pd, memory });
         let shown = region.shown(context);
-        objects.create(&self.memory, Limit::Regions, &[context, pd], |_| Ok((region, shown)))
+        objects.create(&self.memory, charge, &[context, pd], |_| Ok((region, shown)))
     }
 
     /// Every failure leaves the region as it was, which is what `IBV_REREG_MR_ERR_INPUT`, -1, says.

@@ -52,13 +52,12 @@ impl Handlers {
         {
             return Err(Errno::EINVAL);
         }
+        let charge = self.budget.charge(Limit::XrcDomains, 1)?;
         let mut objects = self.objects.write();
         objects.get::<Context>(context)?;
         let file = (fd != -1).then(|| self.open_descriptor(fd)).transpose()?;
         let xrcd = self.hca.open_xrcd(file, oflags & (libc::O_CREAT | libc::O_EXCL))?;
-        objects.create(&self.memory, Limit::XrcDomains, &[context], |_| {
-            Ok((xrcd, ibv_xrcd { context }))
-        })
+        objects.create(&self.memory, charge, &[context], |_| Ok((xrcd, ibv_xrcd { context })))
     }
 
     pub(super) fn close_xrcd(&self, call: CloseXrcd) -> Result<(), Errno> {
@@ -101,6 +100,7 @@ impl Handlers {
         if comp_mask & needed != needed {
             return Err(Errno::EINVAL);
         }
+        let charge = self.budget.charge(Limit::SharedQueues, 1)?;
         let mut objects = self.objects.write();
         let queue = objects.get::<Context>(context)?.events.0.clone();
         let domain = objects.get_in::<Arc<dyn Pd>>(context, pd)?.clone();
@@ -111,32 +111,22 @@ impl Handlers {
         let xrc = xrc.transpose()?;
         let receives = (attr.max_wr, attr.max_sge, Rules::for_receives(attr.max_sge));
         let _bytes = self.charge_queues(&[receives], |attr| attr.max_srq_wr)?;
-        objects.create(
-            &self.memory,
-            Limit::SharedQueues,
-            &[context, pd, xrcd.unwrap_or(0), cq],
-            |handle| {
-                let events = Subscription::new(&queue, handle, 0);
-                let srq = self.hca.create_srq(&SrqSpec {
-                    pd: domain,
-                    attr,
-                    xrc,
-                    events: events.events(),
-                })?;
-                let ibv_srq_attr { max_wr, max_sge, .. } = query(&*srq)?;
-                self.memory.write(
-                    Window(origin + offset_of!(ibv_srq_init_attr, attr) as u64),
-                    &[max_wr, max_sge],
-                )?;
-                let (sink, rules) = (Sink::Shared(srq.clone()), Rules::for_receives(max_sge));
-                let receives =
-                    RequestQueue::new(Target { sink, rules, events: events.events() }, cq);
-                Ok((
-                    SharedQueue { receives, srq, events, _bytes },
-                    ibv_srq { context, srq_context, pd, ..ibv_srq::default() },
-                ))
-            },
-        )
+        objects.create(&self.memory, charge, &[context, pd, xrcd.unwrap_or(0), cq], |handle| {
+            let events = Subscription::new(&queue, handle, 0);
+            let srq =
+                self.hca.create_srq(&SrqSpec { pd: domain, attr, xrc, events: events.events() })?;
+            let ibv_srq_attr { max_wr, max_sge, .. } = query(&*srq)?;
+            self.memory.write(
+                Window(origin + offset_of!(ibv_srq_init_attr, attr) as u64),
+                &[max_wr, max_sge],
+            )?;
+            let (sink, rules) = (Sink::Shared(srq.clone()), Rules::for_receives(max_sge));
+            let receives = RequestQueue::new(Target { sink, rules, events: events.events() }, cq);
+            Ok((
+                SharedQueue { receives, srq, events, _bytes },
+                ibv_srq { context, srq_context, pd, ..ibv_srq::default() },
+            ))
+        })
     }
 
     pub(super) fn modify_srq(&self, call: ModifySrq) -> Result<(), Errno> {

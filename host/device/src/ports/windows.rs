@@ -35,12 +35,13 @@ impl Handlers {
         if !matches!(mw_type, mw_type::TYPE_1 | mw_type::TYPE_2) {
             return Err(Errno::EINVAL);
         }
+        let charge = self.budget.charge(Limit::Windows, 1)?;
         let mut objects = self.after_submitting();
         let (context, mw) =
             (objects.context_of(pd)?, self.hca.alloc_mw(objects.get(pd)?, mw_type)?);
         let rkey = mw.rkey();
         let shown = ibv_mw { context, pd, rkey, mw_type, ..ibv_mw::default() };
-        objects.create(&self.memory, Limit::Windows, &[context, pd], |_| {
+        objects.create(&self.memory, charge, &[context, pd], |_| {
             Ok((MemoryWindow { _mw: mw, kind: mw_type, pd, rkey }, shown))
         })
     }

@@ -153,5 +153,6 @@ impl Forwarder {
     pub fn close(&mut self) {
         self.closed = true;
         self.ring.close();
+        self.notification.iter_mut().for_each(Notification::end);
     }
 }

@@ -54,6 +54,13 @@ impl Notification {
         }
     }
 
+    /// The ring is closed, which whoever waits must learn by polling.
+    pub fn end(&mut self) {
+        if self.armed.take().is_some() {
+            self.channel.raise(0);
+        }
+    }
+
     fn is_due(&self) -> bool {
         let kind = self.armed.map(usize::from);
         kind.is_some_and(|kind| self.ages[kind].is_some() && !self.announced[kind])
