@@ -58,8 +58,8 @@ fn use_ethernet(hca: &dyn Hca, rule: &FlowRule, is_back_end: bool) {
     let mut spec = CqSpec::new(32);
     spec.fields = FIELDS;
     let (pd, cq) = (hca.alloc_pd().unwrap(), hca.create_cq(&spec).unwrap());
-    let page = Extent::new(Arc::new(MmapRegion::new(4096).unwrap()), 0, 4096).unwrap();
-    let region = hca.reg_mr(&pd, IOVA, &[page], access::LOCAL_WRITE).unwrap();
+    let page = [Extent::new(Arc::new(MmapRegion::new(4096).unwrap()), 0, 4096).unwrap()];
+    let region = hca.reg_mr(&pd, IOVA, &page, access::LOCAL_WRITE).unwrap();
     let frame = ibv_sge { addr: IOVA, length: 60, lkey: region.lkey() };
 
     let mut spec = QpSpec::new(pd.clone(), cq.clone(), cq.clone(), qp_type::RAW_PACKET, CAP);
@@ -77,6 +77,13 @@ fn use_ethernet(hca: &dyn Hca, rule: &FlowRule, is_back_end: bool) {
     if is_back_end {
         let strays = [ibv_sge { addr: IOVA + 4037, ..frame }, ibv_sge { lkey: !0, ..frame }];
         assert_eq!(strays.map(send), [Err(Errno::EINVAL); 2]);
+        let foreign = hca.reg_mr(&hca.alloc_pd().unwrap(), IOVA, &page, 0).unwrap();
+        assert_eq!(send(ibv_sge { lkey: foreign.lkey(), ..frame }), Err(Errno::EINVAL));
+        let no_port = ibv_qp_attr { port_num: 200, ..Default::default() };
+        assert_eq!(raw.modify(&no_port, qp_attr_mask::PORT), Err(Errno::EINVAL));
+        const SOURCE_QPN: u32 = 1 << 10;
+        spec.create_flags = SOURCE_QPN;
+        assert_eq!(hca.create_qp(&spec).err(), Some(Errno::EOPNOTSUPP));
     }
 
     let mut spec = WqSpec::new(pd.clone(), cq.clone(), (4, 1));

@@ -11,10 +11,14 @@ use verbring_host::hca::Ah;
 use crate::context::Owned;
 use crate::memory::Domain;
 
+/// The most handles that may outlive their destruction, for the sake of requests that use them.
+const MOST_LINGERING: usize = 1 << 16;
+
 /// The adapter's handle, which lives on while requests that use it do.
 pub struct Address {
     pub handle: Owned<ibv_ah>,
     _pd: Arc<Domain>,
+    _counted: Arc<()>,
 }
 
 impl Address {
@@ -24,7 +28,7 @@ impl Address {
         let handle = unsafe {
             context.create(verbs.ibv_destroy_ah, || (verbs.ibv_create_ah)(pd.0.raw, &mut { *attr }))
         }?;
-        Ok(Arc::new(Self { handle, _pd: pd.clone() }))
+        Ok(Arc::new(Self { handle, _pd: pd.clone(), _counted: context.addresses.1.clone() }))
     }
 
     /// The address of the port itself, for a request that needs some handle but will not be sent.
@@ -36,9 +40,10 @@ impl Address {
     }
 }
 
-/// The handles that the guest has. A number is a place here plus one.
+/// The handles that the guest has. A number is a place here plus one. Every [`Address`]
+/// that exists holds the second part.
 #[derive(Default)]
-pub struct Addresses(RwLock<Slab<Arc<Address>>>);
+pub struct Addresses(RwLock<Slab<Arc<Address>>>, Arc<()>);
 
 impl Addresses {
     pub fn get(&self, number: u32) -> Option<Arc<Address>> {
@@ -53,8 +58,12 @@ pub struct AddressHandle {
 
 impl AddressHandle {
     pub fn new(pd: &Arc<Domain>, attr: &ibv_ah_attr) -> Result<Self, Errno> {
+        let Addresses(listed, all) = &pd.0.context.addresses;
+        if Arc::strong_count(all) > listed.read().len() + MOST_LINGERING {
+            return Err(Errno::ENOMEM);
+        }
         let address = Address::new(pd, attr)?;
-        let place = pd.0.context.addresses.0.write().insert(address.clone());
+        let place = listed.write().insert(address.clone());
         Ok(Self { place, address })
     }
 }

@@ -1,6 +1,9 @@
 //! One contiguous range of host addresses for a buffer, which is all that an adapter registers.
 
 use std::ptr::null_mut;
+use std::sync::Once;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 use verbring_abi::Errno;
@@ -8,13 +11,44 @@ use verbring_host::hca::Extent;
 use vm_memory::MmapRegion;
 
 const PAGE: usize = 4 << 10;
+/// Half of what Linux usually allows a process. With none left, the host could not allocate.
+const MOST_MAPPINGS: usize = 1 << 15;
+
+static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
+
+/// A share of [`MOST_MAPPINGS`].
+struct Mappings(usize);
+
+impl Mappings {
+    fn take(count: usize) -> Result<Self, Errno> {
+        let more = |used: usize| Some(used + count).filter(|total| *total <= MOST_MAPPINGS);
+        MAPPINGS
+            .fetch_update(Relaxed, Relaxed, more)
+            .map(|_| Self(count))
+            .map_err(|_| Errno::ENOMEM)
+    }
+}
+
+impl Drop for Mappings {
+    fn drop(&mut self) {
+        MAPPINGS.fetch_sub(self.0, Relaxed);
+    }
+}
+
+/// Says something once, since a guest can cause it at will.
+macro_rules! warn_once {
+    ($text:literal) => {{
+        static SAID: Once = Once::new();
+        SAID.call_once(|| tracing::warn!($text));
+    }};
+}
 
 /// Keeps its bytes mapped.
 pub struct Contiguous {
     start: usize,
     pub len: usize,
     _extents: Vec<Extent>,
-    _alias: Option<MmapRegion>,
+    _alias: Option<(MmapRegion, Mappings)>,
 }
 
 impl Contiguous {
@@ -29,10 +63,10 @@ impl Contiguous {
             return Ok(Self { start, len, _extents: extents.to_vec(), _alias: None });
         }
         if !pairs().all(|(one, next)| (end(one) | next.as_ptr().addr()).is_multiple_of(PAGE)) {
-            tracing::warn!("a real adapter cannot register a buffer that is split within a page");
+            warn_once!("a real adapter cannot register a buffer that is split within a page");
             return Err(Errno::EINVAL);
         }
-        let lead = first.addr() % PAGE;
+        let (lead, mappings) = (first.addr() % PAGE, Mappings::take(extents.len())?);
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         let alias = MmapRegion::build(None, (lead + len).next_multiple_of(PAGE), 0, flags);
         let alias = alias.map_err(|_| Errno::ENOMEM)?;
@@ -42,7 +76,7 @@ impl Contiguous {
             place = unsafe { map_again(extent, place) }?;
         }
         let start = alias.as_ptr().expose_provenance() + lead;
-        Ok(Self { start, len, _extents: Vec::new(), _alias: Some(alias) })
+        Ok(Self { start, len, _extents: Vec::new(), _alias: Some((alias, mappings)) })
     }
 
     pub fn as_ptr(&self) -> *mut u8 {
@@ -57,7 +91,7 @@ impl Contiguous {
 /// Whatever is mapped there must be the caller's to replace.
 unsafe fn map_again(extent: &Extent, place: *mut u8) -> Result<*mut u8, Errno> {
     let Some(file) = extent.shared_file() else {
-        tracing::warn!(
+        warn_once!(
             "a real adapter can register a scattered buffer only if guest memory is a shared file"
         );
         return Err(Errno::EOPNOTSUPP);
@@ -101,6 +135,7 @@ mod tests {
         let parts = [&content[4 * PAGE - 2..], &content[..PAGE], &content[2 * PAGE..][..1]];
         assert_eq!(found, parts.concat());
         assert_eq!(join(&ram, &[(0, 100), (PAGE, 1)]).err(), Some(Errno::EINVAL));
+        assert_eq!(join(&ram, &vec![(0, PAGE); MOST_MAPPINGS + 1]).err(), Some(Errno::ENOMEM));
     }
 
     #[test]

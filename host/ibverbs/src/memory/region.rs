@@ -54,9 +54,12 @@ impl Registration {
         self.mr.raw
     }
 
-    /// The same element by the host's address, if the region covers it. A provider may read the
-    /// start of a raw packet itself, so it must not be given the guest's.
-    pub fn by_host_address(&self, sge: &ibv_sge) -> Result<ibv_sge, Errno> {
+    /// The same element by the host's address, if the region covers it and is of `pd`. A provider
+    /// may read the start of a raw packet itself, so that the adapter never checks either.
+    pub fn by_host_address(&self, pd: &Arc<Domain>, sge: &ibv_sge) -> Result<ibv_sge, Errno> {
+        if !Arc::ptr_eq(pd, &self.pd) {
+            return Err(Errno::EINVAL);
+        }
         let start = self.memory.as_ptr().expose_provenance() as u64;
         let addr = start + offset_within(self.iova, self.memory.len, sge).ok_or(Errno::EINVAL)?;
         let twin = self.twin.get_or_init(|| register(&self.pd, &self.memory, start, 0));

@@ -19,6 +19,11 @@ use crate::library::{Grown, address_of};
 use crate::memory::Domain;
 use crate::srq::{SharedQueue, XrcDomain};
 
+/// The creation flags that are passed on: blocking multicast loopback, scattering the checksum,
+/// stripping the VLAN and padding writes. With a source number, mlx5 reads the start of each send at
+/// the address in the request, which is the guest's.
+const SAFE_FLAGS: u32 = 1 << 1 | 1 << 8 | 1 << 9 | 1 << 11;
+
 /// What a queue pair is made from, and keeps alive.
 #[derive(Default)]
 pub struct Parts {
@@ -69,7 +74,6 @@ impl Parts {
             qp_type: spec.kind,
             sq_sig_all: spec.signal_all.into(),
             create_flags: spec.create_flags,
-            source_qpn: spec.source_qpn,
             rx_hash_conf: rx_hash_conf.unwrap_or_default(),
             ..Default::default()
         }
@@ -78,6 +82,9 @@ impl Parts {
 
 impl QueuePair {
     pub fn new(context: &Arc<Context>, spec: &QpSpec) -> Result<Self, Errno> {
+        if spec.create_flags & !SAFE_FLAGS != 0 {
+            return Err(Errno::EOPNOTSUPP);
+        }
         let (parts, verbs) = (Parts::of(spec)?, context.verbs);
         let init = parts.attributes(spec);
         let (mut basic, mut extended) = (init.to_basic(), Grown::from(init));

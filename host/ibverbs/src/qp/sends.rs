@@ -159,7 +159,10 @@ impl QueuePair {
             }
             _ => {
                 let translate = |sge: &ibv_sge| {
-                    tables.regions.get(&sge.lkey).ok_or(Errno::EINVAL)?.by_host_address(sge)
+                    let region = tables.regions.get(&sge.lkey).zip(self.parts.pd.as_ref());
+                    region
+                        .ok_or(Errno::EINVAL)
+                        .and_then(|(region, pd)| region.by_host_address(pd, sge))
                 };
                 let used = request.sges().iter().filter(|sge| sge.length != 0);
                 let sges: ArrayVec<ibv_sge, { MAX_SGE as usize }> =

@@ -87,6 +87,12 @@ impl Status {
     }
 
     pub fn modify(&self, attr: &ibv_qp_attr, mask: u32) -> Result<(), Errno> {
+        // A provider may use the port as an index before the kernel has checked it.
+        if mask & qp_attr_mask::PORT != 0
+            && !(1..=self.context.device.query()?.phys_port_cnt).contains(&attr.port_num)
+        {
+            return Err(Errno::EINVAL);
+        }
         let changing = self.changing.lock();
         self.ask_to_modify(attr, mask)?;
         if mask & qp_attr_mask::STATE == 0 {
