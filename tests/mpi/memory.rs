@@ -11,7 +11,7 @@ use crate::job::{Job, processes, program};
 use crate::mpirun::OPENIB;
 
 const MIB: u64 = 1 << 20;
-/// KVM's own memory for a guest, which no file shows by process. It is measured at 13 MiB.
+/// KVM's own memory for a guest, which no file shows by process. It is about 10 MiB.
 const KVM_ALLOWANCE: u64 = 16 * MIB;
 
 /// The sum of these fields of a file in `/proc`, in bytes.
