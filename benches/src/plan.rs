@@ -159,9 +159,10 @@ fn all_rows(options: &Options) -> Vec<Row> {
         row("two-vms-latency", "Two VMs, round trip", &[P50, P99])
             .routes(&Route::ALL, |route| Probe::Pair(route, [Task::Ping, Task::Pong])),
         row("ranks-rate", "4 ranks, windows of 8 B sends", &[Rate]).among_ranks(Task::Windows),
-        row("ranks-allreduce", "4 ranks, allreduce of 8 B", &[P50]).among_ranks(Task::Allreduce),
-        row("ranks-all-to-all", "4 ranks, all-to-all of 1 KiB", &[P50]).among_ranks(Task::AllToAll),
-        row("ranks-halo", "4 ranks, halos of 2 KiB", &[P50]).among_ranks(Task::Halo),
+        row("ranks-allreduce", "4 ranks, allreduce of 8 B", &[Mean]).among_ranks(Task::Allreduce),
+        row("ranks-all-to-all", "4 ranks, all-to-all of 1 KiB", &[Mean])
+            .among_ranks(Task::AllToAll),
+        row("ranks-halo", "4 ranks, halos of 2 KiB", &[Mean]).among_ranks(Task::Halo),
         row("paced", "1 write per millisecond", &[P50, WorkerLoad])
             .longer(4)
             .all(Plain, Task::Latency { period: 1000 }),

@@ -91,6 +91,8 @@ pub enum Metric {
     Bandwidth(u64),
     P50,
     P99,
+    /// The time per operation, where operations come in bursts and a median would mislead.
+    Mean,
     /// The least that one of this many queue pairs did, over an equal share.
     SmallestShare(u64),
     WorkerLoad,
@@ -106,6 +108,7 @@ impl Metric {
             Self::Bandwidth(_) => "GB/s",
             Self::P50 => "p50 ns",
             Self::P99 => "p99 ns",
+            Self::Mean => "mean ns",
             Self::SmallestShare(_) => "least share",
             Self::WorkerLoad => "worker CPU %",
             Self::Time => "ms",
@@ -121,6 +124,7 @@ impl Metric {
             Self::Bandwidth(size) => operations * size as f64 / seconds / 1e9,
             Self::P50 => sample.p50_ns? as f64,
             Self::P99 => sample.p99_ns? as f64,
+            Self::Mean => seconds / operations * 1e9,
             Self::SmallestShare(qps) => (sample.fewest? * qps) as f64 / operations,
             Self::WorkerLoad => sample.worker_cpu_seconds? / seconds * 100.0,
             Self::Time => seconds * 1e3,

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::histogram::Histogram;
 use super::mesh::Mesh;
 use crate::protocol::{Outcome, RANK_WINDOW};
 use crate::verbs::Verbs;
@@ -19,7 +18,6 @@ const HALO: u64 = 256;
 pub struct Rank<V: Verbs> {
     pub mesh: Mesh<V>,
     step: u64,
-    latencies: Histogram,
 }
 
 /// Differs by step, by both ranks and by place.
@@ -31,7 +29,7 @@ impl<V: Verbs> Rank<V> {
     pub fn new(verbs: V, rank: u64, ranks: u64, yields: bool) -> Result<Self> {
         ensure!(ranks > 1 && ranks.is_power_of_two() && rank < ranks, "no rank {rank} of {ranks}");
         let mesh = Mesh::new(verbs, rank, ranks, HALO, yields)?;
-        Ok(Self { mesh, step: 0, latencies: Histogram::default() })
+        Ok(Self { mesh, step: 0 })
     }
 
     /// Sends a window of one-word messages to the right, and acknowledges the one from the left.
@@ -49,7 +47,7 @@ impl<V: Verbs> Rank<V> {
     /// Sums one word of every rank, by recursive doubling.
     pub fn allreduce(&mut self, duration: Duration) -> Result<Outcome> {
         let (rank, ranks) = (self.mesh.rank, self.mesh.ranks());
-        self.repeat(duration, |Self { mesh, step, .. }| {
+        self.repeat(duration, |Self { mesh, step }| {
             let share = |rank| word(*step, rank, 0, 0);
             let mut sum = share(rank);
             for partner in (0..ranks.ilog2()).map(|bit| rank ^ 1 << bit) {
@@ -108,16 +106,13 @@ impl<V: Verbs> Rank<V> {
         advance(self)?;
         let (first, start) = (self.step, Instant::now());
         while self.step < self.mesh.header {
-            let begun = Instant::now();
-            if self.mesh.rank == 0 && begun - start >= duration {
+            if self.mesh.rank == 0 && start.elapsed() >= duration {
                 self.mesh.header = self.mesh.header.min(self.step + self.mesh.ranks());
             }
             advance(self)?;
-            self.latencies.record(begun.elapsed());
         }
         let outcome = Outcome::new(self.step - first, start.elapsed());
-        self.mesh.flush()?;
-        Ok(Outcome { latency: self.latencies.take(), ..outcome })
+        self.mesh.flush().map(|()| outcome)
     }
 }
 
