@@ -43,7 +43,7 @@ fn a_bad_option_is_explained() {
     is_refused(&["--memory", "999G", "true"], 125, "at most 256 GiB");
     is_refused(&["--hca", "no-such-adapter", "true"], 125, "\"no-such-adapter\"");
     is_refused(&["--limit", "qps", "true"], 2, "NAME=VALUE");
-    is_refused(&["--limit", "qp=1", "true"], 2, "the limits are contexts, channels");
+    is_refused(&["--limit", "qp=1", "true"], 2, "the limits are contexts channels");
     is_refused(&["--workers", "0", "true"], 2, "1..=256");
     is_refused(&["--workers", "257", "true"], 2, "1..=256");
 }

@@ -61,9 +61,10 @@ fn size(text: &str) -> Result<u64, String> {
 
 fn limit(text: &str) -> Result<(Limit, u64), String> {
     let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE, such as qps=100")?;
-    let names = || Vec::from_iter(Limit::ALL.iter().map(|limit| limit.name())).join(", ");
+    // Not `join`: unrolled over a constant list, that keeps the optimiser busy for many minutes.
+    let names = || String::from_iter(Limit::ALL.iter().map(|limit| format!(" {}", limit.name())));
     let limit = Limit::ALL.iter().find(|limit| limit.name() == name);
-    Ok((*limit.ok_or_else(|| format!("the limits are {}", names()))?, size(value)?))
+    Ok((*limit.ok_or_else(|| format!("the limits are{}", names()))?, size(value)?))
 }
 
 pub fn run(options: Options) -> anyhow::Result<Exit> {
