@@ -33,6 +33,10 @@ fn run_sides(side: impl Fn(&str) -> Command) -> [Finished; 2] {
 
     let choosing = CHOOSING.lock();
     let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
+    // A child that another thread is starting holds a copy of that listener until it has begun.
+    while is_listening(port) {
+        std::thread::yield_now();
+    }
     let option = ["-p".to_owned(), port.to_string()];
     let mut server = Running::start(side("server").args(&option));
     // Connecting to find out would use up the one client that it accepts.
