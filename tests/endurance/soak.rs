@@ -5,17 +5,21 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{ptr, thread};
 
-use verbring_fixture::{Completions, End, Guest, Rig, wait_for};
+use verbring_fixture::{Completions, End, Guest, Rig, Setup, wait_for};
 use verbring_guest::Transport;
 use verbring_guest::verbs::send_flags::{INLINE, SIGNALED};
 use verbring_guest::verbs::wr_opcode::{RDMA_READ, RDMA_WRITE, SEND};
 use verbring_guest::verbs::{ibv_recv_wr, ibv_send_wr, ibv_sge};
 use verbring_soft_hca::SoftHca;
 
-const WINDOW: u64 = 64;
+const WINDOW: u64 = 1024;
 /// Inline, this takes two slots of a ring.
 const WORDS: usize = 5;
 const LEN: u32 = 8 * WORDS as u32;
+
+fn setup() -> Setup {
+    Setup { depth: WINDOW as u32, cq_entries: WINDOW as u32, inline: LEN, ..Setup::default() }
+}
 
 fn opcode(number: u64) -> u32 {
     match number % 23 {
@@ -66,7 +70,7 @@ struct Flow {
 
 /// Hands `check` the identifier of each completion that is there.
 fn take(queue: &Completions, mut check: impl FnMut(u64)) {
-    for wc in queue.cq.poll(&mut [MaybeUninit::uninit(); 32]).unwrap() {
+    for wc in queue.cq.poll(&mut [MaybeUninit::uninit(); WINDOW as usize]).unwrap() {
         assert_eq!(wc.status, 0, "{}", wc.wr_id);
         check(wc.wr_id);
     }
@@ -157,13 +161,13 @@ pub fn many_queues(operations: u64) {
     let ((first, machine), (second, _)) = (guest(), guest());
     let rig = Rig::between(first, second);
     let local = || {
-        let (a, b) = (rig.unconnected(Default::default()).0, rig.unconnected(Default::default()).0);
+        let (a, b) = (rig.unconnected(setup()).0, rig.unconnected(setup()).0);
         End::join(&a, &b);
         (a, b)
     };
     thread::scope(|threads| {
         for _ in 0..3 {
-            let flows = [local(), local(), rig.pair()].map(Flow::new);
+            let flows = [local(), local(), rig.pair_with(setup())].map(Flow::new);
             threads.spawn(move || drive(flows.into(), operations.div_ceil(9)));
         }
     });
@@ -173,5 +177,5 @@ pub fn many_queues(operations: u64) {
 
 pub fn one_queue(operations: u64) {
     let (guest, _) = Guest::in_process(SoftHca::new().unwrap(), 1, Transport::Ring);
-    drive(vec![Flow::new(Rig::within(guest).pair())], operations);
+    drive(vec![Flow::new(Rig::within(guest).pair_with(setup()))], operations);
 }

@@ -134,6 +134,7 @@ impl Qp for QueuePair {
         let ledger = queue.ledger.lock();
         self.check_open(qp_state::RTS)?;
         let outcome = self.send(&ledger, batch);
+        self.status.flush_late_requests();
         // The completion, and often a reply, will come sooner than an interrupt could tell.
         self.status.wake_queues();
         outcome
@@ -147,7 +148,7 @@ impl Qp for QueuePair {
         let outcome = unsafe {
             post_receives(target, batch, |id| ledger.enter(id), |its| ledger.withdraw_from(its))
         };
-        self.status.flush_late_receives();
+        self.status.flush_late_requests();
         outcome
     }
 

@@ -124,14 +124,14 @@ impl Status {
     #[cold]
     pub fn note_failure(&self) {
         if !self.failed.swap(true, SeqCst) {
-            self.flush_late_receives();
+            self.flush_late_requests();
         }
     }
 
-    /// Soft-RoCE learns of a receive that is posted in the error state only when it is sent there
+    /// Soft-RoCE may learn of a request that is posted in the error state only when it is sent there
     /// again. Either the poster sees `failed` here, or `note_failure` comes after the post.
     #[inline]
-    pub fn flush_late_receives(&self) {
+    pub fn flush_late_requests(&self) {
         if self.failed.load(SeqCst) {
             let _changing = self.changing.lock();
             match self.ask(qp_attr_mask::STATE).map(|attr| attr.qp_state) {
