@@ -182,6 +182,8 @@ pub fn kills(count: u64) {
         drop(home.register(0..LEN, ALL_RIGHTS));
         bystanders_go_on();
     };
+    // Numbers and places in the pool are reused only once some hundreds are free.
+    (0..400).for_each(|_| drop((home.cousin(qp_type::RC), home.register(0..LEN, ALL_RIGHTS))));
     expect_flat(5, count, round, bystanders_go_on);
     let names = fs::read_dir("/dev/shm").into_iter().flatten().flatten().map(|it| it.file_name());
     assert_eq!(names.filter(|name| name.to_string_lossy().contains("verbring")).count(), 0);
