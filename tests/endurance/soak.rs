@@ -62,6 +62,7 @@ impl Buffers {
 struct Flow {
     ends: (End, End),
     buffers: [Buffers; 2],
+    total: u64,
     posted: u64,
     completed: u64,
     /// One past the last send that has been received.
@@ -77,9 +78,9 @@ fn take(queue: &Completions, mut check: impl FnMut(u64)) {
 }
 
 impl Flow {
-    fn new(ends: (End, End)) -> Self {
+    fn new(ends: (End, End), total: u64) -> Self {
         let buffers = [&ends.0, &ends.1].map(Buffers::of);
-        Self { ends, buffers, posted: 0, completed: 0, received: 0 }
+        Self { ends, buffers, total, posted: 0, completed: 0, received: 0 }
     }
 
     fn post(&mut self) {
@@ -120,9 +121,9 @@ impl Flow {
     }
 
     /// Returns whether anything completed.
-    fn advance(&mut self, total: u64) -> bool {
+    fn advance(&mut self) -> bool {
         let (before, [own, theirs]) = (self.settled(), self.buffers);
-        while self.posted < total.min(before + WINDOW) {
+        while self.posted < self.total.min(before + WINDOW) {
             self.post();
         }
         take(&self.ends.0.sends, |number| {
@@ -143,10 +144,10 @@ impl Flow {
     }
 }
 
-/// Takes each flow through `each` operations.
-fn drive(mut flows: Vec<Flow>, each: u64) {
-    while flows.iter().any(|flow| flow.settled() < each) {
-        let mut round = || flows.iter_mut().fold(false, |any, flow| flow.advance(each) | any);
+/// Takes each flow through all its operations.
+fn drive(mut flows: Vec<Flow>) {
+    while flows.iter().any(|flow| flow.settled() < flow.total) {
+        let mut round = || flows.iter_mut().fold(false, |any, flow| flow.advance() | any);
         if !round() {
             wait_for("a completion", || round().then_some(()));
         }
@@ -155,7 +156,8 @@ fn drive(mut flows: Vec<Flow>, each: u64) {
     flows.iter().for_each(|flow| flow.ends.1.expect_no_completion());
 }
 
-/// Three threads with three queue pairs each, on two workers. A third of them lead to another guest.
+/// Three threads with three queue pairs each, on two workers. A third of them lead to another guest,
+/// and get few operations: there a write waits for the answer to each send before it.
 pub fn many_queues(operations: u64) {
     let guest = || Guest::in_process(SoftHca::new().unwrap(), 2, Transport::Ring);
     let ((first, machine), (second, _)) = (guest(), guest());
@@ -167,8 +169,9 @@ pub fn many_queues(operations: u64) {
     };
     thread::scope(|threads| {
         for _ in 0..3 {
-            let flows = [local(), local(), rig.pair_with(setup())].map(Flow::new);
-            threads.spawn(move || drive(flows.into(), operations.div_ceil(9)));
+            let each = operations.div_ceil(6);
+            let flows = [(local(), each), (local(), each), (rig.pair_with(setup()), each / 100)];
+            threads.spawn(move || drive(flows.map(|(ends, total)| Flow::new(ends, total)).into()));
         }
     });
     let stats = machine.device().stats();
@@ -177,5 +180,5 @@ pub fn many_queues(operations: u64) {
 
 pub fn one_queue(operations: u64) {
     let (guest, _) = Guest::in_process(SoftHca::new().unwrap(), 1, Transport::Ring);
-    drive(vec![Flow::new(Rig::within(guest).pair_with(setup()))], operations);
+    drive(vec![Flow::new(Rig::within(guest).pair_with(setup()), operations)]);
 }
