@@ -50,6 +50,8 @@ impl Drop for Device {
     }
 }
 
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+
 pub struct Context {
     pub verbs: &'static Functions,
     pub basic: Basic,
@@ -58,6 +60,8 @@ pub struct Context {
     pub addresses: Addresses,
     /// Whether the adapter raises `IBV_EVENT_QP_LAST_WQE_REACHED`, once that is known.
     pub tells_last_receive: OnceLock<bool>,
+    /// A peer's request can fail a queue pair with no event, and later receives are then not flushed.
+    pub fails_silently: bool,
     /// What the adapter refused to destroy, children first. A bound window keeps its region, on
     /// some adapters its queue pair too, and they keep their parents.
     survivors: Mutex<Vec<(Object<c_void>, Destroy<c_void>)>>,
@@ -79,6 +83,7 @@ impl Context {
             keys,
             addresses,
             tells_last_receive,
+            fails_silently: device.query()?.vendor_id == SOFT_ROCE_VENDOR,
             survivors,
             listener,
             device,

@@ -148,7 +148,7 @@ impl Qp for QueuePair {
         let outcome = unsafe {
             post_receives(target, batch, |id| ledger.enter(id), |its| ledger.withdraw_from(its))
         };
-        self.status.flush_late_requests();
+        self.status.flush_late_receives();
         outcome
     }
 

@@ -13,6 +13,7 @@ cases![
     a_read_needs_a_writable_buffer,
     a_local_key_of_another_domain_is_bad,
     a_bad_remote_key_fails_both_ends,
+    a_receive_after_a_refused_write_is_flushed,
     remote_bounds_are_exact,
     a_remote_address_cannot_wrap,
     each_operation_needs_its_right_on_the_region,
@@ -104,6 +105,14 @@ fn a_bad_remote_key_fails_both_ends(rig: &Rig) {
         let (a, b) = rig.pair();
         fails_remotely(&a, &b, operation(a.slot(0), b.slot(0).with_bad_keys()), REM_ACCESS_ERR);
     }
+}
+
+fn a_receive_after_a_refused_write_is_flushed(rig: &Rig) {
+    let (a, b) = rig.pair();
+    a.post([Wr::write(1, [a.slot(0)], b.slot(0).with_bad_keys())]);
+    a.sends.expect(1, REM_ACCESS_ERR);
+    b.receive(2, []);
+    b.receives.expect(2, WR_FLUSH_ERR);
 }
 
 fn remote_bounds_are_exact(rig: &Rig) {

@@ -143,6 +143,18 @@ impl Status {
         }
     }
 
+    /// A queue pair that had nothing outstanding may have failed with no sign, so its state is asked for.
+    #[inline]
+    pub fn flush_late_receives(&self) {
+        if !self.context.fails_silently {
+            return self.flush_late_requests();
+        }
+        let _changing = self.changing.lock();
+        if self.ask(qp_attr_mask::STATE).is_ok_and(|attr| attr.qp_state == qp_state::ERR) {
+            self.enter(qp_state::ERR);
+        }
+    }
+
     /// Returns once every receive that it took from a shared queue has completed.
     pub fn stop_receiving(&self) {
         let listener = &self.context.listener;
