@@ -4,14 +4,13 @@ use alloc::boxed::Box;
 use core::ffi::{c_char, c_int};
 
 use verbring_abi::Errno;
-use verbring_abi::verbs::ibv_device;
+use verbring_abi::verbs::{ibv_device, node_type};
 use verbring_guest::raw;
 
 use crate::mutex::Mutex;
 use crate::object::pointer;
 use crate::system;
 
-const NODE_CA: i32 = 1;
 /// The file in `/dev/infiniband` that `verbring run` presents for the device.
 const DEVICE_FILE: &[u8] = b"verbring0";
 
@@ -31,7 +30,7 @@ fn device() -> Result<&'static Device, Errno> {
         return Ok(device);
     }
     let raw = system::connect()?;
-    let mut shown = ibv_device { node_type: NODE_CA, ..ibv_device::default() };
+    let mut shown = ibv_device { node_type: node_type::CA as i32, ..ibv_device::default() };
     shown.name[..raw.name().len()].copy_from_slice(raw.name().as_bytes());
     shown.dev_name[..DEVICE_FILE.len()].copy_from_slice(DEVICE_FILE);
     Ok(device.insert(Box::leak(Box::new(Device { shown, provider: [0; _], raw }))))

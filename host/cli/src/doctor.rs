@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
 use rustix::process::{Resource, getrlimit};
+use verbring_abi::verbs::port_state;
 use verbring_host::hca::Hca;
 use verbring_ibverbs::RealHca;
 use verbring_soft_hca::SoftHca;
@@ -47,7 +48,6 @@ fn software_adapter() -> Finding {
 }
 
 fn real_adapter(name: &str) -> Finding {
-    const ACTIVE: u32 = 4;
     let adapter = match RealHca::open(name) {
         Ok(adapter) => adapter,
         Err(error) => {
@@ -55,7 +55,8 @@ fn real_adapter(name: &str) -> Finding {
         }
     };
     let ports = 1..=adapter.query_device().map_or(0, |attr| attr.phys_port_cnt);
-    let is_active = |port: &u8| adapter.query_port(*port).is_ok_and(|attr| attr.state == ACTIVE);
+    let is_active =
+        |port: &u8| adapter.query_port(*port).is_ok_and(|attr| attr.state == port_state::ACTIVE);
     match Vec::from_iter(ports.filter(is_active)) {
         none if none.is_empty() => {
             Note(format!("{name} has no active port; check the cable and the subnet manager"))

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::{env, fs, slice};
 
 use verbring_abi::Errno;
-use verbring_abi::verbs::ibv_device;
+use verbring_abi::verbs::{ibv_device, port_state};
 
 use crate::context::Device;
 use crate::library::{Functions, Object, created, functions};
@@ -16,7 +16,6 @@ use crate::library::{Functions, Object, created, functions};
 /// which is the guest's and must never be taken for the host's.
 pub const ENVIRONMENT: &[(&str, &str)] = &[("MLX5_SCATTER_TO_CQE", "0")];
 
-const PORT_ACTIVE: u32 = 4;
 /// `IBV_TRANSPORT_IB`, which RoCE has too.
 const INFINIBAND: i32 = 0;
 const MELLANOX: [u32; 2] = [0x02c9, 0x15b3];
@@ -124,7 +123,8 @@ pub fn kernel_has_devices() -> bool {
 
 pub fn has_active_port(device: &Device) -> bool {
     let ports = device.query().map_or(0, |attr| attr.phys_port_cnt);
-    (1..=ports).any(|port| device.query_port(port).is_ok_and(|attr| attr.state == PORT_ACTIVE))
+    (1..=ports)
+        .any(|port| device.query_port(port).is_ok_and(|attr| attr.state == port_state::ACTIVE))
 }
 
 #[cfg(test)]

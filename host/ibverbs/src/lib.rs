@@ -145,7 +145,7 @@ impl Hca for RealHca {
     }
 
     fn read_clock(&self) -> Result<u64, Errno> {
-        const RAW_CLOCK: u32 = 1;
+        use verbring_abi::verbs::values_mask::RAW_CLOCK;
         let query = provided(self.context.extended.query_rt_values)?;
         let mut values = ibv_values_ex { comp_mask: RAW_CLOCK, ..Default::default() };
         // SAFETY: the context is open.

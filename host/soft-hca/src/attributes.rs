@@ -3,7 +3,8 @@
 use verbring_abi::Errno;
 use verbring_abi::entry::MAX_SGE;
 use verbring_abi::verbs::{
-    ibv_ah_attr, ibv_device_attr, ibv_device_attr_ex, ibv_gid, ibv_port_attr,
+    ibv_ah_attr, ibv_device_attr, ibv_device_attr_ex, ibv_gid, ibv_port_attr, link_layer,
+    port_state,
 };
 
 pub const MAX_QP: u32 = 1 << 15;
@@ -109,14 +110,12 @@ pub fn extended_device(lid: u16) -> ibv_device_attr_ex {
 }
 
 pub fn port(lid: u16) -> ibv_port_attr {
-    const ACTIVE: u32 = 4;
     const LINK_UP: u8 = 5;
-    const INFINIBAND: u8 = 1;
     // 4X EDR. There is no link; Open MPI only wants a width and speed that it knows.
     const WIDTH: u8 = 2;
     const SPEED: u8 = 32;
     ibv_port_attr {
-        state: ACTIVE,
+        state: port_state::ACTIVE,
         max_mtu: MAX_MTU,
         active_mtu: MAX_MTU,
         gid_tbl_len: 2,
@@ -127,7 +126,7 @@ pub fn port(lid: u16) -> ibv_port_attr {
         active_width: WIDTH,
         active_speed: SPEED,
         phys_state: LINK_UP,
-        link_layer: INFINIBAND,
+        link_layer: link_layer::INFINIBAND as u8,
         ..ibv_port_attr::default()
     }
 }

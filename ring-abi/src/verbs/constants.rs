@@ -6,6 +6,9 @@ macro_rules! enumerations {
     };
 }
 
+/// The value of `rnr_retry` that never runs out.
+pub const RETRY_FOR_EVER: u8 = 7;
+
 enumerations! {
     access {
         LOCAL_WRITE = 1 << 0, REMOTE_WRITE = 1 << 1, REMOTE_READ = 1 << 2, REMOTE_ATOMIC = 1 << 3,
@@ -21,7 +24,10 @@ enumerations! {
         QP_LAST_WQE_REACHED = 16, CLIENT_REREGISTER = 17, GID_CHANGE = 18, WQ_FATAL = 19,
     }
     gid_type { IB = 0, ROCE_V1 = 1, ROCE_V2 = 2 }
+    link_layer { INFINIBAND = 1, ETHERNET = 2 }
     mw_type { TYPE_1 = 1, TYPE_2 = 2 }
+    node_type { CA = 1 }
+    port_state { ACTIVE = 4 }
     qp_attr_mask {
         STATE = 1 << 0, CUR_STATE = 1 << 1, EN_SQD_ASYNC_NOTIFY = 1 << 2, ACCESS_FLAGS = 1 << 3,
         PKEY_INDEX = 1 << 4, PORT = 1 << 5, QKEY = 1 << 6, AV = 1 << 7, PATH_MTU = 1 << 8,
@@ -43,6 +49,7 @@ enumerations! {
     srq_attr_mask { MAX_WR = 1 << 0, LIMIT = 1 << 1 }
     srq_init_mask { TYPE = 1 << 0, PD = 1 << 1, XRCD = 1 << 2, CQ = 1 << 3 }
     srq_type { BASIC = 0, XRC = 1 }
+    values_mask { RAW_CLOCK = 1 << 0 }
     wc_fields { STANDARD = 0x7f, TIMESTAMP = 1 << 7, CVLAN = 1 << 8, FLOW_TAG = 1 << 9 }
     wc_flags { GRH = 1 << 0, WITH_IMM = 1 << 1, WITH_INV = 1 << 3 }
     wc_opcode {

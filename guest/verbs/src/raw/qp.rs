@@ -9,8 +9,8 @@ use verbring_abi::ports::{
     AttachMcast, BindMw, DetachMcast, ModifyQp, PostRecv, PostSend, PostSendAll, QueryQp,
 };
 use verbring_abi::verbs::{
-    ibv_gid, ibv_mw_bind, ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr, ibv_recv_wr, ibv_send_wr,
-    mw_type, next_rkey, qp_attr_mask, qp_state,
+    RETRY_FOR_EVER, ibv_gid, ibv_mw_bind, ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr, ibv_recv_wr,
+    ibv_send_wr, mw_type, next_rkey, qp_attr_mask, qp_state,
 };
 
 use super::srq::SrqState;
@@ -20,8 +20,6 @@ use crate::lock::Lock;
 use crate::queue::Queue;
 use crate::request::{List, Pointers, Refused};
 use crate::rings::OwnBook;
-
-const RETRY_FOR_EVER: u8 = 7;
 
 /// A queue pair.
 pub struct Qp(pub(super) Arc<QpState>);

@@ -7,8 +7,8 @@ use core::ptr;
 use verbring_abi::Errno;
 use verbring_abi::verbs::qp_attr_mask::*;
 use verbring_abi::verbs::{
-    access, ibv_ah_attr, ibv_gid, ibv_global_route, ibv_qp_attr, ibv_qp_cap, ibv_recv_wr,
-    ibv_send_wr, qp_state, qp_type, send_flags, wr_opcode,
+    RETRY_FOR_EVER, access, ibv_ah_attr, ibv_gid, ibv_global_route, ibv_qp_attr, ibv_qp_cap,
+    ibv_recv_wr, ibv_send_wr, qp_state, qp_type, send_flags, wr_opcode,
 };
 
 use super::operation::Outstanding;
@@ -100,7 +100,7 @@ impl QueuePair {
             min_rnr_timer: RNR_TIMER_120_US,
             timeout: TIMEOUT_67_MS,
             retry_cnt: MOST_RETRIES,
-            rnr_retry: MOST_RETRIES,
+            rnr_retry: RETRY_FOR_EVER,
             ..Default::default()
         };
         for (qp_state, mask) in [

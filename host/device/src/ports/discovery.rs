@@ -8,14 +8,15 @@ use verbring_abi::ports::{
     QueryDevice, QueryDeviceEx, QueryGid, QueryGidEntry, QueryPkey, QueryPort, QueryPortInline,
     QueryRtValuesEx, VerbsGetCtx,
 };
-use verbring_abi::verbs::{ibv_context, ibv_device, ibv_device_attr, ibv_values_ex};
+use verbring_abi::verbs::{
+    ibv_context, ibv_device, ibv_device_attr, ibv_values_ex, node_type, values_mask,
+};
 
 use super::Handlers;
 use crate::events::Owner;
 use crate::limits::Limit;
 use crate::memory::Window;
 
-const NODE_CA: i32 = 1;
 /// The size of `verbs_context` in 2017. It ends in its size and then an `ibv_context`.
 const EXTENDED_LEN: usize = 496;
 const EXTENSION_LEN: usize = EXTENDED_LEN - size_of::<ibv_context>();
@@ -44,7 +45,7 @@ impl Handlers {
         if call.num_devices != 0 {
             self.memory.write(Window(call.num_devices), &1_i32)?;
         }
-        let mut shown = ibv_device { node_type: NODE_CA, ..ibv_device::default() };
+        let mut shown = ibv_device { node_type: node_type::CA as i32, ..ibv_device::default() };
         shown.name[..63].iter_mut().zip(self.hca.name().bytes()).for_each(|(to, byte)| *to = byte);
         let [for_device, for_list] = [(); 2].map(|()| self.budget.charge(Limit::DeviceLists, 1));
         let (for_device, for_list) = (for_device?, for_list?);
@@ -135,12 +136,11 @@ impl Handlers {
     }
 
     pub(super) fn query_rt_values_ex(&self, call: QueryRtValuesEx) -> Result<(), Errno> {
-        const RAW_CLOCK: u32 = 1;
         self.check_context(call.context)?;
         match self.memory.read::<ibv_values_ex>(Window(call.values))? {
             ibv_values_ex { comp_mask: 0, .. } => Ok(()),
             // As providers do, whatever the size, all ticks go in the nanoseconds.
-            values @ ibv_values_ex { comp_mask: RAW_CLOCK, .. } => self.memory.write(
+            values @ ibv_values_ex { comp_mask: values_mask::RAW_CLOCK, .. } => self.memory.write(
                 Window(call.values),
                 &ibv_values_ex { raw_clock: [0, self.hca.read_clock()?], ..values },
             ),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use verbring_abi::verbs::{event_type, ibv_qp_attr, qp_state, wc_status};
+use verbring_abi::verbs::{RETRY_FOR_EVER, event_type, ibv_qp_attr, qp_state, wc_status};
 use verbring_host::hca::{Batch, Request};
 
 use super::datagrams::Datagrams;
@@ -14,9 +14,6 @@ use super::operations::{Burst, Route, Tools};
 use super::verdict::{retry_delay, rnr_delay};
 use super::{End, QueuePair, Verdict};
 use crate::backlog::{self, Backlog};
-
-/// The value of `rnr_retry` that never runs out.
-const FOR_EVER: u8 = 7;
 
 #[derive(Default)]
 pub struct Requester {
@@ -238,7 +235,7 @@ impl Requester {
             }
             // Retries that never run out need not be spread over the whole delay, which Open MPI
             // sets to 61 ms. They start with the shortest one and double.
-            Verdict::NotReady(timer) if *rnr_limit == FOR_EVER => {
+            Verdict::NotReady(timer) if *rnr_limit == RETRY_FOR_EVER => {
                 *rnr = rnr.saturating_add(1);
                 Ok(rnr_delay(timer).min(rnr_delay(1) * (1 << (*rnr).min(16))))
             }
