@@ -2,16 +2,16 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::os::fd::{FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::{io, ptr, thread};
+use std::{io, thread};
 
 use anyhow::Context;
+use nix::sys::signal::SigSet;
 use serde_json::{Value, json};
 use verbring_host::Device;
 use verbring_vm::Guest;
@@ -37,21 +37,13 @@ impl Source {
     pub fn serve(&self, socket: UnixStream) -> io::Result<Server> {
         let (source, mut peer) = (self.clone(), socket.try_clone()?);
         let thread = thread::Builder::new().name("verbring-stats".into()).spawn(move || {
-            leave_signals_to_the_guest();
+            // Signals are for the guest.
+            SigSet::all().thread_block().expect("a valid set");
             while peer.read_exact(&mut [0]).is_ok()
                 && peer.write_all(format!("{}\n", source.read()).as_bytes()).is_ok()
             {}
         })?;
         Ok(Server { socket, thread: Some(thread) })
-    }
-}
-
-fn leave_signals_to_the_guest() {
-    let mut all = MaybeUninit::<libc::sigset_t>::zeroed();
-    // SAFETY: the set is valid for reading and writing.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), ptr::null_mut());
     }
 }
 

@@ -1,12 +1,14 @@
 //! What the pool asks of the kernel's scheduler.
 
 use std::io;
-use std::mem::MaybeUninit;
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::time::ClockId;
 use rustix::thread::{CpuSet, MembarrierCommand, sched_getaffinity, sched_setaffinity};
 
 /// Returns whether [`membarrier`] may be used.
@@ -34,24 +36,16 @@ pub(super) fn yield_core() -> bool {
 }
 
 fn preemptions() -> libc::c_long {
-    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
-    // SAFETY: the call writes one `rusage`, and all zeroes are one too.
-    unsafe {
-        libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr());
-        usage.assume_init().ru_nivcsw
-    }
+    getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.involuntary_context_switches())
 }
 
 /// The processor time of one thread.
-pub(super) struct CpuClock(libc::clockid_t);
+pub(super) struct CpuClock(ClockId);
 
 impl CpuClock {
     /// Zero once the thread has ended.
     pub fn read(&self) -> Duration {
-        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-        // SAFETY: the call writes one `timespec`, or nothing.
-        unsafe { libc::clock_gettime(self.0, &raw mut time) };
-        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+        self.0.now().map_or(Duration::ZERO, Duration::from)
     }
 
     /// Whether the thread is on a core right now.
@@ -78,7 +72,7 @@ pub(super) fn spawn(
     let mut clock = 0;
     // SAFETY: the thread has not been joined, so its handle is valid.
     unsafe { libc::pthread_getcpuclockid(thread.as_pthread_t(), &raw mut clock) };
-    Ok((thread, CpuClock(clock)))
+    Ok((thread, CpuClock(ClockId::from_raw(clock))))
 }
 
 fn pin(cpu: usize) -> io::Result<()> {
@@ -93,15 +87,9 @@ fn pin(cpu: usize) -> io::Result<()> {
 }
 
 /// A thread inherits its creator's mask, so it is never without one.
-fn with_signals_blocked<T>(create: impl FnOnce() -> T) -> T {
-    let [mut all, mut old] = [MaybeUninit::<libc::sigset_t>::zeroed(); 2];
-    // SAFETY: both sets are valid for reading and writing.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), old.as_mut_ptr());
-    }
+fn with_signals_blocked<T>(create: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let old = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let created = create();
-    // SAFETY: `old` was filled above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, old.as_ptr(), std::ptr::null_mut()) };
+    old.thread_set_mask()?;
     created
 }
