@@ -3,6 +3,7 @@
 //! Whoever holds a lane's lock is its worker for the moment. A control verb or a waiting vCPU takes
 //! the lock and does the work itself, which is quicker than waking the worker and waiting for it.
 
+mod alarm;
 mod attachment;
 mod completion;
 mod contention;

@@ -2,9 +2,8 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::task::{Wake, Waker};
+use std::task::Waker;
 
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
@@ -12,8 +11,8 @@ use slab::Slab;
 use verbring_abi::Errno;
 use verbring_abi::handshake::{BOARD_RINGS, Board, Fencing};
 use verbring_abi::ring::MAX_SLOTS;
-use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
+use super::alarm::Alarm;
 use super::completion::{Buffer, Forwarder};
 use super::scheduler;
 use super::submission::{Found, Submitter};
@@ -34,12 +33,7 @@ pub(super) struct Lane {
 
 impl Lane {
     pub fn new() -> io::Result<Self> {
-        let alarm = Arc::new(Alarm {
-            event: EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?,
-            armed: AtomicBool::new(false),
-            ready: Mutex::default(),
-            any_ready: AtomicBool::new(false),
-        });
+        let alarm = Arc::new(Alarm::new()?);
         let queues = Queues {
             submitters: Slab::new(),
             forwarders: Slab::new(),
@@ -57,39 +51,6 @@ impl Lane {
         };
         let queues = CachePadded::new(Mutex::new(queues));
         Ok(Self { queues, alarm, polling: AtomicBool::new(false), sleeps: AtomicU64::new(0) })
-    }
-}
-
-/// How the rest of the host gets a worker's attention.
-pub(super) struct Alarm {
-    pub event: EventFd,
-    /// The worker sleeps, with no time set for looking again.
-    armed: AtomicBool,
-    /// The idle completion queues that have an entry now.
-    ready: Mutex<Vec<usize>>,
-    any_ready: AtomicBool,
-}
-
-impl Alarm {
-    pub fn sound(&self) {
-        // Fails only when the count is about to overflow, which takes centuries.
-        let _ = self.event.write(1);
-    }
-}
-
-struct CompletionWaker {
-    alarm: Arc<Alarm>,
-    index: usize,
-}
-
-impl Wake for CompletionWaker {
-    fn wake(self: Arc<Self>) {
-        self.alarm.ready.lock().push(self.index);
-        // The mirror image of `Queues::announce_sleep`: one of the two sees the other's store.
-        self.alarm.any_ready.store(true, SeqCst);
-        if self.alarm.armed.swap(false, SeqCst) {
-            self.alarm.sound();
-        }
     }
 }
 
@@ -152,7 +113,7 @@ impl Queues {
 
     pub fn add_forwarder(&mut self, make: impl FnOnce(Waker) -> Forwarder) -> usize {
         let index = self.forwarders.vacant_key();
-        let waker = Waker::from(Arc::new(CompletionWaker { alarm: self.alarm.clone(), index }));
+        let waker = self.alarm.waker(index);
         self.forwarders.insert(make(waker.clone()));
         // The queue may hold entries already; the worker will look, and then arm it.
         waker.wake();
@@ -192,13 +153,12 @@ impl Queues {
 
     #[cold]
     fn admit_ready(&mut self) {
-        self.alarm.any_ready.store(false, SeqCst);
-        for index in self.alarm.ready.lock().drain(..) {
+        self.alarm.take_ready(|index| {
             let forwarder = self.forwarders.get_mut(index);
             if forwarder.is_some_and(|forwarder| !std::mem::replace(&mut forwarder.active, true)) {
                 self.active_forwarders.push(index);
             }
-        }
+        });
     }
 
     /// Gives every active ring one turn: its receives, a batch of sends, or its completions.
@@ -224,7 +184,7 @@ impl Queues {
     /// Forwards the completions that are there, and returns whether there were any.
     #[inline]
     pub fn forward(&mut self) -> bool {
-        if self.alarm.any_ready.load(Relaxed) {
+        if self.alarm.may_have_ready() {
             self.admit_ready();
         }
         let mut any = false;
@@ -296,16 +256,16 @@ impl Queues {
 
     /// After [`Release::All`]: asks to be woken for any work, and returns whether there is none.
     pub fn announce_sleep(&mut self) -> bool {
-        self.alarm.armed.store(true, SeqCst);
+        self.alarm.arm();
         let stalled = |index: &usize| self.forwarders[*index].is_stalled();
         self.active.iter().all(Vec::is_empty)
             && self.active_forwarders.iter().all(stalled)
-            && !self.alarm.any_ready.load(SeqCst)
+            && !self.alarm.has_ready()
             && self.board.is_none_or(|board| board.announce_sleep())
     }
 
     pub fn announce_waking(&self) {
-        self.alarm.armed.store(false, Relaxed);
+        self.alarm.disarm();
         self.board.inspect(|board| board.announce_waking());
     }
 
