@@ -36,6 +36,8 @@ impl<T> Lock<T> {
         let was_held = if alone.load(Relaxed) {
             let was_held = self.is_held();
             self.held.store(true, Relaxed);
+            // Pairs with the release in `drop`. Without it the compiler could use the value before
+            // the store, and a signal handler would find the lock free.
             compiler_fence(Acquire);
             was_held
         } else {

@@ -8,6 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 pub(crate) struct Rarely(AtomicU64);
 
 impl Rarely {
+    pub const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
     /// How often it has happened, if it is time for a line: the first time, the tenth, the
     /// hundredth and so on.
     pub fn count(&self) -> Option<u64> {
@@ -19,8 +23,7 @@ impl Rarely {
 /// A warning with a count of its own.
 macro_rules! warn_rarely {
     ($($line:tt)*) => {{
-        static RARELY: std::sync::LazyLock<$crate::log::Rarely> =
-            std::sync::LazyLock::new(Default::default);
+        static RARELY: $crate::log::Rarely = $crate::log::Rarely::new();
         if let Some(times) = RARELY.count() {
             tracing::warn!(times, $($line)*);
         }

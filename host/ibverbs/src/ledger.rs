@@ -123,13 +123,12 @@ impl Ledger {
     fn let_go(&self, first: u32, last: u32, succeeded: bool) {
         let mut kept = self.kept.lock();
         let finished = |sequence: u32| sequence.wrapping_sub(first) <= last.wrapping_sub(first);
-        while kept.front().is_some_and(|(sequence, _)| finished(*sequence)) {
-            match kept.pop_front() {
-                Some((sequence, Kept::Binding(window, key))) => {
+        while let Some((sequence, what)) = kept.pop_front_if(|(sequence, _)| finished(*sequence)) {
+            match what {
+                Kept::Binding(window, key) => {
                     window.settle((succeeded || sequence != last).then_some(key));
                 }
-                Some((_, Kept::Address(handle))) => drop(handle),
-                None => {}
+                Kept::Address(handle) => drop(handle),
             }
         }
     }

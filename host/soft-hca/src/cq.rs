@@ -52,6 +52,11 @@ struct State {
 }
 
 impl State {
+    /// The entries that are no orphans.
+    fn held(&self) -> usize {
+        self.entries.iter_from(0).filter(|entry| entry.qp != 0).count()
+    }
+
     /// Raises the event that is asked for, if an entry from `first` on calls for it.
     fn announce(&mut self, first: usize) {
         let mut entries = self.entries.iter_from(first).filter(|entry| entry.qp != 0);
@@ -133,9 +138,8 @@ impl CompletionQueue {
     /// Returns how many of `wanted` entries fit. Orphans take no room from the others.
     #[cold]
     fn overrun(&self, state: &mut State, wanted: usize) -> usize {
-        let held = || state.entries.iter_from(0).filter(|entry| entry.qp != 0).count();
         let room =
-            if state.overrun { 0 } else { (self.capacity() as usize).saturating_sub(held()) };
+            if state.overrun { 0 } else { (self.capacity() as usize).saturating_sub(state.held()) };
         if wanted > room && !self.ignore_overrun && !std::mem::replace(&mut state.overrun, true) {
             self.events.raise(event_type::CQ_ERR);
         }
@@ -218,8 +222,7 @@ impl Cq for CompletionQueue {
 
     fn resize(&self, entries: u32) -> Result<(), Errno> {
         let state = self.state.lock();
-        let held = state.entries.iter_from(0).filter(|entry| entry.qp != 0).count();
-        if !(held.max(1) as u32..=MAX_CQE).contains(&entries) {
+        if !(state.held().max(1) as u32..=MAX_CQE).contains(&entries) {
             return Err(Errno::EINVAL);
         }
         self.capacity.store(entries, Relaxed);

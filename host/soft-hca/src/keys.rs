@@ -144,7 +144,7 @@ impl Region {
         let contiguous = if let [only] = &extents[..] { only.as_ptr() as u64 } else { 0 };
         record.host.store(contiguous, Relaxed);
         record.parent.store(0, Relaxed);
-        // Pairs with the acquire in `Domain::region`, which would otherwise meet a half-written record.
+        // Pairs with the acquire in `Regions::find`, which would otherwise meet a half-written record.
         record.key.store(key(number), Release);
         self.backing = Some((places, extents));
         Ok(())

@@ -91,7 +91,7 @@ impl Adapter {
             record.parent.store(parent, Relaxed);
             record.qp.store(qp, Relaxed);
             record.start.store(head.remote_addr, Relaxed);
-            // Pairs with the acquire in `Domain::region`.
+            // Pairs with the acquire in `Regions::find`.
             record.key.store(head.rkey, Release);
             (window.key, window.binding) = (head.rkey, Some((parent, qp)));
         }

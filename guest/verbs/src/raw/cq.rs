@@ -161,10 +161,9 @@ impl Cq {
             },
         );
         let count = found.unwrap_or_else(|| self.exit(out, by_exit))?;
-        let filled = core::ptr::from_mut(&mut out[..count]) as *mut [T];
         #[allow(unsafe_code)]
         // SAFETY: that many were initialised.
-        Ok(unsafe { &mut *filled })
+        Ok(unsafe { out[..count].assume_init_mut() })
     }
 
     /// Polls by exit, or makes the wait exit and polls the ring again.
