@@ -90,19 +90,7 @@ fn wrap(
     state: u32,
     extended: bool,
 ) -> *mut Qp {
-    let ibv_qp_init_attr_ex { qp_context, pd, send_cq, recv_cq, srq, qp_type, .. } = *attr;
-    let qp = ibv_qp {
-        context,
-        qp_context,
-        pd,
-        send_cq,
-        recv_cq,
-        srq,
-        qp_num: raw.number(),
-        state,
-        qp_type,
-        ..ibv_qp::default()
-    };
+    let qp = ibv_qp { state, ..attr.to_qp(context, raw.number()) };
     let (id, batch) = (raw.id(), extended.then(|| Mutex::new(work::Batch::default())));
     events::register(
         id,

@@ -143,6 +143,22 @@ impl ibv_qp_init_attr_ex {
         }
     }
 
+    /// The queue pair that they describe, in its first state.
+    pub fn to_qp(self, context: u64, qp_num: u32) -> super::ibv_qp {
+        let Self { qp_context, pd, send_cq, recv_cq, srq, qp_type, .. } = self;
+        super::ibv_qp {
+            context,
+            qp_context,
+            pd,
+            send_cq,
+            recv_cq,
+            srq,
+            qp_num,
+            qp_type,
+            ..Default::default()
+        }
+    }
+
     /// What `ibv_query_qp` reports.
     pub fn to_basic(self) -> super::ibv_qp_init_attr {
         let Self { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all, .. } = self;

@@ -45,7 +45,7 @@ impl QueuePair {
         events: Subscription,
         _bytes: Charge,
     ) -> (Self, ibv_qp) {
-        let ibv_qp_init_attr_ex { qp_context, pd, send_cq, recv_cq, srq, qp_type, .. } = init;
+        let ibv_qp_init_attr_ex { send_cq, recv_cq, srq, qp_type, .. } = init;
         let (cap, qp_num) = (within_entry_limits(qp.cap()), qp.number());
         let queue = |sink, exists: bool, rules, cq| {
             let rules = if exists { rules } else { Rules::default() };
@@ -71,20 +71,7 @@ impl QueuePair {
             events,
             _bytes,
         };
-        (
-            pair,
-            ibv_qp {
-                context,
-                qp_context,
-                pd,
-                send_cq,
-                recv_cq,
-                srq,
-                qp_num,
-                qp_type,
-                ..ibv_qp::default()
-            },
-        )
+        (pair, init.to_qp(context, qp_num))
     }
 }
 
