@@ -13,7 +13,6 @@ mod space;
 use std::ffi::CString;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::atomic::AtomicU64;
 
 use kvm_ioctls::VmFd;
@@ -82,43 +81,45 @@ impl Memory {
         self.space.read().areas.get(&address).map(|area| area.rights)
     }
 
-    /// Calls `copy` for each part of a buffer, with its backing, address and place in the buffer.
+    /// Calls `copy` for each part of a buffer, with its address, its place in the buffer and
+    /// whether it shows a file. The runner must not touch such a part: the file may end before it.
     fn access(
         &self,
         address: u64,
         len: usize,
         rights: ProtFlags,
-        mut copy: impl FnMut(&Backing, u64, Range<usize>) -> bool,
+        mut copy: impl FnMut(u64, Range<usize>, bool) -> bool,
     ) -> Result<()> {
         let range = address..address.checked_add(len as u64).ok_or(Errno::FAULT)?;
         let space = self.space.read();
         let copied = space.allows(&range, rights)
             && space.parts(&range).all(|(part, area)| {
                 let window = (part.start - address) as usize..(part.end - address) as usize;
-                copy(&area.backing, part.start, window)
+                let overlaid = matches!(area.backing, Backing::Overlay(_));
+                copy(part.start, window, overlaid || space.shared.overlaps(&part))
             });
         copied.then_some(()).ok_or(Errno::FAULT)
     }
 
-    // Overlays go through their file, because touching one past its end would kill the runner.
     pub fn read_bytes(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
         let ram = self.ram.devices.as_volatile_slice();
-        self.access(address, bytes.len(), ProtFlags::READ, |backing, at, window| match backing {
-            Backing::Overlay(overlay) => {
-                bytes[window.clone()].fill(0);
-                overlay.file.read_at(&mut bytes[window], at.wrapping_add(overlay.shift)).is_ok()
+        self.access(address, bytes.len(), ProtFlags::READ, |at, window, shows_file| {
+            if shows_file {
+                self.ram.try_read(at, &mut bytes[window])
+            } else {
+                ram.read_slice(&mut bytes[window], (at - USER_START) as usize).is_ok()
             }
-            _ => ram.read_slice(&mut bytes[window], (at - USER_START) as usize).is_ok(),
         })
     }
 
     pub fn write_bytes(&self, address: u64, bytes: &[u8]) -> Result<()> {
         let ram = self.ram.devices.as_volatile_slice();
-        self.access(address, bytes.len(), ProtFlags::WRITE, |backing, at, window| match backing {
-            Backing::Overlay(overlay) => {
-                overlay.file.write_all_at(&bytes[window], at.wrapping_add(overlay.shift)).is_ok()
+        self.access(address, bytes.len(), ProtFlags::WRITE, |at, window, shows_file| {
+            if shows_file {
+                self.ram.try_write(at, &bytes[window])
+            } else {
+                ram.write_slice(&bytes[window], (at - USER_START) as usize).is_ok()
             }
-            _ => ram.write_slice(&bytes[window], (at - USER_START) as usize).is_ok(),
         })
     }
 

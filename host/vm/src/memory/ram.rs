@@ -8,14 +8,16 @@
 
 use std::ffi::c_void;
 use std::fs::File;
-use std::io;
+use std::io::{self, PipeReader, PipeWriter};
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
-use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use libc::PIPE_BUF;
+use parking_lot::Mutex;
+use rustix::fs::{self, FallocateFlags, MemfdFlags, OFlags, SealFlags};
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
@@ -39,6 +41,8 @@ pub struct Ram {
     pub system: MmapRegion,
     probe: MmapRegion,
     file: Arc<File>,
+    /// Empty between two calls of [`Ram::relay`].
+    pipe: Mutex<(PipeReader, PipeWriter)>,
     _guest_view: Reservation,
 }
 
@@ -96,7 +100,10 @@ impl Ram {
         let system = system.map_err(io::Error::other)?;
         let probe = MmapRegion::new((PROBE_TABLES.end - PROBE_TABLES.start) as usize);
         let probe = probe.map_err(io::Error::other)?;
-        let ram = Self { vm, size, devices, frames, system, probe, file, _guest_view };
+        let (reader, writer) = io::pipe()?;
+        fs::fcntl_setfl(&reader, OFlags::NONBLOCK)?;
+        let pipe = Mutex::new((reader, writer));
+        let ram = Self { vm, size, devices, frames, system, probe, file, pipe, _guest_view };
         ram.restore(&(SYSTEM_START..size))?;
         ram.protect(&(SYSTEM_START..USER_START), READ_WRITE)?;
         Ok(ram)
@@ -220,6 +227,43 @@ impl Ram {
             }
         }
         Ok(reached)
+    }
+
+    /// Reads the guest view at `address`, and tells whether all of it was there.
+    pub fn try_read(&self, address: u64, bytes: &mut [u8]) -> bool {
+        let (start, len) = self.in_guest_view(&(address..address + bytes.len() as u64));
+        // SAFETY: `bytes` may be written.
+        unsafe { self.relay(start, bytes.as_mut_ptr().cast(), len) }
+    }
+
+    /// Writes the guest view at `address`, and tells whether all of it was there.
+    pub fn try_write(&self, address: u64, bytes: &[u8]) -> bool {
+        let (start, len) = self.in_guest_view(&(address..address + bytes.len() as u64));
+        // SAFETY: The target lies in the guest view.
+        unsafe { self.relay(bytes.as_ptr().cast(), start, len) }
+    }
+
+    /// Has the kernel copy, which fails on a missing page where this process would die. It uses a
+    /// pipe because a kernel may lack `process_vm_readv`, or a container forbid it.
+    ///
+    /// # Safety
+    ///
+    /// The `len` bytes at `to` must be the caller's to write.
+    unsafe fn relay(&self, from: *const c_void, to: *mut c_void, len: usize) -> bool {
+        let (reader, writer) = &*self.pipe.lock();
+        let copied = (0..len).step_by(PIPE_BUF).all(|done| {
+            let (from, to) = (from.wrapping_byte_add(done), to.wrapping_byte_add(done));
+            let count = PIPE_BUF.min(len - done);
+            // SAFETY: The kernel checks both addresses, and the caller answers for the target.
+            unsafe {
+                libc::write(writer.as_raw_fd(), from, count) == count as isize
+                    && libc::read(reader.as_raw_fd(), to, count) == count as isize
+            }
+        });
+        if !copied {
+            let _ = rustix::io::read(reader, &mut [0; PIPE_BUF]);
+        }
+        copied
     }
 
     /// Gives `range` to KVM as the guest view has it.

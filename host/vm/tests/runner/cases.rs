@@ -21,6 +21,8 @@ const LIKE_LINUX: &[&str] = &[
     "large_mappings_are_sparse_unless_populated",
     "files_map_shared_and_private",
     "read_only_files_are_copied_only_for_writing",
+    "calls_reach_every_kind_of_shared_mapping",
+    "calls_fail_past_the_end_of_a_mapped_file",
     "mappings_shrink_grow_and_move",
     "shared_files_move_and_grow",
     "segments_attach_until_the_last_detach",

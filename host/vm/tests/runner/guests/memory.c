@@ -55,6 +55,37 @@ CASE(read_only_files_are_copied_only_for_writing)
 	CHECK(!pages[0] && !memcmp(pages, pages + 1, 3 * PAGE - 1));
 }
 
+/* The runner itself reads the path and the list, and writes the pair and the results. */
+static void calls_use(char *page)
+{
+	int *ends = (int *)page;
+	struct pollfd *list = (struct pollfd *)(ends + 2);
+	CHECK(!access(strcpy(page, "/"), F_OK) && !pipe(ends));
+	*list = (struct pollfd){ ends[1], POLLOUT, 0 };
+	CHECK(poll(list, 1, 0) == 1 && list->revents == POLLOUT);
+}
+
+CASE(calls_reach_every_kind_of_shared_mapping)
+{
+	int appended = file_of(PAGE);
+	CHECK(!fcntl(appended, F_SETFL, O_APPEND));
+	calls_use(mmap(NULL, PAGE, RW, MAP_SHARED, appended, 0));
+	CHECK(lseek(appended, 0, SEEK_END) == PAGE);
+	calls_use(mmap(NULL, PAGE, RW, MAP_SHARED, open("/dev/zero", O_RDWR), 0));
+}
+
+CASE(calls_fail_past_the_end_of_a_mapped_file)
+{
+	int fd = file_of(PAGE);
+	char *shared = mmap(NULL, PAGE, RW, MAP_SHARED, fd, 0);
+	char *private = mmap(NULL, PAGE, PROT_READ, MAP_PRIVATE, fd, 0);
+	CHECK(!ftruncate(fd, 0));
+	FAILS(pipe((int *)shared), EFAULT);
+	FAILS(access(shared, F_OK), EFAULT);
+	FAILS(access(private, F_OK), EFAULT);
+	CHECK(lseek(fd, 0, SEEK_END) == 0);
+}
+
 static int is_mapped(void *page)
 {
 	return !madvise(page, PAGE, MADV_DONTNEED);
