@@ -56,6 +56,7 @@ impl Vm {
     /// The devices' view of guest RAM, which the guest's protections never affect.
     ///
     /// It follows the guest's mappings, so memory that must stay as it is needs [`Guest::pin`].
+    /// So does a `MAP_SHARED` file, which this view does not show.
     pub fn memory(&self) -> GuestMemoryMmap {
         self.guest.memory.device_view()
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use rustix::fs::{self, FileType};
+use rustix::fs::{self, FileType, Stat};
 use rustix::io::{Errno, Result};
 use rustix::mm::ProtFlags;
 
@@ -48,6 +48,11 @@ impl Mapping<'_> {
     pub fn zeroed(place: Place, len: u64, rights: ProtFlags) -> Self {
         Self { place, len, rights, source: Source::Zero, populate: None }
     }
+}
+
+fn is_dev_zero(status: &Stat) -> bool {
+    FileType::from_raw_mode(status.st_mode) == FileType::CharacterDevice
+        && status.st_rdev == fs::makedev(1, 5)
 }
 
 impl Memory {
@@ -98,6 +103,8 @@ impl Memory {
                 self.load_file(space, range, rights, file, offset, len)?;
                 return Ok(Backing::Kept);
             }
+            // Each mapping of it is other memory, so a pin could not map it again.
+            Source::Shared { file, .. } if is_dev_zero(&fs::fstat(file)?) => Backing::Kept,
             Source::Shared { file, offset } => {
                 let file = Arc::new(File::from(file.try_clone_to_owned().map_err(errno)?));
                 self.release(space, range)?;
@@ -131,7 +138,7 @@ impl Memory {
         let status = fs::fstat(file)?;
         let len = match FileType::from_raw_mode(status.st_mode) {
             FileType::RegularFile => wanted.min((status.st_size as u64).saturating_sub(offset)),
-            FileType::CharacterDevice if status.st_rdev == fs::makedev(1, 5) => 0, // /dev/zero
+            _ if is_dev_zero(&status) => 0,
             _ => return Err(Errno::NODEV),
         };
         let (content, pages) =

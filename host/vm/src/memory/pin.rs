@@ -4,7 +4,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::Errno;
 use rustix::mm::ProtFlags;
 use vm_memory::{FileOffset, MmapRegion};
@@ -64,7 +63,7 @@ impl Pinned {
 
         for (part, frames, area) in runs {
             let (region, first, write) = match &area.backing {
-                Backing::Overlay(overlay) => (map_file(overlay, &part)?, 0, writable),
+                Backing::Overlay(overlay) => (map_file(overlay, &part, writable)?, 0, writable),
                 _ => {
                     (memory.ram.frames.clone(), frames.map_or(0, |at| at.start - USER_START), true)
                 }
@@ -89,16 +88,17 @@ impl Pinned {
     }
 }
 
-fn map_file(overlay: &Overlay, pages: &Range<u64>) -> io::Result<Arc<MmapRegion>> {
+fn map_file(overlay: &Overlay, pages: &Range<u64>, writable: bool) -> io::Result<Arc<MmapRegion>> {
     let offset =
         FileOffset::from_arc(overlay.file.clone(), pages.start.wrapping_add(overlay.shift));
     let len = (pages.end - pages.start) as usize;
     let map = |rights| MmapRegion::build(Some(offset.clone()), len, rights, libc::MAP_SHARED);
-    // A file that is open for writing may still be sealed against it.
-    let writable = fcntl_getfl(&overlay.file)?.contains(OFlags::RDWR);
-    let region = writable.then(|| map(libc::PROT_READ | libc::PROT_WRITE).ok()).flatten();
-    let region = region.or_else(|| map(libc::PROT_READ).ok());
-    Ok(Arc::new(region.ok_or(Errno::FAULT)?))
+    // The file may be open for reading only, or have been sealed since the guest mapped it.
+    let region = match map(libc::PROT_READ | libc::PROT_WRITE) {
+        Err(_) if !writable => map(libc::PROT_READ),
+        region => region,
+    };
+    Ok(Arc::new(region.map_err(|_| Errno::FAULT)?))
 }
 
 impl Drop for Pinned {

@@ -58,6 +58,7 @@ const GUEST_ONLY: &[&str] = &[
     "random_changes_keep_pages_and_pins_apart",
     "devices_see_read_only_files",
     "pins_check_rights_and_follow_shared_files",
+    "pins_show_a_shared_mapping_as_asked_or_fail",
     "the_runners_descriptors_are_out_of_reach",
     "placeholders_fill_in_for_what_the_host_lacks",
     "only_system_calls_count_as_exits",

@@ -187,6 +187,20 @@ CASE(pins_check_rights_and_follow_shared_files)
 	CHECK(pin(1, "constant", 1, 1) == EFAULT && !pin(1, "constant", 1, 0));
 }
 
+CASE(pins_show_a_shared_mapping_as_asked_or_fail)
+{
+	char *zeros = mmap(NULL, PAGE, RW, MAP_SHARED, open("/dev/zero", O_RDWR), 0);
+	*zeros = 5;
+	CHECK(!pin(0, zeros, PAGE, 1) && ask(SUM_PINNED, 0) == 5);
+
+	int fd = memfd_create("case", MFD_ALLOW_SEALING);
+	CHECK(!ftruncate(fd, PAGE));
+	char *sealed = mmap(NULL, PAGE, RW, MAP_SHARED, fd, 0);
+	CHECK(!fcntl(fd, F_ADD_SEALS, F_SEAL_FUTURE_WRITE));
+	*sealed = 6;
+	CHECK(pin(1, sealed, PAGE, 1) == EFAULT && !pin(1, sealed, PAGE, 0) && ask(SUM_PINNED, 1) == 6);
+}
+
 CASE(the_runners_descriptors_are_out_of_reach)
 {
 	eventfd_t value;
