@@ -42,7 +42,8 @@ pub struct Info {
     pub signal: i32,
     errno: i32,
     pub code: i32,
-    padding: i32,
+    /// Padding, which the kernel zeroes for a fault and passes on for a queued signal.
+    queued: i32,
     pub address: u64,
     rest: [u64; 13],
 }
@@ -120,7 +121,7 @@ pub unsafe fn interruptible(number: i64, args: &[u64; 6]) -> Result<u64> {
 }
 
 extern "C" fn catch(signal: i32, info: &Info, context: &mut libc::ucontext_t) {
-    if info.code > 0 && [SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP].contains(&signal) {
+    if info.is_fault(signal) && info.queued == 0 {
         // The runner's own fault. It recurs on return, and then ends the process.
         swap_action(signal, Some(&Action::default()));
         return;
@@ -268,6 +269,15 @@ static RECORD_SIGPIPE: extern "C" fn() = {
 impl Info {
     pub fn new(signal: i32, code: i32, address: u64) -> Self {
         Self { signal, code, address, ..Self::new_zeroed() }
+    }
+
+    /// What to queue with `signal` for the guest, so that the runner never takes it for its own fault.
+    pub fn for_queuing(self, signal: i32) -> Self {
+        Self { queued: self.is_fault(signal).into(), ..self }
+    }
+
+    fn is_fault(&self, signal: i32) -> bool {
+        self.code > 0 && [SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP].contains(&signal)
     }
 }
 

@@ -5,6 +5,7 @@ use rustix::io::{Errno, Result};
 use super::Request;
 use super::forward::Arg::{At, Int, Ptr};
 use super::forward::{Call, forward};
+use crate::signal::host::Info;
 use crate::signal::{Action, AltStack, host_mask};
 use crate::thread::Thread;
 
@@ -90,6 +91,13 @@ pub fn sigtimedwait(thread: &mut Thread, request: Request) -> Result<u64> {
     Call::new(thread, request, &[Int, Ptr, Ptr, Int])?.lend(0, &mut set).run()
 }
 
+/// Serves a call whose argument `index` is a signal, and the next its `siginfo_t`.
+pub fn queue(thread: &Thread, request: Request, index: usize) -> Result<u64> {
+    let info: Info = thread.memory().read(request.args[index + 1])?;
+    let mut info = info.for_queuing(request.args[index] as i32);
+    Call::new(thread, request, &[Int, Int, Int])?.lend(index + 1, &mut info).run()
+}
+
 pub fn signalfd4(thread: &mut Thread, request: Request) -> Result<u64> {
     let mut set = host_mask(thread.memory().read(request.args[1])?);
     let call = Call::new(thread, request, &[At, Int, Int, Int])?.lend(1, &mut set);
@@ -97,9 +105,10 @@ pub fn signalfd4(thread: &mut Thread, request: Request) -> Result<u64> {
 }
 
 pub fn timer_create(thread: &mut Thread, request: Request) -> Result<u64> {
-    forward(thread, request, &[Int, Ptr, Ptr])?;
-    thread.process.timers.lock().push(thread.memory().read(request.args[2])?);
-    Ok(0)
+    let mut timer = 0i32;
+    Call::new(thread, request, &[Int, Ptr])?.lend(2, &mut timer).run()?;
+    thread.process.timers.lock().push(timer);
+    thread.memory().write(request.args[2], &timer).map(|()| 0)
 }
 
 pub fn timer_delete(thread: &mut Thread, request: Request) -> Result<u64> {

@@ -44,6 +44,15 @@ CASE(masks_defer_signals)
 	CHECK(!raise(SIGUSR1) && !raise(SIGWINCH) && caught == 5);
 }
 
+/* Crash reporters pass a fault on like this. */
+CASE(a_fault_can_be_queued_again)
+{
+	siginfo_t info = { .si_signo = SIGSEGV, .si_code = SEGV_MAPERR, .si_pid = 77 };
+	handle(SIGSEGV, note, 0);
+	CHECK(!syscall(SYS_rt_tgsigqueueinfo, getpid(), gettid(), SIGSEGV, &info) && caught == 1);
+	CHECK(!syscall(SYS_rt_sigqueueinfo, getpid(), SIGSEGV, &info) && caught == 2 && sender == 77);
+}
+
 static int wake_pipe[2];
 
 static void wake_at_third(int signal, siginfo_t *info, void *context)
