@@ -82,8 +82,12 @@ impl<'a> Call<'a> {
                 Arg::Fd | Arg::At => call.hold(value as i32)?,
                 Arg::Path if value == 0 => 0,
                 Arg::Path => {
-                    let path =
-                        paths::translate(thread, memory.read_path(value)?, &mut call.descriptors)?;
+                    let folder = match kinds[..index] {
+                        [.., Arg::At] => request.args[index - 1] as i32,
+                        _ => libc::AT_FDCWD,
+                    };
+                    let path = memory.read_path(value)?;
+                    let path = paths::translate(thread, folder, path, &mut call.descriptors)?;
                     call.keep_path(path)
                 }
                 Arg::Ptr => memory.check(value, 1)?,

@@ -33,17 +33,33 @@ pub fn is_descriptor_folder(path: &[u8]) -> bool {
     matches!(in_own_folder(path), Some("fd" | "fd/" | "fdinfo" | "fdinfo/"))
 }
 
-fn own_path(rest: std::fmt::Arguments) -> CString {
-    CString::new(format!("/proc/self/{rest}")).expect("a path has no null byte")
+fn c_string(path: String) -> CString {
+    CString::new(path).expect("a path has no null byte")
 }
 
 fn path_of(file: &File) -> CString {
-    own_path(format_args!("fd/{}", file.as_raw_fd()))
+    c_string(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }
 
-/// The host's name for `path`. A descriptor that it goes through is added to `held`.
+/// Gives the host's number to the descriptor that `entry` starts with, if it starts with a number.
+fn renumber(
+    thread: &Thread,
+    entry: &str,
+    held: &mut Vec<Arc<Descriptor>>,
+) -> Result<Option<String>> {
+    let (number, rest) = entry.split_at(entry.find('/').unwrap_or(entry.len()));
+    let Ok(number) = number.parse() else { return Ok(None) };
+    let descriptor = thread.descriptors().get(number).map_err(|_| Errno::NOENT)?;
+    let entry = format!("{}{rest}", descriptor.raw());
+    held.push(descriptor);
+    Ok(Some(entry))
+}
+
+/// The host's name for `path`, which starts from the guest's descriptor `folder` if it is relative.
+/// A descriptor that it goes through is added to `held`.
 pub fn translate(
     thread: &Thread,
+    folder: i32,
     path: CString,
     held: &mut Vec<Arc<Descriptor>>,
 ) -> Result<CString> {
@@ -52,19 +68,20 @@ pub fn translate(
         held.push(Arc::new(Descriptor::new(placeholder.into(), false)));
         return Ok(path);
     }
-    let Some(own) = in_own_folder(path.as_bytes()) else { return Ok(path) };
-    match own.split_once('/') {
-        None if own == "exe" => Ok(path_of(&thread.process.executable)),
-        Some((folder @ ("fd" | "fdinfo"), rest)) => {
-            let (number, rest) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
-            let Ok(number) = number.parse() else { return Ok(path) };
-            let descriptor = thread.descriptors().get(number).map_err(|_| Errno::NOENT)?;
-            let path = own_path(format_args!("{folder}/{}{rest}", descriptor.raw()));
-            held.push(descriptor);
-            Ok(path)
+    let translated = match in_own_folder(path.as_bytes()) {
+        Some("exe") => return Ok(path_of(&thread.process.executable)),
+        Some(own) => match own.split_once('/') {
+            Some((table @ ("fd" | "fdinfo"), entry)) => {
+                renumber(thread, entry, held)?.map(|entry| format!("/proc/self/{table}/{entry}"))
+            }
+            _ => None,
+        },
+        None if thread.descriptors().get(folder).is_ok_and(|folder| folder.lists_table) => {
+            renumber(thread, path.to_str().unwrap_or_default(), held)?
         }
-        _ => Ok(path),
-    }
+        None => None,
+    };
+    Ok(translated.map_or(path, c_string))
 }
 
 pub fn open(

@@ -44,6 +44,7 @@ const LIKE_LINUX: &[&str] = &[
     "sockets_connect_on_loopback",
     "descriptors_travel_over_sockets",
     "proc_names_the_program_and_its_descriptors",
+    "names_in_the_descriptor_folder_are_the_programs",
 ];
 
 const GUEST_ONLY: &[&str] = &[

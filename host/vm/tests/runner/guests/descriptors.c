@@ -56,6 +56,19 @@ CASE(proc_names_the_program_and_its_descriptors)
 	CHECK(read(open("/dev/stdin", O_RDONLY), &byte, 1) == 1 && byte == 'x');
 }
 
+CASE(names_in_the_descriptor_folder_are_the_programs)
+{
+	struct stat status;
+	int folder = open("/proc/self/fd", O_RDONLY), ends[2];
+	CHECK(!pipe(ends) && dup2(ends[0], 200) == 200 && !syscall(SYS_close_range, folder + 1, 199, 0));
+	CHECK(!fstatat(folder, "200", &status, 0) && S_ISFIFO(status.st_mode));
+	for (int fd = folder + 1; fd < 64; fd++) {
+		char name[16];
+		sprintf(name, "%d", fd);
+		FAILS(fstatat(folder, name, &status, 0), ENOENT);
+	}
+}
+
 CASE(close_stdout_and_wait)
 {
 	CHECK(!close(1) && getchar() == EOF);
