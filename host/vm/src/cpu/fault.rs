@@ -9,6 +9,7 @@ use crate::memory::Memory;
 use crate::memory::layout::SYSTEM_START;
 
 pub const DEBUG: u64 = 1;
+pub const GENERAL_PROTECTION: u64 = 13;
 pub const PAGE_FAULT: u64 = 14;
 /// Not a vector: memory that the program may access but that the host cannot back.
 pub const UNBACKED: u64 = 256;
@@ -28,6 +29,11 @@ pub struct Exception {
 }
 
 impl Exception {
+    /// One without an error code or an address.
+    pub(super) fn bare(vector: u64) -> Self {
+        Self { vector, ..Self::default() }
+    }
+
     pub fn explain(&self, memory: &Memory, rip: u64, rsp: u64) -> Fault {
         let (cause, signal, code) = match (self.vector, self.address) {
             (0, _) => ("integer division by zero or overflow (#DE)", SIGFPE, 1),
@@ -35,7 +41,7 @@ impl Exception {
             (BREAKPOINT, _) => ("breakpoint (#BP)", SIGTRAP, SI_KERNEL),
             (6, _) => ("invalid instruction (#UD)", SIGILL, 2),
             (12, _) => ("stack segment fault (#SS)", SIGBUS, SI_KERNEL),
-            (13, _) => ("general protection fault (#GP)", SIGSEGV, SI_KERNEL),
+            (GENERAL_PROTECTION, _) => ("general protection fault (#GP)", SIGSEGV, SI_KERNEL),
             (PAGE_FAULT, Some(address)) => {
                 let rights = memory.rights(address);
                 let cause = match rights {

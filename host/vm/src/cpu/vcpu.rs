@@ -8,7 +8,7 @@ use kvm_bindings::{KVM_SYNC_X86_REGS, Msrs, kvm_msr_entry, kvm_regs, kvm_sregs};
 use kvm_ioctls::{SyncReg, VcpuExit, VcpuFd};
 use vmm_sys_util::errno;
 
-use super::fault::{DEBUG, Exception, PAGE_FAULT, UNBACKED, UNSERVED_PORT};
+use super::fault::{DEBUG, Exception, GENERAL_PROTECTION, PAGE_FAULT, UNBACKED, UNSERVED_PORT};
 use super::state::Fpu;
 use super::tables::{
     self, EXCEPTION_PORT, EXCEPTION_STUBS, STUB_SIZE, STUBS_END, SYSCALL_PORT, SYSCALL_STUB,
@@ -71,6 +71,11 @@ impl Vcpu {
 
     /// Runs the program, and serves its port writes, until it needs the runner.
     pub fn run(&mut self, ports: &Ports) -> io::Result<Stop> {
+        // The program chooses a handler's address and where it returns to. Given one that is not
+        // canonical, Intel's processors refuse the entry, or fault in ring 0 on the program's stack.
+        if !matches!(self.regs.rip as i64 >> 47, 0 | -1) {
+            return Ok(Stop::Exception(Exception::bare(GENERAL_PROTECTION)));
+        }
         match self.enter(ports)? {
             Some(stop) => Ok(stop),
             None => self.locate_fault(ports),
@@ -114,7 +119,7 @@ impl Vcpu {
                 }
                 _ => {
                     self.complete_port_access()?;
-                    Stop::Exception(Exception { vector: UNSERVED_PORT, ..Exception::default() })
+                    Stop::Exception(Exception::bare(UNSERVED_PORT))
                 }
             }));
         }
@@ -184,7 +189,7 @@ impl Vcpu {
 
     /// Repeats a refused instruction, alone, under page tables that show its address.
     fn locate_fault(&mut self, ports: &Ports) -> io::Result<Stop> {
-        let unlocated = |vector| Stop::Exception(Exception { vector, ..Exception::default() });
+        let unlocated = |vector| Stop::Exception(Exception::bare(vector));
         let memory = self.memory.clone();
         let step = |root| {
             self.edit_special(|special| special.cr3 = root)?;

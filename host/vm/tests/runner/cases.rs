@@ -80,6 +80,8 @@ const FATAL: &[(&str, i32, &[&str])] = &[
     ("stack_overflow", SIGSEGV, &["stack overflow", "address"]),
     ("thread_stack_overflow", SIGSEGV, &["stack overflow", "address"]),
     ("redirect_stderr_and_fault", SIGSEGV, &["null pointer"]),
+    ("non_canonical_handler", SIGSEGV, &["(#GP) at rip 0x4000000000000000\n"]),
+    ("non_canonical_return", SIGSEGV, &["(#GP) at rip 0x4000000000000000\n"]),
     ("abort", SIGABRT, &["signal 6"]),
     ("broken_pipe", SIGPIPE, &["signal 13"]),
 ];

@@ -132,6 +132,25 @@ CASE(no_signal_is_lost_among_system_calls)
 	CHECK(caught == 500);
 }
 
+CASE(non_canonical_handler)
+{
+	handle(SIGUSR1, (void *)(1ul << 62), 0);
+	raise(SIGUSR1);
+}
+
+static void return_to_nowhere(int signal, siginfo_t *info, void *context)
+{
+	greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
+	(void)signal, (void)info;
+	registers[REG_RIP] = registers[REG_RCX] = 1ul << 62;
+}
+
+CASE(non_canonical_return)
+{
+	handle(SIGUSR1, return_to_nowhere, 0);
+	raise(SIGUSR1);
+}
+
 CASE(abort) { abort(); }
 
 CASE(broken_pipe)
