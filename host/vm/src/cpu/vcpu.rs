@@ -98,14 +98,17 @@ impl Vcpu {
                 }
                 Ok(VcpuExit::IoIn(..)) => 0,
                 Ok(VcpuExit::MemoryFault { .. }) => return self.save_registers().map(|()| None),
-                Ok(exit) => return Err(io::Error::other(format!("unexpected exit {exit:x?}"))),
+                Ok(exit) => {
+                    let cause = format!("unexpected exit {exit:x?}");
+                    return Err(failure(&self.fd, cause));
+                }
                 Err(error) => match error.errno() {
                     libc::EFAULT => return self.save_registers().map(|()| None),
                     libc::EINTR | libc::EAGAIN if self.stop_for_signal()? => {
                         return Ok(Some(Stop::Interrupted));
                     }
                     libc::EINTR | libc::EAGAIN => continue,
-                    _ => return Err(error.into()),
+                    _ => return Err(failure(&self.fd, error.to_string())),
                 },
             };
             self.save_registers()?;
@@ -236,7 +239,34 @@ impl Vcpu {
     }
 }
 
+/// Adds where the vCPU is to the `cause` of its failure, if KVM can still tell.
+fn failure(fd: &VcpuFd, cause: String) -> io::Error {
+    io::Error::other(match (fd.get_regs(), fd.get_sregs()) {
+        (Ok(kvm_regs { rip, rsp, .. }), Ok(kvm_sregs { cr2, .. })) => {
+            format!("{cause} at rip {rip:#x}, rsp {rsp:#x}, cr2 {cr2:#x}")
+        }
+        _ => cause,
+    })
+}
+
 fn msr_list(values: &[(u32, u64)]) -> Msrs {
     let entry = |&(index, data)| kvm_msr_entry { index, data, reserved: 0 };
     Msrs::from_entries(&values.iter().map(entry).collect::<Vec<_>>()).expect("a short list")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_says_where_the_vcpu_is() {
+        if !verbring_testing::has_kvm() {
+            return;
+        }
+        let fd = crate::kvm::open().unwrap().create_vm().unwrap().create_vcpu(0).unwrap();
+        fd.set_regs(&kvm_regs { rip: 0x10, rsp: 0x20, rflags: 2, ..Default::default() }).unwrap();
+        fd.set_sregs(&kvm_sregs { cr2: 0x30, ..fd.get_sregs().unwrap() }).unwrap();
+        let line = failure(&fd, "Shutdown".into()).to_string();
+        assert_eq!(line, "Shutdown at rip 0x10, rsp 0x20, cr2 0x30");
+    }
 }
