@@ -1,9 +1,10 @@
-//! Opening KVM and telling which kind it is.
+//! Opening KVM, telling which kind it is, and reading its errors.
 
 use std::io;
 use std::path::Path;
 
 use kvm_ioctls::Kvm;
+use rustix::io::Errno;
 
 use crate::Error;
 
@@ -17,6 +18,10 @@ fn explain(error: io::Error) -> Error {
         Some(libc::ENOENT | libc::ENODEV | libc::ENXIO) => Error::NoKvm(error),
         _ => Error::Host("open /dev/kvm", error),
     }
+}
+
+pub fn from_kvm(error: kvm_ioctls::Error) -> Errno {
+    Errno::from_raw_os_error(error.errno())
 }
 
 /// Opens `/dev/kvm` and names what is behind it: `PVM`, `Intel VT-x`, `AMD-V` or `unknown`.

@@ -4,8 +4,6 @@ use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use rustix::io::Errno;
-
 use crate::Error;
 use crate::cpu::{Stop, Vcpu};
 use crate::descriptors::Descriptors;
@@ -81,8 +79,4 @@ impl Thread {
 /// The thread id, which is the same for the guest and the host.
 pub fn current_id() -> i32 {
     rustix::thread::gettid().as_raw_pid()
-}
-
-pub fn from_kvm(error: vmm_sys_util::errno::Error) -> Errno {
-    Errno::from_raw_os_error(error.errno())
 }

@@ -25,6 +25,7 @@ use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
 use super::READ_WRITE;
 use super::layout::{LARGE_PAGE, PROBE_TABLES, SYSTEM_START, USER_START};
 use crate::Error;
+use crate::kvm::from_kvm;
 
 /// Inaccessible space after the guest view. It stops the kernel when it follows a checked pointer
 /// to a string or structure that runs off the end.
@@ -291,8 +292,7 @@ impl Ram {
             userspace_addr: host,
         };
         // SAFETY: Slots cover only the guest view and `probe`, which outlive every vCPU.
-        unsafe { self.vm.set_user_memory_region(region) }
-            .map_err(|error| Errno::from_raw_os_error(error.errno()))
+        unsafe { self.vm.set_user_memory_region(region) }.map_err(from_kvm)
     }
 }
 

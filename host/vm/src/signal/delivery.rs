@@ -8,7 +8,8 @@ use super::frame::{AltStack, Context, Frame, RED_ZONE, in_context_order};
 use super::host::{self, ALL, Info, RESTART, SA_RESTORER};
 use super::{Action, bit, ends_by_default, host_mask};
 use crate::cpu::{Exception, Fpu, USER_CODE, USER_DATA};
-use crate::thread::{Thread, from_kvm};
+use crate::kvm::from_kvm;
+use crate::thread::Thread;
 use crate::{Exit, Fault};
 
 const UNBLOCKABLE: u64 = bit(libc::SIGKILL) | bit(libc::SIGSTOP);

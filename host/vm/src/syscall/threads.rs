@@ -9,11 +9,12 @@ use super::Request;
 use super::forward::wake_futex;
 use crate::Exit;
 use crate::cpu::{MSR_FS_BASE, MSR_GS_BASE};
+use crate::kvm::from_kvm;
 use crate::memory::Memory;
 use crate::memory::layout::page_down;
 use crate::signal::host::{self, ALL};
 use crate::signal::host_mask;
-use crate::thread::{Thread, current_id, from_kvm};
+use crate::thread::{Thread, current_id};
 
 /// What makes a clone a thread, and what else one may ask for.
 const REQUIRED: i32 = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD;
