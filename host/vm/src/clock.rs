@@ -5,6 +5,7 @@
 //! at the price of one exit a second, with no thread or timer.
 
 use std::fs;
+use std::mem::offset_of;
 use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
@@ -56,6 +57,10 @@ struct Line {
     /// The last value of the line before, below which the clock must not fall.
     floor: u64,
 }
+
+// `vdso/vdso.c` asserts the same.
+const _: () = assert!(size_of::<Page>() == 152 && offset_of!(Page, lines) == 24);
+const _: () = assert!(offset_of!(Page, lifetime) == 16 && offset_of!(Line, rate) == 16);
 
 pub struct Clocks {
     page: Mutex<Page>,

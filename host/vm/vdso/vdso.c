@@ -13,6 +13,10 @@ struct page {
 	struct line { u64 tsc, nanoseconds, rate, floor; } lines[4];
 };
 
+#define OFFSET(type, field) __builtin_offsetof(struct type, field)
+_Static_assert(sizeof(struct page) == 152 && OFFSET(page, lines) == 24, "see src/clock.rs");
+_Static_assert(OFFSET(page, lifetime) == 16 && OFFSET(line, rate) == 16, "see src/clock.rs");
+
 /* `CLOCK_PAGE` in src/memory/layout.rs. */
 #define PAGE ((const volatile struct page *)0x11000)
 
