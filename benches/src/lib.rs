@@ -7,6 +7,7 @@
 
 #[allow(unsafe_code)]
 mod child;
+mod comparison;
 mod cores;
 mod machine;
 mod plan;
@@ -23,23 +24,15 @@ mod targets;
 mod verbs;
 mod workload;
 
-use std::fs::{self, File};
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use clap::builder::RangedI64ValueParser;
 use clap::value_parser;
-use serde::Serialize;
 use verbring_host::hca::Hca;
 use verbring_ibverbs::RealHca;
 use verbring_soft_hca::SoftHca;
-
-use cores::Cores;
-use machine::Machine;
-use results::Results;
-use subject::Launcher;
 
 const SOFTWARE_ADAPTER: &str = "soft0";
 
@@ -125,68 +118,6 @@ pub fn run(options: Options) -> Result<()> {
             };
             workload::serve(verbs::InProcess::open(hca, options.worker_cpus)?, None)
         }
-        None => compare(&options),
+        None => comparison::run(&options),
     }
-}
-
-fn compare(options: &Options) -> Result<()> {
-    let cores = Cores::find()?;
-    let mut machine = Machine::describe(&cores, options.adapter());
-    if machine.has_real_adapter() {
-        let mut names = RealHca::names()?;
-        let exists = names.contains(&options.hca);
-        names.push(SOFTWARE_ADAPTER.into());
-        ensure!(exists, "no adapter is named {:?}; choose from {}", options.hca, names.join(", "));
-    }
-    if options.no_kvm {
-        (machine.kvm, machine.kvm_error) = (None, Some("--no-kvm was given".into()));
-    }
-    if let (Some(_), Some(error)) = (&options.guest, &machine.kvm_error) {
-        bail!("--guest needs KVM: {error}");
-    }
-    let kvm = machine.kvm.is_some();
-    let rows = plan::rows(options, kvm, machine.ucx);
-    if rows.is_empty() {
-        let all = plan::rows(&Options { only: Vec::new(), ..options.clone() }, kvm, machine.ucx);
-        let names = Vec::from_iter(all.into_iter().map(|row| row.id)).join(", ");
-        bail!("--only matches no row; there are {names}");
-    }
-    ensure!(
-        options.json.is_none() || options.json != options.plot,
-        "--json and --plot name one file"
-    );
-    for path in options.json.iter().chain(&options.plot) {
-        // What the file holds stays until there is something to replace it.
-        File::options().append(true).create(true).open(path).with_context(|| unwritable(path))?;
-    }
-
-    let hca = machine.adapter.clone();
-    let (launcher, rounds) =
-        (Launcher { cores, kvm, hca, guest: options.guest.clone() }, plan::rounds(options));
-    let (rows, footprints) = session::measure(&launcher, &rows, rounds)?;
-    let guest = options.guest.as_ref().map(|path| path.display().to_string());
-    let results = Results { machine, guest, quick: options.quick, rounds, rows, footprints };
-    let targets =
-        if results.machine.has_real_adapter() { Vec::new() } else { targets::judge(&results) };
-
-    let printed = report::write(&mut io::stdout().lock(), &results, &targets);
-    if let Some(path) = &options.json {
-        let text = serde_json::to_string_pretty(&Json { results: &results, targets: &targets })?;
-        fs::write(path, text + "\n").with_context(|| unwritable(path))?;
-    }
-    if let Some(path) = &options.plot {
-        fs::write(path, plot::draw(&results)?).with_context(|| unwritable(path))?;
-    }
-    printed.context("cannot print the report")
-}
-
-#[derive(Serialize)]
-struct Json<'a> {
-    #[serde(flatten)]
-    results: &'a Results,
-    targets: &'a [targets::Verdict],
-}
-
-fn unwritable(path: &Path) -> String {
-    format!("cannot write {}", path.display())
 }
