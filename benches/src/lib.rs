@@ -1,8 +1,8 @@
 //! `verbring bench`: one workload on one adapter, reached natively, through rings and through
 //! exits. `docs/performance.md` describes the method.
 //!
-//! The program that calls [`run`] starts copies of itself, so it must pass the arguments after
-//! `bench` to [`Options`], and have verbring's `run` command.
+//! **This is a part of the `verbring` binary, and no library for other programs.** [`run`] starts
+//! copies of its caller with verbring's hidden options, and any release may change both items.
 #![deny(unsafe_code)]
 
 #[allow(unsafe_code)]
