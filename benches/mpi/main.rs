@@ -1,5 +1,6 @@
 //! `cargo bench --bench mpi`: Open MPI in guests, on rings and on exits, beside its own transports
 //! without a VM. Prints the tables of `docs/mpi.md`.
+#![forbid(unsafe_code)]
 
 #[path = "../../tests/mpi/mpirun.rs"]
 mod mpirun;

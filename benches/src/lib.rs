@@ -20,7 +20,6 @@ mod session;
 mod statistics;
 mod subject;
 mod targets;
-#[allow(unsafe_code)]
 mod verbs;
 mod workload;
 

@@ -1,6 +1,8 @@
 //! The few verbs that the workload needs, and the ways of reaching them.
 
+#[allow(unsafe_code)]
 mod in_process;
+#[allow(unsafe_code)]
 mod library;
 mod native;
 mod port;

@@ -2,7 +2,9 @@
 //! machine, so a small regression shows.
 //!
 //! `cargo bench -p verbring-bench` compares with `baseline.json`; add `-- --save` to replace it.
+#![deny(unsafe_code)]
 
+#[allow(unsafe_code)]
 mod callgrind;
 mod gate;
 mod traffic;

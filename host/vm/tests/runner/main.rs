@@ -1,4 +1,5 @@
 //! Runs guests. A process can have only one VM, so each test executes this binary as the runner.
+#![forbid(unsafe_code)]
 
 mod cases;
 mod guests;
