@@ -8,7 +8,7 @@ use kvm_bindings::{KVM_SYNC_X86_REGS, Msrs, kvm_msr_entry, kvm_regs, kvm_sregs};
 use kvm_ioctls::{SyncReg, VcpuExit, VcpuFd};
 use vmm_sys_util::errno;
 
-use super::fault::{DEBUG, Exception, PAGE_FAULT, UNBACKED, UNSERVED_PORT};
+use super::fault::{DEBUG, Exception, GENERAL_PROTECTION, PAGE_FAULT, UNBACKED, UNSERVED_PORT};
 use super::state::Fpu;
 use super::tables::{
     self, EXCEPTION_PORT, EXCEPTION_STUBS, STUB_SIZE, STUBS_END, SYSCALL_PORT, SYSCALL_STUB,
@@ -71,6 +71,11 @@ impl Vcpu {
 
     /// Runs the program, and serves its port writes, until it needs the runner.
     pub fn run(&mut self, ports: &Ports) -> io::Result<Stop> {
+        // The program chooses a handler's address and where it returns to. Given one that is not
+        // canonical, Intel's processors refuse the entry, or fault in ring 0 on the program's stack.
+        if !matches!(self.regs.rip as i64 >> 47, 0 | -1) {
+            return Ok(Stop::Exception(Exception::bare(GENERAL_PROTECTION)));
+        }
         match self.enter(ports)? {
             Some(stop) => Ok(stop),
             None => self.locate_fault(ports),
@@ -93,14 +98,17 @@ impl Vcpu {
                 }
                 Ok(VcpuExit::IoIn(..)) => 0,
                 Ok(VcpuExit::MemoryFault { .. }) => return self.save_registers().map(|()| None),
-                Ok(exit) => return Err(io::Error::other(format!("unexpected exit {exit:x?}"))),
+                Ok(exit) => {
+                    let cause = format!("unexpected exit {exit:x?}");
+                    return Err(failure(&self.fd, cause));
+                }
                 Err(error) => match error.errno() {
                     libc::EFAULT => return self.save_registers().map(|()| None),
                     libc::EINTR | libc::EAGAIN if self.stop_for_signal()? => {
                         return Ok(Some(Stop::Interrupted));
                     }
                     libc::EINTR | libc::EAGAIN => continue,
-                    _ => return Err(error.into()),
+                    _ => return Err(failure(&self.fd, error.to_string())),
                 },
             };
             self.save_registers()?;
@@ -114,7 +122,7 @@ impl Vcpu {
                 }
                 _ => {
                     self.complete_port_access()?;
-                    Stop::Exception(Exception { vector: UNSERVED_PORT, ..Exception::default() })
+                    Stop::Exception(Exception::bare(UNSERVED_PORT))
                 }
             }));
         }
@@ -184,7 +192,7 @@ impl Vcpu {
 
     /// Repeats a refused instruction, alone, under page tables that show its address.
     fn locate_fault(&mut self, ports: &Ports) -> io::Result<Stop> {
-        let unlocated = |vector| Stop::Exception(Exception { vector, ..Exception::default() });
+        let unlocated = |vector| Stop::Exception(Exception::bare(vector));
         let memory = self.memory.clone();
         let step = |root| {
             self.edit_special(|special| special.cr3 = root)?;
@@ -231,7 +239,34 @@ impl Vcpu {
     }
 }
 
+/// Adds where the vCPU is to the `cause` of its failure, if KVM can still tell.
+fn failure(fd: &VcpuFd, cause: String) -> io::Error {
+    io::Error::other(match (fd.get_regs(), fd.get_sregs()) {
+        (Ok(kvm_regs { rip, rsp, .. }), Ok(kvm_sregs { cr2, .. })) => {
+            format!("{cause} at rip {rip:#x}, rsp {rsp:#x}, cr2 {cr2:#x}")
+        }
+        _ => cause,
+    })
+}
+
 fn msr_list(values: &[(u32, u64)]) -> Msrs {
     let entry = |&(index, data)| kvm_msr_entry { index, data, reserved: 0 };
     Msrs::from_entries(&values.iter().map(entry).collect::<Vec<_>>()).expect("a short list")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_says_where_the_vcpu_is() {
+        if !verbring_testing::has_kvm() {
+            return;
+        }
+        let fd = crate::kvm::open().unwrap().create_vm().unwrap().create_vcpu(0).unwrap();
+        fd.set_regs(&kvm_regs { rip: 0x10, rsp: 0x20, rflags: 2, ..Default::default() }).unwrap();
+        fd.set_sregs(&kvm_sregs { cr2: 0x30, ..fd.get_sregs().unwrap() }).unwrap();
+        let line = failure(&fd, "Shutdown".into()).to_string();
+        assert_eq!(line, "Shutdown at rip 0x10, rsp 0x20, cr2 0x30");
+    }
 }

@@ -21,6 +21,8 @@ const LIKE_LINUX: &[&str] = &[
     "large_mappings_are_sparse_unless_populated",
     "files_map_shared_and_private",
     "read_only_files_are_copied_only_for_writing",
+    "calls_reach_every_kind_of_shared_mapping",
+    "calls_fail_past_the_end_of_a_mapped_file",
     "mappings_shrink_grow_and_move",
     "shared_files_move_and_grow",
     "segments_attach_until_the_last_detach",
@@ -34,6 +36,7 @@ const LIKE_LINUX: &[&str] = &[
     "affinity_and_usage_are_the_hosts",
     "clocks_never_go_back_and_agree_with_the_kernel",
     "masks_defer_signals",
+    "a_fault_can_be_queued_again",
     "calls_restart_only_with_sa_restart",
     "a_spinning_thread_takes_signals_and_keeps_its_registers",
     "no_signal_is_lost_among_system_calls",
@@ -41,6 +44,7 @@ const LIKE_LINUX: &[&str] = &[
     "sockets_connect_on_loopback",
     "descriptors_travel_over_sockets",
     "proc_names_the_program_and_its_descriptors",
+    "names_in_the_descriptor_folder_are_the_programs",
 ];
 
 const GUEST_ONLY: &[&str] = &[
@@ -56,6 +60,7 @@ const GUEST_ONLY: &[&str] = &[
     "random_changes_keep_pages_and_pins_apart",
     "devices_see_read_only_files",
     "pins_check_rights_and_follow_shared_files",
+    "pins_show_a_shared_mapping_as_asked_or_fail",
     "the_runners_descriptors_are_out_of_reach",
     "placeholders_fill_in_for_what_the_host_lacks",
     "only_system_calls_count_as_exits",
@@ -75,6 +80,8 @@ const FATAL: &[(&str, i32, &[&str])] = &[
     ("stack_overflow", SIGSEGV, &["stack overflow", "address"]),
     ("thread_stack_overflow", SIGSEGV, &["stack overflow", "address"]),
     ("redirect_stderr_and_fault", SIGSEGV, &["null pointer"]),
+    ("non_canonical_handler", SIGSEGV, &["(#GP) at rip 0x4000000000000000\n"]),
+    ("non_canonical_return", SIGSEGV, &["(#GP) at rip 0x4000000000000000\n"]),
     ("abort", SIGABRT, &["signal 6"]),
     ("broken_pipe", SIGPIPE, &["signal 13"]),
 ];

@@ -44,6 +44,15 @@ CASE(masks_defer_signals)
 	CHECK(!raise(SIGUSR1) && !raise(SIGWINCH) && caught == 5);
 }
 
+/* Crash reporters pass a fault on like this. */
+CASE(a_fault_can_be_queued_again)
+{
+	siginfo_t info = { .si_signo = SIGSEGV, .si_code = SEGV_MAPERR, .si_pid = 77 };
+	handle(SIGSEGV, note, 0);
+	CHECK(!syscall(SYS_rt_tgsigqueueinfo, getpid(), gettid(), SIGSEGV, &info) && caught == 1);
+	CHECK(!syscall(SYS_rt_sigqueueinfo, getpid(), SIGSEGV, &info) && caught == 2 && sender == 77);
+}
+
 static int wake_pipe[2];
 
 static void wake_at_third(int signal, siginfo_t *info, void *context)
@@ -121,6 +130,25 @@ CASE(no_signal_is_lost_among_system_calls)
 		CHECK(getpid() == id && !sched_yield());
 	join(other);
 	CHECK(caught == 500);
+}
+
+CASE(non_canonical_handler)
+{
+	handle(SIGUSR1, (void *)(1ul << 62), 0);
+	raise(SIGUSR1);
+}
+
+static void return_to_nowhere(int signal, siginfo_t *info, void *context)
+{
+	greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
+	(void)signal, (void)info;
+	registers[REG_RIP] = registers[REG_RCX] = 1ul << 62;
+}
+
+CASE(non_canonical_return)
+{
+	handle(SIGUSR1, return_to_nowhere, 0);
+	raise(SIGUSR1);
 }
 
 CASE(abort) { abort(); }
