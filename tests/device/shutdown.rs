@@ -53,10 +53,10 @@ impl Observer for Saboteur {
 }
 
 fn a_dead_worker_makes_polls_fail() {
-    let observer = Arc::new(Saboteur);
-    let (rig, machine) = observed_rig(observer, 1);
+    let (rig, machine) = observed_rig(Arc::new(Saboteur), 1);
     let (a, b) = rig.pair();
-    a.post([Wr::write(1, [a.slot(0)], b.slot(0))]);
+    // The post fails if the worker dies before it returns.
+    let _ = a.try_post([Wr::write(1, [a.slot(0)], b.slot(0))]);
     // A poll before that could take the request to the adapter on this thread.
     wait_for("the worker's call", || (machine.device().stats().requests == 1).then_some(()));
     let outcome = wait_for("the poll to fail", || a.sends.poll().transpose());
