@@ -32,11 +32,10 @@ fn run_sides(side: impl Fn(&str) -> Command) -> [Finished; 2] {
     static CHOOSING: Mutex<()> = Mutex::new(());
 
     let choosing = CHOOSING.lock();
-    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
+    let any_port = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap();
     // A child that another thread is starting holds a copy of that listener until it has begun.
-    while is_listening(port) {
-        std::thread::yield_now();
-    }
+    let port = (0..100).map(|_| any_port().port()).find(|port| !is_listening(*port));
+    let port = port.expect("a free port");
     let option = ["-p".to_owned(), port.to_string()];
     let mut server = Running::start(side("server").args(&option));
     // Connecting to find out would use up the one client that it accepts.
