@@ -10,7 +10,7 @@ use verbring_guest::verbs::wc_status::RETRY_EXC_ERR;
 use verbring_soft_hca::SoftHca;
 use verbring_testing::with_time_limit;
 
-use crate::log::warnings;
+use crate::log::{record_warnings, warnings};
 
 fn end() -> End {
     let (guest, _) = Guest::in_process(SoftHca::new().unwrap(), 1, Transport::Ring);
@@ -29,7 +29,8 @@ fn change_version(end: &End) {
 #[test]
 fn another_version_is_refused_with_one_clear_line() {
     with_time_limit(|| {
-        let (a, b, _) = (end(), end(), warnings(""));
+        record_warnings();
+        let (a, b) = (end(), end());
         change_version(&b);
         End::join(&a, &b);
         a.slot(0).fill(1);

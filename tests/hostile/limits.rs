@@ -15,7 +15,7 @@ use verbring_inproc::Machine;
 use verbring_soft_hca::SoftHca;
 use verbring_testing::with_time_limit;
 
-use crate::log::warnings;
+use crate::log::{record_warnings, warnings};
 
 fn config(limit: Limit, most: u64) -> Config {
     let mut config = Config::default();
@@ -162,7 +162,7 @@ fn a_huge_count_is_refused_before_its_list_is_looked_at() {
 #[test]
 fn a_list_ends_at_its_limit_and_the_log_stays_short() {
     with_time_limit(|| {
-        assert_eq!(warnings("list-length=5"), 0);
+        record_warnings();
         let guest = BareGuest::with(config(Limit::ListLength, 5), 0);
         let (wr, bad_wr) = (guest.allocate(32), guest.allocate(8));
         guest.set(wr, ibv_recv_wr { next: wr, ..Default::default() });

@@ -19,10 +19,15 @@ impl io::Write for Recorder {
     }
 }
 
-/// How many warnings have had `words` in them, since the first call in this process.
-pub fn warnings(words: &str) -> usize {
+/// Records this process's warnings from now on. Some are logged only once in a process, so a test
+/// calls this before it causes one that any test looks for.
+pub fn record_warnings() {
     static START: Once = Once::new();
     let recorder = tracing_subscriber::fmt().with_max_level(LevelFilter::WARN);
     START.call_once(|| recorder.with_writer(|| Recorder).init());
+}
+
+/// How many of the recorded warnings have `words` in them.
+pub fn warnings(words: &str) -> usize {
     String::from_utf8_lossy(&LOG.lock().unwrap()).matches(words).count()
 }

@@ -14,7 +14,7 @@ use verbring_fixture::adversary::BareGuest;
 use verbring_fixture::wait_for;
 use verbring_testing::with_time_limit;
 
-use crate::log::warnings;
+use crate::log::{record_warnings, warnings};
 
 const SLOTS: u32 = 64;
 const LINES: usize = 4 + SLOTS as usize;
@@ -88,7 +88,8 @@ fn rule_1_rings_and_boards_cannot_overlap() {
 #[test]
 fn rule_5_an_impossible_read_position_fails_the_completion_queue() {
     with_time_limit(|| {
-        let ((guest, completions), _) = (guest(), warnings(""));
+        record_warnings();
+        let (guest, completions) = guest();
         guest.set(completions, 1_u64 << 20);
         for _ in 0..2 {
             write(&guest, ring_memory(&guest), 40, send_flags::SIGNALED);
@@ -102,7 +103,8 @@ fn rule_5_an_impossible_read_position_fails_the_completion_queue() {
 #[test]
 fn rule_12_an_entry_that_changes_while_it_is_read_is_either_sound_or_fatal() {
     with_time_limit(|| {
-        let ((guest, _), _) = (guest(), warnings(""));
+        record_warnings();
+        let (guest, _) = guest();
         let address = ring_memory(&guest);
         let shapes = (0..SLOTS).map(|slot| address + 64 * u64::from(4 + slot) + 4);
         let flip =

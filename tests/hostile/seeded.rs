@@ -2,12 +2,16 @@
 
 use verbring_testing::{seeded_inputs, with_time_limit};
 
+use crate::log::record_warnings;
+
 #[test]
 fn random_calls_do_no_harm() {
+    record_warnings();
     with_time_limit(|| seeded_inputs(200, 4000, verbring_fixture::adversary::ports));
 }
 
 #[test]
 fn random_entries_do_no_harm() {
+    record_warnings();
     with_time_limit(|| seeded_inputs(200, 4000, verbring_fixture::adversary::rings));
 }
