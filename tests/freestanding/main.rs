@@ -7,8 +7,6 @@ mod header;
 #[path = "../../examples/vmm.rs"]
 mod vmm;
 
-use std::sync::mpsc;
-
 use object::{Object, ObjectKind, ObjectSection};
 use verbring_host::Config;
 use verbring_host::stats::Stats;
@@ -36,13 +34,11 @@ fn configurations() -> [Config; 3] {
 
 /// Returns what the guest printed. It checks its data itself.
 fn boot(image: &[u8], ring: u8, config: Config) -> String {
-    let (image, (result, outcome)) = (image.to_vec(), mpsc::channel());
-    with_time_limit(move || {
+    let image = image.to_vec();
+    let (stats, text) = with_time_limit(move || {
         let mut console = Vec::new();
-        let stats = vmm::run(&image, ring, config, &mut console);
-        result.send((stats, String::from_utf8(console).unwrap())).unwrap();
+        (vmm::run(&image, ring, config, &mut console), String::from_utf8(console).unwrap())
     });
-    let (stats, text) = outcome.recv().unwrap();
     let Stats { requests, verbs, .. } = stats.unwrap_or_else(|error| panic!("{error}: {text}"));
     assert!(requests == 3 && verbs.contains_key("reg_mr_extents"), "{requests}, {verbs:?}");
     assert_eq!(["post_send", "post_recv", "poll_cq"].map(|verb| verbs.get(verb)), [None; 3]);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use verbring_abi::ports::*;
 use verbring_abi::verbs::*;
 use verbring_soft_hca::SoftHca;
-use verbring_testing::{compile_c, has_file, run};
+use verbring_testing::{compile_c, has_file, run, with_time_limit};
 use zerocopy::IntoBytes;
 
 use crate::guest::{Guest, Map};
@@ -173,29 +173,34 @@ fn every_specification_has_the_size_in_the_header() {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/legacy/specs.c");
     let listed = run(&mut Command::new(compile_c(&source, folder.path(), &[]))).success();
     assert_eq!(listed.lines().count(), 24);
-    let g = Guest::new(Map::At510);
-    let qp = raw_qp(&g);
-    for line in listed.lines() {
-        let numbers: Vec<u16> = line.split(' ').map(|word| word.parse().unwrap()).collect();
-        let [spec_type, size, has_pointer] = numbers[..] else { panic!("{line}") };
-        for size in [size - 4, size + 4].into_iter().chain((has_pointer == 1).then_some(size)) {
-            let attr = g.put(&rule(&[spec(spec_type.into(), size)])[..]);
-            g.expect(CreateFlow { qp, attr }, 0);
+    with_time_limit(move || {
+        let g = Guest::new(Map::At510);
+        let qp = raw_qp(&g);
+        for line in listed.lines() {
+            let numbers: Vec<u16> = line.split(' ').map(|word| word.parse().unwrap()).collect();
+            let [spec_type, size, has_pointer] = numbers[..] else { panic!("{line}") };
+            for size in [size - 4, size + 4].into_iter().chain((has_pointer == 1).then_some(size)) {
+                let attr = g.put(&rule(&[spec(spec_type.into(), size)])[..]);
+                g.expect(CreateFlow { qp, attr }, 0);
+            }
+            if has_pointer == 0 {
+                is_forwarded(&g, qp, &[spec(spec_type.into(), size)]);
+            }
         }
-        if has_pointer == 0 {
-            is_forwarded(&g, qp, &[spec(spec_type.into(), size)]);
-        }
-    }
+    });
 }
 
 #[test]
 fn the_software_adapter_has_none_of_it() {
-    let g = Guest::on(Arc::new(SoftHca::new().unwrap()), Map::At510);
-    let p @ Program { context, pd, .. } = Program::new(&g);
-    let (qp, init_attr) = (p.create(p.describe(qp_type::UD)), g.put(&describe_wq(&p)));
-    g.expect(CreateWq { context, init_attr }, 0);
-    g.expect(CreateQp { pd, init_attr: g.put(&p.describe(qp_type::RAW_PACKET)) }, 0);
-    g.expect(CreateFlow { qp, attr: g.put(&rule(&[])[..]) }, 0);
-    let resolve = ResolveEthL2FromGid { context, attr: g.put(&p.here), eth_mac: [0; 6], vid: 0 };
-    g.expect(resolve, libc::EOPNOTSUPP);
+    with_time_limit(|| {
+        let g = Guest::on(Arc::new(SoftHca::new().unwrap()), Map::At510);
+        let p @ Program { context, pd, .. } = Program::new(&g);
+        let (qp, init_attr) = (p.create(p.describe(qp_type::UD)), g.put(&describe_wq(&p)));
+        g.expect(CreateWq { context, init_attr }, 0);
+        g.expect(CreateQp { pd, init_attr: g.put(&p.describe(qp_type::RAW_PACKET)) }, 0);
+        g.expect(CreateFlow { qp, attr: g.put(&rule(&[])[..]) }, 0);
+        let resolve =
+            ResolveEthL2FromGid { context, attr: g.put(&p.here), eth_mac: [0; 6], vid: 0 };
+        g.expect(resolve, libc::EOPNOTSUPP);
+    });
 }

@@ -156,17 +156,19 @@ fn tables_rules_and_addresses_reach_the_adapter() {
 
 #[test]
 fn the_software_adapter_says_that_it_has_none_of_it() {
-    let (guest, _machine) = Guest::in_process(SoftHca::new().unwrap(), 1, Transport::Ring);
-    let context = guest.device.open().unwrap();
-    let (cq, pd) = (context.create_cq(1).unwrap(), context.alloc_pd().unwrap());
-    let create = |kind| pd.create_qp(&QpInit::new(&cq, &cq, kind, CAP));
-    let refusals = [
-        create(qp_type::RAW_PACKET).err(),
-        create(qp_type::UD).unwrap().create_flow(&rule(&[])).err(),
-        pd.create_wq(&cq, (1, 1), 0).err(),
-        with_fields(&context, wc_fields::CVLAN).err(),
-        with_fields(&context, wc_fields::FLOW_TAG).err(),
-        context.resolve_ethernet(&ibv_ah_attr::default()).err(),
-    ];
-    assert_eq!(refusals, [Some(Errno::EOPNOTSUPP); 6]);
+    with_time_limit(|| {
+        let (guest, _machine) = Guest::in_process(SoftHca::new().unwrap(), 1, Transport::Ring);
+        let context = guest.device.open().unwrap();
+        let (cq, pd) = (context.create_cq(1).unwrap(), context.alloc_pd().unwrap());
+        let create = |kind| pd.create_qp(&QpInit::new(&cq, &cq, kind, CAP));
+        let refusals = [
+            create(qp_type::RAW_PACKET).err(),
+            create(qp_type::UD).unwrap().create_flow(&rule(&[])).err(),
+            pd.create_wq(&cq, (1, 1), 0).err(),
+            with_fields(&context, wc_fields::CVLAN).err(),
+            with_fields(&context, wc_fields::FLOW_TAG).err(),
+            context.resolve_ethernet(&ibv_ah_attr::default()).err(),
+        ];
+        assert_eq!(refusals, [Some(Errno::EOPNOTSUPP); 6]);
+    });
 }

@@ -191,23 +191,27 @@ fn at_610() {
 /// As on hardware, it is the adapter that compares the domains of a request's objects.
 #[test]
 fn a_request_that_names_another_context_s_object_fails() {
-    let g = Guest::new(Map::At510);
-    let (w, foreign) = (World::new(&g), World::new(&g));
-    g.expect(BindMw { qp: w.qp, mw: w.mw, bind: w.bind(foreign.mr) }, libc::EPERM);
-    g.ok(BindMw { qp: w.qp, mw: foreign.mw, bind: foreign.bind(foreign.mr) });
-    assert_eq!(w.p.next(w.cq).status, wc_status::MW_BIND_ERR);
-    g.ok(PostSend { qp: w.datagrams, wr: w.datagram(foreign.ah), bad_wr: 0 });
-    assert_eq!(w.p.next(w.cq).status, wc_status::LOC_QP_OP_ERR);
+    with_time_limit(|| {
+        let g = Guest::new(Map::At510);
+        let (w, foreign) = (World::new(&g), World::new(&g));
+        g.expect(BindMw { qp: w.qp, mw: w.mw, bind: w.bind(foreign.mr) }, libc::EPERM);
+        g.ok(BindMw { qp: w.qp, mw: foreign.mw, bind: foreign.bind(foreign.mr) });
+        assert_eq!(w.p.next(w.cq).status, wc_status::MW_BIND_ERR);
+        g.ok(PostSend { qp: w.datagrams, wr: w.datagram(foreign.ah), bad_wr: 0 });
+        assert_eq!(w.p.next(w.cq).status, wc_status::LOC_QP_OP_ERR);
+    });
 }
 
 #[test]
 fn an_unknown_port_changes_nothing() {
-    let g = Guest::new(Map::At510);
-    let Program { context, .. } = Program::new(&g);
-    let block = g.put(&context);
-    for port in [0, 0x50f, 0x571, 0x60f, 0x668, 0x66a, 0xffff] {
-        g.device.write(port, (block - crate::guest::WINDOW) as u32);
-    }
-    g.ok(CloseDevice { context });
-    g.finish();
+    with_time_limit(|| {
+        let g = Guest::new(Map::At510);
+        let Program { context, .. } = Program::new(&g);
+        let block = g.put(&context);
+        for port in [0, 0x50f, 0x571, 0x60f, 0x668, 0x66a, 0xffff] {
+            g.device.write(port, (block - crate::guest::WINDOW) as u32);
+        }
+        g.ok(CloseDevice { context });
+        g.finish();
+    });
 }

@@ -8,7 +8,6 @@ mod ethernet_library;
 mod events;
 mod guest;
 mod handles;
-
 mod memory;
 mod polling;
 mod program;
@@ -36,12 +35,12 @@ macro_rules! scenarios {
 
             #[test]
             fn at_510() {
-                with_time_limit(|| _ = play(Map::At510, $file::$name));
+                with_time_limit(|| play(Map::At510, $file::$name));
             }
 
             #[test]
             fn at_610() {
-                with_time_limit(|| _ = play(Map::At610, $file::$name));
+                with_time_limit(|| play(Map::At610, $file::$name));
             }
         })*)*
     };

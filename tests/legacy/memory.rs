@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use verbring_abi::ports::*;
 use verbring_abi::verbs::*;
+use verbring_testing::with_time_limit;
 
 use crate::guest::{Guest, Map, WINDOW};
 use crate::program::{Program, RIGHTS};
@@ -76,9 +77,11 @@ pub fn pool_is_reused(g: &Guest) {
 
 #[test]
 fn a_pool_that_is_announced_twice_stays_in_use() {
-    let g = Guest::new(Map::At610);
-    let first = Program::new(&g);
-    g.call(SetPoolAddress { pool: Guest::POOL.start });
-    assert_ne!(Program::new(&g).context, first.context);
-    g.ok(CloseDevice { context: first.context });
+    with_time_limit(|| {
+        let g = Guest::new(Map::At610);
+        let first = Program::new(&g);
+        g.call(SetPoolAddress { pool: Guest::POOL.start });
+        assert_ne!(Program::new(&g).context, first.context);
+        g.ok(CloseDevice { context: first.context });
+    });
 }

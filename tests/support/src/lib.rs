@@ -19,21 +19,22 @@ pub use seeds::seeded_inputs;
 pub const TIME_LIMIT: Duration = Duration::from_secs(120);
 
 /// Runs `test` on a thread of its own and fails if it outlasts [`TIME_LIMIT`].
-pub fn with_time_limit(test: impl FnOnce() + Send + 'static) {
-    with_time_limit_as(thread::current().name().unwrap_or("test"), test);
+pub fn with_time_limit<T: Send + 'static>(test: impl FnOnce() -> T + Send + 'static) -> T {
+    with_time_limit_as(thread::current().name().unwrap_or("test"), test)
 }
 
 /// The same with a name for the thread, under which a panic or a skip is reported.
-pub fn with_time_limit_as(name: &str, test: impl FnOnce() + Send + 'static) {
+pub fn with_time_limit_as<T: Send + 'static>(
+    name: &str,
+    test: impl FnOnce() -> T + Send + 'static,
+) -> T {
     let (running, ended) = mpsc::channel::<()>();
     let thread = thread::Builder::new().name(name.into()).spawn(move || {
         let _running = running;
-        test();
+        test()
     });
     let thread = thread.expect("a thread");
     let timed_out = ended.recv_timeout(TIME_LIMIT) == Err(RecvTimeoutError::Timeout);
     assert!(!timed_out, "no result after {TIME_LIMIT:?}");
-    if let Err(panic) = thread.join() {
-        std::panic::resume_unwind(panic);
-    }
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
