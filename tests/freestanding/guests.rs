@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use verbring_testing::run;
+use verbring_testing::{Running, TIME_LIMIT, run};
 
 /// Set where compilers would be too slow, after an earlier run has built the guests.
 const PREBUILT: &str = "VERBRING_PREBUILT";
@@ -30,7 +30,8 @@ pub fn rust() -> Vec<u8> {
         let mut cargo = Command::new(env!("CARGO"));
         cargo.args(["build", "--release", "--offline", "--target-dir"]).arg(folder);
         cargo.env_remove("CARGO_ENCODED_RUSTFLAGS").env_remove("RUSTFLAGS");
-        run(cargo.current_dir(source)).success();
+        // The first build compiles every dependency, procedural macros included.
+        Running::start(cargo.current_dir(source)).finish_within(5 * TIME_LIMIT).success();
     })
 }
 

@@ -86,8 +86,13 @@ impl Running {
     }
 
     /// Waits for the end, and fails after [`TIME_LIMIT`].
-    pub fn finish(mut self) -> Finished {
-        let status = self.child.wait_timeout(TIME_LIMIT).expect("the child's status");
+    pub fn finish(self) -> Finished {
+        self.finish_within(TIME_LIMIT)
+    }
+
+    /// Waits for the end, and fails after `limit`.
+    pub fn finish_within(mut self, limit: Duration) -> Finished {
+        let status = self.child.wait_timeout(limit).expect("the child's status");
         let (stdout, stderr) = (text(&self.stdout), text(&self.stderr));
         let status = status.unwrap_or_else(|| panic!("timed out:\n{stdout}\n{stderr}"));
         Finished { status, stdout, stderr }
