@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use verbring_testing::{has_kvm, is_in_lab, run};
+use verbring_testing::{has_kvm, has_no_real_adapter, is_in_lab, run};
 
 use crate::devices::Device;
 use crate::verbring_run;
@@ -35,7 +35,7 @@ fn auto_takes_the_first_active_adapter_and_a_name_takes_any() {
 
 #[test]
 fn auto_is_quiet_and_loads_no_library_where_there_is_no_adapter() {
-    if std::path::Path::new("/sys/class/infiniband_verbs/uverbs0").exists() || !has_kvm() {
+    if !(has_no_real_adapter() && has_kvm()) {
         return;
     }
     // The guest's own loader would report the library too, if the guest used it.

@@ -10,7 +10,9 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-pub use needs::{has_file, has_kvm, has_programs, has_ring_0, is_in_lab, is_root};
+pub use needs::{
+    has_file, has_kvm, has_no_real_adapter, has_programs, has_ring_0, is_in_lab, is_root,
+};
 pub use pairs::run_server_and_client;
 pub use process::{Finished, Running, compile_c, run};
 pub use seeds::seeded_inputs;

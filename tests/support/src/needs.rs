@@ -23,7 +23,13 @@ pub fn has_ring_0() -> bool {
 
 /// Whether this is `tests/rxe-lab`, where a test may add and remove devices. If not, it must return.
 pub fn is_in_lab() -> bool {
-    env::var_os("RXE_LAB").is_some() || skip("it runs only in tests/rxe-lab", "RXE_LAB")
+    env::var_os("RXE_LAB").is_some() || announce_skip("it runs only in tests/rxe-lab")
+}
+
+/// Whether the machine has no real adapter. If it has one, the test must return.
+pub fn has_no_real_adapter() -> bool {
+    !Path::new("/sys/class/infiniband_verbs/uverbs0").exists()
+        || announce_skip("the machine has a real adapter")
 }
 
 /// Whether all of `names` are on `PATH`. If not, the test must return; under `CI` it fails.
@@ -48,6 +54,10 @@ pub fn is_root() -> bool {
 
 fn skip(reason: &str, fatal_under: &str) -> bool {
     assert!(env::var_os(fatal_under).is_none(), "{reason}");
+    announce_skip(reason)
+}
+
+fn announce_skip(reason: &str) -> bool {
     let thread = std::thread::current();
     let line = format!("SKIPPED {}: {reason}\n", thread.name().unwrap_or("test"));
     // The test harness swallows `eprintln!` from a test that passes, but not a direct write.
