@@ -2,10 +2,9 @@
 
 use std::process::Command;
 
-use verbring_testing::{has_kvm, has_no_real_adapter, is_in_lab, run};
+use verbring_testing::{has_kvm, has_no_real_adapter, is_in_lab, run, verbring_run};
 
 use crate::devices::Device;
-use crate::verbring_run;
 
 #[test]
 fn auto_takes_the_first_active_adapter_and_a_name_takes_any() {
@@ -14,7 +13,7 @@ fn auto_takes_the_first_active_adapter_and_a_name_takes_any() {
     }
     let down = Device::add("down0", 1);
     let native = run(Command::new("ibv_devinfo").args(["-v", "-d", "rxe0"])).success();
-    let guest = run(verbring_run("auto").args(["ibv_devinfo", "-v"]));
+    let guest = run(verbring_run!("auto").args(["ibv_devinfo", "-v"]));
     assert_eq!(guest.stderr, "");
     let guest = guest.success();
     for start in ["hca_id:", "node_guid:", "state:", "link_layer:", "active_mtu:", "GID["] {
@@ -23,10 +22,10 @@ fn auto_takes_the_first_active_adapter_and_a_name_takes_any() {
         };
         assert!(!lines(&native).is_empty() && lines(&guest) == lines(&native), "{start} {guest}");
     }
-    let named = run(verbring_run(down.0).arg("ibv_devinfo")).success();
+    let named = run(verbring_run!(down.0).arg("ibv_devinfo")).success();
     assert!(named.contains(down.0) && named.contains("PORT_DOWN"), "{named}");
 
-    let refused = run(verbring_run("rxe9").arg("true"));
+    let refused = run(verbring_run!("rxe9").arg("true"));
     assert_eq!(refused.status.code(), Some(125));
     for part in ["\"rxe9\"", "down0, ", "rxe0", "soft0"] {
         assert!(refused.stderr.contains(part), "{}", refused.stderr);
@@ -39,7 +38,7 @@ fn auto_is_quiet_and_loads_no_library_where_there_is_no_adapter() {
         return;
     }
     // The guest's own loader would report the library too, if the guest used it.
-    let found = run(verbring_run("auto").arg("true").env("LD_DEBUG", "files"));
+    let found = run(verbring_run!("auto").arg("true").env("LD_DEBUG", "files"));
     let is_linked = cfg!(feature = "rdma-sys");
     assert_eq!(found.stderr.contains("libibverbs"), is_linked, "{}", found.stderr);
     assert!(found.stderr.contains("libc.so") && !found.stderr.contains("WARN"));

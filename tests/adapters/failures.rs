@@ -9,10 +9,10 @@ use verbring_guest::verbs::qp_state::{ERR, RTS};
 use verbring_guest::verbs::qp_type::UD;
 use verbring_guest::verbs::wc_status::{LOC_QP_OP_ERR, SUCCESS, WR_FLUSH_ERR};
 use verbring_guest::{Errno, Transport};
-use verbring_testing::{Running, has_kvm, is_in_lab, with_time_limit};
+use verbring_testing::{Running, has_kvm, is_in_lab, verbring_run, with_time_limit};
 
 use crate::devices::Device;
-use crate::{TRANSPORTS, guests, verbring_run};
+use crate::{TRANSPORTS, guests};
 
 struct Nobody;
 
@@ -102,7 +102,7 @@ fn removing_the_device_under_traffic_ends_in_errors() {
     let device = Device::add("vanishing0", 3);
     device.set_link("up");
     let start = |transport| {
-        Running::start(verbring_run(device.0).args(["--transport", transport]).arg(&program))
+        Running::start(verbring_run!(device.0).args(["--transport", transport]).arg(&program))
     };
     let mut guests = TRANSPORTS.map(start);
     for guest in &mut guests {

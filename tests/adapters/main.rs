@@ -9,13 +9,4 @@ mod peers;
 mod receipts;
 mod sequences;
 
-use std::process::Command;
-
 const TRANSPORTS: [&str; 2] = ["ring", "exit"];
-
-/// `verbring run` on the adapter `hca`, ready for more options and a program.
-fn verbring_run(hca: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_verbring"));
-    command.args(["run", "--hca", hca]).env_remove("RUST_LOG");
-    command
-}

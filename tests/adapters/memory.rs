@@ -2,16 +2,16 @@
 
 use std::process::Command;
 
-use verbring_testing::{has_kvm, is_in_lab, run};
+use verbring_testing::{has_kvm, is_in_lab, run, verbring_run};
 
-use crate::{guests, verbring_run};
+use crate::guests;
 
 #[test]
 fn registered_pages_stay_put_and_the_limit_on_them_is_explained() {
     let Some(program) = guests::program("memory").filter(|_| is_in_lab() && has_kvm()) else {
         return;
     };
-    let verbring = verbring_run("rxe0");
+    let verbring = verbring_run!("rxe0");
     // Root may lock any amount, unless it gives that up.
     let mut limited = Command::new("setpriv");
     limited.args(["--bounding-set=-ipc_lock", "prlimit", "--memlock=1048576"]);

@@ -2,16 +2,14 @@
 
 use std::process::Command;
 
-use verbring_testing::{has_kvm, is_in_lab, run_server_and_client};
-
-use crate::verbring_run;
+use verbring_testing::{has_kvm, is_in_lab, run_server_and_client, verbring_run};
 
 fn converse(guest: &str, command: &str, report: &str) {
     if !(is_in_lab() && has_kvm()) {
         return;
     }
     let printed = run_server_and_client(|name| {
-        let mut side = if name == guest { verbring_run("rxe0") } else { Command::new("env") };
+        let mut side = if name == guest { verbring_run!("rxe0") } else { Command::new("env") };
         side.args(command.split(' ')).args(["-d", "rxe0"]);
         side
     });

@@ -7,9 +7,9 @@ use std::env;
 use std::path::Path;
 use std::process::Command;
 
-use verbring_testing::{has_kvm, is_in_lab, run};
+use verbring_testing::{has_kvm, is_in_lab, run, verbring_run};
 
-use crate::{guests, verbring_run};
+use crate::guests;
 
 /// Each round has a seed of its own, counted from this variable or from 1.
 const SEED: &str = "VERBRING_SEED";
@@ -29,7 +29,7 @@ fn account(command: &mut Command, program: &Path, device: &str) -> String {
 }
 
 fn through(hca: &str, transport: &str, program: &Path) -> String {
-    account(verbring_run(hca).args(["--transport", transport]), program, hca)
+    account(verbring_run!(hca).args(["--transport", transport]), program, hca)
 }
 
 #[track_caller]

@@ -1,10 +1,9 @@
 //! The adapter that the suite runs on, and the cases that it cannot pass.
 
 use std::env;
-use std::process::Command;
 
 use verbring_guest::Transport;
-use verbring_testing::run;
+use verbring_testing::{run, verbring_run};
 
 use crate::cases::{self, Case};
 use crate::mode::{Mode, Place, Worker};
@@ -73,8 +72,8 @@ pub fn gap(case: Case) -> Option<&'static str> {
 /// The back end for real adapters can also drive a guest's `libibverbs.so.1`, and so the software
 /// adapter. That is how the cases that Soft-RoCE lacks get to try it.
 pub fn back_end_passes_what_soft_roce_lacks() {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_verbring"));
-    command.args(["run", "--hca", "soft"]).arg(env::current_exe().unwrap()).arg(NESTED_ROLE);
+    let mut command = verbring_run!("soft");
+    command.arg(env::current_exe().unwrap()).arg(NESTED_ROLE);
     assert_eq!(run(command.env(VARIABLE, "soft0")).success(), "Ring passed\nExit passed\n");
 }
 

@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -13,7 +13,7 @@ use verbring_guest::Transport;
 use verbring_guest::verbs::wc_status::SUCCESS;
 use verbring_host::stats::Stats;
 use verbring_soft_hca::SoftHca;
-use verbring_testing::{Running, has_kvm};
+use verbring_testing::{Running, has_kvm, verbring_run};
 
 tests![
     workers_rest_and_wake_in_process,
@@ -85,8 +85,8 @@ fn workers_rest_and_wake_under_kvm() {
     }
     let (socket, inherited) = UnixStream::pair().unwrap();
     let number = inherited.as_raw_fd();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_verbring"));
-    command.args(["run", "--hca", "soft", "--workers", "2", "--stats-socket", &number.to_string()]);
+    let mut command = verbring_run!("soft");
+    command.args(["--workers", "2", "--stats-socket", &number.to_string()]);
     command.arg(env::current_exe().unwrap()).arg(GUEST_ROLE).stdin(Stdio::piped());
     // SAFETY: `fcntl` may be called between `fork` and `exec`, and takes no pointer here.
     unsafe {

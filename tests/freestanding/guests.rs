@@ -1,32 +1,28 @@
 //! Builds the example guests.
 
-use std::env;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use verbring_testing::{Running, TIME_LIMIT, run};
-
-/// Set where compilers would be too slow, after an earlier run has built the guests.
-const PREBUILT: &str = "VERBRING_PREBUILT";
+use verbring_testing::{Running, TIME_LIMIT, in_repository, is_prebuilt, run};
 
 /// What `build` leaves at `result` in a folder of its own. It is told that folder and the examples'.
 fn built(name: &str, result: &str, build: impl FnOnce(&Path, PathBuf)) -> Vec<u8> {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
-    if env::var_os(PREBUILT).is_some() {
+    if is_prebuilt() {
         return fs::read(folder.join(result)).unwrap();
     }
     fs::create_dir_all(&folder).unwrap();
     let lock = File::create(folder.join("lock")).unwrap();
     lock.lock().unwrap();
-    build(&folder, Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples").join(name));
+    build(&folder, in_repository("examples").join(name));
     fs::read(folder.join(result)).unwrap()
 }
 
 pub fn rust() -> Vec<u8> {
     built("rust-guest", "release/rust-guest", |folder, source| {
         // The outer build has fetched the versions that its lock file names.
-        fs::copy(source.join("../../Cargo.lock"), source.join("Cargo.lock")).unwrap();
+        fs::copy(in_repository("Cargo.lock"), source.join("Cargo.lock")).unwrap();
         let mut cargo = Command::new(env!("CARGO"));
         cargo.args(["build", "--release", "--offline", "--target-dir"]).arg(folder);
         cargo.env_remove("CARGO_ENCODED_RUSTFLAGS").env_remove("RUSTFLAGS");

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use verbring_testing::{compile_c, has_file, run};
+use verbring_testing::{compile_c, has_verbs_header, run};
 
 use crate::guests::write_c_library;
 
@@ -118,7 +118,7 @@ fn declarations(folder: &Path) -> String {
 
 #[test]
 fn the_header_agrees_with_rdma_cores() {
-    if !has_file("/usr/include/infiniband/verbs.h") {
+    if !has_verbs_header() {
         return;
     }
     let folder = tempfile::tempdir().unwrap();

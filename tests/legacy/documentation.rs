@@ -2,14 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::env;
-use std::process::Command;
 use std::sync::Arc;
 
 use verbring_abi::ports::Verb;
 use verbring_host::hca::Hca;
 use verbring_ibverbs::RealHca;
 use verbring_soft_hca::SoftHca;
-use verbring_testing::{has_kvm, run, with_time_limit};
+use verbring_testing::{has_kvm, run, verbring_run, with_time_limit};
 
 use crate::SCENARIOS;
 use crate::back_end::{NESTED, this_test};
@@ -67,8 +66,8 @@ fn each_legacy_verb_passes_through_the_back_end_for_real_adapters() {
             "on Ethernet",
         );
     } else if has_kvm() {
-        let mut guest = Command::new(env!("CARGO_BIN_EXE_verbring"));
-        guest.args(["run", "--hca", "soft"]).arg(env::current_exe().unwrap()).args(this_test());
+        let mut guest = verbring_run!("soft");
+        guest.arg(env::current_exe().unwrap()).args(this_test());
         assert!(run(guest.env(NESTED, "")).success().contains(" 1 passed"));
     }
 }

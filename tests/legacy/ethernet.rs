@@ -1,13 +1,12 @@
 //! The verbs of Ethernet ports reach the adapter whole, through the legacy ports.
 
-use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
 use verbring_abi::ports::*;
 use verbring_abi::verbs::*;
 use verbring_soft_hca::SoftHca;
-use verbring_testing::{compile_c, has_file, run, with_time_limit};
+use verbring_testing::{compile_c, has_verbs_header, in_repository, run, with_time_limit};
 use zerocopy::IntoBytes;
 
 use crate::guest::{Guest, Map};
@@ -166,11 +165,11 @@ pub fn bad_flow_rules(g: &Guest) {
 
 #[test]
 fn every_specification_has_the_size_in_the_header() {
-    if !has_file("/usr/include/infiniband/verbs.h") {
+    if !has_verbs_header() {
         return;
     }
     let folder = tempfile::tempdir().unwrap();
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/legacy/specs.c");
+    let source = in_repository("tests/legacy/specs.c");
     let listed = run(&mut Command::new(compile_c(&source, folder.path(), &[]))).success();
     assert_eq!(listed.lines().count(), 24);
     with_time_limit(move || {

@@ -1,12 +1,9 @@
 //! Command lines for Open MPI. The MPI benchmark uses them too.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Mutex, PoisonError};
-use std::{env, fs};
 
-use verbring_testing::{TIME_LIMIT, compile_c, run};
+use verbring_testing::{TIME_LIMIT, compile_once, in_repository, run};
 
 pub const VERBRING: &str = env!("CARGO_BIN_EXE_verbring");
 
@@ -29,25 +26,15 @@ pub fn mpirun(folder: &Path, ranks: usize, options: &str) -> Command {
 }
 
 pub fn loopback_shim() -> PathBuf {
-    compile_once("tests/mpi/programs/loopback.c", || "-shared -fPIC".into())
+    build("tests/mpi/programs/loopback.c", || "-shared -fPIC".into())
 }
 
 /// Compiles an MPI program, named by its path in the repository.
 pub fn compile(path: &str) -> PathBuf {
     let show = |flags| run(Command::new("mpicc").arg(flags)).success();
-    compile_once(path, || [show("--showme:compile"), show("--showme:link"), "-lm".into()].join(" "))
+    build(path, || [show("--showme:compile"), show("--showme:link"), "-lm".into()].join(" "))
 }
 
-/// Under `VERBRING_PREBUILT` it takes the result of an earlier run, since the lab compiles slowly.
-fn compile_once(path: &str, flags: impl Fn() -> String) -> PathBuf {
-    static DONE: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path);
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("mpi");
-    let mut done = DONE.lock().unwrap_or_else(PoisonError::into_inner);
-    if !done.contains(path) && env::var_os("VERBRING_PREBUILT").is_none() {
-        fs::create_dir_all(&folder).expect("a folder for programs");
-        compile_c(&source, &folder, &Vec::from_iter(flags().split_whitespace()));
-        done.insert(path.into());
-    }
-    folder.join(source.file_stem().expect("a file name"))
+fn build(path: &str, flags: impl FnOnce() -> String) -> PathBuf {
+    compile_once(&in_repository(path), &Path::new(env!("CARGO_TARGET_TMPDIR")).join("mpi"), flags)
 }

@@ -1,16 +1,14 @@
 //! C programs on `<infiniband/verbs.h>`, for what only the guests' `libibverbs.so.1` does.
 
-use std::path::Path;
+use verbring_testing::{compile_c, has_kvm, has_verbs_header, in_repository, run};
 
-use verbring_testing::{compile_c, has_file, has_kvm, run};
-
-use crate::{HEADER, TRANSPORTS, verbring_run};
+use crate::{TRANSPORTS, verbring_run};
 
 macro_rules! programs {
     ($($name:ident)*) => {$(
         #[test]
         fn $name() {
-            passes(concat!("../../tests/programs/api/", stringify!($name), ".c"));
+            passes(concat!("tests/programs/api/", stringify!($name), ".c"));
         }
     )*};
 }
@@ -18,11 +16,10 @@ macro_rules! programs {
 programs!(errors events objects tables work);
 
 fn passes(source: &str) {
-    if !has_file(HEADER) {
+    if !has_verbs_header() {
         return;
     }
-    let (source, folder) =
-        (Path::new(env!("CARGO_MANIFEST_DIR")).join(source), tempfile::tempdir().unwrap());
+    let (source, folder) = (in_repository(source), tempfile::tempdir().unwrap());
     let program = compile_c(&source, folder.path(), &["-libverbs"]);
     if !has_kvm() {
         return;

@@ -1,13 +1,10 @@
 //! `verbring bench` measures what it says. How fast anything was is not looked at.
 
 use std::fs;
-use std::path::Path;
 use std::process::Command;
 
 use serde_json::Value;
-use verbring_testing::{compile_c, has_file, has_kvm, run};
-
-use crate::HEADER;
+use verbring_testing::{compile_c, has_kvm, has_verbs_header, in_repository, run};
 
 /// The report, the samples and the plot of one short round.
 fn bench(arguments: &[&str]) -> (String, Value, String) {
@@ -63,11 +60,11 @@ fn without_kvm_no_exit_is_reported() {
 
 #[test]
 fn the_c_program_can_be_the_guest() {
-    if !has_kvm() || !has_file(HEADER) {
+    if !has_kvm() || !has_verbs_header() {
         return;
     }
     let folder = tempfile::tempdir().unwrap();
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../benches/c/workload.c");
+    let source = in_repository("benches/c/workload.c");
     let guest = compile_c(&source, folder.path(), &["-libverbs"]);
     let (_, results, _) =
         bench(&["--guest", guest.to_str().unwrap(), "--only", "write-,send-,two"]);

@@ -3,10 +3,9 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
 use std::process::Stdio;
 
-use verbring_testing::{Running, compile_c, has_kvm, run};
+use verbring_testing::{Running, compile_c, has_kvm, in_repository, run};
 
 use crate::verbring_run;
 
@@ -116,7 +115,7 @@ fn a_fault_is_one_line_and_a_death_by_signal() {
         return;
     }
     let folder = tempfile::tempdir().unwrap();
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/programs/fault.c");
+    let source = in_repository("tests/programs/fault.c");
     let found = run(verbring_run().arg(compile_c(&source, folder.path(), &[])));
     let [line] = found.stderr.lines().collect::<Vec<_>>()[..] else { panic!("{found:?}") };
     assert!(line.starts_with("verbring: ") && line.contains(" at rip 0x"), "{line}");

@@ -4,10 +4,8 @@ use std::fmt::{Debug, Write};
 use std::fs;
 
 use verbring_abi::verbs::*;
-use verbring_testing::{compile_c, has_file};
+use verbring_testing::{compile_c, has_verbs_header};
 use zerocopy::FromBytes;
-
-use crate::HEADER;
 
 /// The member at which a field begins, where that has another name or size in C.
 const ELSEWHERE: &[(&str, &str, &str)] = &[
@@ -85,7 +83,7 @@ macro_rules! structures {
 
 #[test]
 fn the_structures_agree_with_the_header() {
-    if !has_file(HEADER) {
+    if !has_verbs_header() {
         return;
     }
     let whole = structures!("==":

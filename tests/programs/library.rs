@@ -2,12 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::Path;
 use std::process::Command;
 
 use object::read::elf::{ElfFile64, Sym};
 use object::{Endianness, elf};
-use verbring_testing::{compile_c, has_file, run};
+use verbring_testing::{compile_c, has_file, in_repository, run};
 
 const SYSTEM: &str = "/usr/lib/x86_64-linux-gnu/libibverbs.so.1";
 const OURS: &str = concat!(env!("OUT_DIR"), "/libibverbs.so.1");
@@ -46,7 +45,7 @@ fn its_lookups_give_the_same_answers() {
         return;
     }
     let folder = tempfile::tempdir().unwrap();
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/programs/lookups.c");
+    let source = in_repository("tests/programs/lookups.c");
     let program = compile_c(&source, folder.path(), &["-ldl"]);
     let [system, ours] = [SYSTEM, OURS].map(|path| run(Command::new(&program).arg(path)).success());
     assert!(system.contains("ibv_wc_status_str(0) = success\n"), "{system}");

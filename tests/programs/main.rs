@@ -13,12 +13,9 @@ mod subcommands;
 
 use std::process::Command;
 
-const HEADER: &str = "/usr/include/infiniband/verbs.h";
 const TRANSPORTS: [&str; 2] = ["ring", "exit"];
 
 /// `verbring run` on the software adapter, ready for options and a program.
 fn verbring_run() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_verbring"));
-    command.args(["run", "--hca", "soft"]).env_remove("RUST_LOG");
-    command
+    verbring_testing::verbring_run!("soft")
 }

@@ -4,6 +4,8 @@ use std::process::Command;
 
 use verbring_testing::{Finished, has_kvm, has_programs, run};
 
+use crate::verbring_run;
+
 fn verbring(arguments: &[&str]) -> Finished {
     run(Command::new(env!("CARGO_BIN_EXE_verbring")).args(arguments))
 }
@@ -64,10 +66,9 @@ fn a_limit_reaches_the_guest_and_rust_log_shows_the_refusal() {
     if !has_kvm() || !has_programs(&["ibv_devinfo", "ibv_rc_pingpong"]) {
         return;
     }
-    let shown =
-        verbring(&["run", "--hca", "soft", "--limit", "qps=2k", "ibv_devinfo", "-v"]).success();
+    let shown = run(verbring_run().args(["--limit", "qps=2k", "ibv_devinfo", "-v"])).success();
     assert!(shown.lines().any(|line| line.split_whitespace().eq(["max_qp:", "2048"])), "{shown}");
-    let mut command = crate::verbring_run();
+    let mut command = verbring_run();
     let found = run(command.env("RUST_LOG", "debug").args(["--limit", "pds=0", "ibv_rc_pingpong"]));
     assert!(
         found.stderr.contains("pds=0") && found.stderr.contains("alloc_pd"),

@@ -1,6 +1,7 @@
 //! What every test of the workspace shares: visible skips, time-outs and child processes.
 #![forbid(unsafe_code)]
 
+mod compiling;
 mod needs;
 mod pairs;
 mod process;
@@ -10,11 +11,13 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
+pub use compiling::{compile_c, compile_once, in_repository, is_prebuilt};
 pub use needs::{
-    has_file, has_kvm, has_no_real_adapter, has_programs, has_ring_0, is_in_lab, is_root,
+    has_file, has_kvm, has_no_real_adapter, has_programs, has_ring_0, has_verbs_header, is_in_lab,
+    is_root,
 };
 pub use pairs::run_server_and_client;
-pub use process::{Finished, Running, compile_c, run};
+pub use process::{Finished, Running, run};
 pub use seeds::seeded_inputs;
 
 /// How long anything in a test may take. Generous, because the lab emulates its processor.

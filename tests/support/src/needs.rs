@@ -46,6 +46,11 @@ pub fn has_file(path: &str) -> bool {
     Path::new(path).exists() || skip(&format!("{path} is not installed"), "CI")
 }
 
+/// Whether rdma-core's header is installed. Otherwise as [`has_file`].
+pub fn has_verbs_header() -> bool {
+    has_file("/usr/include/infiniband/verbs.h")
+}
+
 /// Whether this process can become another user. If not, the test must return.
 pub fn is_root() -> bool {
     Path::new("/proc/self").metadata().is_ok_and(|own| own.uid() == 0)

@@ -1,7 +1,6 @@
 //! Child processes that cannot hang a test or outlive it.
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -120,13 +119,15 @@ pub fn run(command: &mut Command) -> Finished {
     Running::start(command).finish()
 }
 
-/// Compiles the C program `source` into `folder`, with warnings as errors.
-pub fn compile_c(source: &Path, folder: &Path, arguments: &[&str]) -> PathBuf {
-    let program = folder.join(source.file_stem().expect("a file name"));
-    let mut compiler = Command::new("cc");
-    compiler.args(["-O2", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"]);
-    run(compiler.arg(&program).arg(source).args(arguments)).success();
-    program
+/// The command `verbring run` on the adapter `$hca`, ready for more options and a program. It is a
+/// macro because only the tests of the package `verbring` are told where that program is.
+#[macro_export]
+macro_rules! verbring_run {
+    ($hca:expr) => {{
+        let mut command = ::std::process::Command::new(env!("CARGO_BIN_EXE_verbring"));
+        command.args(["run", "--hca", $hca]).env_remove("RUST_LOG");
+        command
+    }};
 }
 
 fn text(file: &NamedTempFile) -> String {
