@@ -1,6 +1,8 @@
 //! What this process holds must not grow with the objects and the peers that have come and gone.
 
 use std::alloc::System;
+use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -14,7 +16,7 @@ use verbring_guest::Transport;
 use verbring_guest::verbs::wc_status::{RETRY_EXC_ERR, SUCCESS};
 use verbring_guest::verbs::{ibv_ah_attr, mw_type, qp_state, qp_type};
 use verbring_soft_hca::SoftHca;
-use verbring_testing::{Running, has_kvm};
+use verbring_testing::{Running, has_kvm, verbring_run};
 
 pub const VICTIM_ROLE: &str = "--victim";
 const LEN: usize = 256 << 10;
@@ -152,17 +154,14 @@ pub fn victim(place: &str) -> ! {
 pub fn kills(count: u64) {
     let (rig, kvm, program) = (Rig::within(guest()), has_kvm(), env::current_exe().unwrap());
     let ((home, _), (a, b)) = (rig.unconnected(setup()), rig.pair());
-    let mut random = Rng::with_seed(1);
+    let (mut random, named_before) = (Rng::with_seed(1), named_memory());
     let bystanders_go_on = || {
         a.post([Wr::write(1, [a.slot(0)], b.slot(0))]);
         a.sends.expect(1, SUCCESS);
     };
     let round = |_| {
-        let mut command =
-            Command::new(if kvm { env!("CARGO_BIN_EXE_verbring").as_ref() } else { &*program });
-        if kvm {
-            command.arg("run").arg(&program);
-        }
+        let mut command = if kvm { verbring_run!("soft") } else { Command::new("env") };
+        command.arg(&program);
         command.args([VICTIM_ROLE, if kvm { "kvm" } else { "process" }]).stdin(Stdio::piped());
         let (end, mut victim) = (home.cousin(qp_type::RC), Running::start(&mut command));
         victim.say(&describe(&end));
@@ -185,6 +184,11 @@ pub fn kills(count: u64) {
     // Numbers and places in the pool are reused only once some hundreds are free.
     (0..400).for_each(|_| drop((home.cousin(qp_type::RC), home.register(0..LEN, ALL_RIGHTS))));
     expect_flat(5, count, round, bystanders_go_on);
+    assert!(named_memory().is_subset(&named_before), "{:?}", named_memory());
+}
+
+/// The shared memory that would outlive a process of ours.
+fn named_memory() -> BTreeSet<OsString> {
     let names = fs::read_dir("/dev/shm").into_iter().flatten().flatten().map(|it| it.file_name());
-    assert_eq!(names.filter(|name| name.to_string_lossy().contains("verbring")).count(), 0);
+    names.filter(|name| name.to_string_lossy().contains("verbring")).collect()
 }
