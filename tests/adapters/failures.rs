@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use verbring_fixture::hca::{Observed, Observer};
+use verbring_fixture::hca::{Nobody, Observed};
 use verbring_fixture::{End, Guest, Path, Rig, Setup, Wr, wait_for};
 use verbring_guest::verbs::event_type::{PORT_ACTIVE, PORT_ERR};
 use verbring_guest::verbs::qp_state::{ERR, RTS};
@@ -13,10 +13,6 @@ use verbring_testing::{Running, has_kvm, is_in_lab, verbring_run, with_time_limi
 
 use crate::devices::Device;
 use crate::{TRANSPORTS, guests};
-
-struct Nobody;
-
-impl Observer for Nobody {}
 
 fn rig(hca: &str, transport: Transport) -> Rig {
     Rig::within(Guest::in_process(Observed::named(hca, Arc::new(Nobody)), 1, transport).0)

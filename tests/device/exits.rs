@@ -1,9 +1,9 @@
 //! On the rings, no variant of posting or polling calls a verb by exit.
 
-use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use verbring_fixture::{PREFIX, Setup, Wr, wait_for};
+use verbring_fixture::hca::Nobody;
+use verbring_fixture::{PREFIX, Setup, Wr};
 use verbring_guest::verbs::access::{MW_BIND, REMOTE_READ};
 use verbring_guest::verbs::mw_type::{TYPE_1, TYPE_2};
 use verbring_guest::verbs::qp_type::{UD, XRC_SEND};
@@ -11,7 +11,7 @@ use verbring_guest::verbs::wc_status::SUCCESS;
 use verbring_guest::verbs::{ibv_mw_bind, wc_fields};
 use verbring_inproc::Machine;
 
-use crate::{Bystander, observed_rig};
+use crate::observed_rig;
 
 tests![
     datagrams_to_a_shared_queue_call_no_verb,
@@ -30,7 +30,7 @@ fn expect_no_verb(machine: &Machine, requests_per_round: u64, round: impl FnMut(
 }
 
 fn datagrams_to_a_shared_queue_call_no_verb() {
-    let (rig, machine) = observed_rig(Arc::new(Bystander), 1);
+    let (rig, machine) = observed_rig(Arc::new(Nobody), 1);
     let (a, b) = rig.pair_with(Setup { shared: true, ..Setup::of(UD) });
     let path = a.path_to(&b);
     expect_no_verb(&machine, 2, |id| {
@@ -42,23 +42,22 @@ fn datagrams_to_a_shared_queue_call_no_verb() {
 }
 
 fn xrc_batches_and_extended_polls_call_no_verb() {
-    let (rig, machine) = observed_rig(Arc::new(Bystander), 1);
+    let (rig, machine) = observed_rig(Arc::new(Nobody), 1);
     let (a, b) = rig.pair_with(Setup { fields: wc_fields::TIMESTAMP, ..Setup::of(XRC_SEND) });
     let number = b.srq().number().unwrap();
     expect_no_verb(&machine, 3, |id| {
         b.receive(id, []);
         let batch = [Wr::write(id, [a.slot(0)], b.slot(0)).unsignalled(), Wr::send(id, [])];
         a.post_all(batch.map(|request| request.for_queue(number))).unwrap();
-        for cq in [&a.sends.cq, &b.receives.cq] {
-            let poll = || cq.poll_extended(&mut [MaybeUninit::uninit()]).unwrap().first().copied();
-            let wc = wait_for("a completion", poll).wc;
+        for queue in [&a.sends, &b.receives] {
+            let wc = queue.take_extended().wc;
             assert_eq!((wc.wr_id, wc.status), (id, SUCCESS));
         }
     });
 }
 
 fn binds_and_invalidations_call_no_verb() {
-    let (rig, machine) = observed_rig(Arc::new(Bystander), 1);
+    let (rig, machine) = observed_rig(Arc::new(Nobody), 1);
     let (a, _b) = rig.pair();
     let region = a.register(0..8, MW_BIND);
     let [first, second] = [TYPE_1, TYPE_2].map(|kind| a.pd.alloc_mw(kind).unwrap());

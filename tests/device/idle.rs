@@ -12,7 +12,6 @@ use verbring_fixture::{End, Guest, Rig, Wr};
 use verbring_guest::Transport;
 use verbring_guest::verbs::wc_status::SUCCESS;
 use verbring_host::stats::Stats;
-use verbring_soft_hca::SoftHca;
 use verbring_testing::{Running, has_kvm, verbring_run};
 
 tests![
@@ -63,7 +62,7 @@ fn rests_and_wakes(mut stats: impl FnMut() -> Stats, wake: impl FnOnce()) {
 }
 
 fn workers_rest_and_wake_in_process() {
-    let (guest, machine) = Guest::in_process(SoftHca::new().unwrap(), 2, Transport::Ring);
+    let (guest, machine) = Guest::soft(2, Transport::Ring);
     let (a, b) = Rig::within(guest).pair();
     work(&a, &b);
     rests_and_wakes(|| machine.device().stats(), || post_and_only_watch(&a, &b));
@@ -71,7 +70,7 @@ fn workers_rest_and_wake_in_process() {
 }
 
 fn workers_rest_and_wake_with_a_peer() {
-    let start = || Guest::in_process(SoftHca::new().unwrap(), 1, Transport::Ring);
+    let start = || Guest::soft(1, Transport::Ring);
     let ((guest, machine), (peer, _)) = (start(), start());
     let (a, b) = Rig::between(guest, peer).pair();
     work(&a, &b);

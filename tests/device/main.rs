@@ -62,10 +62,6 @@ fn trial(module: &str, function: &str, body: fn()) -> Trial {
     })
 }
 
-struct Bystander;
-
-impl Observer for Bystander {}
-
 /// One guest on the rings, whose adapter `observer` watches.
 fn observed_rig(observer: Arc<dyn Observer>, workers: usize) -> (Rig, Arc<Machine>) {
     let (guest, machine) = Guest::in_process(Observed::by(observer), workers, Transport::Ring);

@@ -5,11 +5,10 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::{env, io};
 
-use verbring_fixture::{Address, End, Guest, Setup, Span, Wr, pattern, wait_for};
+use verbring_fixture::{End, Guest, Setup, Span, Wr, pattern, wait_for};
 use verbring_guest::Transport;
 use verbring_guest::verbs::qp_state::ERR;
 use verbring_guest::verbs::wc_status::{RETRY_EXC_ERR, SUCCESS, WR_FLUSH_ERR};
-use verbring_soft_hca::SoftHca;
 use verbring_testing::{Running, is_root};
 
 tests![
@@ -26,29 +25,15 @@ const SIZES: [usize; 8] = [1, 8, 256, 257, 4096, 100_001, 1 << 20, LARGEST];
 const LARGEST: usize = 4 << 20;
 
 fn start_end(transport: Transport) -> End {
-    let (guest, _) = Guest::in_process(SoftHca::new().unwrap(), 1, transport);
+    let (guest, _) = Guest::soft(1, transport);
     End::new(&Arc::new(guest), Setup { memory: 2 * LARGEST, ..Setup::default() })
-}
-
-/// What the other process needs in order to connect to `end` and to reach its memory.
-fn describe(end: &End) -> String {
-    let (Address { lid, qp, psn }, memory) = (end.address(), end.at(0..0));
-    format!("{lid} {qp} {psn} {} {}", memory.address, memory.rkey)
-}
-
-/// Connects to the end that `line` describes, and returns the start of its memory.
-fn connect(end: &End, line: &str) -> Span<'static> {
-    let numbers: Vec<u64> = line.split(' ').map(|word| word.parse().unwrap()).collect();
-    let [lid, qp, psn, address, rkey] = numbers[..] else { panic!("{line:?}") };
-    end.connect(Address { lid: lid as u16, qp: qp as u32, psn: psn as u32 });
-    Span::elsewhere(address, rkey as u32)
 }
 
 /// The other process. It sends a message back for each line that it reads.
 pub fn peer() {
     let (end, mut lines) = (start_end(Transport::Ring), io::stdin().lines().map(Result::unwrap));
-    connect(&end, &lines.next().unwrap());
-    println!("at {}", describe(&end));
+    end.connect_elsewhere(&lines.next().unwrap());
+    println!("at {}", end.describe());
     for _ in lines {
         end.receive(1, [end.at(0..LARGEST)]);
         let len = end.receives.expect(1, SUCCESS).byte_len as usize;
@@ -63,8 +48,8 @@ fn with_peer(test: impl Fn(&End, &mut Running, Span)) {
         let end = start_end(transport);
         let mut command = Command::new(env::current_exe().unwrap());
         let mut peer = Running::start(command.arg(PEER_ROLE).stdin(Stdio::piped()));
-        peer.say(&describe(&end));
-        let memory = connect(&end, &peer.wait_for_line("at "));
+        peer.say(&end.describe());
+        let memory = end.connect_elsewhere(&peer.wait_for_line("at "));
         test(&end, &mut peer, memory);
     }
 }
@@ -141,8 +126,8 @@ fn another_users_adapter_is_out_of_reach() {
     // By this name the other user needs no right to the folders that the program lies in.
     let (end, mut command) = (start_end(Transport::Ring), Command::new("/proc/self/exe"));
     let mut peer = Running::start(command.arg(STRANGER_ROLE).uid(NOBODY).stdin(Stdio::piped()));
-    let memory = connect(&end, &peer.wait_for_line("at "));
-    peer.say(&describe(&end));
+    let memory = end.connect_elsewhere(&peer.wait_for_line("at "));
+    peer.say(&end.describe());
     assert_eq!(peer.wait_for_line("status "), RETRY_EXC_ERR.to_string());
     end.slot(0).expect_untouched();
     end.post([Wr::read(1, [end.slot(0)], memory)]);
@@ -152,8 +137,8 @@ fn another_users_adapter_is_out_of_reach() {
 /// Another user's process, which tries one write.
 pub fn stranger() {
     let (end, mut lines) = (start_end(Transport::Ring), io::stdin().lines().map(Result::unwrap));
-    println!("at {}", describe(&end));
-    let memory = connect(&end, &lines.next().unwrap());
+    println!("at {}", end.describe());
+    let memory = end.connect_elsewhere(&lines.next().unwrap());
     end.slot(0).fill(1);
     end.post([Wr::write(1, [end.slot(0)], memory)]);
     println!("status {}", end.sends.take().status);

@@ -7,7 +7,7 @@ use verbring_abi::handshake::{BOARD_LINES, Board};
 use verbring_abi::ports::{AttachRing, DOORBELL, feature, ring_kind};
 use verbring_abi::ring::{Producer, Ring};
 use verbring_fixture::adversary::BareGuest;
-use verbring_fixture::hca::{Observed, Observer, Queue};
+use verbring_fixture::hca::{Nobody, Observed, Observer, Queue};
 use verbring_fixture::{End, Guest, Notifier, Receive, Rig, Setup, Wr, wait_for};
 use verbring_guest::raw::QpInit;
 use verbring_guest::verbs::event_type::DEVICE_FATAL;
@@ -16,7 +16,7 @@ use verbring_guest::{Errno, Transport};
 use verbring_host::Config;
 use verbring_host::hca::{Batch, Refused};
 
-use crate::{Bystander, observed_rig};
+use crate::observed_rig;
 
 tests![
     a_machine_goes_with_its_last_user,
@@ -30,7 +30,7 @@ tests![
 ];
 
 fn a_machine_goes_with_its_last_user() {
-    let observer = Arc::new(Bystander);
+    let observer = Arc::new(Nobody);
     let (rig, machine) = observed_rig(observer.clone(), 2);
     let (a, b) = rig.pair();
     drop((rig, machine));

@@ -3,9 +3,10 @@
 use std::fs;
 use std::sync::Arc;
 
+use verbring_fixture::hca::Nobody;
 use verbring_fixture::wait_for;
 
-use crate::{Bystander, observed_rig};
+use crate::observed_rig;
 
 tests![workers_block_the_signals_that_programs_use];
 
@@ -19,7 +20,7 @@ fn mask_of_worker(status: &str) -> Option<u64> {
 
 fn workers_block_the_signals_that_programs_use() {
     use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGIO, SIGPROF, SIGTERM, SIGUSR1, SIGUSR2};
-    let _rig = observed_rig(Arc::new(Bystander), 2);
+    let _rig = observed_rig(Arc::new(Nobody), 2);
     let masks = wait_for("two workers", || {
         let threads = fs::read_dir("/proc/self/task").unwrap().flatten();
         let statuses = threads.flat_map(|thread| fs::read_to_string(thread.path().join("status")));

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
+use verbring_fixture::hca::Nobody;
 use verbring_fixture::{End, Guest, Receive, Setup, Wr};
 use verbring_guest::verbs::wc_status::{LOC_LEN_ERR, REM_ACCESS_ERR, SUCCESS};
 use verbring_guest::{Errno, Transport};
-use verbring_soft_hca::SoftHca;
 
-use crate::{Bystander, observed_rig};
+use crate::observed_rig;
 
 tests![
     a_region_over_two_gibibytes_is_reached_to_its_end,
@@ -20,7 +20,7 @@ const LIMIT: usize = 1 << 31;
 const HUGE: usize = LIMIT + (1 << 20);
 
 fn guest(transport: Transport) -> Arc<Guest> {
-    Arc::new(Guest::in_process(SoftHca::new().unwrap(), 1, transport).0)
+    Arc::new(Guest::soft(1, transport).0)
 }
 
 fn huge_end(guest: &Arc<Guest>) -> End {
@@ -59,7 +59,7 @@ fn a_message_over_two_gibibytes_fails() {
 fn shared_slots_come_back_from_behind_a_full_ring() {
     // A queue this large gets a ring with no spare slots.
     let setup = Setup { depth: 1100, cq_entries: 1024, shared: true, ..Setup::default() };
-    let (a, b) = observed_rig(Arc::new(Bystander), 1).0.pair_with(setup);
+    let (a, b) = observed_rig(Arc::new(Nobody), 1).0.pair_with(setup);
     let receives = |count| (0..count).map(|id| Receive::new(id, []));
     b.receive_all(receives(1100));
     for ids in [0..1024, 1024..1100] {

@@ -11,11 +11,10 @@ use std::{env, fs, io};
 
 use fastrand::Rng;
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
-use verbring_fixture::{ALL_RIGHTS, Address, End, Guest, Notifier, Rig, Setup, Span, Wr, wait_for};
+use verbring_fixture::{ALL_RIGHTS, End, Guest, Notifier, Rig, Setup, Wr, wait_for};
 use verbring_guest::Transport;
 use verbring_guest::verbs::wc_status::{RETRY_EXC_ERR, SUCCESS};
 use verbring_guest::verbs::{ibv_ah_attr, mw_type, qp_state, qp_type};
-use verbring_soft_hca::SoftHca;
 use verbring_testing::{Running, has_kvm, verbring_run};
 
 pub const VICTIM_ROLE: &str = "--victim";
@@ -75,7 +74,7 @@ fn expect_flat(warm_up: u64, rounds: u64, mut round: impl FnMut(u64), tidy: impl
 }
 
 fn guest() -> Guest {
-    Guest::in_process(SoftHca::new().unwrap(), 2, Transport::Ring).0
+    Guest::soft(2, Transport::Ring).0
 }
 
 /// Each round makes one of every object, and destroys them with work in every stage.
@@ -108,17 +107,9 @@ pub fn cycles(count: u64) {
     expect_flat(1000, count, round, || ());
 }
 
-fn describe(end: &End) -> String {
-    let (Address { lid, qp, psn }, memory) = (end.address(), end.at(0..0));
-    format!("{lid} {qp} {psn} {} {}", memory.address, memory.rkey)
-}
-
 /// Sends, writes and reads until a request fails, and returns its status. `before` is told each round.
 fn exchange(end: &End, peer: &str, mut before: impl FnMut(u64)) -> u32 {
-    let numbers: Vec<u64> = peer.split(' ').map(|word| word.parse().unwrap()).collect();
-    let [lid, qp, psn, address, rkey] = numbers[..] else { panic!("{peer:?}") };
-    end.connect(Address { lid: lid as u16, qp: qp as u32, psn: psn as u32 });
-    let (own, theirs) = (end.at(0..LEN), Span::elsewhere(address, rkey as u32));
+    let (own, theirs) = (end.at(0..LEN), end.connect_elsewhere(peer));
     (0..4).for_each(|_| end.receive(0, [own]));
     for round in 0.. {
         before(round);
@@ -146,7 +137,7 @@ fn setup() -> Setup {
 pub fn victim(place: &str) -> ! {
     let guest = if place == "kvm" { Guest::in_runner(Transport::Ring) } else { guest() };
     let end = End::new(&Arc::new(guest), setup());
-    println!("at {}", describe(&end));
+    println!("at {}", end.describe());
     let status = exchange(&end, &io::stdin().lines().next().unwrap().unwrap(), drop);
     panic!("the victim outlived its peer, with status {status}");
 }
@@ -164,7 +155,7 @@ pub fn kills(count: u64) {
         command.arg(&program);
         command.args([VICTIM_ROLE, if kvm { "kvm" } else { "process" }]).stdin(Stdio::piped());
         let (end, mut victim) = (home.cousin(qp_type::RC), Running::start(&mut command));
-        victim.say(&describe(&end));
+        victim.say(&end.describe());
         let (peer, delay) =
             (victim.wait_for_line("at "), Duration::from_micros(random.u64(..2000)));
         let (mut victim, mut killer) = (Some(victim), None);

@@ -10,7 +10,6 @@ use verbring_guest::Transport;
 use verbring_guest::verbs::send_flags::{INLINE, SIGNALED};
 use verbring_guest::verbs::wr_opcode::{RDMA_READ, RDMA_WRITE, SEND};
 use verbring_guest::verbs::{ibv_recv_wr, ibv_send_wr, ibv_sge};
-use verbring_soft_hca::SoftHca;
 
 const WINDOW: u64 = 1024;
 /// Inline, this takes two slots of a ring.
@@ -159,7 +158,7 @@ fn drive(mut flows: Vec<Flow>) {
 /// Three threads with three queue pairs each, on two workers. A third of them lead to another guest,
 /// and get few operations: there a write waits for the answer to each send before it.
 pub fn many_queues(operations: u64) {
-    let guest = || Guest::in_process(SoftHca::new().unwrap(), 2, Transport::Ring);
+    let guest = || Guest::soft(2, Transport::Ring);
     let ((first, machine), (second, _)) = (guest(), guest());
     let rig = Rig::between(first, second);
     let local = || {
@@ -179,6 +178,6 @@ pub fn many_queues(operations: u64) {
 }
 
 pub fn one_queue(operations: u64) {
-    let (guest, _) = Guest::in_process(SoftHca::new().unwrap(), 1, Transport::Ring);
+    let (guest, _) = Guest::soft(1, Transport::Ring);
     drive(vec![Flow::new(Rig::within(guest).pair_with(setup()), operations)]);
 }

@@ -7,13 +7,12 @@ use fastrand::Rng;
 use verbring_fixture::{Guest, Rig, Wr};
 use verbring_guest::Transport;
 use verbring_guest::verbs::wc_status::SUCCESS;
-use verbring_soft_hca::SoftHca;
 
 /// They sleep most of the time, so several fit on a core.
 const GUESTS: u64 = 4;
 
 fn post_until_woken(seed: u64, times: u64) {
-    let (guest, machine) = Guest::in_process(SoftHca::new().unwrap(), 1, Transport::Ring);
+    let (guest, machine) = Guest::soft(1, Transport::Ring);
     let ((a, b), mut random) = (Rig::within(guest).pair(), Rng::with_seed(seed));
     let mut number = 0_u64;
     while machine.device().stats().exits.doorbell < times {

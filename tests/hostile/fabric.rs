@@ -7,13 +7,12 @@ use std::sync::Arc;
 use verbring_fixture::{End, Guest, Setup, Wr};
 use verbring_guest::Transport;
 use verbring_guest::verbs::wc_status::RETRY_EXC_ERR;
-use verbring_soft_hca::SoftHca;
 use verbring_testing::with_time_limit;
 
 use crate::log::{record_warnings, warnings};
 
 fn end() -> End {
-    let (guest, _) = Guest::in_process(SoftHca::new().unwrap(), 1, Transport::Ring);
+    let (guest, _) = Guest::soft(1, Transport::Ring);
     End::new(&Arc::new(guest), Setup::default())
 }
 

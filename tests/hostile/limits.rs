@@ -220,7 +220,7 @@ fn asynchronous_events_past_the_limit_are_dropped() {
 #[test]
 fn receives_of_reset_queue_pairs_do_not_pile_up_in_a_queue_that_is_never_polled() {
     with_time_limit(|| {
-        let (guest, machine) = Guest::in_process(SoftHca::new().unwrap(), 1, Transport::Exit);
+        let (guest, machine) = Guest::soft(1, Transport::Exit);
         let setup = Setup { shared: true, cq_entries: 4, ..Setup::default() };
         let (a, b) = Rig::within(guest).pair_with(setup);
         for id in 0..50 {

@@ -6,7 +6,6 @@ use verbring_fixture::{Completions, End, Guest, Receive, Rig, Setup, Wr};
 use verbring_guest::verbs::qp_state::{ERR, RESET};
 use verbring_guest::verbs::wc_status::{SUCCESS, WR_FLUSH_ERR};
 use verbring_guest::{Errno, Transport};
-use verbring_soft_hca::SoftHca;
 use verbring_testing::{seeded_inputs, with_time_limit};
 
 const DEPTH: usize = 4;
@@ -116,7 +115,7 @@ fn play(rig: &Rig, steps: &[u8]) {
 fn queues_behave_as_the_model_says() {
     with_time_limit(|| {
         for transport in [Transport::Ring, Transport::Exit] {
-            let guest = || Guest::in_process(SoftHca::new().unwrap(), 1, transport).0;
+            let guest = || Guest::soft(1, transport).0;
             for rig in [Rig::within(guest()), Rig::between(guest(), guest())] {
                 seeded_inputs(40, 300, |steps| play(&rig, steps));
             }

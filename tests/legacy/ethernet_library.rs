@@ -9,7 +9,6 @@ use verbring_fixture::{Guest, wait_for};
 use verbring_guest::raw::{Context, Cq, CqInit, Pd, QpInit, Rss};
 use verbring_guest::{Completion, Transport};
 use verbring_inproc::Machine;
-use verbring_soft_hca::SoftHca;
 use verbring_testing::with_time_limit;
 
 use crate::ethernet::{rule, spec};
@@ -157,7 +156,7 @@ fn tables_rules_and_addresses_reach_the_adapter() {
 #[test]
 fn the_software_adapter_says_that_it_has_none_of_it() {
     with_time_limit(|| {
-        let (guest, _machine) = Guest::in_process(SoftHca::new().unwrap(), 1, Transport::Ring);
+        let (guest, _machine) = Guest::soft(1, Transport::Ring);
         let context = guest.device.open().unwrap();
         let (cq, pd) = (context.create_cq(1).unwrap(), context.alloc_pd().unwrap());
         let create = |kind| pd.create_qp(&QpInit::new(&cq, &cq, kind, CAP));

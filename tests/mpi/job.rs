@@ -6,6 +6,7 @@ use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tempfile::TempDir;
+use verbring_fixture::{expect_carried_by, sends_in};
 use verbring_host::stats::Stats;
 use verbring_testing::{Finished, Running, has_kvm, has_programs};
 
@@ -73,16 +74,8 @@ impl Job {
         for rank in 0..self.ranks {
             let file = fs::read(self.folder().join(format!("stats.{rank}"))).unwrap();
             let stats: Stats = serde_json::from_slice(&file).unwrap();
-            let sizes = stats.batches.send.sizes.iter();
-            let sent: u64 = sizes.map(|(size, calls)| u64::from(*size) * calls).sum();
-            let by_ring: u64 = stats.workers.iter().map(|worker| worker.requests).sum();
-            let by_exit = stats
-                .verbs
-                .keys()
-                .any(|verb| verb.starts_with("post_") || verb.starts_with("poll_"));
-            let expected =
-                if self.transport == "ring" { (stats.requests, false) } else { (0, true) };
-            assert!(sent >= sends && (by_ring, by_exit) == expected, "rank {rank}: {stats:#?}");
+            assert!(sends_in(&stats) >= sends, "rank {rank}: {stats:#?}");
+            expect_carried_by(self.transport, &stats);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use verbring_fixture::{expect_carried_by, sends_in};
 use verbring_host::stats::Stats;
 use verbring_testing::{has_kvm, has_programs, run, run_server_and_client};
 
@@ -28,15 +29,6 @@ fn squeezed(text: &str) -> String {
 
 /// Returns how many sends the client posted, unless the test is skipped.
 pub fn run_pair(transport: &str, command: &str, report: &str) -> Option<u64> {
-    const DATA_PATH: &[&str] = &[
-        "post_send",
-        "post_send_all",
-        "post_recv",
-        "post_srq_recv",
-        "poll_cq",
-        "poll_cq_extended",
-    ];
-
     let words: Vec<&str> = command.split(' ').collect();
     if !(has_kvm() && has_programs(&words[..1])) {
         return None;
@@ -52,16 +44,8 @@ pub fn run_pair(transport: &str, command: &str, report: &str) -> Option<u64> {
     let [server, client] = ["server", "client"].map(|name| {
         serde_json::from_slice::<Stats>(&fs::read(folder.path().join(name)).unwrap()).unwrap()
     });
-    let batches = &client.batches.send;
-    let sends = batches.sizes.iter().map(|(size, calls)| u64::from(*size) * calls).sum();
-    assert!(batches.mean >= 1.0 && client.completions > 0, "{client:#?}");
-    for stats in [server, client] {
-        let by_ring: u64 = stats.workers.iter().map(|worker| worker.requests).sum();
-        let exits = DATA_PATH.iter().any(|verb| stats.verbs.contains_key(*verb));
-        match transport {
-            "ring" => assert_eq!((by_ring, exits), (stats.requests, false)),
-            _ => assert_eq!((by_ring, exits), (0, stats.requests > 0)),
-        }
-    }
-    Some(sends)
+    assert!(client.batches.send.mean >= 1.0 && client.completions > 0, "{client:#?}");
+    expect_carried_by(transport, &server);
+    expect_carried_by(transport, &client);
+    Some(sends_in(&client))
 }

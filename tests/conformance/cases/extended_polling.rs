@@ -1,12 +1,10 @@
 //! Extended completion queues.
 
-use std::mem::MaybeUninit;
-
-use verbring_fixture::{Completions, End, Rig, Setup, Wr, wait_for};
+use verbring_fixture::{End, Rig, Setup, Wr};
+use verbring_guest::Errno;
 use verbring_guest::raw::CqInit;
 use verbring_guest::verbs::wc_status::SUCCESS;
 use verbring_guest::verbs::{ibv_values_ex, wc_fields};
-use verbring_guest::{Completion, Errno};
 
 cases![
     a_timestamp_lies_between_two_readings_of_the_clock,
@@ -16,11 +14,6 @@ cases![
 
 fn stamped() -> Setup {
     Setup { fields: wc_fields::STANDARD | wc_fields::TIMESTAMP, ..Setup::default() }
-}
-
-fn take(queue: &Completions) -> Completion {
-    let poll = || queue.cq.poll_extended(&mut [MaybeUninit::uninit()]).unwrap().first().copied();
-    wait_for("a completion", poll)
 }
 
 fn clock(end: &End) -> u64 {
@@ -37,7 +30,7 @@ fn a_timestamp_lies_between_two_readings_of_the_clock(rig: &Rig) {
     b.receive(1, []);
     a.post([Wr::send(2, [])]);
     for (end, queue, before) in [(&a, &a.sends, before[0]), (&b, &b.receives, before[1])] {
-        let times = [before, take(queue).timestamp, clock(end)];
+        let times = [before, queue.take_extended().timestamp, clock(end)];
         assert!(times.is_sorted(), "{times:?}");
     }
 }
@@ -46,9 +39,9 @@ fn both_polls_serve_one_queue(rig: &Rig) {
     let (a, b) = rig.pair_with(stamped());
     (0..3).for_each(|id| b.receive(id, [b.slot(0)]));
     a.post((0..3).map(|id| Wr::send(id, [a.slot(0)]).with_immediate(7)));
-    let first = take(&b.receives);
+    let first = b.receives.take_extended();
     let mut second = b.receives.expect(1, SUCCESS);
-    let third = take(&b.receives);
+    let third = b.receives.take_extended();
     second.wr_id = 0;
     assert_eq!((first.wc, third.wc.wr_id), (second, 2));
     assert!(first.timestamp <= third.timestamp);
