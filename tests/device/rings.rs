@@ -1,14 +1,13 @@
 //! Whatever a guest writes to its rings, it can break only its own queues.
 
+use verbring_abi::Errno;
 use verbring_abi::entry::Head;
-use verbring_abi::handshake::{BOARD_LINES, BOARD_RINGS, Board};
-use verbring_abi::ports::{AttachRing, DOORBELL, DestroyQp, Enable, feature, ring_kind};
-use verbring_abi::ring::{Consumer, Producer, Ring};
+use verbring_abi::handshake::BOARD_RINGS;
+use verbring_abi::ports::{AttachRing, DestroyQp, Enable, feature, ring_kind};
+use verbring_abi::ring::{Consumer, Producer};
 use verbring_abi::verbs::{qp_state, send_flags, wc_status, wr_opcode};
-use verbring_abi::{Errno, Line};
-use verbring_fixture::adversary::{BareGuest, DEPTH, NOWHERE};
+use verbring_fixture::adversary::{BareGuest, DEPTH, NOWHERE, entry};
 use verbring_fixture::{pattern, wait_for};
-use verbring_guest::Platform;
 
 tests![
     an_invalid_entry_fails_its_queue_pair,
@@ -26,19 +25,6 @@ struct RingGuest {
     completions: Consumer,
 }
 
-fn attach(guest: &BareGuest, queue: u64, kind: u32) -> (Ring, u32) {
-    let count = Ring::lines(SLOTS).unwrap();
-    let address = guest.allocate(count * size_of::<Line>());
-    let attached = guest.call(AttachRing { queue, address, slots: SLOTS, kind });
-    assert_eq!(attached.errno, 0);
-    (Ring::new(guest.lines(address, count)), attached.ring)
-}
-
-fn entry(head: Head) -> [u64; 8] {
-    let [a, b, c, d] = head.to_words();
-    [a, b, c, d, 0, 0, 0, 0]
-}
-
 fn empty_write(wr_id: u64) -> Head {
     let (opcode, flags) = (wr_opcode::RDMA_WRITE as u8, send_flags::SIGNALED as u8);
     Head { opcode, flags, wr_id, ..Head::default() }
@@ -47,23 +33,17 @@ fn empty_write(wr_id: u64) -> Head {
 impl RingGuest {
     fn new() -> Self {
         let bare = BareGuest::new(feature::RINGS);
-        let completions = Consumer::new(attach(&bare, bare.cq, ring_kind::COMPLETION).0);
+        let completions = Consumer::new(bare.attach_ring(bare.cq, ring_kind::COMPLETION, SLOTS).0);
         Self { bare, completions }
-    }
-
-    fn mark(&self, ring: u32) {
-        if Board::new(self.bare.lines(self.bare.boards, BOARD_LINES)).mark(ring) {
-            self.bare.machine.write_port(DOORBELL, 0);
-        }
     }
 
     /// Publishes `entries` on a ring of a new queue pair, and returns that.
     fn publish(&self, kind: u32, entries: impl IntoIterator<Item = [u64; 8]>) -> u64 {
         let qp = self.bare.looped_qp();
-        let (ring, number) = attach(&self.bare, qp, kind);
+        let (ring, number) = self.bare.attach_ring(qp, kind, SLOTS);
         let mut ring = Producer::new(ring);
         entries.into_iter().for_each(|entry| ring.push(entry, &[]));
-        self.mark(number);
+        self.bare.call_worker(0, number);
         qp
     }
 
@@ -128,7 +108,7 @@ fn more_entries_than_the_depth_fail_the_queue_pair() {
 
 fn marks_for_rings_that_do_not_exist_are_ignored() {
     let mut guest = RingGuest::new();
-    (0..BOARD_RINGS).step_by(61).for_each(|ring| guest.mark(ring));
+    (0..BOARD_RINGS).step_by(61).for_each(|ring| guest.bare.call_worker(0, ring));
     guest.still_carries_traffic();
 }
 

@@ -3,10 +3,9 @@
 use std::sync::{Arc, Barrier};
 
 use verbring_abi::entry::Head;
-use verbring_abi::handshake::{BOARD_LINES, Board};
-use verbring_abi::ports::{AttachRing, DOORBELL, feature, ring_kind};
-use verbring_abi::ring::{Producer, Ring};
-use verbring_fixture::adversary::BareGuest;
+use verbring_abi::ports::{DOORBELL, feature, ring_kind};
+use verbring_abi::ring::Producer;
+use verbring_fixture::adversary::{BareGuest, entry};
 use verbring_fixture::hca::{Nobody, Observed, Observer, Queue};
 use verbring_fixture::{End, Guest, Notifier, Receive, Rig, Setup, Wr, wait_for};
 use verbring_guest::raw::QpInit;
@@ -128,15 +127,11 @@ impl Observer for Gate {
 fn publishing_guest(gate: &Arc<Gate>) -> (BareGuest, bool) {
     let adapter = Arc::new(Observed::by(gate.clone()));
     let guest = BareGuest::on(adapter, Config::default()).opened(feature::RINGS);
-    let (lines, qp) = (Ring::lines(1).unwrap(), guest.looped_qp());
-    let [_, (address, number)] =
-        [(guest.cq, ring_kind::COMPLETION), (qp, ring_kind::SEND)].map(|(queue, kind)| {
-            let address = guest.allocate(4096);
-            (address, guest.call(AttachRing { queue, address, slots: 1, kind }).ring)
-        });
-    let [first, ..] = Head::default().to_words();
-    Producer::new(Ring::new(guest.lines(address, lines))).push([first, 0, 0, 0, 0, 0, 0, 0], &[]);
-    let asleep = Board::new(guest.lines(guest.boards, BOARD_LINES)).mark(number);
+    let qp = guest.looped_qp();
+    guest.attach_ring(guest.cq, ring_kind::COMPLETION, 1);
+    let (ring, number) = guest.attach_ring(qp, ring_kind::SEND, 1);
+    Producer::new(ring).push(entry(Head::default()), &[]);
+    let asleep = guest.mark(0, number);
     (guest, asleep)
 }
 

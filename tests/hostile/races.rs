@@ -5,12 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 use verbring_abi::entry::Head;
-use verbring_abi::handshake::{BOARD_LINES, Board};
 use verbring_abi::ports::*;
 use verbring_abi::ring::{Producer, Ring};
 use verbring_abi::verbs::*;
 use verbring_abi::{Errno, Line};
-use verbring_fixture::adversary::BareGuest;
+use verbring_fixture::adversary::{BareGuest, entry};
 use verbring_fixture::wait_for;
 use verbring_testing::with_time_limit;
 
@@ -56,11 +55,9 @@ fn write(guest: &BareGuest, address: u64, count: u32, flags: u32) -> u64 {
     let qp = guest.looped_qp();
     let number = attach(guest, qp, address, ring_kind::SEND).ring;
     let mut ring = Producer::new(Ring::new(guest.lines(address, LINES)));
-    let [first, ..] = Head { flags: flags as u8, ..Head::default() }.to_words();
-    (0..count).for_each(|_| ring.push([first, 0, 0, 0, 0, 0, 0, 0], &[]));
-    if Board::new(guest.lines(guest.boards, BOARD_LINES)).mark(number) {
-        guest.machine.device().write(DOORBELL, 0);
-    }
+    let head = Head { flags: flags as u8, ..Head::default() };
+    (0..count).for_each(|_| ring.push(entry(head), &[]));
+    guest.call_worker(0, number);
     qp
 }
 
