@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use verbring_testing::{Finished, Running, TIME_LIMIT, run};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use verbring_testing::{Finished, Running, TIME_LIMIT};
 
 use crate::job::{Job, processes, program};
 use crate::mpirun::{OPENIB, UCX};
@@ -59,9 +59,8 @@ impl Belongings {
     }
 }
 
-fn signal(name: &str, target: impl ToString) {
-    run(Command::new("sh").args(["-c", r#"kill -s "$0" -- "$1""#, name, &target.to_string()]))
-        .success();
+fn pid(process: u32) -> Pid {
+    Pid::from_raw(process as i32).unwrap()
 }
 
 /// Starts endless traffic, and calls `cut` with the ids of `mpirun` and the ranks.
@@ -87,7 +86,7 @@ fn cut_short(options: &str, cut: impl FnOnce(&Job, u32, &[u32])) -> Option<Finis
 #[test]
 fn ctrl_c() {
     // A terminal signals the whole foreground group.
-    cut_short(OPENIB, |_, mpirun, _| signal("INT", -i64::from(mpirun)));
+    cut_short(OPENIB, |_, mpirun, _| kill_process_group(pid(mpirun), Signal::INT).unwrap());
 }
 
 #[test]
@@ -99,10 +98,10 @@ fn mpi_abort() {
 
 #[test]
 fn a_killed_rank() {
-    cut_short(OPENIB, |_, _, ranks| signal("KILL", ranks[1]));
+    cut_short(OPENIB, |_, _, ranks| kill_process(pid(ranks[1]), Signal::KILL).unwrap());
 }
 
 #[test]
 fn a_killed_rank_under_ucx() {
-    cut_short(UCX, |_, _, ranks| signal("KILL", ranks[1]));
+    cut_short(UCX, |_, _, ranks| kill_process(pid(ranks[1]), Signal::KILL).unwrap());
 }

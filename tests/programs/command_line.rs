@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 
+use rustix::process::{Pid, Signal, kill_process};
 use verbring_testing::{Running, compile_c, has_kvm, in_repository, run};
 
 use crate::verbring_run;
@@ -95,8 +96,7 @@ fn a_signal_reaches_the_program_and_the_statistics_are_still_written() {
         command.arg("--stats").arg(stats.path()).args(["sh", "-c", &script]);
         let mut shell = Running::start(&mut command);
         shell.wait_for_line("ready");
-        // SAFETY: the call takes no pointer, and the child has not been waited for.
-        assert_eq!(unsafe { libc::kill(shell.child().id() as i32, libc::SIGTERM) }, 0);
+        kill_process(Pid::from_child(shell.child()), Signal::TERM).unwrap();
         let found = shell.finish();
         assert_eq!(((found.status.code(), found.status.signal()), &*found.stderr), (end, ""));
 
