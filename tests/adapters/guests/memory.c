@@ -1,5 +1,5 @@
 /* Registered memory, under a locked-memory limit of 1 MiB. */
-#include "device.h"
+#include "../../programs/api/rig.h"
 
 #include <sys/mman.h>
 
@@ -84,7 +84,7 @@ static void too_much_is_refused_and_leaves_the_rest_usable(void)
 
 int main(void)
 {
-	open_named(NULL);
+	open_device(NULL);
 	cq = create_cq();
 	qp = looped(describe(IBV_QPT_RC, cq, cq));
 	unmapped_pages_stay_with_the_adapter_and_are_not_reused();

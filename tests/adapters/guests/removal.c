@@ -1,5 +1,5 @@
 /* Keeps traffic going until the device is removed, while another thread sleeps on a channel. */
-#include "device.h"
+#include "../../programs/api/rig.h"
 
 #include <pthread.h>
 
@@ -55,7 +55,7 @@ int main(void)
 	struct ibv_qp *qp;
 	pthread_t sleeper;
 
-	open_named(NULL);
+	open_device(NULL);
 	channel = MADE(ibv_create_comp_channel(context));
 	busy = create_cq();
 	idle = MADE(ibv_create_cq(context, DEPTH, NULL, channel, 0));

@@ -4,7 +4,7 @@
  * Each round connects two new queue pairs, takes random steps until one fails, and flushes both. It
  * prints every result. A step ends only when its effects are there, so no account depends on timing.
  */
-#include "device.h"
+#include "../../programs/api/rig.h"
 
 #include <stdbool.h>
 
@@ -292,7 +292,7 @@ static void play_round(void)
 int main(int count, char **arguments)
 {
 	EQUAL(count, 4);
-	open_named(arguments[1]);
+	open_device(arguments[1]);
 	whole = MADE(ibv_reg_mr(pd, &space, sizeof(space), RIGHTS));
 	narrow = MADE(ibv_reg_mr(pd, space.source[LIST], 2 * PACKET, 0));
 	ah = MADE(ibv_create_ah(pd, &here));

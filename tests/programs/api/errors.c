@@ -127,7 +127,7 @@ static void the_software_adapter_has_no_ethernet(void)
 
 int main(void)
 {
-	open_device();
+	open_device(NULL);
 	cq = create_cq();
 	qp = looped(describe(IBV_QPT_RC, cq, cq));
 	some_return_null();

@@ -207,7 +207,7 @@ static void destroying_discards_what_was_not_fetched(void)
 
 int main(void)
 {
-	open_device();
+	open_device(NULL);
 	channel = MADE(ibv_create_comp_channel(context));
 	create_queues();
 	struct source sources[] = {

@@ -179,7 +179,7 @@ static void an_extended_queue_stamps_its_completions(void)
 
 int main(void)
 {
-	open_device();
+	open_device(NULL);
 	a_queue_pair_shows_its_state();
 	a_completion_queue_shows_its_size();
 	shrinking_counts_sends_that_found_no_receive();

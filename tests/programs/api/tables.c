@@ -19,7 +19,7 @@ static int filled(const void *table, size_t length)
 
 int main(void)
 {
-	open_device();
+	open_device(NULL);
 	struct ibv_context_ops *o = &context->ops;
 	HOLDS(o, o + 1, o->alloc_mw, o->bind_mw, o->dealloc_mw, o->poll_cq, o->req_notify_cq,
 	      o->post_srq_recv, o->post_send, o->post_recv);

@@ -219,7 +219,7 @@ static void xrc_reaches_a_shared_queue(void)
 
 int main(void)
 {
-	open_device();
+	open_device(NULL);
 	sends = create_cq(), receives = create_cq();
 	NOT_MADE(create(IBV_QPT_UD, IBV_QP_EX_WITH_RDMA_WRITE), EOPNOTSUPP);
 	NOT_MADE(create(IBV_QPT_UD, IBV_QP_EX_WITH_TSO), EOPNOTSUPP);
