@@ -33,7 +33,7 @@ use verbring_host::hca::Hca;
 use verbring_ibverbs::RealHca;
 use verbring_soft_hca::SoftHca;
 
-const SOFTWARE_ADAPTER: &str = "soft0";
+const SOFTWARE_ADAPTER: &str = verbring_soft_hca::SoftHca::NAME;
 
 /// What to measure, and where to put the results.
 #[derive(Clone, Debug, clap::Args)]

@@ -21,7 +21,11 @@ pub fn lookups(g: &Guest) {
     let text = |address| g.text(address);
     g.observe(WcStatusStr { status: 10 }, text, "remote access error".into());
     g.observe(WcStatusStr { status: -1 }, text, "unknown".into());
-    g.observe(NodeTypeStr { node_type: 1 }, text, "InfiniBand channel adapter".into());
+    g.observe(
+        NodeTypeStr { node_type: node_type::CA as _ },
+        text,
+        "InfiniBand channel adapter".into(),
+    );
     g.observe(PortStateStr { port_state: 4 }, text, "active".into());
     g.observe(EventTypeStr { event_type: 15 }, text, "SRQ limit reached".into());
     g.expect(PortStateStr { port_state: 4 }, g.make(PortStateStr { port_state: 4 }));
@@ -48,7 +52,7 @@ pub fn device_and_port(g: &Guest) {
     assert_eq!((extended.orig_attr, extended.hca_core_clock), (attr, 1_000_000));
 
     let port: ibv_port_attr = g.ask(|attr| QueryPort { context, port_num: 1, attr });
-    assert!(port.state == 4 && port.lid != 0, "{port:?}");
+    assert!(port.state == port_state::ACTIVE && port.lid != 0, "{port:?}");
     if g.has(Verb::QueryPortInline) {
         assert_eq!(port, g.ask(|attr| QueryPortInline { context, port_num: 1, attr }));
     }

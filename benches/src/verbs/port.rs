@@ -1,12 +1,11 @@
 //! The port that the workload uses, and how it is addressed.
 
 use anyhow::{Context, Result};
-use verbring_abi::verbs::{gid_type, ibv_ah_attr, ibv_gid_entry, ibv_global_route};
+use verbring_abi::verbs::{
+    gid_type, ibv_ah_attr, ibv_gid_entry, ibv_global_route, link_layer, port_state,
+};
 
 use super::Verbs;
-
-const ACTIVE: u32 = 4;
-const ETHERNET: u8 = 2;
 
 #[derive(Clone, Copy)]
 pub struct Port {
@@ -20,10 +19,10 @@ impl Port {
     pub fn find(verbs: &impl Verbs) -> Result<Self> {
         let mut ports = (1..=u8::MAX).map_while(|port| Some((port, verbs.query_port(port).ok()?)));
         let (port_num, attr) = ports
-            .find(|(_, attr)| attr.state == ACTIVE)
+            .find(|(_, attr)| attr.state == port_state::ACTIVE)
             .context("the adapter has no active port")?;
         let mut address = ibv_ah_attr { dlid: attr.lid, port_num, ..Default::default() };
-        if attr.link_layer == ETHERNET {
+        if attr.link_layer == link_layer::ETHERNET as u8 {
             let table = 0..attr.gid_tbl_len.min(256) as u32;
             let entries = table.filter_map(|index| verbs.query_gid(port_num, index).ok());
             let own = entries.min_by_key(unusualness).context("the port has no GID")?;

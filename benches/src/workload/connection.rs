@@ -2,11 +2,9 @@
 
 use anyhow::{Context, Result};
 use verbring_abi::verbs::qp_attr_mask::*;
-use verbring_abi::verbs::{ibv_qp_attr, ibv_qp_cap, qp_state};
+use verbring_abi::verbs::{RETRY_FOR_EVER, ibv_qp_attr, ibv_qp_cap, qp_state};
 
 use crate::verbs::{ACCESS, Port, Verbs};
-
-const RETRY_FOR_EVER: u8 = 7;
 
 pub fn capacity(sends: u64, receives: u64) -> ibv_qp_cap {
     ibv_qp_cap {

@@ -22,7 +22,7 @@ pub unsafe fn prepare_environment() {
 /// Opens what `--hca` names.
 pub fn open(name: &str) -> Result<Arc<dyn Hca>> {
     let real = match name {
-        "soft" | "soft0" => None,
+        "soft" | SoftHca::NAME => None,
         "auto" => RealHca::first_active(),
         _ => Some(RealHca::open(name).map_err(|error| explain(name, error))?),
     };

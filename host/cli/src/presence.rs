@@ -1,6 +1,7 @@
 //! The files by which programs in the guest find the verbs device.
 
 use verbring_host::hca::Hca;
+use verbring_soft_hca::SoftHca;
 use verbring_vm::{Placeholder, Vm};
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libibverbs.so.1"));
@@ -22,7 +23,7 @@ pub fn announce(vm: &mut Vm, hca: &dyn Hca) -> anyhow::Result<()> {
     // that the library gives.
     vm.add_placeholder("/sys/class/infiniband".as_ref(), Placeholder::Folder);
     vm.add_placeholder("/dev/infiniband/verbring0".as_ref(), Placeholder::Device);
-    if hca.name() == "soft0" {
+    if hca.name() == SoftHca::NAME {
         vm.substitute_file("mca-btl-openib-device-params.ini", OPEN_MPI_PROFILE.as_bytes())?;
     }
     Ok(())

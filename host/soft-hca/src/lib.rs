@@ -46,6 +46,9 @@ use lock::{Guard, Lock};
 pub struct SoftHca(Arc<Adapter>);
 
 impl SoftHca {
+    /// The device name that guests see.
+    pub const NAME: &str = "soft0";
+
     /// Creates an adapter and joins it to the user's fabric.
     pub fn new() -> io::Result<Self> {
         Adapter::new().map(|adapter| Self(Arc::new(adapter)))
@@ -54,7 +57,7 @@ impl SoftHca {
 
 impl Hca for SoftHca {
     fn name(&self) -> &str {
-        "soft0"
+        Self::NAME
     }
 
     fn host_paths(&self) -> Vec<(PathBuf, bool)> {

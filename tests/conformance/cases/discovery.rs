@@ -3,12 +3,11 @@
 use verbring_fixture::{Rig, Setup};
 use verbring_guest::Errno;
 use verbring_guest::raw::QpInit;
-use verbring_guest::verbs::{gid_type, ibv_qp_cap, qp_type};
+use verbring_guest::verbs::{gid_type, ibv_qp_cap, link_layer, port_state, qp_type};
 
 cases![the_device_describes_itself, what_does_not_exist_cannot_be_queried, the_limits_are_true];
 
-const PORT_ACTIVE: u32 = 4;
-const ETHERNET: u8 = 2;
+const ETHERNET: u8 = link_layer::ETHERNET as u8;
 
 fn the_device_describes_itself(rig: &Rig) {
     let context = rig.device().open().unwrap();
@@ -21,7 +20,7 @@ fn the_device_describes_itself(rig: &Rig) {
     assert_eq!(context.query_gid_entry(1, last), Err(Errno::ENODATA));
     assert_eq!(context.query_pkey(1, 0), Ok(0xffff));
     assert!(
-        port.state == PORT_ACTIVE && (port.lid == 0) == (port.link_layer == ETHERNET),
+        port.state == port_state::ACTIVE && (port.lid == 0) == (port.link_layer == ETHERNET),
         "{port:?}"
     );
     let on_ethernet = context.query_gid_entry(1, 0).unwrap().gid_type != gid_type::IB;

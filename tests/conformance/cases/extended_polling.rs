@@ -3,6 +3,7 @@
 use verbring_fixture::{End, Rig, Setup, Wr};
 use verbring_guest::Errno;
 use verbring_guest::raw::CqInit;
+use verbring_guest::verbs::values_mask::RAW_CLOCK;
 use verbring_guest::verbs::wc_status::SUCCESS;
 use verbring_guest::verbs::{ibv_values_ex, wc_fields};
 
@@ -17,7 +18,6 @@ fn stamped() -> Setup {
 }
 
 fn clock(end: &End) -> u64 {
-    const RAW_CLOCK: u32 = 1;
     let asked = ibv_values_ex { comp_mask: RAW_CLOCK, ..Default::default() };
     let told = end.context.query_values(asked).unwrap();
     assert_eq!(told.comp_mask, RAW_CLOCK);
