@@ -27,7 +27,7 @@ pub fn rust() -> Vec<u8> {
         cargo.args(["build", "--release", "--offline", "--target-dir"]).arg(folder);
         cargo.env_remove("CARGO_ENCODED_RUSTFLAGS").env_remove("RUSTFLAGS");
         // The first build compiles every dependency, procedural macros included.
-        Running::start(cargo.current_dir(source)).finish_within(5 * TIME_LIMIT).success();
+        Running::start(cargo.current_dir(source)).finish_within(2 * TIME_LIMIT).success();
     })
 }
 

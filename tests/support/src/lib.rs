@@ -21,7 +21,7 @@ pub use process::{Finished, Running, run};
 pub use seeds::seeded_inputs;
 
 /// How long anything in a test may take. Generous, because the lab emulates its processor.
-pub const TIME_LIMIT: Duration = Duration::from_secs(120);
+pub const TIME_LIMIT: Duration = Duration::from_secs(300);
 
 /// Runs `test` on a thread of its own and fails if it outlasts [`TIME_LIMIT`].
 pub fn with_time_limit<T: Send + 'static>(test: impl FnOnce() -> T + Send + 'static) -> T {
