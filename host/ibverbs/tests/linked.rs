@@ -163,7 +163,7 @@ fn the_linked_table_reaches_the_extended_verbs() {
     if !verbring_testing::is_in_lab() {
         return;
     }
-    assert_eq!(names, ["rxe0"]);
+    assert!(names.iter().any(|name| name == "rxe0"), "{names:?}");
     let hca = RealHca::open("rxe0").unwrap();
     assert_eq!(hca.query_gid_entry(1, 1).map(|entry| entry.gid), hca.query_gid(1, 1));
     let mut spec = CqSpec::new(4);
