@@ -13,7 +13,6 @@ use crate::thread::Thread;
 
 const MAX_CONTROL_LEN: u64 = 1 << 16;
 const SCM_PIDFD: i32 = 4;
-const SO_PEERPIDFD: i32 = 77;
 
 /// The kernel's `struct user_msghdr`.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -63,10 +62,13 @@ impl Message {
     }
 }
 
-/// Replaces each descriptor in the control messages.
+/// Replaces each descriptor in the control messages. Those of RDS, which hold pointers, are refused.
 fn renumber(mut control: &mut [u8], mut replace: impl FnMut(i32) -> Result<i32>) -> Result<()> {
     while let Ok((header, _)) = ControlHeader::read_from_prefix(control) {
         let data = control.get_mut(size_of::<ControlHeader>()..header.len).ok_or(Errno::INVAL)?;
+        if header.level == libc::SOL_RDS {
+            return Err(Errno::INVAL);
+        }
         if header.level == libc::SOL_SOCKET && [libc::SCM_RIGHTS, SCM_PIDFD].contains(&header.kind)
         {
             for number in data.as_chunks_mut().0 {
@@ -116,24 +118,54 @@ pub fn sendmmsg(thread: &mut Thread, request: Request) -> Result<u64> {
     Ok(count)
 }
 
-/// Serves `setsockopt` and `getsockopt`, except for options that hold pointers or descriptors.
+/// Whether an option's value is known to hold neither a pointer nor a descriptor. The ranges end
+/// before the packet filters' tables, and before what Linux has added since 6.1.
+fn is_plain(level: i32, option: i32) -> bool {
+    use libc::{SO_ATTACH_BPF, SO_ATTACH_FILTER, SO_ATTACH_REUSEPORT_EBPF, TCP_ZEROCOPY_RECEIVE};
+    match (level, option) {
+        (libc::SOL_SOCKET, SO_ATTACH_FILTER | SO_ATTACH_BPF..=SO_ATTACH_REUSEPORT_EBPF)
+        | (libc::SOL_TCP, TCP_ZEROCOPY_RECEIVE) => false,
+        (libc::SOL_SOCKET, 1..=75)
+        | (libc::SOL_IP, 1..=52)
+        | (libc::SOL_IPV6, 1..=63 | 66 | 67 | 70..=78)
+        | (libc::SOL_TCP, 1..=37)
+        | (libc::SOL_UDP, 1 | 100..=104)
+        | (libc::SOL_NETLINK, 1..=12) => true,
+        _ => false,
+    }
+}
+
+/// Serves `setsockopt` and `getsockopt`.
 pub fn option(thread: &mut Thread, request: Request) -> Result<u64> {
-    use libc::{
-        SO_ATTACH_BPF, SO_ATTACH_FILTER, SO_ATTACH_REUSEPORT_CBPF, SO_ATTACH_REUSEPORT_EBPF,
-    };
-    match (request.args[1] as i32, request.args[2] as i32) {
-        (
-            libc::SOL_SOCKET,
-            SO_ATTACH_FILTER
-            | SO_ATTACH_BPF
-            | SO_ATTACH_REUSEPORT_CBPF
-            | SO_ATTACH_REUSEPORT_EBPF
-            | SO_PEERPIDFD,
-        )
-        | (libc::SOL_TCP, libc::TCP_ZEROCOPY_RECEIVE) => Err(Errno::NOPROTOOPT),
-        _ if request.number == libc::SYS_setsockopt => {
-            forward(thread, request, &[Fd, Int, Int, Buf, Int])
-        }
-        _ => forward(thread, request, &[Fd, Int, Int, Ptr, Ptr]),
+    if !is_plain(request.args[1] as i32, request.args[2] as i32) {
+        Err(Errno::NOPROTOOPT)
+    } else if request.number == libc::SYS_setsockopt {
+        forward(thread, request, &[Fd, Int, Int, Buf, Int])
+    } else {
+        forward(thread, request, &[Fd, Int, Int, Ptr, Ptr])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn options_that_hold_pointers_are_refused() {
+        let (replace_table, fanout_filter, mptcp_full_info) = (64, 22, (284, 4));
+        let options = [
+            (libc::SOL_IP, replace_table),
+            (libc::SOL_IPV6, replace_table),
+            (libc::SOL_PACKET, fanout_filter),
+            (libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF),
+            mptcp_full_info,
+        ];
+        assert_eq!(options.map(|(level, option)| is_plain(level, option)), [false; 5]);
+    }
+
+    #[test]
+    fn control_messages_that_hold_pointers_are_refused() {
+        let mut message = [16, libc::SOL_RDS as u64 | 1 << 32];
+        assert_eq!(renumber(message.as_mut_bytes(), Ok), Err(Errno::INVAL));
     }
 }

@@ -23,6 +23,9 @@ CASE(sockets_connect_on_loopback)
 	CHECK(!getaddrinfo("127.0.0.1", "0", &hints, &found));
 	int server = socket(AF_INET, SOCK_STREAM, 0), client = socket(AF_INET, SOCK_STREAM, 0);
 	CHECK(!setsockopt(server, SOL_SOCKET, SO_REUSEADDR, &(int){ 1 }, sizeof(int)));
+	int delay_is_off = 0;
+	CHECK(!setsockopt(client, IPPROTO_TCP, TCP_NODELAY, &(int){ 1 }, sizeof(int)));
+	CHECK(!getsockopt(client, IPPROTO_TCP, TCP_NODELAY, &delay_is_off, &(socklen_t){ sizeof(int) }) && delay_is_off);
 	CHECK(!bind(server, found->ai_addr, found->ai_addrlen) && !listen(server, 1));
 	CHECK(!getsockname(server, found->ai_addr, &found->ai_addrlen));
 	CHECK(!connect(client, found->ai_addr, found->ai_addrlen) && send(client, "x", 1, 0) == 1);
