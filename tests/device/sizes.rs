@@ -10,6 +10,7 @@ use verbring_guest::{Errno, Transport};
 use crate::observed_rig;
 
 tests![
+    a_send_queue_is_rounded_up_to_a_power_of_two,
     a_region_over_two_gibibytes_is_reached_to_its_end,
     a_message_over_two_gibibytes_fails,
     shared_slots_come_back_from_behind_a_full_ring,
@@ -69,4 +70,11 @@ fn shared_slots_come_back_from_behind_a_full_ring() {
     }
     assert_eq!([b.qp.destroy(), b.receives.cq.destroy()], [Ok(()); 2]);
     assert_eq!(b.try_receive(receives(1101)), Err((1100, Errno::ENOMEM)));
+}
+
+fn a_send_queue_is_rounded_up_to_a_power_of_two() {
+    let guest = guest(Transport::Ring);
+    let granted =
+        |depth| End::new(&guest, Setup { depth, ..Setup::default() }).qp.cap().max_send_wr;
+    assert_eq!([0, 1, 256, 257].map(granted), [0, 1, 256, 512]);
 }

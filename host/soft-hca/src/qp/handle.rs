@@ -35,6 +35,10 @@ impl Handle {
         }
         let plain = spec.create_flags == 0 && spec.rss.is_none();
         let service = Service::of_type(spec.kind).filter(|_| plain).ok_or(Errno::EOPNOTSUPP)?;
+        // As hardware does. Programs that miscount their sends live on the spare places.
+        if cap.max_send_wr != 0 {
+            cap.max_send_wr = cap.max_send_wr.next_power_of_two();
+        }
         // What fits in the first slot of a request costs nothing.
         cap.max_inline_data = cap.max_inline_data.max(if spec.send_cq.is_some() { 32 } else { 0 });
         let [send_cq, recv_cq] = [&spec.send_cq, &spec.recv_cq]
