@@ -87,6 +87,8 @@ fn main() {
         linker()
             .args(["-shared", "-Wl,-soname,libibverbs.so.1,-z,defs,-z,now,-z,nodelete"])
             .args(["-Wl,--gc-sections,--strip-debug,--no-undefined-version,-Bsymbolic"])
+            // The one kind of hash table that `src/presence/library` writes.
+            .arg("-Wl,--hash-style=sysv")
             .args(["-Xlinker", "--version-script", "-Xlinker"])
             .arg(&versions)
             .arg("-Wl,--whole-archive")

@@ -5,7 +5,7 @@
 
 #[path = "../../host/cli/src/device.rs"]
 mod device;
-#[path = "../../host/cli/src/presence.rs"]
+#[path = "../../host/cli/src/presence/mod.rs"]
 mod presence;
 
 use std::ffi::OsString;

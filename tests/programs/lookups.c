@@ -36,6 +36,7 @@ int main(int argc, char **argv)
 	library = dlopen(argv[argc - 1], RTLD_NOW);
 	names("ibv_wc_status_str");
 	names("ibv_event_type_str");
+	names("ibv_wr_opcode_str");
 	names("ibv_node_type_str");
 	names("ibv_port_state_str");
 	numbers("ibv_rate_to_mult");

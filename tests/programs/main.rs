@@ -9,6 +9,7 @@ mod layouts;
 mod library;
 mod pairs;
 mod pyverbs;
+mod releases;
 mod subcommands;
 
 use std::process::Command;

@@ -9,6 +9,7 @@
 extern crate alloc;
 
 mod addresses;
+mod buffers;
 mod context;
 mod cq;
 mod device;
@@ -18,11 +19,11 @@ mod lookups;
 mod memory;
 mod mutex;
 mod object;
-#[cfg(not(feature = "unikernel"))]
-mod providers;
 mod qp;
 mod qp_init;
 mod queries;
+#[cfg(not(feature = "unikernel"))]
+mod spare;
 mod srq;
 #[cfg(not(feature = "unikernel"))]
 mod sysfs;

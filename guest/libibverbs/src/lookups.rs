@@ -16,6 +16,7 @@ macro_rules! lookups {
 lookups! {
     ibv_wc_status_str(status) -> *const c_char = names::wc_status(status).as_ptr();
     ibv_event_type_str(event) -> *const c_char = names::event_type(event).as_ptr();
+    ibv_wr_opcode_str(opcode) -> *const c_char = names::wr_opcode(opcode).as_ptr();
     ibv_node_type_str(node) -> *const c_char = names::node_type(node).as_ptr();
     ibv_port_state_str(state) -> *const c_char = names::port_state(state).as_ptr();
     ibv_rate_to_mult(rate) -> c_int = names::rate_to_mult(rate);

@@ -32,7 +32,7 @@ unsafe extern "C" fn ibv_dealloc_pd(pd: *mut Pd) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_reg_mr_iova2(
+pub unsafe extern "C" fn ibv_reg_mr_iova2(
     pd: &Pd,
     start: *mut c_void,
     len: usize,

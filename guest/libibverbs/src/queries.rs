@@ -6,6 +6,7 @@ use core::mem::MaybeUninit;
 use verbring_abi::Errno;
 use verbring_abi::verbs::{
     gid_type, ibv_device_attr, ibv_device_attr_ex, ibv_gid_entry, ibv_port_attr, ibv_values_ex,
+    port_state,
 };
 
 use crate::context::Context;
@@ -59,6 +60,29 @@ extern "C" fn ibv_query_port(
     attr: &mut MaybeUninit<ibv_port_attr>,
 ) -> c_int {
     code(store(attr, context.raw.query_port(port)))
+}
+
+/// In units of 100 Mbit/s: the rate of a lane times the number of lanes.
+fn port_speed(port: &ibv_port_attr) -> Result<u64, Errno> {
+    // Each is indexed by the one bit that is set in its field. The rates are SDR to NDR.
+    const RATES: [u64; 8] = [25, 50, 100, 100, 140, 250, 500, 1000];
+    const LANES: [u64; 5] = [1, 4, 8, 12, 2];
+    if port.state != port_state::ACTIVE {
+        return Ok(0);
+    }
+    let rate = RATES.get(port.active_speed.trailing_zeros() as usize);
+    let lanes = LANES.get(port.active_width.trailing_zeros() as usize);
+    rate.zip(lanes).map(|(rate, lanes)| rate * lanes).ok_or(Errno::EOPNOTSUPP)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_port_speed(
+    context: &Context,
+    port: u32,
+    speed: &mut MaybeUninit<u64>,
+) -> c_int {
+    let Ok(port) = u8::try_from(port) else { return set_errno(Errno::EINVAL) };
+    code(store(speed, context.raw.query_port(port).and_then(|port| port_speed(&port))))
 }
 
 #[unsafe(no_mangle)]

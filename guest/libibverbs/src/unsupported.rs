@@ -17,9 +17,15 @@ macro_rules! refuse {
 pub(crate) use refuse;
 
 refuse!(*mut c_void = core::ptr::null_mut(),
-    ibv_import_device ibv_import_dm ibv_import_mr ibv_import_pd ibv_reg_dmabuf_mr
+    ibv_alloc_dmah ibv_create_comp_cntr ibv_import_device ibv_import_dm ibv_import_mr ibv_import_pd
+    ibv_reg_dmabuf_mr
 );
-refuse!(c_int = libc::EOPNOTSUPP, ibv_query_ece ibv_set_ece);
+refuse!(c_int = libc::EOPNOTSUPP,
+    _ibv_query_comp_cntr_caps ibv_dealloc_dmah ibv_destroy_comp_cntr ibv_inc_comp_cntr
+    ibv_inc_err_comp_cntr ibv_qp_attach_comp_cntr ibv_query_ece ibv_read_comp_cntr
+    ibv_read_err_comp_cntr ibv_set_comp_cntr ibv_set_ece ibv_set_err_comp_cntr
+);
+refuse!(c_int = -1, ibv_dm_export_dmabuf_fd);
 // These take only what one of the above, or the kernel's connection manager, would have returned.
 refuse!(() = (),
     ibv_copy_ah_attr_from_kern ibv_copy_path_rec_from_kern ibv_copy_path_rec_to_kern

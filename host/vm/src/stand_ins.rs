@@ -1,12 +1,16 @@
 //! Files that the guest finds and the host does not have.
 
 use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use rustix::io::Errno;
 
 /// What the guest finds at a path that programs test before they use a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,35 +22,45 @@ pub enum Placeholder {
     Device,
 }
 
+/// Gives the content that the guest finds at a path, or nothing to leave the path as it is.
+pub type Substitute = Box<dyn Fn(&Path) -> Option<Vec<u8>> + Send + Sync>;
+
 #[derive(Default)]
 pub struct StandIns {
-    /// Sealed files, by the name that they stand in for.
-    files: HashMap<Vec<u8>, File>,
+    /// By the last component of the paths that they stand in for.
+    substitutes: HashMap<OsString, Substitute>,
+    /// Sealed files by their content, so that a loader which opens one twice sees one inode.
+    files: Mutex<HashMap<Vec<u8>, Arc<File>>>,
     placeholders: HashMap<PathBuf, Placeholder>,
 }
 
 impl StandIns {
-    pub fn add_file(&mut self, name: &str, content: &[u8]) -> io::Result<()> {
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let mut file = File::from(memfd_create(name, flags)?);
-        file.write_all(content)?;
-        fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::SHRINK | SealFlags::GROW)?;
-        self.files.insert(name.into(), file);
-        Ok(())
+    pub fn add_substitute(&mut self, name: &str, substitute: Substitute) {
+        self.substitutes.insert(name.into(), substitute);
     }
 
     pub fn add_placeholder(&mut self, path: &Path, kind: Placeholder) {
         self.placeholders.insert(path.into(), kind);
     }
 
-    /// The file that stands in for the last component of `path`.
-    pub fn file(&self, path: &[u8]) -> Option<&File> {
-        self.files.get(path.rsplit(|byte| *byte == b'/').next()?)
+    /// The file that stands in for `path`. It stays open for as long as `self` lives.
+    pub fn file(&self, path: &[u8]) -> rustix::io::Result<Option<Arc<File>>> {
+        let path = Path::new(OsStr::from_bytes(path));
+        let Some(name) = path.file_name() else { return Ok(None) };
+        let content = self.substitutes.get(name).and_then(|substitute| substitute(path));
+        let Some(content) = content else { return Ok(None) };
+        let mut files = self.files.lock();
+        if let Some(file) = files.get(&content) {
+            return Ok(Some(file.clone()));
+        }
+        let file = sealed_file(name, &content)
+            .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
+        Ok(Some(files.entry(content).or_insert(Arc::new(file)).clone()))
     }
 
     /// Opens the placeholder for `path`, unless the host has the real thing.
     pub fn placeholder(&self, path: &[u8]) -> Option<File> {
-        let path = Path::new(std::ffi::OsStr::from_bytes(path));
+        let path = Path::new(OsStr::from_bytes(path));
         let opened = match self.placeholders.get(path).filter(|_| !path.exists())? {
             Placeholder::Device => File::open("/dev/null"),
             Placeholder::Folder => removed_folder(&std::env::temp_dir())
@@ -54,6 +68,13 @@ impl StandIns {
         };
         opened.inspect_err(|error| tracing::warn!("cannot present {path:?}: {error}")).ok()
     }
+}
+
+fn sealed_file(name: &OsStr, content: &[u8]) -> io::Result<File> {
+    let mut file = File::from(memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+    file.write_all(content)?;
+    fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::SHRINK | SealFlags::GROW)?;
+    Ok(file)
 }
 
 /// No path is an empty folder on every host, but one that was removed while open stays empty.

@@ -89,7 +89,19 @@ impl Vm {
     /// Makes the guest find `content` whenever it opens, for reading only, a path whose last
     /// component is `file_name`, whether or not such a file exists.
     pub fn substitute_file(&mut self, file_name: &str, content: &[u8]) -> Result<(), Error> {
-        self.stand_ins.add_file(file_name, content).step("store a file for the guest")
+        let content = content.to_vec();
+        self.substitute_file_with(file_name, move |_| Some(content.clone()));
+        Ok(())
+    }
+
+    /// The same with content that depends on the path. Where `content` gives nothing, the guest
+    /// finds what the host has.
+    pub fn substitute_file_with(
+        &mut self,
+        file_name: &str,
+        content: impl Fn(&Path) -> Option<Vec<u8>> + Send + Sync + 'static,
+    ) {
+        self.stand_ins.add_substitute(file_name, Box::new(content));
     }
 
     /// Makes the guest find something of this kind at the absolute `path`, if the host has nothing

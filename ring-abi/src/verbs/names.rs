@@ -59,8 +59,31 @@ pub fn event_type(event: i32) -> &'static CStr {
         c"client reregistration",
         c"GID table change",
         c"WQ fatal",
+        c"Device link speed change",
     ];
     name(NAMES, event)
+}
+
+pub fn wr_opcode(opcode: i32) -> &'static CStr {
+    const NAMES: &[&CStr] = &[
+        c"rdma-write",
+        c"rdma-write-with-imm",
+        c"send",
+        c"send-with-imm",
+        c"rdma-read",
+        c"atomic-cmp-and-swp",
+        c"atomic-fetch-and-add",
+        c"local-inv",
+        c"bind-mw",
+        c"send-with-inv",
+        c"tso",
+        c"driver1",
+        c"unknown",
+        c"unknown",
+        c"flush",
+        c"atomic-write",
+    ];
+    name(NAMES, opcode)
 }
 
 pub fn node_type(node: i32) -> &'static CStr {

@@ -4,7 +4,7 @@ use std::env;
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Whether `/dev/kvm` opens. If not, the test must return; under `VERBRING_NEED_KVM` it fails.
 pub fn has_kvm() -> bool {
@@ -49,6 +49,14 @@ pub fn has_file(path: &str) -> bool {
 /// Whether rdma-core's header is installed. Otherwise as [`has_file`].
 pub fn has_verbs_header() -> bool {
     has_file("/usr/include/infiniband/verbs.h")
+}
+
+/// The prefix of an environment that `.ci/conda` installs. Without it, as [`has_file`].
+pub fn conda_prefix(name: &str) -> Option<PathBuf> {
+    let prefix = env::home_dir().unwrap_or_default().join(".cache/verbring/conda").join(name);
+    let is_there = prefix.join("installed").exists()
+        || skip(&format!("{name} is not installed; .ci/conda installs it"), "CI");
+    is_there.then_some(prefix)
 }
 
 /// Whether this process can become another user. If not, the test must return.

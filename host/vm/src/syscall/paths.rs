@@ -95,13 +95,14 @@ pub fn open(
 pub fn openat(thread: &mut Thread, request: Request) -> Result<u64> {
     let call = Call::new(thread, request, &[At, Path, Int, Int])?;
     let flags = request.args[2] as i32;
-    match thread.process.stand_ins.file(call.path()) {
+    if flags & (libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC) != libc::O_RDONLY {
+        return call.open();
+    }
+    match thread.process.stand_ins.file(call.path())? {
         // Opening it anew gives each reader a position of its own.
-        Some(file)
-            if flags & (libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC) == libc::O_RDONLY =>
-        {
-            call.with_path(1, path_of(file)).with(2, (flags & !libc::O_NOFOLLOW) as u64).open()
+        Some(file) => {
+            call.with_path(1, path_of(&file)).with(2, (flags & !libc::O_NOFOLLOW) as u64).open()
         }
-        _ => call.open(),
+        None => call.open(),
     }
 }

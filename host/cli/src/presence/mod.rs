@@ -1,10 +1,10 @@
 //! The files by which programs in the guest find the verbs device.
 
+mod library;
+
 use verbring_host::hca::Hca;
 use verbring_soft_hca::SoftHca;
 use verbring_vm::{Placeholder, Vm};
-
-const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libibverbs.so.1"));
 
 /// The software adapter's entry in Open MPI's table of devices, without which every job begins with
 /// a warning. Eager RDMA needs the last byte of a write to arrive last, which a copy does not promise.
@@ -18,7 +18,10 @@ max_inline_data = 128
 ";
 
 pub fn announce(vm: &mut Vm, hca: &dyn Hca) -> anyhow::Result<()> {
-    vm.substitute_file("libibverbs.so.1", LIBRARY)?;
+    // Some programs pass the second name to `dlopen`.
+    for name in [library::NAME, "libibverbs.so"] {
+        vm.substitute_file_with(name, library::in_place_of);
+    }
     // Open MPI tests the first before it calls any verb, and UCX the second, by the `dev_name`
     // that the library gives.
     vm.add_placeholder("/sys/class/infiniband".as_ref(), Placeholder::Folder);
