@@ -76,9 +76,12 @@ fn each_legacy_verb_passes_through_the_back_end_for_real_adapters() {
 fn each_newer_verb_is_tested_for_the_answer_that_is_listed() {
     let errors = include_str!("../programs/api/errors.c");
     let (others, refused) = errors.split_once("void newer_verbs_are_not_supported").unwrap();
-    let served =
-        [others, include_str!("../programs/api/objects.c"), include_str!("../programs/api/work.c")]
-            .concat();
+    let newest = include_str!("../programs/api/newest.c");
+    let (newest_served, newest_refused) = newest.split_once("void unsupported").unwrap();
+    let [objects, work] =
+        [include_str!("../programs/api/objects.c"), include_str!("../programs/api/work.c")];
+    let served = [others, objects, work, newest_served].concat();
+    let refused = [refused, newest_refused].concat();
     let rows = table("## Newer verbs");
     assert!(!rows.is_empty());
     for row in rows {
