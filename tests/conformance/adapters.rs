@@ -19,6 +19,7 @@ type Gaps = &'static [(&'static str, &'static str)];
 const THROUGH_LIBIBVERBS: Gaps = &[
     ("an_atomic_write", "ibv_post_send has no atomic write"),
     ("takes_nothing_from_a_stranger", "a packet does not name the queue pair that sent it"),
+    ("outgrows_its_receive", "hardware fails the receiver, as Soft-RoCE does before Linux 6.12"),
     ("sleeps_through_plain_receives", "a completion does not say whether it was solicited"),
 ];
 
@@ -39,6 +40,7 @@ const SOFT_ROCE: Gaps = &[
     ("a_drain_is_reported_on_request", "it reports a drain unasked"),
     ("a_misaligned_word", "its provider refuses the post, which tests/adapters covers"),
     ("more_than_the_mtu", "it drops such a datagram and reports success"),
+    ("halts_only_the_send_queue", "it has no send-queue error"),
     ("a_q_key_with_its_high_bit", "it takes such a Q_Key as it is"),
     ("a_peer_that_starts_receiving_late", "with a timeout of zero it never sends again"),
     ("windows::bounds_and_rights", "it checks the region's bounds, not the window's"),

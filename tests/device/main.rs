@@ -11,6 +11,7 @@ macro_rules! tests {
 
 mod batching;
 mod exits;
+mod harm;
 mod idle;
 mod peers;
 mod ports;
@@ -32,6 +33,7 @@ use verbring_testing::with_time_limit_as;
 
 fn main() {
     match env::args().nth(1).as_deref() {
+        Some(harm::ROLE) => harm::peer(),
         Some(idle::GUEST_ROLE) => idle::guest(),
         Some(peers::PEER_ROLE) => peers::peer(),
         Some(peers::STRANGER_ROLE) => peers::stranger(),
@@ -39,6 +41,7 @@ fn main() {
             let files = [
                 batching::trials(),
                 exits::trials(),
+                harm::trials(),
                 idle::trials(),
                 peers::trials(),
                 ports::trials(),

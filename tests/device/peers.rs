@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::{env, io};
 
-use verbring_fixture::{End, Guest, Setup, Span, Wr, pattern, wait_for};
+use verbring_fixture::{End, Guest, Setup, Span, Wr, pattern};
 use verbring_guest::Transport;
 use verbring_guest::verbs::qp_state::ERR;
 use verbring_guest::verbs::wc_status::{RETRY_EXC_ERR, SUCCESS, WR_FLUSH_ERR};
@@ -106,14 +106,13 @@ fn requests_to_a_killed_peer_fail() {
     ];
     for request in requests {
         with_peer(|end, peer, memory| {
-            echo(end, peer, 8);
+            // The peer's memory is mapped here, and it was alive a moment ago.
+            end.post([Wr::write(1, [end.slot(0)], memory)]);
+            end.sends.expect(1, SUCCESS);
             kill(peer);
-            // The adapter looks for a peer's death only now and then.
-            let failure = wait_for("a failure", || {
-                end.post([request(end.slot(0), memory)]);
-                Some(end.sends.take().status).filter(|status| *status != SUCCESS)
-            });
-            assert_eq!((failure, end.state()), (RETRY_EXC_ERR, ERR));
+            end.post([request(end.slot(0), memory)]);
+            end.sends.expect(1, RETRY_EXC_ERR);
+            assert_eq!(end.state(), ERR);
         });
     }
 }

@@ -143,8 +143,8 @@ fn a_circular_list_ends() {
     assert_eq!(guest.get::<u64>(bad_wr), send);
     assert_eq!(guest.call(PostRecv { qp, wr: receive, bad_wr }), Errno::ENOMEM.0);
     assert_eq!(guest.get::<u64>(bad_wr), receive);
-    let wc = guest.allocate(1 << 16);
-    assert_eq!(guest.call(PollCq { cq: guest.cq, num_entries: i32::MAX, wc }), DEPTH as i32);
+    let (wc, granted) = (guest.allocate(1 << 16), 2 * DEPTH as i32);
+    assert_eq!(guest.call(PollCq { cq: guest.cq, num_entries: i32::MAX, wc }), granted);
     still_carries_traffic(&guest, qp);
 }
 

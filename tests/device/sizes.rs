@@ -10,7 +10,8 @@ use verbring_guest::{Errno, Transport};
 use crate::observed_rig;
 
 tests![
-    a_send_queue_is_rounded_up_to_a_power_of_two,
+    a_send_queue_has_slack_at_every_depth,
+    a_server_may_have_a_channel_for_each_connection,
     a_region_over_two_gibibytes_is_reached_to_its_end,
     a_message_over_two_gibibytes_fails,
     shared_slots_come_back_from_behind_a_full_ring,
@@ -72,9 +73,16 @@ fn shared_slots_come_back_from_behind_a_full_ring() {
     assert_eq!(b.try_receive(receives(1101)), Err((1100, Errno::ENOMEM)));
 }
 
-fn a_send_queue_is_rounded_up_to_a_power_of_two() {
+fn a_send_queue_has_slack_at_every_depth() {
     let guest = guest(Transport::Ring);
-    let granted =
-        |depth| End::new(&guest, Setup { depth, ..Setup::default() }).qp.cap().max_send_wr;
-    assert_eq!([0, 1, 256, 257].map(granted), [0, 1, 256, 512]);
+    for (depth, granted) in [(0, 0), (1, 16), (16, 32), (17, 32), (256, 512), (257, 512)] {
+        let end = End::new(&guest, Setup { depth, ..Setup::default() });
+        assert_eq!((end.qp.cap().max_send_wr, end.qp.cap().max_recv_wr), (granted, depth));
+    }
+}
+
+fn a_server_may_have_a_channel_for_each_connection() {
+    let context = guest(Transport::Ring).device.open().unwrap();
+    let channels: Result<Vec<_>, _> = (0..5000).map(|_| context.create_channel()).collect();
+    assert_eq!(channels.map(|channels| channels.len()), Ok(5000));
 }

@@ -10,6 +10,7 @@ use verbring_fixture::adversary::{BareGuest, NOWHERE};
 use verbring_fixture::{End, Guest, Rig, Setup, Wr};
 use verbring_guest::raw::{Context, Cq, Device, Pd, QpInit};
 use verbring_guest::{Options, Transport};
+use verbring_host::hca::Hca;
 use verbring_host::{Config, Limit, Limits};
 use verbring_inproc::Machine;
 use verbring_soft_hca::SoftHca;
@@ -243,4 +244,15 @@ fn the_manual_lists_every_limit_with_its_default() {
         let row = format!("| `{}` | {}{unit} |", limit.name(), default >> (10 * steps));
         assert!(manual.contains(&row), "{row}");
     }
+}
+
+#[test]
+fn the_adapters_own_limit_is_named_once() {
+    with_time_limit(|| {
+        record_warnings();
+        let adapter = SoftHca::new().unwrap();
+        let domains: Vec<_> = std::iter::from_fn(|| adapter.alloc_pd().ok()).collect();
+        assert_eq!((domains.len(), adapter.alloc_pd().err()), (1 << 16, Some(Errno::ENOMEM)));
+        assert_eq!(warnings("more than the software adapter has, pds=65536"), 1);
+    });
 }

@@ -8,7 +8,7 @@ use verbring_guest::verbs::wc_status::{SUCCESS, WR_FLUSH_ERR};
 use verbring_guest::{Errno, Transport};
 use verbring_testing::{seeded_inputs, with_time_limit};
 
-const DEPTH: usize = 4;
+const DEPTH: u32 = 4;
 
 #[derive(Clone, Copy)]
 struct Request {
@@ -25,8 +25,8 @@ struct Queue {
 }
 
 impl Queue {
-    fn post(&mut self, request: Request) -> Result<(), (usize, Errno)> {
-        let has_room = self.waiting.len() + self.finished.len() < DEPTH;
+    fn post(&mut self, request: Request, depth: u32) -> Result<(), (usize, Errno)> {
+        let has_room = self.waiting.len() + self.finished.len() < depth as usize;
         has_room.then(|| self.waiting.push_back(request)).ok_or((0, Errno::ENOMEM))
     }
 
@@ -76,7 +76,7 @@ impl Model {
 }
 
 fn play(rig: &Rig, steps: &[u8]) {
-    let (a, b) = rig.pair_with(Setup { depth: DEPTH as u32, ..Setup::default() });
+    let (a, b) = rig.pair_with(Setup { depth: DEPTH, ..Setup::default() });
     let mut model = Model::default();
     for (id, step) in (0..).zip(steps) {
         let (signalled, needs_receive) = (step & 0x10 != 0 || id % 3 == 0, step & 0x20 != 0);
@@ -85,11 +85,15 @@ fn play(rig: &Rig, steps: &[u8]) {
                 let wr =
                     if needs_receive { Wr::send(id, []) } else { Wr::write(id, [], b.slot(0)) };
                 let posted = a.try_post([if signalled { wr } else { wr.unsignalled() }]);
-                assert_eq!(posted, model.sends.post(Request { id, signalled, needs_receive }));
+                let request = Request { id, signalled, needs_receive };
+                assert_eq!(posted, model.sends.post(request, a.qp.cap().max_send_wr));
             }
             5..8 => {
                 let request = Request { id, signalled: true, needs_receive };
-                assert_eq!(b.try_receive([Receive::new(id, [])]), model.receives.post(request));
+                assert_eq!(
+                    b.try_receive([Receive::new(id, [])]),
+                    model.receives.post(request, DEPTH)
+                );
             }
             8..12 => model.sends.poll(&a.sends),
             12..15 => model.receives.poll(&b.receives),

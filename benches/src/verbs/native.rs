@@ -5,7 +5,7 @@ use std::slice;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use verbring_abi::Errno;
 use verbring_abi::entry::Completion;
 use verbring_abi::validate::Rules;
@@ -65,8 +65,10 @@ impl Verbs for Native {
 
     fn register(&self, len: usize) -> Result<(Self::Memory, Region)> {
         // A guest's RAM is a memfd too, so both get pages of the same size.
-        let file = File::from(memfd_create("verbring-bench", MemfdFlags::CLOEXEC)?);
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = File::from(memfd_create("verbring-bench", flags)?);
         file.set_len(len as u64)?;
+        fcntl_add_seals(&file, SealFlags::SHRINK)?;
         let mapping = Arc::new(MmapRegion::from_file(FileOffset::new(file, 0), len)?);
         let extent = Extent::new(mapping, 0, len).expect("the mapping has this length");
         let address = extent.as_ptr() as u64;

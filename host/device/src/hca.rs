@@ -22,7 +22,7 @@ use verbring_abi::verbs::{
 
 pub use crate::events::{DeviceEvents, Events};
 pub use batch::{Batch, Request};
-pub use extent::Extent;
+pub use extent::{Extent, may_shrink};
 pub use objects::{Ah, Cq, Flow, IndirectionTable, Mr, Mw, Pd, Qp, Refused, Srq, Wq, Xrcd};
 pub use specs::{CqSpec, FlowRule, QpSpec, Rss, SrqSpec, WqSpec};
 

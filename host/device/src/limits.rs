@@ -37,11 +37,11 @@ macro_rules! limits {
 
 limits! {
     /// Open contexts. Each may hold a descriptor of the host's, as may a channel or an XRC domain.
-    Contexts "contexts" = 1 << 8;
+    Contexts "contexts" = 1 << 12;
     /// Completion channels.
-    Channels "channels" = 1 << 8;
+    Channels "channels" = 1 << 16;
     /// XRC domains.
-    XrcDomains "xrcds" = 1 << 8;
+    XrcDomains "xrcds" = 1 << 12;
     /// Protection domains.
     ProtectionDomains "pds" = 1 << 16;
     /// Memory regions.

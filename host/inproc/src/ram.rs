@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rangemap::RangeSet;
-use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, memfd_create};
 use verbring_guest::Extent;
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
@@ -26,8 +26,10 @@ pub struct Ram {
 
 impl Ram {
     pub fn new() -> io::Result<Self> {
-        let file = Arc::new(File::from(memfd_create("verbring-ram", MemfdFlags::CLOEXEC)?));
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = Arc::new(File::from(memfd_create("verbring-ram", flags)?));
         file.set_len(LEN as u64)?;
+        fcntl_add_seals(&file, SealFlags::SHRINK)?;
         let range = (GuestAddress(BASE), LEN, Some(FileOffset::from_arc(file.clone(), 0)));
         let memory = GuestMemoryMmap::from_ranges_with_files([range]).map_err(io::Error::other)?;
         let start = memory.get_host_address(GuestAddress(BASE)).map_err(io::Error::other)?;

@@ -1,6 +1,7 @@
 //! The state that all of an adapter's objects share.
 
 use std::any::Any;
+use std::collections::HashSet;
 use std::io;
 use std::sync::{Arc, Weak};
 
@@ -40,6 +41,10 @@ pub struct Adapter {
     /// The XRC domains that have a file.
     pub xrcds: Mutex<Vec<Weak<XrcDomain>>>,
     pub progress: Progress,
+    /// The queue pairs that have looked a key up since copies were last waited out.
+    pub copiers: Mutex<HashSet<u32>>,
+    /// Held while waiting them out, since a second waiter would find the set empty.
+    waiting: Mutex<()>,
 }
 
 impl Adapter {
@@ -49,15 +54,17 @@ impl Adapter {
             node,
             fabric,
             keys: Mutex::new(KeyTable::new()),
-            pd_numbers: Mutex::new(Numbers::below(MAX_PD)),
-            cq_numbers: Mutex::new(Numbers::below(MAX_CQ)),
-            qps: RwLock::new(Table::below(MAX_QP)),
-            srqs: RwLock::new(Table::below(MAX_SRQ)),
-            addresses: RwLock::new(Table::below(MAX_AH)),
+            pd_numbers: Mutex::new(Numbers::below("pds", MAX_PD)),
+            cq_numbers: Mutex::new(Numbers::below("cqs", MAX_CQ)),
+            qps: RwLock::new(Table::below("qps", MAX_QP)),
+            srqs: RwLock::new(Table::below("srqs", MAX_SRQ)),
+            addresses: RwLock::new(Table::below("ahs", MAX_AH)),
             windows: Mutex::default(),
             groups: Mutex::default(),
             xrcds: Mutex::default(),
             progress: Progress::default(),
+            copiers: Mutex::default(),
+            waiting: Mutex::default(),
         })
     }
 
@@ -80,9 +87,10 @@ impl Adapter {
 
     /// Returns once every copy that began before the call has ended, here or in a peer.
     pub fn wait_out_copies(&self) {
-        // Collected first: a requester may need the table while it holds its lock.
-        let qps: Vec<Arc<QueuePair>> = self.qps.read().iter().cloned().collect();
-        qps.iter().for_each(|qp| qp.wait_out_copies());
+        let _waiting = self.waiting.lock();
+        let copiers = std::mem::take(&mut *self.copiers.lock());
+        copiers.into_iter().filter_map(|qp| self.find_qp(qp)).for_each(|qp| qp.wait_out_copies());
+        self.node.wait_out_claims(None);
     }
 }
 

@@ -4,6 +4,10 @@
 //! Connecting to it reveals the owner's process and user, and that process's `/proc` entry then
 //! yields its segment, its wake pipe and its registered files. The owner takes no part in this.
 
+pub mod claim;
+mod descriptors;
+#[allow(unsafe_code)]
+mod files;
 pub mod link;
 mod node;
 #[allow(unsafe_code)]
@@ -14,7 +18,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use parking_lot::Mutex;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -22,19 +26,30 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::geteuid;
 use rustix::rand::{GetRandomFlags, getrandom};
 
+pub use claim::Claim;
+pub use files::PeerFile;
 use link::Peer;
-pub use node::{Claim, Node, PeerFile};
+pub use node::Node;
 
 /// Unicast LIDs run from 1 to this.
 const LAST_LID: u16 = 0xbfff;
+/// How many LIDs that lead nowhere are warned of. A guest can ask for any.
+const MOST_WARNINGS: usize = 8;
 
 pub struct Fabric {
     /// Holds the LID.
     listener: OwnedFd,
     wake: File,
     peers: Mutex<HashMap<u16, Arc<Peer>>>,
-    /// The LIDs that have been warned of. A guest can ask for one any number of times.
-    unreachable: Mutex<HashSet<u16>>,
+    history: Mutex<History>,
+}
+
+/// The LIDs that need no warning.
+#[derive(Default)]
+struct History {
+    /// They have been in touch, so silence means that they have ended.
+    met: HashSet<u16>,
+    warned: HashSet<u16>,
 }
 
 fn socket() -> io::Result<OwnedFd> {
@@ -74,8 +89,9 @@ impl Fabric {
             let (wake, waker) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
             let node = Node::create(&name(lid), random << 16 | u64::from(lid), waker.into())?;
             net::listen(&listener, libc::SOMAXCONN)?;
-            let (peers, unreachable) = Default::default();
-            return Ok((Self { listener, wake: wake.into(), peers, unreachable }, node));
+            descriptors::keep_spare();
+            let (peers, history) = Default::default();
+            return Ok((Self { listener, wake: wake.into(), peers, history }, node));
         }
         Err(io::Error::other("every LID of the software fabric is taken"))
     }
@@ -104,14 +120,9 @@ impl Fabric {
         if let Some(known) = peers.get(&lid).filter(|peer| peer.node.is_alive()) {
             return Some(known.clone());
         }
-        let peer = visit(lid).and_then(|node| Peer::new(own, node)).inspect_err(|error| {
-            match error.kind() {
-                io::ErrorKind::ConnectionRefused => tracing::debug!(lid, "no such adapter"),
-                _ if !self.unreachable.lock().insert(lid) => {}
-                _ => tracing::warn!(lid, "cannot reach a software adapter: {error}"),
-            };
-        });
-        let peer = Arc::new(peer.ok()?);
+        let peer = visit(lid).and_then(|node| Peer::new(own, node));
+        let peer = Arc::new(peer.inspect_err(|error| self.explain(lid, error)).ok()?);
+        self.note_met(lid);
         peers.insert(lid, peer.clone());
         // Makes this adapter's own progress take the new peer up.
         own.segment.header.changes.fetch_add(1, Release);
@@ -119,7 +130,29 @@ impl Fabric {
         Some(peer)
     }
 
-    /// The same without a system call for a peer that was alive a few milliseconds ago.
+    /// Notes that the adapter with this LID has been in touch.
+    pub fn note_met(&self, lid: u16) {
+        self.history.lock().met.insert(lid);
+    }
+
+    fn explain(&self, lid: u16, error: &io::Error) {
+        let History { met, warned } = &mut *self.history.lock();
+        let absent = error.kind() == io::ErrorKind::ConnectionRefused;
+        let expected = absent && (lid == 0 || met.contains(&lid) || warned.len() >= MOST_WARNINGS);
+        if expected || !warned.insert(lid) {
+            tracing::debug!(lid, %error, "no way to a software adapter");
+        } else if absent {
+            tracing::warn!(
+                lid,
+                "no software adapter has this LID. It has ended, or belongs to another user, \
+                 network namespace or machine"
+            );
+        } else {
+            tracing::warn!(lid, "cannot reach a software adapter: {error}");
+        }
+    }
+
+    /// The same as [`Fabric::peer`], without a system call for a peer that was alive a few milliseconds ago.
     pub fn recent_peer(&self, own: &Node, lid: u16) -> Option<Arc<Peer>> {
         let known =
             self.peers.lock().get(&lid).filter(|peer| peer.node.was_alive_lately()).cloned();
@@ -144,16 +177,22 @@ impl Fabric {
 fn visit(lid: u16) -> io::Result<Node> {
     let probe = socket()?;
     net::connect(&probe, &address(lid)?)?;
-    let owner = net::sockopt::socket_peercred(&probe)?;
+    let hidden = || io::Error::other("it is in another PID namespace; peers must share one");
+    // This fails only for a process that has no number here.
+    let owner = net::sockopt::socket_peercred(&probe).map_err(|_| hidden())?;
+    drop(probe);
     if owner.uid != geteuid() {
         return Err(io::Error::other("its LID is held by another user"));
     }
     let folder = format!("/proc/{}/fd", owner.pid.as_raw_nonzero());
     let wanted = format!("/memfd:{} (deleted)", name(lid));
     // An old adapter of the same LID may still be open there as that process's own peer.
-    (fs::read_dir(&folder)?.flatten())
+    let node = (fs::read_dir(&folder)?.flatten())
         .filter(|entry| fs::read_link(entry.path()).is_ok_and(|to| to.as_os_str() == &*wanted))
         .map(|entry| Node::open(&entry.path(), folder.clone().into()))
         .find(|node| node.as_ref().map_or(true, Node::is_alive))
-        .unwrap_or_else(|| Err(io::ErrorKind::ConnectionRefused.into()))
+        .unwrap_or_else(|| Err(io::ErrorKind::ConnectionRefused.into()))?;
+    // From a nested namespace it could not see us, and we could not watch its threads.
+    let same = node.segment.header.process.load(Relaxed) == owner.pid.as_raw_nonzero().get();
+    if same { Ok(node) } else { Err(hidden()) }
 }

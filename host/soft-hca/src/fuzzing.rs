@@ -147,7 +147,10 @@ fn step(input: &mut Unstructured, victim: &Side, liar: &Side) -> Result<()> {
                 words[place] = word(input, keys)?.to_ne_bytes();
             }
             let bytes = words.as_flattened().iter().cycle();
-            let fill = |body: &mut [u8]| body.iter_mut().zip(bytes).for_each(|(to, b)| *to = *b);
+            let fill = |body: &mut [u8]| {
+                body.iter_mut().zip(bytes).for_each(|(to, byte)| *to = *byte);
+                true
+            };
             let peer = liar.hca.0.fabric.peer(&liar.hca.0.node, victim.hca.0.node.lid).unwrap();
             _ = peer.outbox.lock().push(Sender::default(), head, fill);
         }

@@ -14,6 +14,7 @@ use verbring_abi::verbs::ibv_gid;
 
 use crate::attributes::MAX_GROUPS;
 use crate::fabric;
+use crate::numbers::refuse;
 
 pub const LIDS: RangeInclusive<u16> = 0xc000..=0xfffe;
 /// The queue pair number that datagrams to a group carry.
@@ -58,14 +59,19 @@ impl Group {
 
 /// The members in this adapter.
 #[derive(Default)]
-pub struct Groups(HashMap<Group, (Vec<u32>, OwnedFd)>);
+pub struct Groups {
+    members: HashMap<Group, (Vec<u32>, OwnedFd)>,
+    warned: bool,
+}
 
 impl Groups {
     pub fn join(&mut self, group: Group, own_lid: u16, qp: u32) -> Result<(), Errno> {
-        let full = self.0.len() == MAX_GROUPS;
-        match self.0.entry(group) {
+        let full = self.members.len() == MAX_GROUPS;
+        match self.members.entry(group) {
             Entry::Occupied(mut known) => known.get_mut().0.push(qp),
-            Entry::Vacant(_) if full => return Err(Errno::ENOMEM),
+            Entry::Vacant(_) if full => {
+                return Err(refuse("multicast-groups", MAX_GROUPS as u32, &mut self.warned));
+            }
             Entry::Vacant(place) => {
                 let beacon = fabric::beacon(&format!("{}{own_lid}", group.prefix()));
                 place.insert((
@@ -79,13 +85,13 @@ impl Groups {
 
     /// Takes a queue pair out of one group, or out of all.
     pub fn leave(&mut self, group: Option<Group>, qp: u32) {
-        self.0.retain(|known, (members, _)| {
+        self.members.retain(|known, (members, _)| {
             members.retain(|member| *member != qp || group.is_some_and(|group| group != *known));
             !members.is_empty()
         });
     }
 
     pub fn members(&self, group: Group) -> Vec<u32> {
-        self.0.get(&group).map(|(members, _)| members.clone()).unwrap_or_default()
+        self.members.get(&group).map(|(members, _)| members.clone()).unwrap_or_default()
     }
 }

@@ -16,27 +16,28 @@ use verbring_host::hca::{Extent, Mr, Pd};
 use crate::adapter::Adapter;
 use crate::attributes::MAX_MR;
 use crate::fabric::segment::{ExtentRecord, MAX_EXTENTS};
-use crate::numbers::{Number, Numbers};
+use crate::numbers::{Number, Numbers, refuse};
 
 pub struct KeyTable {
     pub numbers: Numbers,
     free_extents: RangeSet<u32>,
+    warned: bool,
 }
 
 impl KeyTable {
     pub fn new() -> Self {
         let free_extents = std::iter::once(0..MAX_EXTENTS).collect();
-        let mut numbers = Numbers::below(MAX_MR);
+        let mut numbers = Numbers::below("keys", MAX_MR);
         // Set aside for good: a window's low byte may become zero, and key zero means none.
         let _ = numbers.take();
-        Self { numbers, free_extents }
+        Self { numbers, free_extents, warned: false }
     }
 
     fn take_extents(&mut self, extents: usize) -> Result<Range<u32>, Errno> {
         // An empty region takes one too, which keeps the ranges proper.
         let count = extents.max(1);
         let free = self.free_extents.iter().find(|free| free.len() >= count);
-        let start = free.ok_or(Errno::ENOMEM)?.start;
+        let start = free.ok_or_else(|| refuse("extents", MAX_EXTENTS, &mut self.warned))?.start;
         self.free_extents.remove(start..start + count as u32);
         Ok(start..start + count as u32)
     }
@@ -79,6 +80,7 @@ fn rights(flags: u32) -> Result<u32, Errno> {
 fn describe(record: &ExtentRecord, extent: &Extent, end: u64) {
     record.end.store(end, Relaxed);
     record.host.store(extent.as_ptr().expose_provenance() as u64, Relaxed);
+    record.may_shrink.store(extent.may_shrink().into(), Relaxed);
     let shared = extent.shared_file();
     let shared = shared.as_ref().and_then(|place| Some((place, place.file().metadata().ok()?)));
     record.fd.store(shared.as_ref().map_or(-1, |(place, _)| place.file().as_raw_fd()), Relaxed);
@@ -141,7 +143,10 @@ impl Region {
         record.len.store(len, Relaxed);
         record.first_extent.store(places.start, Relaxed);
         record.extent_count.store(extents.len() as u32, Relaxed);
-        let contiguous = if let [only] = &extents[..] { only.as_ptr() as u64 } else { 0 };
+        let contiguous = match &extents[..] {
+            [only] if !only.may_shrink() => only.as_ptr() as u64,
+            _ => 0,
+        };
         record.host.store(contiguous, Relaxed);
         record.parent.store(0, Relaxed);
         // Pairs with the acquire in `Regions::find`, which would otherwise meet a half-written record.

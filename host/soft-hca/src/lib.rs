@@ -9,6 +9,8 @@ mod adapter;
 mod addresses;
 mod attributes;
 mod backlog;
+#[allow(unsafe_code)]
+mod copying;
 mod cq;
 mod fabric;
 #[cfg(any(test, fuzzing))]

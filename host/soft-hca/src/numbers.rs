@@ -7,9 +7,20 @@ use verbring_abi::Errno;
 /// Freed places wait behind this many others, so that a stale number stays invalid for long.
 const QUARANTINE: usize = 64;
 
+/// Logs, once, that the guest has run into one of the adapter's limits. Returns what to tell it.
+pub fn refuse(name: &str, limit: u32, warned: &mut bool) -> Errno {
+    if !std::mem::replace(warned, true) {
+        tracing::warn!("the guest asked for more than the software adapter has, {name}={limit}");
+    }
+    Errno::ENOMEM
+}
+
 /// The places below a limit, each with a count of its earlier uses.
 pub struct Numbers {
+    /// What the log calls the limit.
+    name: &'static str,
     limit: u32,
+    warned: bool,
     fresh: u32,
     freed: VecDeque<Number>,
 }
@@ -21,13 +32,14 @@ pub struct Number {
 }
 
 impl Numbers {
-    pub fn below(limit: u32) -> Self {
-        Self { limit, fresh: 0, freed: VecDeque::new() }
+    pub fn below(name: &'static str, limit: u32) -> Self {
+        Self { name, limit, warned: false, fresh: 0, freed: VecDeque::new() }
     }
 
     pub fn take(&mut self) -> Result<Number, Errno> {
         if self.freed.len() > QUARANTINE || self.fresh == self.limit {
-            return self.freed.pop_front().ok_or(Errno::ENOMEM);
+            let place = self.freed.pop_front();
+            return place.ok_or_else(|| refuse(self.name, self.limit, &mut self.warned));
         }
         self.fresh += 1;
         Ok(Number { index: self.fresh - 1, generation: 0 })
@@ -46,8 +58,8 @@ pub struct Table<T> {
 
 impl<T> Table<T> {
     /// `limit` must be a power of two.
-    pub fn below(limit: u32) -> Self {
-        Self { places: Numbers::below(limit), entries: Vec::new() }
+    pub fn below(name: &'static str, limit: u32) -> Self {
+        Self { places: Numbers::below(name, limit), entries: Vec::new() }
     }
 
     fn number(&self, place: Number) -> u32 {
@@ -74,9 +86,5 @@ impl<T> Table<T> {
         let (_, current, entry) =
             self.entries.get((number & (self.places.limit - 1)) as usize)?.as_ref()?;
         (*current == number).then_some(entry)
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &T> {
-        self.entries.iter().flatten().map(|(_, _, entry)| entry)
     }
 }

@@ -16,6 +16,8 @@ use crate::qp::{self, Verdict};
 
 /// How soon a sleeping adapter notices that a peer died with messages unanswered.
 const DEATH_WATCH: Duration = Duration::from_millis(50);
+/// How soon it frees the memory of one that died while all was quiet.
+const MEMORY_WATCH: Duration = Duration::from_secs(1);
 /// Calls between two checks for dead peers.
 const CALLS_PER_CHECK: u32 = 256;
 
@@ -27,6 +29,8 @@ pub struct Progress {
     changes_seen: AtomicU32,
     /// The last sleep began with no mail unanswered, and so without [`DEATH_WATCH`].
     sleeps_unbounded: AtomicBool,
+    /// The last sleep began with [`MEMORY_WATCH`].
+    watches_memory: AtomicBool,
     /// When to resume which queue pair.
     timers: Mutex<BinaryHeap<Reverse<(Instant, u32)>>>,
 }
@@ -52,6 +56,7 @@ impl Default for Progress {
             has_timers,
             changes_seen,
             sleeps_unbounded,
+            watches_memory: AtomicBool::new(false),
             timers,
         }
     }
@@ -78,6 +83,15 @@ impl Adapter {
         // The sender's fence in `Node::wake` comes before this, and pairs with `prepare_sleep`.
         if self.progress.sleeps_unbounded.load(Relaxed) {
             self.progress.sleeps_unbounded.store(false, Relaxed);
+            self.node.wake();
+        }
+    }
+
+    /// Makes sure that it looks, in time, whether a peer whose memory it has mapped has died.
+    #[inline]
+    pub fn watch_memory(&self) {
+        if !self.progress.watches_memory.load(Relaxed) {
+            self.progress.watches_memory.store(true, Relaxed);
             self.node.wake();
         }
     }
@@ -111,6 +125,13 @@ impl Adapter {
         for peer in &state.peers {
             worked |= self.take_verdicts(peer, &mut state.verdicts, &mut state.resumed);
         }
+        state.calls_to_check = state.calls_to_check.checked_sub(1).unwrap_or_else(|| {
+            self.forget_the_dead(&mut state.peers, &mut state.inboxes);
+            for peer in &state.peers {
+                peer.outbox.lock().give_up_waiting(&mut state.resumed);
+            }
+            CALLS_PER_CHECK
+        });
         if self.progress.has_timers.load(Relaxed) {
             self.take_due(&mut state.resumed);
         }
@@ -119,10 +140,6 @@ impl Adapter {
             state.resumed.drain(..).filter_map(|qp| self.find_qp(qp)).for_each(|qp| qp.resume());
             worked = true;
         }
-        state.calls_to_check = state.calls_to_check.checked_sub(1).unwrap_or_else(|| {
-            self.forget_the_dead(&mut state.peers, &mut state.inboxes);
-            CALLS_PER_CHECK
-        });
         worked
     }
 
@@ -161,6 +178,7 @@ impl Adapter {
             let identity = owner.load(Relaxed);
             if identity != 0 && state.inboxes.iter().all(|inbox| inbox.index != index) {
                 let lid = identity as u16;
+                self.fabric.note_met(lid);
                 let peer =
                     self.fabric.peer(&self.node, lid).filter(|p| p.node.identity == identity);
                 state.inboxes.push(Incoming::new(&self.node, index, lid, peer));
@@ -168,6 +186,12 @@ impl Adapter {
         }
         for peer in self.fabric.peers() {
             if !state.peers.iter().any(|known| Arc::ptr_eq(known, &peer)) {
+                // It may have been out of reach when its inbox was taken up.
+                for inbox in &mut state.inboxes {
+                    if segment.inbox_owners[inbox.index].load(Relaxed) == peer.node.identity {
+                        inbox.peer = Some(peer.clone());
+                    }
+                }
                 state.peers.push(peer);
             }
         }
@@ -191,6 +215,7 @@ impl Adapter {
             let done =
                 gone && !inbox.has_mail() && self.node.segment.wipe_inbox(inbox.index).is_ok();
             if done {
+                self.node.segment.claims[inbox.index].clear();
                 // Pairs with the acquire in `Peer::new`: the next owner finds the inbox zeroed.
                 self.node.segment.inbox_owners[inbox.index].store(0, Release);
             }
@@ -202,6 +227,7 @@ impl Adapter {
     pub fn prepare_sleep(&self) -> Option<Duration> {
         self.fabric.drain_wake_fd();
         self.progress.sleeps_unbounded.store(true, Relaxed);
+        self.progress.watches_memory.store(false, Relaxed);
         self.node.announce_sleep();
         // Whoever is making progress right now may be about to leave work behind.
         let Some(mut state) = self.progress.state.try_lock() else { return Some(Duration::ZERO) };
@@ -223,6 +249,10 @@ impl Adapter {
                     shorten(DEATH_WATCH);
                 }
                 _ => {}
+            }
+            if peer.node.has_mapped_files() {
+                self.progress.watches_memory.store(true, Relaxed);
+                shorten(MEMORY_WATCH);
             }
         }
         if self.has_changes() || state.inboxes.iter().any(Incoming::has_mail) {

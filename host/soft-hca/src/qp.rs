@@ -14,7 +14,7 @@ mod verdict;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, fence};
+use std::sync::atomic::{AtomicBool, AtomicU32, fence};
 
 use parking_lot::Mutex;
 use verbring_abi::Errno;
@@ -25,7 +25,6 @@ use crate::Lock;
 use crate::adapter::Adapter;
 use crate::attributes;
 use crate::cq::CompletionQueue;
-use crate::fabric::Claim;
 use crate::fabric::segment::QpRecord;
 use crate::spans::Domain;
 use crate::srq::SharedQueue;
@@ -56,6 +55,8 @@ pub struct QueuePair {
     responder: Lock<Responder>,
     pub number: u32,
     state: AtomicU32,
+    /// It is among the adapter's copiers.
+    copies: AtomicBool,
     kind: u32,
     service: Service,
     /// For a receiving XRC queue pair, its XRC domain.
@@ -117,24 +118,38 @@ impl QueuePair {
     fn disconnect(&self, state: u32) {
         self.state.store(state, Relaxed);
         self.record().connection.store(0, Relaxed);
+        self.withdraw_sends();
+    }
+
+    /// Keeps the peer from starting to copy for the sends that it has yet to answer.
+    fn withdraw_sends(&self) {
         self.record().epoch.fetch_add(1, Relaxed);
         // Pairs with the fence in `Claim::take`: the peer sees the change, or we see its claim.
         fence(SeqCst);
     }
 
-    /// Waits for copies by the peer's process. The caller must hold no claim of its own.
-    fn wait_out_peer(&self) {
-        let (fabric, node) = (&self.adapter.fabric, &self.adapter.node);
-        for word in self.record().claims.iter() {
-            Claim::wait_out(word, |lid| fabric.peer(node, lid).is_some());
+    /// Comes before any key is looked up, under the requester's or the responder's lock. It spares
+    /// a deregistration the idle queue pairs.
+    #[inline(always)]
+    fn note_copying(&self) {
+        if !self.copies.load(Relaxed) {
+            self.join_copiers();
         }
     }
 
-    /// Returns once every copy on behalf of this queue pair that began before the call has ended.
+    #[cold]
+    fn join_copiers(&self) {
+        // Whoever emptied the set before this lock has revoked its key, which we now see.
+        let mut copiers = self.adapter.copiers.lock();
+        copiers.insert(self.number);
+        self.copies.store(true, Relaxed);
+    }
+
+    /// Returns once every copy that this process began for the queue pair has ended.
     pub fn wait_out_copies(&self) {
+        self.copies.store(false, Relaxed);
         drop(self.requester.lock());
         drop(self.responder.lock());
-        self.wait_out_peer();
     }
 
     /// Moves to the error state and flushes, or to reset and forgets.
@@ -144,7 +159,7 @@ impl QueuePair {
         if state == qp_state::ERR {
             requester.flush(self);
         } else {
-            self.wait_out_peer();
+            requester.wait_out_peer(self);
             let mut responder = self.responder.lock();
             responder.commit(self);
             (*requester, *responder) = Default::default();

@@ -1,4 +1,5 @@
-//! From keys to host memory, and the copies between. Every payload byte moves here.
+//! From keys to host memory, and the copies between. Every payload byte moves here, or in
+//! `copying`.
 //!
 //! A span is valid from its lookup until its user lets go of the queue pair's lock, or of its claim
 //! on a peer: deregistration waits for both. Guests may change the bytes at any time, so spans are
@@ -6,14 +7,24 @@
 
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use verbring_abi::verbs::{access, ibv_sge};
 
 use crate::attributes::MAX_MR;
+use crate::copying::{Copier, Fault};
 use crate::fabric::segment::RegionRecord;
-use crate::fabric::{Node, PeerFile};
+use crate::fabric::{Claim, Node, PeerFile};
+
+/// Why a lookup failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Miss {
+    /// No key grants the range.
+    Denied,
+    /// A peer's memory cannot be mapped just now.
+    Shortage,
+}
 
 /// A protection domain of an adapter, as one of its queue pairs uses it.
 #[derive(Clone, Copy)]
@@ -122,8 +133,8 @@ impl<'a> Domain<'a> {
 
 #[derive(Clone, Copy)]
 pub struct Span {
-    start: *mut u8,
-    len: usize,
+    pub start: *mut u8,
+    pub len: usize,
 }
 
 impl Span {
@@ -167,7 +178,8 @@ impl Span {
 #[derive(Default)]
 pub struct Spans {
     pieces: Vec<Span>,
-    /// The files of a peer that the pieces lie in, and some that earlier ones did.
+    may_shrink: bool,
+    /// The files of a peer that the pieces lie in, and those that earlier ones did.
     files: Vec<Arc<PeerFile>>,
 }
 
@@ -175,23 +187,21 @@ pub struct Spans {
 unsafe impl Send for Spans {}
 
 impl Spans {
-    const KEPT_FILES: usize = 8;
-
     #[inline]
-    pub fn clear(&mut self) {
+    fn clear(&mut self) {
         self.pieces.clear();
-        if self.files.len() > Self::KEPT_FILES {
-            self.files.clear();
-        }
+        self.may_shrink = false;
     }
 
+    /// Lets go of a peer's memory, which must not outlive the peer here.
     #[inline]
-    pub fn pieces(&self) -> &[Span] {
-        &self.pieces
+    pub fn release(&mut self) {
+        self.clear();
+        self.files.clear();
     }
 
-    /// Becomes the first `limit` bytes of a list, and returns how many it has. `None` if a key
-    /// does not grant `rights`.
+    /// Becomes the first `limit` bytes of a list whose keys grant `rights`, and returns how many
+    /// it has.
     #[inline]
     pub fn set_list(
         &mut self,
@@ -199,7 +209,7 @@ impl Spans {
         list: &[ibv_sge],
         limit: u64,
         rights: u32,
-    ) -> Option<u64> {
+    ) -> Result<u64, Miss> {
         self.clear();
         list.iter().try_fold(0, |total, sge| {
             let len = (limit - total).min(sge.length.into());
@@ -216,60 +226,66 @@ impl Spans {
         addr: u64,
         len: u64,
         rights: u32,
-    ) -> Option<()> {
+    ) -> Result<(), Miss> {
         self.clear();
         self.add(domain, key, addr, len, rights)
     }
 
     #[inline]
-    fn add(&mut self, domain: Domain, key: u32, addr: u64, len: u64, rights: u32) -> Option<()> {
+    fn add(
+        &mut self,
+        domain: Domain,
+        key: u32,
+        addr: u64,
+        len: u64,
+        rights: u32,
+    ) -> Result<(), Miss> {
+        use Miss::Denied;
         if len == 0 {
-            return Some(());
+            return Ok(());
         }
-        let (region, mut offset) = domain.true_region(key, addr, len, rights)?;
+        let (region, mut offset) = domain.true_region(key, addr, len, rights).ok_or(Denied)?;
         let (node, end) = (domain.node, offset + len);
         let first = region.first_extent.load(Relaxed) as usize;
         let count = region.extent_count.load(Relaxed) as usize;
-        let extents = node.segment.extents.get(first..first + count)?;
+        let extents = node.segment.extents.get(first..first + count).ok_or(Denied)?;
         let mut index = extents.partition_point(|extent| extent.end.load(Relaxed) <= offset);
         let mut start = index.checked_sub(1).map_or(0, |before| extents[before].end.load(Relaxed));
         while offset < end {
-            let extent = extents.get(index)?;
-            let (within, stop) = (offset.checked_sub(start)?, extent.end.load(Relaxed).min(end));
-            let len = stop.checked_sub(offset)? as usize;
-            let address = if node.is_local() {
-                extent.host.load(Relaxed) + within
+            let extent = extents.get(index).ok_or(Denied)?;
+            let within = offset.checked_sub(start).ok_or(Denied)?;
+            let stop = extent.end.load(Relaxed).min(end);
+            let len = stop.checked_sub(offset).ok_or(Denied)? as usize;
+            let (address, may_shrink) = if node.is_local() {
+                (extent.host.load(Relaxed) + within, extent.may_shrink.load(Relaxed) != 0)
             } else {
                 let writes = rights & !access::REMOTE_READ != 0;
                 node.map_extent(extent, within, len, writes, &mut self.files)?
             };
             self.pieces.push(Span::at(address, len));
+            self.may_shrink |= may_shrink;
             (start, offset, index) = (stop, stop, index + 1);
         }
-        Some(())
-    }
-
-    /// Copies as much of `source` as fits, in order.
-    #[inline]
-    pub fn fill_from(&self, source: &[Span]) {
-        fill(&self.pieces, source);
+        Ok(())
     }
 
     /// Replaces the word that this buffer is with what `change` makes of it, atomically, and
     /// returns the old value. `None` if the buffer is not one aligned word.
-    pub fn update_word(&self, change: impl FnMut(u64) -> Option<u64>) -> Option<u64> {
-        let [Span { start, len: 8 }] = self.pieces[..] else { return None };
-        start.addr().is_multiple_of(8).then(|| {
-            // SAFETY: the span is valid and writable as in `Span::fill_from`, and aligned.
-            let word = unsafe { AtomicU64::from_ptr(start.cast()) };
-            word.fetch_update(SeqCst, SeqCst, change).unwrap_or_else(|unchanged| unchanged)
-        })
+    pub fn update_word(
+        &self,
+        claim: Option<&Claim>,
+        change: impl Fn(u64) -> Option<u64>,
+    ) -> Option<Result<u64, Fault>> {
+        let [word @ Span { start, len: 8 }] = self.pieces[..] else { return None };
+        let copier = Copier { claim, may_shrink: self.may_shrink };
+        start.addr().is_multiple_of(8).then(|| copier.update(word, change))
     }
 }
 
 /// The bytes that a request sends.
 #[derive(Clone, Copy)]
 pub enum Payload<'a> {
+    /// In this process, and in no file that may shrink.
     One(Span),
     /// With their total length.
     Many(&'a Spans, u32),
@@ -285,51 +301,55 @@ impl Payload<'_> {
     }
 
     #[inline(always)]
-    fn fill(self, targets: &[Span]) {
+    fn parts(&self) -> (&[Span], bool) {
         match self {
-            Self::One(span) => fill(targets, &[span]),
-            Self::Many(spans, _) => fill(targets, &spans.pieces),
+            Self::One(span) => (std::slice::from_ref(span), false),
+            Self::Many(spans, _) => (&spans.pieces, spans.may_shrink),
         }
     }
 
+    /// Copies as much as fits, in order. `claim` covers whichever side is a peer's.
     #[inline(always)]
-    pub fn copy_to(self, target: &Spans) {
-        self.fill(&target.pieces);
+    pub fn copy_to(self, target: &Spans, claim: Option<&Claim>) -> Result<(), Fault> {
+        let (sources, may_shrink) = self.parts();
+        let copier = Copier { claim, may_shrink: may_shrink || target.may_shrink };
+        match (&target.pieces[..], sources) {
+            ([target], [source]) => copier.copy(*target, *source),
+            (targets, _) => fill_piecewise(copier, targets, Span::of(&[]), sources),
+        }
     }
 
     /// Copies `header` and then the payload.
-    pub fn copy_behind(self, header: &[u8], target: &Spans) {
-        let sources = match &self {
-            Self::One(span) => std::slice::from_ref(span),
-            Self::Many(spans, _) => &spans.pieces[..],
-        };
-        fill_piecewise(&target.pieces, Span::of(header), sources);
+    pub fn copy_behind(self, header: &[u8], target: &Spans) -> Result<(), Fault> {
+        let (sources, may_shrink) = self.parts();
+        let copier = Copier { claim: None, may_shrink: may_shrink || target.may_shrink };
+        fill_piecewise(copier, &target.pieces, Span::of(header), sources)
     }
 
     #[inline(always)]
-    pub fn copy_out(self, bytes: &mut [u8]) {
-        self.fill(&[Span { start: bytes.as_mut_ptr(), len: bytes.len() }]);
+    pub fn copy_out(self, bytes: &mut [u8]) -> Result<(), Fault> {
+        let target = Span { start: bytes.as_mut_ptr(), len: bytes.len() };
+        let (sources, may_shrink) = self.parts();
+        fill_piecewise(Copier { claim: None, may_shrink }, &[target], Span::of(&[]), sources)
     }
 }
 
-#[inline]
-fn fill(targets: &[Span], sources: &[Span]) {
-    if let ([target], [source]) = (targets, sources) {
-        return target.fill_from(*source);
-    }
-    fill_piecewise(targets, Span::of(&[]), sources);
-}
-
-fn fill_piecewise(targets: &[Span], mut source: Span, further: &[Span]) {
+fn fill_piecewise(
+    copier: Copier,
+    targets: &[Span],
+    mut source: Span,
+    further: &[Span],
+) -> Result<(), Fault> {
     let mut sources = further.iter().copied();
     for mut target in targets.iter().copied() {
         while target.len > 0 {
             if source.len == 0 {
-                let Some(next) = sources.next() else { return };
+                let Some(next) = sources.next() else { return Ok(()) };
                 source = next;
             }
             let len = target.len.min(source.len);
-            target.split_off_front(len).fill_from(source.split_off_front(len));
+            copier.copy(target.split_off_front(len), source.split_off_front(len))?;
         }
     }
+    Ok(())
 }

@@ -279,7 +279,8 @@ static void play_round(void)
 	posted = received = next_id = failed = 0;
 	for (int step = 0; step < STEPS && !failed; step++)
 		below(4) ? post_list() : call_control_verb();
-	printf("states %d %d\n", state_of(from), state_of(to));
+	/* Soft-RoCE has no send-queue error, and goes to the error state instead. */
+	printf("states %d %d\n", state_of(from) == IBV_QPS_SQE ? IBV_QPS_ERR : state_of(from), state_of(to));
 	for (int spare = srq ? 0 : below(4); spare > 0; spare--)
 		post_receive(8, false);
 	OK(enter(from, IBV_QPS_ERR) || enter(to, IBV_QPS_ERR));

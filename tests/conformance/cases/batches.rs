@@ -55,7 +55,7 @@ fn a_member_whose_object_is_gone_stops_the_whole_batch(rig: &Rig) {
 
 fn a_batch_needs_room_for_every_member(rig: &Rig) {
     for depth in [3, LONG] {
-        let (a, b) = rig.pair_with(Setup { cq_entries: 2 * depth as u32, ..deep(depth) });
+        let (a, b) = rig.pair_with(Setup { cq_entries: 4 * LONG as u32, ..deep(depth) });
         let depth = a.qp.cap().max_send_wr.into();
         let batch = || (1..=depth).map(|id| Wr::write(id, [a.slot(0)], b.slot(0)));
         a.post([Wr::write(0, [], b.slot(0))]);

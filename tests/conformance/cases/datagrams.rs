@@ -2,9 +2,9 @@
 
 use verbring_fixture::{End, PREFIX, Path, QKEY, Receive, Rig, Setup, Wr};
 use verbring_guest::Errno;
-use verbring_guest::verbs::qp_state::{ERR, RTS};
+use verbring_guest::verbs::qp_state::{RTS, SQE};
 use verbring_guest::verbs::qp_type::UD;
-use verbring_guest::verbs::wc_status::{LOC_LEN_ERR, SUCCESS, WR_FLUSH_ERR};
+use verbring_guest::verbs::wc_status::{LOC_LEN_ERR, LOC_PROT_ERR, SUCCESS, WR_FLUSH_ERR};
 use verbring_guest::verbs::{ibv_ah_attr, ibv_qp_attr, qp_attr_mask, wc_flags};
 
 cases![
@@ -13,7 +13,8 @@ cases![
     only_the_right_q_key_is_let_in,
     a_q_key_with_its_high_bit_stands_for_the_senders_own,
     more_than_the_mtu_fails_the_sender,
-    a_receive_must_have_room_for_the_prefix,
+    a_datagram_that_outgrows_its_receive_is_dropped,
+    a_local_error_halts_only_the_send_queue,
     a_datagram_that_nobody_awaits_is_dropped,
     only_sends_with_an_address_are_accepted,
     a_burst_of_full_datagrams_arrives_in_order,
@@ -100,19 +101,37 @@ fn more_than_the_mtu_fails_the_sender(rig: &Rig) {
     a.sends.expect(1, LOC_LEN_ERR);
     a.sends.expect(2, WR_FLUSH_ERR);
     b.expect_no_completion();
-    assert_eq!((a.state(), b.state()), (ERR, RTS));
+    assert_eq!((a.state(), b.state()), (a.send_error_state(), RTS));
 }
 
-fn a_receive_must_have_room_for_the_prefix(rig: &Rig) {
+fn a_datagram_that_outgrows_its_receive_is_dropped(rig: &Rig) {
     let (a, b) = rig.pair_with(Setup::of(UD));
-    a.slot(0).fill(1);
-    b.receive_all([Receive::new(1, [b.at(0..PREFIX + 7)]), Receive::new(2, [])]);
-    a.post([Wr::send(3, [a.slot(0)]).along(&a.path_to(&b))]);
-    b.receives.expect(1, LOC_LEN_ERR);
-    b.receives.expect(2, WR_FLUSH_ERR);
-    a.sends.expect(3, SUCCESS);
-    b.at(PREFIX + 7..100).expect_untouched();
-    assert_eq!((a.state(), b.state()), (RTS, ERR));
+    let (path, sent) = (a.path_to(&b), a.at(0..65).fill(1));
+    b.receive(1, [b.at(0..PREFIX + 64)]);
+    a.post([65, 64].map(|len| Wr::send(2, [a.at(0..len)]).along(&path)));
+    assert_eq!(b.receives.expect(1, SUCCESS).byte_len as usize, PREFIX + 64);
+    a.sends.expect_all([2, 2], SUCCESS);
+    b.at(PREFIX..PREFIX + 64).expect(&sent[..64]);
+    b.at(PREFIX + 64..200).expect_untouched();
+    assert_eq!((a.state(), b.state()), (RTS, RTS));
+}
+
+fn a_local_error_halts_only_the_send_queue(rig: &Rig) {
+    let (a, b) = rig.pair_with(Setup::of(UD));
+    let (there, back) = (a.path_to(&b), b.path_to(&a));
+    a.receive(1, [a.at(100..100 + PREFIX)]);
+    b.receive(2, [b.at(0..PREFIX)]);
+    a.post([Wr::send(3, [a.slot(0).with_bad_keys()]).along(&there)]);
+    a.sends.expect(3, LOC_PROT_ERR);
+    a.post([Wr::send(4, []).along(&there)]);
+    a.sends.expect(4, WR_FLUSH_ERR);
+    b.post([Wr::send(5, []).along(&back)]);
+    a.receives.expect(1, SUCCESS);
+    assert_eq!(a.state(), SQE);
+    a.enter(RTS);
+    a.post([Wr::send(6, []).with_immediate(6).along(&there)]);
+    a.sends.expect(6, SUCCESS);
+    assert_eq!(b.receives.expect(2, SUCCESS).imm_data, 6);
 }
 
 fn a_datagram_that_nobody_awaits_is_dropped(rig: &Rig) {

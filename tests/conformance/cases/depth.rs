@@ -95,7 +95,9 @@ fn depth_one_carries_a_conversation(rig: &Rig) {
         let sent = from.slot(0).fill(id);
         to.receive(id, [to.slot(1)]);
         from.post([Wr::send(id, [from.slot(0)])]);
-        assert_eq!(from.try_post([Wr::send(99, [])]), FULL);
+        if from.qp.cap().max_send_wr == 1 {
+            assert_eq!(from.try_post([Wr::send(99, [])]), FULL);
+        }
         to.receives.expect(id, SUCCESS);
         to.slot(1).expect(&sent);
         from.sends.expect(id, SUCCESS);

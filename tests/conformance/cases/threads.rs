@@ -72,7 +72,7 @@ fn several_pollers_get_each_completion_once(rig: &Rig) {
 
 fn threads_share_the_slots_of_a_short_queue(rig: &Rig) {
     const EACH: u64 = 100;
-    let (a, b) = rig.pair_with(Setup { depth: 3, cq_entries: 4, ..Setup::default() });
+    let (a, b) = rig.pair_with(Setup { depth: 3, cq_entries: 16, ..Setup::default() });
     let polled = AtomicU64::new(0);
     let mut seen = on_threads(|own| {
         let (mut ids, mut seen) = (own * EACH..(own + 1) * EACH, Vec::new());

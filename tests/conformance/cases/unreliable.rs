@@ -89,7 +89,7 @@ fn a_bad_local_key_fails_the_sender_only(rig: &Rig) {
     a.sends.expect(1, SUCCESS);
     a.sends.expect(2, LOC_PROT_ERR);
     a.sends.expect(3, WR_FLUSH_ERR);
-    assert_eq!((a.state(), b.state()), (ERR, RTS));
+    assert_eq!((a.state(), b.state()), (a.send_error_state(), RTS));
 }
 
 fn a_peer_that_is_gone_or_of_another_type_goes_unnoticed(rig: &Rig) {

@@ -78,7 +78,8 @@ static void a_batch_is_all_or_nothing(void)
 	}
 
 	ibv_wr_start(ex);
-	for (int id = 0; id <= DEPTH; id++)
+	/* More than any slack that was granted. */
+	for (int id = 0; id <= 4 * DEPTH; id++)
 		add_write(id);
 	EQUAL(ibv_wr_complete(ex), ENOMEM);
 	nothing_was_published();

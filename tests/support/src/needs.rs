@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 /// Whether `/dev/kvm` opens. If not, the test must return; under `VERBRING_NEED_KVM` it fails.
 pub fn has_kvm() -> bool {
@@ -63,6 +64,12 @@ pub fn conda_prefix(name: &str) -> Option<PathBuf> {
 pub fn is_root() -> bool {
     Path::new("/proc/self").metadata().is_ok_and(|own| own.uid() == 0)
         || skip("only root can act as another user", "VERBRING_NEED_ROOT")
+}
+
+/// Whether this process can make PID and network namespaces. If not, the test must return.
+pub fn has_namespaces() -> bool {
+    let trial = Command::new("unshare").args(["--pid", "--net", "--fork", "true"]).output();
+    trial.is_ok_and(|trial| trial.status.success()) || announce_skip("unshare is not allowed")
 }
 
 fn skip(reason: &str, fatal_under: &str) -> bool {

@@ -103,7 +103,8 @@ impl Outstanding {
         let mut after = Aftermath::default();
         let mut state = self.lock();
         // The places of abandoned requests would otherwise never come back.
-        if state.requests.len() >= self.cq.capacity() as usize / 4 {
+        let cap = self.qp.cap();
+        if state.requests.len() >= cap.max_send_wr.min(cap.max_recv_wr) as usize / 2 {
             self.collect(&mut state, &mut after);
         }
         let (id, sge) =

@@ -1,8 +1,15 @@
 //! Host memory, as an adapter is given it.
 
+use std::fs::File;
 use std::sync::Arc;
 
+use rustix::fs::{SealFlags, fcntl_get_seals};
 use vm_memory::{FileOffset, MmapRegion};
+
+/// Whether somebody can cut `file` short, so that touching a mapping of it raises `SIGBUS`.
+pub fn may_shrink(file: &File) -> bool {
+    !fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
+}
 
 /// A part of a host mapping, which it keeps alive.
 #[derive(Clone)]
@@ -31,6 +38,11 @@ impl Extent {
     /// Whether the mapping allows writing.
     pub fn is_writable(&self) -> bool {
         self.mapping.prot() & libc::PROT_WRITE != 0
+    }
+
+    /// Whether it lies in a file that [may shrink](may_shrink).
+    pub fn may_shrink(&self) -> bool {
+        self.mapping.file_offset().is_some_and(|place| may_shrink(place.file()))
     }
 
     /// The file and offset through which another process can reach the same bytes, if any.

@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
 
 use verbring_abi::entry::{HEAD_WORDS, Head};
 use verbring_abi::ring::{Consumer, Producer, slots_for};
@@ -14,12 +15,14 @@ use verbring_abi::verbs::ibv_grh;
 use verbring_host::hca::Request;
 use zerocopy::IntoBytes;
 
-use super::Node;
-use super::segment::{INBOX_SLOTS, Inbox};
+use super::segment::{INBOX_SLOTS, Inbox, MAX_PEERS};
+use super::{Claim, Node};
 use crate::Lock;
 use crate::attributes::MAX_DATAGRAM;
 
 const PREFETCH: u32 = 8;
+/// How long datagrams wait for a peer to make room. After that they are dropped, as on a wire.
+const DATAGRAM_PATIENCE: Duration = Duration::from_millis(250);
 
 /// The longest body of a message, which is a datagram's.
 const MAX_BODY: usize = size_of::<ibv_grh>() + MAX_DATAGRAM as usize;
@@ -48,6 +51,8 @@ pub struct Outbox {
     unanswered: VecDeque<(Sender, u32)>,
     /// Queue pairs that found the inbox full.
     blocked: Vec<u32>,
+    /// When a datagram first found it full, unless half of it has been free since.
+    full_since: Option<Instant>,
     words: Box<Words>,
 }
 
@@ -59,13 +64,16 @@ impl Peer {
             owners.position(|o| o.compare_exchange(0, own.identity, Acquire, Relaxed).is_ok());
         node.segment.header.changes.fetch_add(1, Release);
         node.wake();
-        let inbox = inbox.ok_or_else(|| io::Error::other("it has too many peers"))?;
+        let inbox = inbox.ok_or_else(|| {
+            io::Error::other(format!("it has reached its limit, peers={MAX_PEERS}"))
+        })?;
         let outbox = Lock::new(Outbox {
             ring: Producer::new(node.segment.inboxes[inbox].ring()),
             free_slots: INBOX_SLOTS as u32,
             answered: 0,
             unanswered: VecDeque::new(),
             blocked: Vec::new(),
+            full_since: None,
             words: Box::new([0; _]),
         });
         Ok(Self { node, outbox, inbox })
@@ -73,6 +81,12 @@ impl Peer {
 
     fn inbox(&self) -> &Inbox {
         &self.node.segment.inboxes[self.inbox]
+    }
+
+    /// Announces copies to or from the peer's memory.
+    #[inline]
+    pub fn claim(&self) -> Option<Claim<'_>> {
+        Claim::take(&self.node.segment.claims[self.inbox])
     }
 
     /// Whether any message is unanswered, and whether an answer is waiting.
@@ -112,20 +126,30 @@ impl Peer {
         if !verdicts.is_empty() {
             unblocked.append(&mut outbox.blocked);
         }
+        if outbox.free_slots >= INBOX_SLOTS as u32 / 2 {
+            outbox.full_since = None;
+        }
     }
 }
 
 impl Outbox {
-    /// Sends a message whose body `write` fills in, if there is room. The peer must be woken
-    /// afterwards.
+    /// Sends a message whose body `write` fills in, if there is room and that succeeds. The peer
+    /// must be woken afterwards.
     #[inline(always)]
     #[must_use]
-    pub fn push(&mut self, sender: Sender, head: Head, write: impl FnOnce(&mut [u8])) -> bool {
+    pub fn push(
+        &mut self,
+        sender: Sender,
+        head: Head,
+        write: impl FnOnce(&mut [u8]) -> bool,
+    ) -> bool {
         let slots = slots_for(head.extra_words());
         let Some(left) = self.free_slots.checked_sub(slots) else { return false };
         let words = &mut *self.words;
         words[..HEAD_WORDS].copy_from_slice(&head.to_words());
-        write(&mut words[HEAD_WORDS..].as_mut_bytes()[..head.body_len.into()]);
+        if !write(&mut words[HEAD_WORDS..].as_mut_bytes()[..head.body_len.into()]) {
+            return false;
+        }
         let (first, extra) = words.split_first_chunk().expect("a message has a first slot");
         self.ring.push(*first, &extra[..head.extra_words()]);
         self.ring.prefetch(PREFETCH);
@@ -138,6 +162,18 @@ impl Outbox {
     pub fn wait_for_room(&mut self, qp: u32) {
         if !self.blocked.contains(&qp) {
             self.blocked.push(qp);
+        }
+    }
+
+    /// For a datagram that found no room: whether it is to be dropped.
+    pub fn drops_datagrams(&mut self) -> bool {
+        self.full_since.get_or_insert_with(Instant::now).elapsed() > DATAGRAM_PATIENCE
+    }
+
+    /// Moves the blocked queue pairs to `unblocked` if datagrams have waited long enough.
+    pub fn give_up_waiting(&mut self, unblocked: &mut Vec<u32>) {
+        if self.full_since.is_some() && self.drops_datagrams() {
+            unblocked.append(&mut self.blocked);
         }
     }
 

@@ -3,18 +3,23 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
-use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
-use vm_memory::{FileOffset, MmapRegion};
 
+use super::descriptors::{is_shortage, with_spare};
+use super::files::{PeerFile, open};
 use super::segment::{ExtentRecord, QpRecord, Segment};
 use crate::attributes::MAX_QP;
+use crate::spans::Miss;
+
+/// How many of a peer's files stay mapped.
+const KEPT_FILES: usize = 16;
 
 pub struct Node {
     pub segment: Segment,
@@ -24,16 +29,11 @@ pub struct Node {
     waker: File,
     /// A peer's folder of descriptors.
     descriptors: Option<PathBuf>,
-    files: Mutex<Vec<Weak<PeerFile>>>,
+    /// The newest last.
+    files: Mutex<Vec<Arc<PeerFile>>>,
     /// The tick of the coarse clock in which the peer was last seen alive.
     seen_alive: AtomicU64,
-}
-
-/// A file that holds registered memory of a peer, mapped whole.
-pub struct PeerFile {
-    /// Device and inode.
-    id: (u64, u64),
-    mapping: MmapRegion,
+    warned: AtomicBool,
 }
 
 impl Node {
@@ -42,6 +42,7 @@ impl Node {
         // The kernel drops the lock when this process ends, however it ends.
         segment.file().lock()?;
         segment.header.identity.store(identity, Relaxed);
+        segment.header.process.store(std::process::id() as i32, Relaxed);
         segment.header.wake_fd.store(waker.as_raw_fd(), Relaxed);
         Ok(Self::new(segment, waker, None))
     }
@@ -59,9 +60,9 @@ impl Node {
 
     fn new(segment: Segment, waker: File, descriptors: Option<PathBuf>) -> Self {
         let identity = segment.header.identity.load(Relaxed);
-        let (dead, files, seen_alive) = Default::default();
+        let (dead, files, seen_alive, warned) = Default::default();
         let lid = identity as u16;
-        Self { segment, lid, identity, dead, waker, descriptors, files, seen_alive }
+        Self { segment, lid, identity, dead, waker, descriptors, files, seen_alive, warned }
     }
 
     #[inline(always)]
@@ -78,6 +79,8 @@ impl Node {
     pub fn is_alive(&self) -> bool {
         if !self.dead.load(Relaxed) && self.segment.file().try_lock_shared().is_ok() {
             self.dead.store(true, Relaxed);
+            // Nothing else would free its memory.
+            self.files.lock().clear();
         }
         !self.dead.load(Relaxed)
     }
@@ -116,7 +119,24 @@ impl Node {
         self.segment.header.asleep.store(0, Relaxed);
     }
 
-    /// Our address of `len` bytes at `offset` in a peer's extent, valid while `kept` is.
+    /// Waits for the copies that peers are making in this adapter's memory: those of one, or all.
+    /// The caller must hold no claim of its own.
+    pub fn wait_out_claims(&self, peer: Option<u16>) {
+        for (owner, claims) in self.segment.inbox_owners.iter().zip(&self.segment.claims) {
+            let owner = owner.load(Relaxed);
+            if owner != 0 && peer.is_none_or(|lid| lid == owner as u16) {
+                claims.wait_out();
+            }
+        }
+    }
+
+    /// Whether this process keeps some of a peer's memory mapped.
+    pub fn has_mapped_files(&self) -> bool {
+        !self.files.lock().is_empty()
+    }
+
+    /// Our address of `len` bytes at `offset` in a peer's extent, valid while `kept` is, and
+    /// whether its file may shrink.
     #[inline]
     pub fn map_extent(
         &self,
@@ -125,92 +145,58 @@ impl Node {
         len: usize,
         writes: bool,
         kept: &mut Vec<Arc<PeerFile>>,
-    ) -> Option<u64> {
-        let fd = Some(extent.fd.load(Relaxed)).filter(|fd| *fd >= 0).or_else(|| {
+    ) -> Result<(u64, bool), Miss> {
+        let fd = extent.fd.load(Relaxed);
+        if fd < 0 {
             tracing::debug!(lid = self.lid, "a peer's region is private to its process");
-            None
-        })?;
-        let id = (extent.device.load(Relaxed), extent.inode.load(Relaxed));
-        let start = extent.file_offset.load(Relaxed).checked_add(offset)?;
-        let end = start.checked_add(len as u64)?;
-        let serves = |file: &PeerFile| {
-            let allowed = !writes || file.mapping.prot() & libc::PROT_WRITE != 0;
-            file.id == id && end <= file.mapping.size() as u64 && allowed
-        };
-        let index = kept.iter().position(|file| serves(file)).or_else(|| {
-            kept.push(self.find_file(fd, &serves)?);
-            Some(kept.len() - 1)
-        })?;
-        Some(kept[index].mapping.as_ptr().expose_provenance() as u64 + start)
-    }
-
-    #[cold]
-    fn find_file(&self, fd: i32, serves: &dyn Fn(&PeerFile) -> bool) -> Option<Arc<PeerFile>> {
-        let mut files = self.files.lock();
-        files.retain(|file| file.strong_count() > 0);
-        files.iter().filter_map(Weak::upgrade).find(|file| serves(file)).or_else(|| {
-            let mapped = map(&self.descriptors.as_ref()?.join(fd.to_string()));
-            let mapped = mapped.inspect_err(|error| tracing::debug!(%error, "a peer's file"));
-            let file = Arc::new(mapped.ok().filter(|file| serves(file))?);
-            files.push(Arc::downgrade(&file));
-            Some(file)
-        })
-    }
-}
-
-fn open(path: &Path, write: bool) -> io::Result<File> {
-    File::options().read(true).write(write).custom_flags(libc::O_NONBLOCK).open(path)
-}
-
-fn map(path: &Path) -> io::Result<PeerFile> {
-    let (file, protection) = open(path, true)
-        .map(|file| (file, libc::PROT_READ | libc::PROT_WRITE))
-        .or_else(|_| open(path, false).map(|file| (file, libc::PROT_READ)))?;
-    let metadata = file.metadata()?;
-    let (place, len) = (Some(FileOffset::new(file, 0)), metadata.len() as usize);
-    let mapping = MmapRegion::build(place, len, protection, libc::MAP_SHARED | libc::MAP_NORESERVE);
-    Ok(PeerFile {
-        id: (metadata.dev(), metadata.ino()),
-        mapping: mapping.map_err(io::Error::other)?,
-    })
-}
-
-/// Announces that this adapter is copying to or from a peer's memory on behalf of one of the peer's
-/// queue pairs. The word holds the claimant's LID under a count of claims.
-pub struct Claim<'a> {
-    word: &'a AtomicU64,
-    released: u64,
-}
-
-impl<'a> Claim<'a> {
-    /// Never waits. Keys and states checked afterwards hold until the claim is dropped.
-    #[inline]
-    pub fn take(word: &'a AtomicU64, lid: u16) -> Option<Self> {
-        let old = word.load(Relaxed) & !0xffff;
-        let released = old.wrapping_add(1 << 16);
-        word.compare_exchange(old, released | u64::from(lid), Acquire, Relaxed).ok()?;
-        // Pairs with the owner's fence between revoking a key and `wait_out`.
-        fence(SeqCst);
-        Some(Self { word, released })
-    }
-
-    /// Owner: waits for the present claim, if any, to end or for its maker to die.
-    pub fn wait_out(word: &AtomicU64, is_alive: impl Fn(u16) -> bool) {
-        // Pairs with the release in `drop`: the copy is over before the memory is reused.
-        let seen = word.load(Acquire);
-        while seen as u16 != 0 && word.load(Acquire) == seen {
-            if is_alive(seen as u16) {
-                std::thread::yield_now();
-            } else {
-                let _ = word.compare_exchange(seen, seen & !0xffff, Relaxed, Relaxed);
-            }
+            return Err(Miss::Denied);
         }
+        let id = (extent.device.load(Relaxed), extent.inode.load(Relaxed));
+        let start = extent.file_offset.load(Relaxed).checked_add(offset).ok_or(Miss::Denied)?;
+        let end = start.checked_add(len as u64).ok_or(Miss::Denied)?;
+        let serves =
+            |file: &PeerFile| file.id == id && end <= file.len && (file.writable || !writes);
+        let index = kept.iter().position(|file| serves(file)).unwrap_or(kept.len());
+        if index == kept.len() {
+            kept.push(self.find_file(fd, &serves)?);
+        }
+        Ok((kept[index].start + start, kept[index].may_shrink))
     }
-}
 
-impl Drop for Claim<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.word.store(self.released, Release);
+    fn find_file(
+        &self,
+        fd: i32,
+        serves: &dyn Fn(&PeerFile) -> bool,
+    ) -> Result<Arc<PeerFile>, Miss> {
+        let mut files = self.files.lock();
+        if let Some(known) = files.iter().find(|file| serves(file)) {
+            return Ok(known.clone());
+        }
+        let path = self.descriptors.as_ref().ok_or(Miss::Denied)?.join(fd.to_string());
+        let file = match with_spare(|| PeerFile::map(&path)) {
+            Ok(file) if serves(&file) => Arc::new(file),
+            Ok(_) => return Err(Miss::Denied),
+            Err(error) if is_shortage(&error) => {
+                if !self.warned.swap(true, Relaxed) {
+                    tracing::warn!(
+                        self.lid,
+                        "requests wait until a peer's memory can be mapped: {error}"
+                    );
+                }
+                return Err(Miss::Shortage);
+            }
+            Err(error) => {
+                tracing::debug!(%error, "a peer's file");
+                return Err(Miss::Denied);
+            }
+        };
+        if files.len() == KEPT_FILES {
+            files.remove(0);
+        }
+        // Looked at under the lock, so that nothing is kept after `is_alive` has cleared the list.
+        if !self.dead.load(Relaxed) {
+            files.push(file.clone());
+        }
+        Ok(file)
     }
 }

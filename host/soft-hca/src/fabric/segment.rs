@@ -15,7 +15,7 @@ use vm_memory::{FileOffset, MmapRegion};
 use crate::attributes::{MAX_MR, MAX_QP, MAX_SRQ};
 
 /// Changes with the layout or its meaning. Adapters that differ in it refuse each other.
-const FORMAT: u64 = u64::from_le_bytes(*b"vbrsoft1");
+const FORMAT: u64 = u64::from_le_bytes(*b"vbrsoft2");
 
 pub const MAX_EXTENTS: u32 = 1 << 20;
 pub const MAX_PEERS: usize = 1024;
@@ -26,6 +26,8 @@ pub struct Layout {
     pub header: Header,
     /// The identity of the adapter that writes each inbox, or zero.
     pub inbox_owners: [AtomicU64; MAX_PEERS],
+    /// The claims of the adapter that writes each inbox.
+    pub claims: [Claims; MAX_PEERS],
     pub qps: [QpRecord; MAX_QP as usize],
     pub srqs: [SrqRecord; MAX_SRQ as usize],
     pub regions: [RegionRecord; MAX_MR as usize],
@@ -38,6 +40,8 @@ pub struct Header {
     format: AtomicU64,
     /// Random, with the LID in the low 16 bits.
     pub identity: AtomicU64,
+    /// The owner's process, by its number in its own PID namespace.
+    pub process: AtomicI32,
     /// The descriptor of the owner's wake pipe.
     pub wake_fd: AtomicI32,
     /// Whoever clears this must write to the pipe.
@@ -59,6 +63,10 @@ impl<T> Deref for Apart<T> {
     }
 }
 
+/// The words behind one peer's [`Claim`](super::Claim)s, one for each of its threads that copies.
+#[repr(C, align(64))]
+pub struct Claims(pub [AtomicU64; 8]);
+
 #[repr(C)]
 pub struct QpRecord {
     /// Both ends of the connection while it accepts requests, and otherwise zero.
@@ -69,8 +77,6 @@ pub struct QpRecord {
     pub rights: AtomicU32,
     /// Changes when the queue pair takes its unfinished sends back.
     pub epoch: AtomicU32,
-    /// The words behind [`Claim`](super::Claim): for the peer's requester, and its responder.
-    pub claims: Apart<[AtomicU64; 2]>,
     /// The owner's count of sends, and of receives, whose completions were polled.
     pub polled: Apart<[AtomicU32; 2]>,
 }
@@ -95,7 +101,7 @@ pub struct RegionRecord {
     pub extent_count: AtomicU32,
     pub iova: AtomicU64,
     pub len: AtomicU64,
-    /// The owner's address of a region of one extent, and otherwise zero.
+    /// The owner's address of a region of one extent that cannot shrink, and otherwise zero.
     pub host: AtomicU64,
     /// A window's region, by its key. Zero in a region.
     pub parent: AtomicU32,
@@ -116,6 +122,8 @@ pub struct ExtentRecord {
     pub inode: AtomicU64,
     /// The owner's descriptor of the file, or -1 for private memory.
     pub fd: AtomicI32,
+    /// Not zero if it lies in a file that may shrink.
+    pub may_shrink: AtomicU32,
 }
 
 #[repr(C, align(4096))]

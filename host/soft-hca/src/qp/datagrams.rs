@@ -126,13 +126,17 @@ impl<'a> Datagram<'a> {
         let body_len = (header.len() + self.payload.len() as usize) as u16;
         let head =
             Head { body_len, flags: self.head.flags | send_flags::INLINE as u8, ..self.head };
-        let mut outbox = peer.outbox.lock();
+        let (mut outbox, mut copied) = (peer.outbox.lock(), Ok(()));
         // Looked at under the lock, so that nothing is queued after a dead peer was given up.
         let sent = !peer.node.was_alive_lately()
             || outbox.push(Sender::default(), head, |body| {
                 body[..header.len()].copy_from_slice(header);
-                self.payload.copy_out(&mut body[header.len()..]);
+                copied = self.payload.copy_out(&mut body[header.len()..]);
+                copied.is_ok()
             });
+        copied.map_err(|_| Verdict::LOCAL_PROTECTION)?;
+        // A peer that takes nothing must not hold up the datagrams to others for long.
+        let sent = sent || outbox.drops_datagrams();
         if !sent {
             outbox.wait_for_room(qp.number);
         }
@@ -162,6 +166,7 @@ impl<'a> Datagram<'a> {
             }
             None => match take(Envelope::of(self.head).to) {
                 verdict @ Verdict::NotReady(_) if !receives_current => Err(verdict),
+                Verdict::LOCAL_PROTECTION => Err(Verdict::LOCAL_PROTECTION),
                 _ => Ok(()),
             },
         }

@@ -1,8 +1,8 @@
 //! Creating and destroying queue pairs, and the verbs that the device calls on them.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use parking_lot::Mutex;
 use verbring_abi::Errno;
@@ -17,6 +17,12 @@ use crate::attributes::MAX_QP_WR;
 use crate::groups::Group;
 use crate::xrcd::XrcDomain;
 use crate::{Lock, srq};
+
+/// The depth that a send queue is granted. Programs that miscount their sends live on the spare
+/// places that hardware leaves: Open MPI has had 21 outstanding after asking for 17, and 281 for 257.
+fn with_slack(depth: u32) -> u32 {
+    if depth == 0 { 0 } else { (depth + depth / 4 + 8).next_power_of_two().min(MAX_QP_WR) }
+}
 
 /// The owner's reference to a queue pair. Peers and timers hold others, which do not keep it going.
 pub struct Handle {
@@ -35,10 +41,7 @@ impl Handle {
         }
         let plain = spec.create_flags == 0 && spec.rss.is_none();
         let service = Service::of_type(spec.kind).filter(|_| plain).ok_or(Errno::EOPNOTSUPP)?;
-        // As hardware does. Programs that miscount their sends live on the spare places.
-        if cap.max_send_wr != 0 {
-            cap.max_send_wr = cap.max_send_wr.next_power_of_two();
-        }
+        cap.max_send_wr = with_slack(cap.max_send_wr);
         // What fits in the first slot of a request costs nothing.
         cap.max_inline_data = cap.max_inline_data.max(if spec.send_cq.is_some() { 32 } else { 0 });
         let [send_cq, recv_cq] = [&spec.send_cq, &spec.recv_cq]
@@ -57,6 +60,7 @@ impl Handle {
                 responder: Lock::default(),
                 number,
                 state: AtomicU32::new(qp_state::RESET),
+                copies: AtomicBool::new(false),
                 kind: spec.kind,
                 service,
                 pd,
@@ -146,5 +150,22 @@ impl Drop for Handle {
         self.xrcd.as_ref().inspect(|xrcd| xrcd.remove_target(*number));
         adapter.groups.lock().leave(None, *number);
         adapter.qps.write().remove(*number);
+        adapter.copiers.lock().remove(number);
     }
+}
+
+#[test]
+fn deregistration_does_not_visit_idle_queue_pairs() {
+    use verbring_host::hca::{CqSpec, Hca};
+    verbring_testing::with_time_limit(|| {
+        let hca = crate::SoftHca::new().unwrap();
+        let (pd, cq) = (hca.alloc_pd().unwrap(), hca.create_cq(&CqSpec::new(1)).unwrap());
+        let kind = verbring_abi::verbs::qp_type::RC;
+        let spec = QpSpec::new(pd.clone(), cq.clone(), cq, kind, ibv_qp_cap::default());
+        let idle = Handle::new(&hca.0, &spec).unwrap();
+        // A visit would wait for this lock for ever.
+        let _held = idle.qp.requester.lock();
+        drop(hca.reg_mr(&pd, 0, &[], 0).unwrap());
+        assert!(hca.0.copiers.lock().is_empty());
+    });
 }

@@ -9,9 +9,8 @@ use super::message::{Envelope, FAULT_NOTICE, PULL_PREAMBLE, Service};
 use super::responder::{Arrival, Datagram, Responder};
 use super::{End, QueuePair, Verdict};
 use crate::adapter::Adapter;
-use crate::fabric::Claim;
 use crate::fabric::link::{Incoming, Words};
-use crate::spans::{Domain, Payload, Span};
+use crate::spans::{Domain, Miss, Payload, Span};
 
 /// The most messages that one inbox delivers before the sender hears back.
 const TURN: usize = 32;
@@ -22,8 +21,8 @@ impl Responder {
         let head = message.head();
         let from = End { lid: inbox.lid, qp: Envelope::of(head).from };
         let payload = Payload::One(Span::of(message.inline_data()));
-        let arrival =
-            Arrival { head, from, shared_queue: message.operands().shared_queue, payload };
+        let shared_queue = message.operands().shared_queue;
+        let arrival = Arrival { head, from, shared_queue, payload, claim: None };
         match head.opcode {
             FAULT_NOTICE if qp.accepts(from) => self.fail(qp, Verdict::from(head.rkey as u8)),
             FAULT_NOTICE => Verdict::Lost,
@@ -41,9 +40,9 @@ impl Responder {
         message: Request,
         arrival: Arrival,
     ) -> Option<Verdict> {
-        let (node, (preamble, list)) = (&inbox.peer.as_ref()?.node, message.sges().split_first()?);
-        let record = node.qp(arrival.from.qp);
-        let _claim = Claim::take(&record.claims[1], qp.end().lid)?;
+        let (peer, (preamble, list)) = (inbox.peer.as_ref()?, message.sges().split_first()?);
+        let (node, record) = (&peer.node, peer.node.qp(arrival.from.qp));
+        let Some(claim) = peer.claim() else { return Some(Verdict::Postponed) };
         let current = u64::from(record.epoch.load(Relaxed)) == preamble.addr
             && preamble.lkey == PULL_PREAMBLE;
         if !current || !self.awaits(qp, arrival.from, Envelope::of(arrival.head)) {
@@ -52,10 +51,14 @@ impl Responder {
         let domain = Domain { node, pd: record.pd.load(Relaxed), qp: arrival.from.qp };
         let mut source = std::mem::take(&mut self.source);
         let verdict = match source.set_list(domain, list, preamble.length.into(), 0) {
-            Some(len) => self
-                .deliver(qp, &Arrival { payload: Payload::Many(&source, len as u32), ..arrival }),
-            None => Verdict::LOCAL_PROTECTION,
+            Ok(len) => {
+                let payload = Payload::Many(&source, len as u32);
+                self.deliver(qp, &Arrival { payload, claim: Some(&claim), ..arrival })
+            }
+            Err(Miss::Denied) if !claim.is_broken() => Verdict::LOCAL_PROTECTION,
+            Err(_) => Verdict::Postponed,
         };
+        source.release();
         self.source = source;
         Some(verdict)
     }

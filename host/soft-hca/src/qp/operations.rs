@@ -13,9 +13,10 @@ use super::responder::{Arrival, Responder};
 use super::{End, QueuePair, Verdict, connection};
 use crate::Guard;
 use crate::attributes::MAX_MESSAGE;
+use crate::copying::Fault;
 use crate::fabric::Claim;
 use crate::fabric::link::{Outbox, Peer, Sender};
-use crate::spans::{Domain, Payload, Span, Spans};
+use crate::spans::{Domain, Miss, Payload, Span, Spans};
 
 /// Payloads up to this size travel in the message. For larger ones that costs more than the
 /// receiver's claim and lookup.
@@ -37,6 +38,14 @@ pub struct Tools {
     pub sequence: u16,
     own: Spans,
     theirs: Spans,
+}
+
+impl Tools {
+    /// Lets go of the peer's memory, after a burst.
+    #[inline]
+    pub fn release(&mut self) {
+        self.theirs.release();
+    }
 }
 
 /// Whether the responder takes part in requests with this opcode.
@@ -73,7 +82,7 @@ fn own_list(
     rights: u32,
 ) -> Result<u32, Verdict> {
     let len = spans.set_list(qp.domain(), request.sges(), u64::MAX, rights);
-    let len = len.ok_or(Verdict::LOCAL_PROTECTION)?;
+    let len = len.map_err(|_| Verdict::LOCAL_PROTECTION)?;
     u32::try_from(len).ok().filter(|len| *len <= MAX_MESSAGE).ok_or(Verdict::LOCAL_LENGTH)
 }
 
@@ -105,6 +114,9 @@ impl<'a> Burst<'a> {
     #[inline(always)]
     pub fn execute(&mut self, request: Request, tools: &mut Tools) -> Result<u32, Verdict> {
         let head = request.head();
+        if self.claim.as_ref().is_some_and(Claim::is_awaited) {
+            (self.claim, self.target) = (None, None);
+        }
         if u32::from(head.opcode) == wr_opcode::RDMA_WRITE {
             let payload = payload(self.qp, request, &mut tools.own)?;
             let (len, domain) = (payload.len(), self.reach(request, access::REMOTE_WRITE)?);
@@ -113,7 +125,8 @@ impl<'a> Burst<'a> {
                 target.fill_from(source);
             } else {
                 self.find(request, len, access::REMOTE_WRITE, &mut tools.theirs)?;
-                payload.copy_to(&tools.theirs);
+                let copied = payload.copy_to(&tools.theirs, self.claim.as_ref());
+                copied.map_err(|fault| self.blame(fault, Fault::Target))?;
             }
             Ok(len)
         } else if is_message(head) {
@@ -122,8 +135,9 @@ impl<'a> Burst<'a> {
             let (head, shared_queue) =
                 (self.envelope(tools.sequence).around(head), request.operands().shared_queue);
             let responder = self.responder.get_or_insert_with(|| peer.responder.lock());
+            let from = self.qp.end();
             match responder
-                .deliver(peer, &Arrival { head, from: self.qp.end(), shared_queue, payload })
+                .deliver(peer, &Arrival { head, from, shared_queue, payload, claim: None })
             {
                 Verdict::Done => tools.sequence = tools.sequence.wrapping_add(1),
                 verdict => return Err(verdict),
@@ -154,7 +168,8 @@ impl<'a> Burst<'a> {
                 let mut word = 0_u64;
                 let source = Some(payload(self.qp, request, &mut tools.own)?)
                     .filter(|source| source.len() == 8);
-                source.ok_or(Verdict::LOCAL_LENGTH)?.copy_out(word.as_mut_bytes());
+                let copied = source.ok_or(Verdict::LOCAL_LENGTH)?.copy_out(word.as_mut_bytes());
+                copied.map_err(|_| Verdict::LOCAL_PROTECTION)?;
                 self.update(request, access::REMOTE_WRITE, &mut tools.theirs, |_| Some(word))
                     .map(|_| 8)
             }
@@ -168,14 +183,27 @@ impl<'a> Burst<'a> {
         request: Request,
         right: u32,
         theirs: &mut Spans,
-        change: impl FnMut(u64) -> Option<u64>,
+        change: impl Fn(u64) -> Option<u64>,
     ) -> Result<u64, Verdict> {
         if !request.head().remote_addr.is_multiple_of(8) {
             self.reach(request, right)?;
             return Err(self.violation(Verdict::INVALID_REQUEST));
         }
         self.find(request, 8, right, theirs)?;
-        theirs.update_word(change).ok_or_else(|| self.violation(Verdict::INVALID_REQUEST))
+        match theirs.update_word(self.claim.as_ref(), change) {
+            Some(updated) => updated.map_err(|fault| self.blame(fault, Fault::Target)),
+            None => Err(self.violation(Verdict::INVALID_REQUEST)),
+        }
+    }
+
+    /// The verdict on a copy that failed, of which the side `remote` is the peer's.
+    #[cold]
+    fn blame(&mut self, fault: Fault, remote: Fault) -> Verdict {
+        match fault {
+            Fault::Broken => Verdict::Postponed,
+            _ if fault == remote => self.violation(Verdict::REMOTE_ACCESS),
+            _ => Verdict::LOCAL_PROTECTION,
+        }
     }
 
     /// A read or an atomic.
@@ -184,8 +212,8 @@ impl<'a> Burst<'a> {
         let len = own_list(self.qp, request, own, access::LOCAL_WRITE)?;
         if u32::from(head.opcode) == wr_opcode::RDMA_READ {
             self.find(request, len, access::REMOTE_READ, theirs)?;
-            own.fill_from(theirs.pieces());
-            return Ok(len);
+            let copied = Payload::Many(theirs, len).copy_to(own, self.claim.as_ref());
+            return copied.map(|()| len).map_err(|fault| self.blame(fault, Fault::Source));
         }
         if len != 8 {
             return Err(Verdict::LOCAL_LENGTH);
@@ -196,8 +224,8 @@ impl<'a> Burst<'a> {
             _ => (old == operand).then_some(swap),
         };
         let old = self.update(request, access::REMOTE_ATOMIC, theirs, change)?;
-        own.fill_from(&[Span::of(old.as_bytes())]);
-        Ok(len)
+        let copied = Payload::One(Span::of(old.as_bytes())).copy_to(own, None);
+        copied.map(|()| len).map_err(|_| Verdict::LOCAL_PROTECTION)
     }
 
     /// Looks up the remote range of a request.
@@ -212,7 +240,12 @@ impl<'a> Burst<'a> {
         let Head { rkey, remote_addr, .. } = request.head();
         let found =
             spans.set_range(self.reach(request, right)?, rkey, remote_addr, len.into(), right);
-        found.ok_or_else(|| self.violation(Verdict::REMOTE_ACCESS))
+        found.map_err(|miss| match miss {
+            Miss::Shortage => Verdict::Postponed,
+            // A claimant that was stopped may have seen the records half changed.
+            Miss::Denied if self.claim.as_ref().is_some_and(Claim::is_broken) => Verdict::Postponed,
+            Miss::Denied => self.violation(Verdict::REMOTE_ACCESS),
+        })
     }
 
     /// The peer's domain for a request, if its queue pair is connected to ours and grants `right`.
@@ -235,21 +268,17 @@ impl<'a> Burst<'a> {
         let node = match self.route {
             Route::Unknown => return Err(Verdict::Lost),
             Route::Local(_) => &self.qp.adapter.node,
-            Route::Remote(peer) if peer.node.was_alive_lately() => &peer.node,
+            // Its memory outlives it here, so a copy would seem to succeed.
+            Route::Remote(peer) if peer.node.is_alive() => {
+                self.claim = Some(peer.claim().ok_or(Verdict::Postponed)?);
+                &peer.node
+            }
             Route::Remote(_) => return Err(Verdict::Gone),
         };
         let record = node.qp(self.peer.qp);
-        let expected = connection(self.peer.qp, self.qp.end());
-        let connected = || record.connection.load(Acquire) == expected;
-        // Only the connected peer claims, so a stranger cannot get in its way.
-        if !node.is_local() && connected() {
-            self.claim = Claim::take(&record.claims[0], self.qp.end().lid);
-        }
-        let (connected, rights) = (connected(), record.rights.load(Relaxed));
-        if !connected
-            || !(node.is_local() || self.claim.is_some())
-            || rights >> 24 != self.qp.service as u32
-        {
+        let connected = record.connection.load(Acquire) == connection(self.peer.qp, self.qp.end());
+        let rights = record.rights.load(Relaxed);
+        if !connected || rights >> 24 != self.qp.service as u32 {
             return Err(Verdict::Lost);
         }
         Ok((Domain { node, pd: record.pd.load(Relaxed), qp: self.peer.qp }, rights))
@@ -274,7 +303,7 @@ impl<'a> Burst<'a> {
                     self.envelope(0).around(Head { opcode: FAULT_NOTICE, rkey, ..Head::default() });
                 let outbox = self.outbox.get_or_insert_with(|| peer.outbox.lock());
                 // Like a packet, the notice may be lost. No queue pair awaits its verdict.
-                let _ = outbox.push(Sender::default(), head, |_| ());
+                let _ = outbox.push(Sender::default(), head, |_| true);
             }
             Route::Unknown => {}
         }
@@ -300,13 +329,15 @@ impl<'a> Burst<'a> {
         } else {
             head.body_len += size_of::<ibv_sge>() as u16;
         }
+        let mut copied = Ok(());
         let write = |body: &mut [u8]| {
             let (shared_queue, body) = body.split_at_mut(operands);
             if operands > 0 {
                 shared_queue.copy_from_slice(u64::from(request.operands().shared_queue).as_bytes());
             }
             if carried {
-                return payload.copy_out(body);
+                copied = payload.copy_out(body);
+                return copied.is_ok();
             }
             let addr = qp.record().epoch.load(Relaxed).into();
             let (first, list) = body.split_at_mut(size_of::<ibv_sge>());
@@ -314,6 +345,7 @@ impl<'a> Burst<'a> {
                 ibv_sge { addr, length: payload.len(), lkey: PULL_PREAMBLE }.as_bytes(),
             );
             list.copy_from_slice(request.sges().as_bytes());
+            true
         };
 
         let outbox = self.outbox.get_or_insert_with(|| peer.outbox.lock());
@@ -322,6 +354,7 @@ impl<'a> Burst<'a> {
             return Err(Verdict::Gone);
         }
         let sent = outbox.push(Sender { qp: qp.number, attempt }, head, write);
+        copied.map_err(|_| Verdict::LOCAL_PROTECTION)?;
         if sent {
             tools.sequence = tools.sequence.wrapping_add(1);
         } else {
@@ -340,6 +373,7 @@ impl Drop for Burst<'_> {
                 peer.node.wake();
                 self.qp.adapter.watch_for_death();
             }
+            Route::Remote(_) if self.claim.take().is_some() => self.qp.adapter.watch_memory(),
             _ => {}
         }
     }

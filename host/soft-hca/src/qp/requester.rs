@@ -1,6 +1,7 @@
 //! The sending half of a queue pair: keeps requests in order, retries them and completes them.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use verbring_abi::verbs::{RETRY_FOR_EVER, event_type, ibv_qp_attr, qp_state, wc_status};
@@ -14,6 +15,9 @@ use super::operations::{Burst, Route, Tools};
 use super::verdict::{retry_delay, rnr_delay};
 use super::{End, QueuePair, Verdict};
 use crate::backlog::{self, Backlog};
+
+/// When a postponed request is tried again.
+const POSTPONEMENT: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 pub struct Requester {
@@ -62,7 +66,7 @@ impl Requester {
         if new_sequence {
             self.tools.sequence = attr.sq_psn as u16;
             // A reset forgets the count, and verdicts from before it may still arrive.
-            retries.attempt = qp.record().epoch.load(std::sync::atomic::Ordering::Relaxed) << 16;
+            retries.attempt = qp.record().epoch.load(Relaxed) << 16;
         }
         if qp.service == Service::Datagram {
             self.datagrams.get_or_insert_default().qkey = attr.qkey;
@@ -105,6 +109,7 @@ impl Requester {
     #[inline(always)]
     pub fn post(&mut self, qp: &QueuePair, batch: &Batch) -> usize {
         let count = qp.admit(false, qp.cap.max_send_wr, &mut self.posted, batch);
+        qp.note_copying();
         let mut done = 0;
         if let Route::Local(peer) = &self.route
             && self.backlog.is_empty()
@@ -143,6 +148,7 @@ impl Requester {
                 self.backlog.push(request);
                 break;
             }
+            self.tools.release();
         }
         requests.for_each(|request| self.backlog.push(request));
         if let Some(verdict) = setback {
@@ -158,8 +164,10 @@ impl Requester {
     /// Starts whatever can start, and hands over the completions. `receives_current` says that
     /// every receive that was published before the oldest request has been posted.
     pub fn pump(&mut self, qp: &QueuePair, receives_current: bool) {
-        if qp.state() == qp_state::ERR {
-            return self.flush(qp);
+        match qp.state() {
+            qp_state::ERR => return self.flush(qp),
+            qp_state::SQE => return self.flush_sends(qp),
+            _ => qp.note_copying(),
         }
         let before = self.ledger.finished;
         while qp.state() == qp_state::RTS && self.retries.due.is_none() {
@@ -168,6 +176,7 @@ impl Requester {
                 Some(_) => self.start_datagrams(qp, current(self)),
                 None => self.start_requests(qp),
             };
+            self.tools.release();
             // A failure behind messages in flight comes up again when its turn has come.
             let (Err(verdict), 0) = (outcome, self.in_flight) else { break };
             self.suffer(qp, verdict, current(self));
@@ -228,6 +237,7 @@ impl Requester {
                 self.revoking = true;
                 Ok(Duration::ZERO)
             }
+            Verdict::Postponed => Ok(POSTPONEMENT),
             _ if !qp.service.is_acknowledged() && !verdict.is_local() => {
                 let len = self.backlog.at(0).map_or(0, payload_len);
                 self.finish_oldest(qp, len, wc_status::SUCCESS);
@@ -256,10 +266,17 @@ impl Requester {
                 qp.adapter.schedule(qp.number, *self.retries.due.insert(Instant::now() + delay))
             }
             Err(status) => {
-                qp.disconnect(qp_state::ERR);
-                qp.wait_out_peer();
+                if qp.service.is_acknowledged() {
+                    qp.disconnect(qp_state::ERR);
+                } else {
+                    // Only the sending half fails, unless the other just has.
+                    let halt = |state| (state != qp_state::ERR).then_some(qp_state::SQE);
+                    let _ = qp.state.fetch_update(Relaxed, Relaxed, halt);
+                    qp.withdraw_sends();
+                }
+                self.wait_out_peer(qp);
                 self.finish_oldest(qp, 0, status);
-                self.flush(qp);
+                self.pump(qp, false);
             }
         }
     }
@@ -273,11 +290,22 @@ impl Requester {
 
     /// Completes every request of both queues as flushed. The queue pair must be disconnected.
     pub fn flush(&mut self, qp: &QueuePair) {
-        qp.wait_out_peer();
+        self.wait_out_peer(qp);
+        self.flush_sends(qp);
+        qp.responder.lock().flush(qp);
+    }
+
+    fn flush_sends(&mut self, qp: &QueuePair) {
         self.take_back();
         while self.finish_oldest(qp, 0, wc_status::WR_FLUSH_ERR).is_some() {}
         self.ledger.commit(qp);
-        qp.responder.lock().flush(qp);
+    }
+
+    /// Waits for copies by the peer's process. The caller must hold no claim of its own.
+    pub fn wait_out_peer(&self, qp: &QueuePair) {
+        if self.peer.lid != 0 && self.peer.lid != qp.end().lid {
+            qp.adapter.node.wait_out_claims(Some(self.peer.lid));
+        }
     }
 }
 

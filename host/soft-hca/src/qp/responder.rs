@@ -1,7 +1,7 @@
 //! The receiving half of a queue pair: matches messages with receives.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Once};
 use std::time::Instant;
 
 use verbring_abi::entry::Head;
@@ -15,7 +15,9 @@ use zerocopy::IntoBytes;
 use super::message::{Envelope, Service};
 use super::{End, QueuePair, Verdict};
 use crate::backlog::Backlog;
+use crate::copying::Fault;
 use crate::cq::Entry;
+use crate::fabric::Claim;
 use crate::spans::{Domain, Payload, Spans};
 use crate::srq::SharedQueue;
 
@@ -27,6 +29,8 @@ pub struct Arrival<'a> {
     /// The XRC queue that it is for.
     pub shared_queue: u32,
     pub payload: Payload<'a>,
+    /// Present if the payload is in a peer's memory.
+    pub claim: Option<&'a Claim<'a>>,
 }
 
 /// Its head has an envelope, and the Q_Key in the high half of `remote_addr`.
@@ -37,9 +41,29 @@ pub struct Datagram<'a> {
     pub payload: Payload<'a>,
 }
 
-/// Why a message that found a receive was not delivered: the status of that receive, if it is the
-/// one to fail, and the sender's verdict.
-type Failure = (Option<u32>, Verdict);
+/// Why a message that found a receive was not delivered. Each has the sender's verdict.
+#[derive(Clone, Copy)]
+enum Failure {
+    /// The receive fails with this status, and its queue pair with it.
+    Receive(u32, Verdict),
+    /// The request broke the responder's rules.
+    Request(Verdict),
+    /// The responder goes on as if nothing had come.
+    Dropped(Verdict),
+}
+
+impl Failure {
+    const BAD_RECEIVE: Self = Self::Receive(wc_status::LOC_PROT_ERR, Verdict::REMOTE_OPERATION);
+
+    /// `target` is what a missing target means.
+    fn of_copy(fault: Fault, target: Self) -> Self {
+        match fault {
+            Fault::Source => Self::Dropped(Verdict::LOCAL_PROTECTION),
+            Fault::Target => target,
+            Fault::Broken => Self::Dropped(Verdict::Postponed),
+        }
+    }
+}
 
 #[derive(Default)]
 pub struct Responder {
@@ -94,10 +118,29 @@ fn find_room(
     len: u32,
 ) -> Result<(), Failure> {
     match target.set_list(domain, receive.sges(), len.into(), access::LOCAL_WRITE) {
-        Some(room) if room == u64::from(len) => Ok(()),
-        Some(_) => Err((Some(wc_status::LOC_LEN_ERR), Verdict::INVALID_REQUEST)),
-        None => Err((Some(wc_status::LOC_PROT_ERR), Verdict::REMOTE_OPERATION)),
+        Ok(room) if room == u64::from(len) => Ok(()),
+        Ok(_) => Err(Failure::Receive(wc_status::LOC_LEN_ERR, Verdict::INVALID_REQUEST)),
+        Err(_) => Err(Failure::BAD_RECEIVE),
     }
+}
+
+/// Anybody can send a datagram, so one that is too long must not fail the receiver.
+fn check_datagram_fits(qp: &QueuePair, receive: Request, len: u32) -> Result<(), Failure> {
+    static WARNING: Once = Once::new();
+    let room: u64 = receive.sges().iter().map(|sge| u64::from(sge.length)).sum();
+    if room >= len.into() {
+        return Ok(());
+    }
+    WARNING.call_once(|| {
+        let text = "dropping datagrams that are longer than their receives";
+        tracing::warn!(
+            qp = qp.number,
+            len,
+            room,
+            "{text}; each needs 40 bytes more than its payload"
+        );
+    });
+    Err(Failure::Dropped(Verdict::Lost))
 }
 
 impl Arrival<'_> {
@@ -135,21 +178,22 @@ impl Arrival<'_> {
         let (Head { opcode, rkey, remote_addr, imm_data, .. }, len) =
             (self.head, self.payload.len());
         let remote = if qp.service == Service::Extended { domain } else { qp.domain() };
-        let refused = (None, Verdict::REMOTE_ACCESS);
-        if u32::from(opcode) != wr_opcode::RDMA_WRITE_WITH_IMM {
+        let refused = Failure::Request(Verdict::REMOTE_ACCESS);
+        let is_send = u32::from(opcode) != wr_opcode::RDMA_WRITE_WITH_IMM;
+        if is_send {
             find_room(target, domain, receive, len)?;
         } else if qp.record().rights.load(Relaxed) & access::REMOTE_WRITE == 0 {
-            return Err((None, Verdict::INVALID_REQUEST));
+            return Err(Failure::Request(Verdict::INVALID_REQUEST));
         } else {
             target
                 .set_range(remote, rkey, remote_addr, len.into(), access::REMOTE_WRITE)
-                .ok_or(refused)?;
+                .map_err(|_| refused)?;
         }
         if u32::from(opcode) == wr_opcode::SEND_WITH_INV {
             qp.adapter.invalidate_remotely(remote, imm_data).ok_or(refused)?;
         }
-        self.payload.copy_to(target);
-        Ok(())
+        let missing = if is_send { Failure::BAD_RECEIVE } else { refused };
+        self.payload.copy_to(target, self.claim).map_err(|fault| Failure::of_copy(fault, missing))
     }
 }
 
@@ -231,8 +275,10 @@ impl Responder {
         }
         self.receive(qp, qp.srq.as_deref(), |domain, receive, target| {
             let mut entry = completion(head, from, size_of::<ibv_grh>() as u32 + payload.len());
+            check_datagram_fits(qp, receive, entry.byte_len)?;
             find_room(target, domain, receive, entry.byte_len)?;
-            payload.copy_behind(header.unwrap_or_default().as_bytes(), target);
+            let copied = payload.copy_behind(header.unwrap_or_default().as_bytes(), target);
+            copied.map_err(|fault| Failure::of_copy(fault, Failure::BAD_RECEIVE))?;
             entry.flags |= if header.is_some() { wc_flags::GRH } else { 0 };
             Ok(Entry { sl: Envelope::of(head).sequence.into(), ..entry })
         })
@@ -246,6 +292,7 @@ impl Responder {
         shared: Option<&SharedQueue>,
         place: impl FnOnce(Domain, Request, &mut Spans) -> Result<Entry, Failure>,
     ) -> Verdict {
+        qp.note_copying();
         let mut held = shared.map(|queue| (queue, queue.receives.lock()));
         let (receives, pd, srq) = match &mut held {
             Some((queue, receives)) => (&mut receives.backlog, queue.pd, queue.number),
@@ -255,10 +302,11 @@ impl Responder {
         let (entry, verdict) = match place(Domain { pd, ..qp.domain() }, receive, &mut self.target)
         {
             Ok(entry) => (entry, Verdict::Done),
-            Err((Some(status), verdict)) => (failed(status), verdict),
+            Err(Failure::Receive(status, verdict)) => (failed(status), verdict),
             // Without acknowledgements, a request that breaks the rules is only dropped.
-            Err((None, _)) if qp.service == Service::Unreliable => return Verdict::Lost,
-            Err((None, verdict)) => return self.fail(qp, verdict),
+            Err(Failure::Request(_)) if qp.service == Service::Unreliable => return Verdict::Lost,
+            Err(Failure::Request(verdict)) => return self.fail(qp, verdict),
+            Err(Failure::Dropped(verdict)) => return verdict,
         };
         let wr_id = receive.head().wr_id;
         receives.pop();

@@ -3,7 +3,7 @@
 use verbring_abi::Errno;
 use verbring_abi::verbs::ibv_qp_attr;
 use verbring_abi::verbs::qp_attr_mask::*;
-use verbring_abi::verbs::qp_state::{ERR, INIT, RESET, RTR, RTS, SQD};
+use verbring_abi::verbs::qp_state::{ERR, INIT, RESET, RTR, RTS, SQD, SQE};
 use verbring_abi::verbs::qp_type;
 
 use crate::attributes::{self, MAX_MTU, MAX_RD_ATOMIC};
@@ -35,7 +35,7 @@ fn masks(from: u32, to: u32) -> Option<(u32, u32)> {
         (INIT, INIT) => (0, BINDING),
         (INIT, RTR) => (RECEIVING, ALT_PATH | ACCESS_FLAGS | PKEY_INDEX | QKEY),
         (RTR, RTS) => (SENDING, RUNNING),
-        (RTS | SQD, RTS) => (0, RUNNING),
+        (RTS | SQD | SQE, RTS) => (0, RUNNING),
         (RTS, SQD) => (0, EN_SQD_ASYNC_NOTIFY),
         (SQD, SQD) => (0, (BINDING | RECEIVING | SENDING | RUNNING) & !FIXED),
         _ => return None,

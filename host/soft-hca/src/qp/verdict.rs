@@ -15,6 +15,9 @@ pub enum Verdict {
     NotReady(u8),
     /// It took a window's key back, and goes on once no copy uses that key.
     Revoking,
+    /// Its copy was cut short, or a peer's memory is out of reach for now. It is tried again soon,
+    /// which costs no retry.
+    Postponed,
     /// Carries the status of the request's completion.
     Failed(u8),
 }
@@ -45,6 +48,7 @@ impl From<Verdict> for u8 {
             Verdict::Done => 0,
             Verdict::Lost | Verdict::Revoking => 1,
             Verdict::Gone => 2,
+            Verdict::Postponed => 3,
             Verdict::NotReady(timer) => 0x40 | timer,
             Verdict::Failed(status) => 0x80 | status,
         }
@@ -57,6 +61,7 @@ impl From<u8> for Verdict {
         match byte {
             0 => Self::Done,
             2 => Self::Gone,
+            3 => Self::Postponed,
             0x40..0x60 => Self::NotReady(byte & 0x1f),
             0x81.. => Self::Failed(byte & 0x7f),
             _ => Self::Lost,

@@ -1,0 +1,135 @@
+//! How an adapter knows that no peer is still copying with a key that it has revoked.
+//!
+//! A peer announces each run of copies with a *claim*, in a word of the owner's segment. The owner
+//! waits for the claim to end. If the claimant is stopped, the owner *breaks* the claim instead:
+//! the claimant's copies are restartable sequences, which look at the word again before they go on.
+
+use std::fs;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
+
+use super::descriptors::with_spare;
+use super::segment::Claims;
+use crate::copying::Thread;
+
+/// The low half of a word is the claimant's thread.
+const HELD: u64 = 1 << 32;
+/// The owner waits, so the claim should end with the present request.
+const AWAITED: u64 = 1 << 33;
+pub const BROKEN: u64 = 1 << 34;
+/// The C library has not registered the claimant's thread for restartable sequences.
+const UNBREAKABLE: u64 = 1 << 35;
+/// The rest counts claims, so that a waiting owner can tell one from the next.
+const ONE_CLAIM: u64 = 1 << 36;
+
+/// How often to yield to a claimant before asking the kernel whether it runs.
+const YIELDS: usize = 32;
+
+pub struct Claim<'a> {
+    pub word: &'a AtomicU64,
+    released: u64,
+}
+
+impl<'a> Claim<'a> {
+    /// Never waits, and fails only if other threads hold every word. Keys and states that are
+    /// checked afterwards hold until the claim is dropped or broken.
+    #[inline]
+    pub fn take(claims: &'a Claims) -> Option<Self> {
+        let thread = Thread::current();
+        let holder = HELD | u64::from(thread.id) | if thread.restarts { 0 } else { UNBREAKABLE };
+        for word in &claims.0 {
+            let free = word.load(Relaxed) & !(ONE_CLAIM - 1);
+            if word.compare_exchange(free, free | holder, Acquire, Relaxed).is_ok() {
+                // Pairs with the owner's fence between revoking a key and `wait_out`.
+                fence(SeqCst);
+                return Some(Self { word, released: free.wrapping_add(ONE_CLAIM) });
+            }
+        }
+        None
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.word.load(SeqCst) & BROKEN != 0
+    }
+
+    #[inline]
+    pub fn is_awaited(&self) -> bool {
+        self.word.load(Relaxed) & AWAITED != 0
+    }
+}
+
+impl Drop for Claim<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.word.store(self.released, Release);
+    }
+}
+
+impl Claims {
+    /// Owner: returns once no present claim can touch memory any more. That takes at most as long
+    /// as one request's copy.
+    pub fn wait_out(&self) {
+        self.0.iter().for_each(wait_out);
+    }
+
+    /// Owner: frees the words of a peer that has died.
+    pub fn clear(&self) {
+        self.0.iter().for_each(|word| word.store(0, Relaxed));
+    }
+}
+
+fn wait_out(word: &AtomicU64) {
+    // Pairs with the release in `drop`: the copy is over before the memory is reused.
+    let claim = word.load(Acquire);
+    if claim & HELD == 0 {
+        return;
+    }
+    let mut yields = if claim & BROKEN == 0 { YIELDS } else { 0 };
+    loop {
+        let now = word.load(Acquire);
+        if (now ^ claim) & !(AWAITED | BROKEN) != 0 {
+            return;
+        }
+        let mut request = AWAITED;
+        if yields > 0 {
+            yields -= 1;
+        } else {
+            match activity(claim as u32) {
+                Activity::Ended => return,
+                // It was off its core after the claim was broken, so its copy starts over and fails.
+                Activity::Halted if now & BROKEN != 0 => return,
+                Activity::Halted if claim & UNBREAKABLE == 0 => request |= BROKEN,
+                Activity::Halted | Activity::Working => {}
+            }
+        }
+        if now & request != request {
+            // A failure means that the claim has ended, or that another thread has asked.
+            let _ = word.compare_exchange(now, now | request, SeqCst, Relaxed);
+        }
+        std::thread::yield_now();
+    }
+}
+
+enum Activity {
+    /// It has or wants a core, or waits for a page, perhaps in a system call that copies.
+    Working,
+    /// Stopped, traced, frozen or asleep.
+    Halted,
+    Ended,
+}
+
+fn activity(thread: u32) -> Activity {
+    let stat = match with_spare(|| fs::read(format!("/proc/{thread}/task/{thread}/stat"))) {
+        Ok(stat) => stat,
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => {
+            return Activity::Ended;
+        }
+        Err(_) => return Activity::Working,
+    };
+    // The state follows the name, which may hold any byte.
+    match stat.rsplit(|byte| *byte == b')').next() {
+        Some([_, b'Z' | b'X', ..]) => Activity::Ended,
+        Some([_, b'S' | b'T' | b't', ..]) => Activity::Halted,
+        _ => Activity::Working,
+    }
+}

@@ -1,0 +1,54 @@
+//! The files that hold a peer's registered memory, as this process maps them.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use verbring_host::hca::may_shrink;
+
+/// Mapped whole. It keeps no descriptor.
+pub struct PeerFile {
+    /// Device and inode.
+    pub id: (u64, u64),
+    pub start: u64,
+    pub len: u64,
+    pub writable: bool,
+    pub may_shrink: bool,
+}
+
+pub fn open(path: &Path, write: bool) -> io::Result<File> {
+    File::options().read(true).write(write).custom_flags(libc::O_NONBLOCK).open(path)
+}
+
+impl PeerFile {
+    pub fn map(path: &Path) -> io::Result<Self> {
+        let (file, writable) = match open(path, true) {
+            Ok(file) => (file, true),
+            Err(_) => (open(path, false)?, false),
+        };
+        // Asked first, since a file may shrink and only then be sealed.
+        let may_shrink = may_shrink(&file);
+        let metadata = file.metadata()?;
+        let rights = libc::PROT_READ | if writable { libc::PROT_WRITE } else { 0 };
+        let (len, flags) = (metadata.len(), libc::MAP_SHARED | libc::MAP_NORESERVE);
+        // SAFETY: a new mapping affects no existing memory.
+        let start = unsafe {
+            libc::mmap(std::ptr::null_mut(), len as usize, rights, flags, file.as_raw_fd(), 0)
+        };
+        if start == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let (id, start) = ((metadata.dev(), metadata.ino()), start.expose_provenance() as u64);
+        Ok(Self { id, start, len, writable, may_shrink })
+    }
+}
+
+impl Drop for PeerFile {
+    fn drop(&mut self) {
+        let start = std::ptr::with_exposed_provenance_mut(self.start as usize);
+        // SAFETY: whoever has spans in the mapping keeps this value beside them.
+        unsafe { libc::munmap(start, self.len as usize) };
+    }
+}
