@@ -29,6 +29,7 @@ mod srq;
 mod sysfs;
 #[doc(hidden)]
 pub mod system;
+mod ucx;
 mod unsupported;
 mod windows;
 mod work;

@@ -4,11 +4,11 @@ use core::ffi::c_int;
 use core::mem::{MaybeUninit, offset_of};
 
 use verbring_abi::verbs::{ibv_qp_attr, ibv_qp_init_attr, ibv_recv_wr, ibv_send_wr, qp_attr_mask};
-use verbring_guest::raw;
+use verbring_guest::raw::{self, Refused};
 
 use crate::mutex::Mutex;
 use crate::object::{BadRequest, Object, code, posted};
-use crate::{events, work};
+use crate::{events, ucx, work};
 
 pub struct QueuePair {
     pub raw: raw::Qp,
@@ -79,7 +79,28 @@ pub unsafe extern "C" fn post_send(
     bad_wr: BadRequest<ibv_send_wr>,
 ) -> c_int {
     // SAFETY: the verb's contract.
-    posted(unsafe { qp.raw.post_send(first) }, bad_wr)
+    unsafe {
+        match first.as_ref() {
+            Some(request) if ucx::may_be_flush(request) => post_flush(qp, request, bad_wr),
+            _ => posted(qp.raw.post_send(first), bad_wr),
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for `ibv_post_send`.
+#[cold]
+#[inline(never)]
+unsafe fn post_flush(qp: &Qp, request: &ibv_send_wr, bad_wr: BadRequest<ibv_send_wr>) -> c_int {
+    // SAFETY: the caller's promise.
+    let outcome = unsafe {
+        match ucx::mended(request) {
+            Some(mended) => qp.raw.post_send(&mended).map_err(|why| Refused { request, ..why }),
+            None => qp.raw.post_send(request),
+        }
+    };
+    posted(outcome, bad_wr)
 }
 
 pub unsafe extern "C" fn post_recv(

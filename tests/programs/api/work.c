@@ -218,6 +218,31 @@ static void xrc_reaches_a_shared_queue(void)
 	OK(ibv_close_xrcd(xrcd));
 }
 
+/* UCX's flush succeeds. A read that differs from it in any way fails as it should. */
+static void a_flush_without_a_key_is_an_empty_read(void)
+{
+	const struct { uint64_t address; uint32_t rkey, length; enum ibv_wc_status status; } reads[] = {
+		{ 0, 0xff, 8, IBV_WC_SUCCESS },
+		{ 8, 0xff, 8, IBV_WC_REM_ACCESS_ERR },
+		{ 0, 0xfe, 8, IBV_WC_REM_ACCESS_ERR },
+		{ 0, 0xff, 16, IBV_WC_REM_ACCESS_ERR },
+	};
+	for (size_t i = 0; i < sizeof(reads) / sizeof(*reads); i++) {
+		struct ibv_cq *cq = create_cq();
+		struct ibv_qp *reader = MADE(create(IBV_QPT_RC, 0));
+		struct ibv_sge sge = { (uintptr_t)memory.in, reads[i].length, mr->lkey };
+		struct ibv_send_wr *bad, wr = {
+			.sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_RDMA_READ,
+			.send_flags = IBV_SEND_SIGNALED, .wr.rdma = { reads[i].address, reads[i].rkey },
+		};
+
+		/* The queue pair is not ready, and the refusal must name the program's own request. */
+		CHECK(ibv_post_send(reader, &wr, &bad) && bad == &wr);
+		OK(ibv_post_send(looped(describe(IBV_QPT_RC, cq, cq)), &wr, &bad));
+		EQUAL(next_completion(cq).status, reads[i].status);
+	}
+}
+
 int main(void)
 {
 	open_device(NULL);
@@ -234,5 +259,6 @@ int main(void)
 	windows_are_bound_and_invalidated();
 	datagrams_need_an_address();
 	xrc_reaches_a_shared_queue();
+	a_flush_without_a_key_is_an_empty_read();
 	puts("passed");
 }
