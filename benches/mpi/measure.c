@@ -1,17 +1,18 @@
 /*
  * Prints one line of figures. On two ranks: millions of 8-byte messages a second, microseconds one
- * way, and GB/s. On more: microseconds per allreduce. Every message is checked.
+ * way, and GB/s at 8 KiB, 64 KiB and 1 MiB. On more: microseconds per allreduce. Every message is
+ * checked.
  */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { WINDOW = 64, LARGE_WORDS = 1 << 17, LARGE_WINDOW = 4 };
+enum { WINDOW = 64, KIB = 1024 / sizeof(long), LARGE_WINDOW = 4 };
 
 static const double SAMPLE_SECONDS = 0.06;
 
 static int rank, ranks;
-static long sequence, words[LARGE_WINDOW * LARGE_WORDS];
+static long sequence, words[WINDOW * 64 * KIB];
 
 static void expect(long found, long wanted)
 {
@@ -50,9 +51,19 @@ static void small_window(void)
 	stream(WINDOW, 1);
 }
 
-static void large_window(void)
+static void window_of_8_kib(void)
 {
-	stream(LARGE_WINDOW, LARGE_WORDS);
+	stream(WINDOW, 8 * KIB);
+}
+
+static void window_of_64_kib(void)
+{
+	stream(WINDOW, 64 * KIB);
+}
+
+static void window_of_1_mib(void)
+{
+	stream(LARGE_WINDOW, 1024 * KIB);
 }
 
 static void round_trip(void)
@@ -97,9 +108,12 @@ int main(int argc, char **argv)
 	if (ranks == 2) {
 		double rate = WINDOW / time_of(small_window);
 		double latency = time_of(round_trip) / 2;
-		double bandwidth = sizeof words / time_of(large_window);
+		double at_8_kib = WINDOW * (8 << 10) / time_of(window_of_8_kib);
+		double at_64_kib = WINDOW * (64 << 10) / time_of(window_of_64_kib);
+		double at_1_mib = LARGE_WINDOW * (1 << 20) / time_of(window_of_1_mib);
 		if (rank == 0)
-			printf("%g %g %g\n", rate / 1e6, latency * 1e6, bandwidth / 1e9);
+			printf("%g %g %g %g %g\n", rate / 1e6, latency * 1e6, at_8_kib / 1e9,
+			       at_64_kib / 1e9, at_1_mib / 1e9);
 	} else {
 		double seconds = time_of(allreduce);
 		if (rank == 0)

@@ -8,12 +8,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use tempfile::TempDir;
 use verbring_fixture::{expect_carried_by, sends_in};
 use verbring_host::stats::Stats;
-use verbring_testing::{Finished, Running, has_kvm, has_programs};
+use verbring_testing::{Finished, Running, has_kvm};
 
-use crate::mpirun::{VERBRING, compile, mpirun};
+use crate::mpirun::{Mpi, VERBRING};
 
 pub struct Job {
+    pub mpi: Mpi,
     pub ranks: usize,
+    pub only_verbs: bool,
     pub transport: &'static str,
     pub hca: &'static str,
     folder: TempDir,
@@ -22,11 +24,17 @@ pub struct Job {
 }
 
 impl Job {
-    /// Nothing if the test must be skipped.
+    /// On Debian's Open MPI. Nothing if the test must be skipped.
     pub fn new(ranks: usize) -> Option<Self> {
+        Self::on(Mpi::OpenMpi4, ranks)
+    }
+
+    pub fn on(mpi: Mpi, ranks: usize) -> Option<Self> {
         static TURN: Mutex<()> = Mutex::new(());
-        (has_kvm() && has_programs(&["mpirun", "mpicc"])).then(|| Self {
+        (has_kvm() && mpi.is_installed()).then(|| Self {
+            mpi,
             ranks,
+            only_verbs: false,
             transport: "ring",
             hca: "soft",
             folder: tempfile::tempdir().unwrap(),
@@ -40,18 +48,10 @@ impl Job {
 
     /// Starts `program` in a guest per rank. More arguments are the program's.
     pub fn command(&self, options: &str, program: &Path) -> Command {
-        const RANK: &str = r#"exec "$0" run --stats "stats.$OMPI_COMM_WORLD_RANK" "$@""#;
-        let mut command = mpirun(self.folder(), self.ranks, options);
-        command.args([
-            "sh",
-            "-c",
-            RANK,
-            VERBRING,
-            "--transport",
-            self.transport,
-            "--hca",
-            self.hca,
-        ]);
+        let mut command = self.mpi.mpirun(self.folder(), self.ranks, options);
+        command.args([VERBRING, "run", "--stats", "stats.%r"]);
+        command.args(["--transport", self.transport, "--hca", self.hca]);
+        command.args(self.only_verbs.then_some("--only-verbs"));
         command.arg("--").arg(program);
         command
     }
@@ -80,9 +80,13 @@ impl Job {
     }
 }
 
-/// Compiles one of the programs beside this file.
+/// Compiles one of the programs beside this file, for Debian's Open MPI.
 pub fn program(name: &str) -> PathBuf {
-    compile(&format!("tests/mpi/programs/{name}.c"))
+    program_for(Mpi::OpenMpi4, name)
+}
+
+pub fn program_for(mpi: Mpi, name: &str) -> PathBuf {
+    mpi.compile(&format!("tests/mpi/programs/{name}.c"))
 }
 
 /// Waits for the program to announce its ranks' process ids.

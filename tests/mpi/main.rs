@@ -1,5 +1,6 @@
-//! Debian's unmodified Open MPI, with one guest per rank and no way between them but verbs.
+//! Unmodified Open MPI and MPICH, with one guest per rank.
 
+mod defaults;
 mod endings;
 mod job;
 mod memory;

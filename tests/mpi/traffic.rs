@@ -1,9 +1,9 @@
-//! Programs that check what they receive.
+//! Programs that check what they receive, on routes that the options of Debian's `mpirun` choose.
 
-use verbring_testing::{has_programs, run};
+use verbring_testing::{has_programs, is_in_lab, run};
 
 use crate::job::{Job, program};
-use crate::mpirun::{OPENIB, UCX, VERBRING, compile, loopback_shim, mpirun};
+use crate::mpirun::{OPENIB, UCX};
 
 const UNBOUND: &str = "--bind-to none";
 
@@ -40,21 +40,11 @@ fn passes(job: &Job, name: &str, options: &str, sends: u64) {
     job.assert_carried(sends);
 }
 
-/// Needs no KVM, and leaves what the lab runs.
 #[test]
-fn the_programs_compile() {
-    if has_programs(&["mpicc"]) {
-        let programs = ["crowd", "endless", "threads", "traffic", "windows"].map(program);
-        assert!(programs.iter().chain([&loopback_shim()]).all(|file| file.is_file()));
-    }
-}
-
-#[test]
-#[ignore = "needs the Soft-RoCE device of tests/rxe-lab"]
 fn ucx_on_soft_roce() {
-    let Some(mut job) = Job::new(2) else { return };
-    job.hca = "rxe0";
-    passes(&job, "traffic", &[UCX, "-x UCX_IB_GID_INDEX=0"].join(" "), 3000);
+    let Some(mut job) = Job::new(2).filter(|_| is_in_lab()) else { return };
+    (job.hca, job.only_verbs) = ("rxe0", true);
+    passes(&job, "traffic", "-x UCX_IB_GID_INDEX=0", 3000);
 }
 
 #[test]
@@ -66,16 +56,4 @@ fn netpipe_finds_every_byte_intact() {
     assert!(sizes.last().is_some_and(|line| line.contains(" 8388609 bytes")), "{end:#?}");
     end.success();
     job.assert_carried(20 * 40);
-}
-
-#[test]
-fn the_example_gives_what_it_gives_without_guests() {
-    let Some(job) = Job::new(4) else { return };
-    let heat = compile("examples/heat.c");
-    let native = run(mpirun(job.folder(), 1, "--mca pml ob1 --mca btl self").arg(&heat)).success();
-    let mut guests = mpirun(job.folder(), job.ranks, &[UNBOUND, OPENIB].join(" "));
-    let end = run(guests.args([VERBRING, "run", "--hca", "soft", "--"]).arg(&heat));
-    assert!(native.contains("steps"), "{native}");
-    assert_eq!((&*end.stdout, &*end.stderr), (&*native, ""));
-    end.success();
 }

@@ -61,9 +61,6 @@ fn an_option_that_the_machine_refuses_stops_the_program_from_starting() {
     if !has_kvm() {
         return;
     }
-    let folder = tempfile::tempdir().unwrap();
-    let missing = folder.path().join("missing/stats.json");
-    is_refused(&["--stats", missing.to_str().unwrap(), "echo"], 125, "cannot write statistics");
     is_refused(&["--worker-cpus", "999", "echo"], 125, "processor 999");
 }
 

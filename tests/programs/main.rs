@@ -5,11 +5,13 @@ mod api;
 mod bench;
 mod command_line;
 mod commands;
+mod environment;
 mod layouts;
 mod library;
 mod pairs;
 mod pyverbs;
 mod releases;
+mod stats_file;
 mod subcommands;
 
 use std::process::Command;

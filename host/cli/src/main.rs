@@ -4,9 +4,11 @@ mod adapter;
 mod c_library;
 mod device;
 mod doctor;
+mod environment;
 mod presence;
 mod run;
 mod stats;
+mod stats_file;
 
 use std::io::{self, Write};
 use std::process::exit;
@@ -27,6 +29,7 @@ Set RUST_LOG=debug to see refused verbs and system calls.";
 const RUN_EXAMPLES: &str = "\
 Examples:
   verbring run ibv_devinfo -v
+  mpirun -np 2 verbring run --only-verbs --stats rank-%r.json ./heat
   verbring run --transport exit --stats exits.json ib_write_bw localhost
   verbring run --hca mlx5_0 --workers 2 --worker-cpus 2,3 --memory 1.5GiB ./server
   verbring run --limit qps=100 --limit registered-bytes=2g -- ./app --its-own-flag";

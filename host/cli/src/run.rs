@@ -8,7 +8,8 @@ use clap::ValueEnum;
 use verbring_host::{Config, Limit, MAX_WORKERS};
 use verbring_vm::{DEFAULT_MEMORY, Exit, Program, Vm};
 
-use crate::{adapter, device, presence, stats};
+use crate::stats_file::StatsFile;
+use crate::{adapter, device, environment, presence, stats};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Transport {
@@ -27,6 +28,10 @@ pub struct Options {
     /// first real one with an active port, and otherwise the software adapter
     #[arg(long, value_name = "NAME", default_value = "auto", overrides_with = "hca")]
     hca: String,
+    /// Make Open MPI, MPICH and UCX use verbs and nothing else, and fail if the program never opens
+    /// the device. Your own variables win
+    #[arg(long)]
+    only_verbs: bool,
     /// Make every post of a receive wait until the real adapter has it
     #[arg(long)]
     strict_receives: bool,
@@ -43,7 +48,8 @@ pub struct Options {
     /// Change one of the guest's limits, such as qps=100 or registered-bytes=2g
     #[arg(long = "limit", value_name = "NAME=VALUE", value_parser = limit)]
     limits: Vec<(Limit, u64)>,
-    /// At the end, write exit counts and batch sizes to this file as JSON
+    /// At the end, write exit counts and batch sizes to this file as JSON. In its name, %r is the
+    /// MPI rank and %p the process id
     #[arg(long, value_name = "FILE")]
     stats: Option<PathBuf>,
     /// An inherited socket on which each byte is answered with the statistics so far.
@@ -69,6 +75,9 @@ fn limit(text: &str) -> Result<(Limit, u64), String> {
 
 pub fn run(options: Options) -> anyhow::Result<Exit> {
     let socket = options.stats_socket.map(stats::adopt_socket).transpose()?;
+    let file = options.stats.as_deref().map(StatsFile::prepare).transpose()?;
+    // SAFETY: no thread has been started.
+    let only_verbs = unsafe { environment::prepare(options.only_verbs) };
     let program = Program::find(&options.command[0], &options.command[1..])?;
     // SAFETY: no thread has been started. The guest has its copy of the environment already.
     unsafe { adapter::prepare_environment() };
@@ -81,8 +90,8 @@ pub fn run(options: Options) -> anyhow::Result<Exit> {
     config.strict_receives = options.strict_receives;
     (config.workers, config.worker_cpus) = (options.workers.into(), options.worker_cpus);
     options.limits.into_iter().for_each(|(limit, most)| config.limits[limit] = most);
-    let source = stats::Source::new(device::attach(&mut vm, hca, config)?, vm.guest());
-    let file = options.stats.map(stats::Output::open).transpose()?;
+    let device = device::attach(&mut vm, hca, config)?;
+    let source = stats::Source::new(device.clone(), vm.guest());
     let server = socket.map(|socket| source.serve(socket)).transpose()?;
 
     let end = vm.run(program)?;
@@ -90,6 +99,11 @@ pub fn run(options: Options) -> anyhow::Result<Exit> {
         eprintln!("verbring: {fault}");
     }
     drop(server);
-    file.map(|file| file.write(&source)).transpose()?;
+    if let Some(file) = file {
+        file.write(&format!("{:#}\n", source.read()))?;
+    }
+    if let (Some(only_verbs), Exit::Code(0)) = (only_verbs, &end) {
+        only_verbs.check(&device.stats())?;
+    }
     Ok(end)
 }

@@ -1,10 +1,13 @@
-//! The files by which programs in the guest find the verbs device.
+//! The files by which programs in the guest find the verbs device, and those that MPI needs there.
 
 mod library;
 
 use verbring_host::hca::Hca;
 use verbring_soft_hca::SoftHca;
 use verbring_vm::{Placeholder, Vm};
+
+/// The guest's loader finds `yield.c` under this name, in the first folder that it tries.
+pub const YIELD_LIBRARY: &str = "libverbring-yield.so";
 
 /// The software adapter's entry in Open MPI's table of devices, without which every job begins with
 /// a warning. Eager RDMA needs the last byte of a write to arrive last, which a copy does not promise.
@@ -22,6 +25,7 @@ pub fn announce(vm: &mut Vm, hca: &dyn Hca) -> anyhow::Result<()> {
     for name in [library::NAME, "libibverbs.so"] {
         vm.substitute_file_with(name, library::in_place_of);
     }
+    vm.substitute_file(YIELD_LIBRARY, include_bytes!(concat!(env!("OUT_DIR"), "/yield.so")))?;
     // Open MPI tests the first before it calls any verb, and UCX the second, by the `dev_name`
     // that the library gives.
     vm.add_placeholder("/sys/class/infiniband".as_ref(), Placeholder::Folder);

@@ -1,0 +1,106 @@
+//! The file of `--stats`: its name, and writing it so that it is whole or absent.
+
+use std::env;
+use std::ffi::OsString;
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, Result};
+use tempfile::NamedTempFile;
+
+/// Where launchers put the rank. Slurm's comes last, since `mpirun` in a batch job inherits it.
+const RANK_VARIABLES: [&str; 4] = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"];
+
+fn rank() -> Result<u32> {
+    let found = RANK_VARIABLES.iter().find_map(|name| Some((name, env::var(name).ok()?)));
+    let (name, value) = found.with_context(|| {
+        format!("--stats has %r, but no launcher has set one of {}", RANK_VARIABLES.join(", "))
+    })?;
+    value.parse().with_context(|| format!("--stats has %r, but {name}={value} is no rank"))
+}
+
+/// Replaces `%r`, `%p` and `%%`. Any other percent sign stands for itself.
+fn expand(pattern: &Path) -> Result<PathBuf> {
+    let (mut rest, mut name) = (pattern.as_os_str().as_bytes(), Vec::new());
+    while !rest.is_empty() {
+        let (text, used) = match rest {
+            [b'%', b'r', ..] => (rank()?.to_string().into_bytes(), 2),
+            [b'%', b'p', ..] => (std::process::id().to_string().into_bytes(), 2),
+            [b'%', b'%', ..] => (vec![b'%'], 2),
+            _ => (vec![rest[0]], 1),
+        };
+        name.extend(text);
+        rest = &rest[used..];
+    }
+    Ok(OsString::from_vec(name).into())
+}
+
+enum Target {
+    /// A pipe, a device or an inherited descriptor, which cannot be replaced.
+    Stream(File),
+    /// By its absolute path, since the guest may change the folder.
+    File(PathBuf),
+}
+
+pub struct StatsFile {
+    name: PathBuf,
+    target: Target,
+}
+
+impl StatsFile {
+    /// Checks that the file can be written, so that a long run does not end in that error.
+    pub fn prepare(pattern: &Path) -> Result<Self> {
+        let name = expand(pattern)?;
+        let target = find_target(&name).with_context(|| cannot_write(&name))?;
+        Ok(Self { name, target })
+    }
+
+    pub fn write(self, text: &str) -> Result<()> {
+        let written = match self.target {
+            Target::Stream(mut stream) => stream.write_all(text.as_bytes()),
+            Target::File(path) => replace(&path, text),
+        };
+        written.with_context(|| cannot_write(&self.name))
+    }
+}
+
+fn cannot_write(name: &Path) -> String {
+    format!("cannot write statistics to {name:?}")
+}
+
+fn find_target(name: &Path) -> io::Result<Target> {
+    // These may lead to the regular file in which the guest's output is.
+    let descriptors = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"];
+    let is_descriptor = descriptors.iter().any(|start| name.starts_with(start));
+    let is_folder = name.as_os_str().as_bytes().ends_with(b"/");
+    let path = match File::options().append(true).open(name) {
+        Ok(file) if is_descriptor || !file.metadata()?.is_file() => {
+            return Ok(Target::Stream(file));
+        }
+        // A symbolic link stays, and its target is replaced.
+        Ok(_) => fs::canonicalize(name)?,
+        Err(error) if error.kind() == ErrorKind::NotFound && !is_folder => path::absolute(name)?,
+        Err(error) => return Err(error),
+    };
+    draft_beside(&path)?;
+    Ok(Target::File(path))
+}
+
+fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
+    let permissions =
+        fs::metadata(path).map_or(Permissions::from_mode(0o666), |old| old.permissions());
+    let folder = path.parent().unwrap_or(path);
+    tempfile::Builder::new().prefix(".verbring-").permissions(permissions).tempfile_in(folder)
+}
+
+/// A reader, or whoever comes after a kill or a full disk, finds the old file or all of the new one.
+fn replace(path: &Path, text: &str) -> io::Result<()> {
+    let mut draft = draft_beside(path)?;
+    draft.write_all(text.as_bytes())?;
+    draft.as_file().sync_data()?;
+    draft.persist(path)?;
+    Ok(())
+}
