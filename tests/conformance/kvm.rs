@@ -1,6 +1,7 @@
 //! Cases under KVM. This binary runs itself as a VMM, which runs it once more as the guest. A
 //! guest takes the names of cases from its standard input, until one fails.
 
+#[expect(dead_code, reason = "only the command reads statistics")]
 #[path = "../../host/cli/src/device.rs"]
 mod device;
 

@@ -3,6 +3,7 @@
 //! The back end runs in a guest and drives that guest's `libibverbs.so.1`. Behind the guest is the
 //! recorder, so whatever the back end is asked must come out there unchanged.
 
+#[expect(dead_code, reason = "only the command reads statistics")]
 #[path = "../../host/cli/src/device.rs"]
 mod device;
 #[path = "../../host/cli/src/presence/mod.rs"]

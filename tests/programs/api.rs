@@ -13,7 +13,7 @@ macro_rules! programs {
     )*};
 }
 
-programs!(errors events objects tables work);
+programs!(errors events exec objects tables work);
 
 fn passes(source: &str) {
     if !has_verbs_header() {

@@ -6,7 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 
 use rustix::process::{Pid, Signal, kill_process};
-use verbring_testing::{Running, compile_c, has_kvm, in_repository, run};
+use verbring_testing::{Running, compile_c, has_kvm, has_programs, in_repository, run};
 
 use crate::verbring_run;
 
@@ -26,7 +26,7 @@ fn a_program_that_cannot_run_is_explained() {
     let folder = tempfile::tempdir().unwrap();
     for (name, content, mode, words) in [
         ("text", "words\n", 0o755, "not an ELF program"),
-        ("script", "#!/bin/sh\n", 0o755, "name its interpreter first"),
+        ("script", "#!/etc/passwd\n", 0o755, "Permission denied"),
         ("plain", "", 0o644, "Permission denied"),
     ] {
         let path = folder.path().join(name);
@@ -118,4 +118,27 @@ fn a_fault_is_one_line_and_a_death_by_signal() {
     assert!(line.starts_with("verbring: ") && line.contains(" at rip 0x"), "{line}");
     assert!(line.ends_with(", address 0x48"), "{line}");
     assert_eq!(found.status.signal(), Some(libc::SIGSEGV));
+}
+
+#[test]
+fn a_fork_is_refused_with_one_warning() {
+    if !has_kvm() || !has_programs(&["perl"]) {
+        return;
+    }
+    let found = run(verbring_run().args(["perl", "-e", "fork // print qq{$!\n} for 1, 2"]));
+    let [line] = found.stderr.lines().collect::<Vec<_>>()[..] else { panic!("{found:?}") };
+    assert!(line.contains("cannot fork") && line.contains("its own `verbring run`"), "{line}");
+    assert_eq!(found.success(), "Function not implemented\n".repeat(2));
+}
+
+#[test]
+fn a_program_that_is_linked_low_can_have_static_data_past_4_gib() {
+    if !has_kvm() {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let source = in_repository("host/vm/tests/runner/guests/array.c");
+    let program = compile_c(&source, folder.path(), &["-mcmodel=medium", "-fno-PIE", "-no-pie"]);
+    let found = run(verbring_run().arg(program));
+    assert_eq!(found.status.code(), Some(7), "{found:?}");
 }

@@ -2,28 +2,61 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, RwLock};
 
 use verbring_abi::Errno;
 use verbring_abi::ports::LEGACY_POOL_LEN;
 use verbring_host::hca::{Extent, Hca};
-use verbring_host::{Config, Device, Pin, Pinner, Vmm};
-use verbring_vm::{Guest, PortDevice, Vm};
+use verbring_host::stats::Stats;
+use verbring_host::{AddressSpace, Config, Device, Pin, Pinner, Vmm};
+use verbring_vm::{Guest, Pinned, PortDevice, Vm};
 
-struct Ports(Arc<Device>);
+/// The guest's verbs device. An `exec` closes it, as on Linux, and the next program gets a new one.
+pub struct Attached {
+    /// Absent only if a new one could not be started, which ends the guest.
+    device: RwLock<Option<Device>>,
+    guest: Guest,
+    start: Box<dyn Fn() -> io::Result<Device> + Send + Sync>,
+}
 
-impl PortDevice for Ports {
+impl Attached {
+    fn with_device<T: Default>(&self, action: impl FnOnce(&Device) -> T) -> T {
+        self.device.read().expect("no restart panics").as_ref().map(action).unwrap_or_default()
+    }
+
+    /// What the device has done for the current program.
+    pub fn stats(&self) -> Stats {
+        self.with_device(Device::stats)
+    }
+}
+
+impl PortDevice for Attached {
     fn ports(&self) -> Vec<u16> {
-        self.0.ports().into_iter().filter(|port| *port != self.0.doorbell().0).collect()
+        self.with_device(|device| {
+            device.ports().into_iter().filter(|port| *port != device.doorbell().0).collect()
+        })
     }
 
     fn write(&self, port: u16, value: u32) {
-        self.0.write(port, value);
+        self.with_device(|device| device.write(port, value));
     }
 
     /// MPI yields after every empty poll when ranks outnumber cores. The exit is paid for already.
     fn use_idle_thread(&self) -> bool {
-        self.0.use_idle_thread()
+        self.with_device(Device::use_idle_thread)
+    }
+
+    fn restart(&self) -> io::Result<()> {
+        let mut slot = self.device.write().expect("no restart panics");
+        // A wrapper such as `env` leaves the device as it found it.
+        let Some(old) = slot.take_if(|device| device.stats().exits.verbs > 0) else {
+            return Ok(());
+        };
+        let (port, old_doorbell) = old.doorbell();
+        let old_doorbell = old_doorbell.try_clone()?;
+        old.shut_down()?;
+        let new = slot.insert((self.start)()?);
+        self.guest.replace_eventfd(port, &old_doorbell, new.doorbell().1)
     }
 }
 
@@ -44,25 +77,51 @@ fn errno(error: io::Error) -> Errno {
     error.raw_os_error().map_or(Errno::EIO, Errno)
 }
 
+fn as_pin(pinned: Pinned) -> Result<Pin, Errno> {
+    let extents = (pinned.pieces().iter())
+        .map(|(mapping, offset, len)| Extent::new(mapping.clone(), *offset, *len))
+        .collect::<Option<Vec<Extent>>>();
+    Ok(Pin::new(extents.ok_or(Errno::EFAULT)?, pinned))
+}
+
 impl Pinner for Runner {
     fn pin(&self, address: u64, len: u64, writable: bool) -> Result<Pin, Errno> {
-        let pinned = self.0.pin(address, len, writable).map_err(errno)?;
-        let extents = (pinned.pieces().iter())
-            .map(|(mapping, offset, len)| Extent::new(mapping.clone(), *offset, *len))
-            .collect::<Option<Vec<Extent>>>();
-        Ok(Pin::new(extents.ok_or(Errno::EFAULT)?, pinned))
+        as_pin(self.0.pin(address, len, writable).map_err(errno)?)
     }
 }
 
-pub fn attach(vm: &mut Vm, hca: Arc<dyn Hca>, mut config: Config) -> anyhow::Result<Arc<Device>> {
-    let pool = vm.reserve(LEGACY_POOL_LEN)?;
+impl AddressSpace for Runner {
+    fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Errno> {
+        self.0.read(address, bytes).map_err(errno)
+    }
+
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Errno> {
+        self.0.write(address, bytes).map_err(errno)
+    }
+
+    fn check(&self, address: u64, len: usize) -> Result<(), Errno> {
+        if self.0.is_writable(address, len as u64) { Ok(()) } else { Err(Errno::EFAULT) }
+    }
+
+    fn share(&self, address: u64, len: u64) -> Result<Pin, Errno> {
+        as_pin(self.0.share(address, len).map_err(errno)?)
+    }
+}
+
+pub fn attach(vm: &mut Vm, hca: Arc<dyn Hca>, mut config: Config) -> anyhow::Result<Arc<Attached>> {
+    let pool = vm.reserve_high(LEGACY_POOL_LEN)?;
     config.pool = Some(pool..pool + LEGACY_POOL_LEN);
     let runner = Arc::new(Runner(vm.guest()));
     config.pinner = Some(runner.clone());
+    config.address_space = Some(runner.clone());
     config.vmm = runner;
-    let device = Arc::new(Device::new(vm.memory(), hca, config)?);
-    let (port, event) = device.doorbell();
-    vm.attach_eventfd(port, event)?;
-    vm.attach(Arc::new(Ports(device.clone())))?;
-    Ok(device)
+    let memory = vm.memory();
+    let start = Box::new(move || Device::new(memory.clone(), hca.clone(), config.clone()));
+    let device = start()?;
+    let (port, doorbell) = device.doorbell();
+    vm.attach_eventfd(port, doorbell)?;
+    let attached =
+        Arc::new(Attached { device: RwLock::new(Some(device)), guest: vm.guest(), start });
+    vm.attach(attached.clone())?;
+    Ok(attached)
 }

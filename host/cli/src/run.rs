@@ -42,7 +42,7 @@ pub struct Options {
     /// Pin the workers to these processors in turn, such as 1,3
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     worker_cpus: Vec<usize>,
-    /// The guest's address space, such as 512M. Only pages in use cost memory [default: 64G]
+    /// How much the guest may map, such as 512M. Only pages in use cost memory [default: 64G]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: Option<u64>,
     /// Change one of the guest's limits, such as qps=100 or registered-bytes=2g

@@ -10,17 +10,18 @@ use std::{io, thread};
 
 use nix::sys::signal::SigSet;
 use serde_json::{Value, json};
-use verbring_host::Device;
 use verbring_vm::Guest;
+
+use crate::device::Attached;
 
 #[derive(Clone)]
 pub struct Source {
-    device: Arc<Device>,
+    device: Arc<Attached>,
     guest: Guest,
 }
 
 impl Source {
-    pub fn new(device: Arc<Device>, guest: Guest) -> Self {
+    pub fn new(device: Arc<Attached>, guest: Guest) -> Self {
         Self { device, guest }
     }
 

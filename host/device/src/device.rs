@@ -16,7 +16,7 @@ use vmm_sys_util::eventfd::EventFd;
 
 use crate::hca::Hca;
 use crate::limits::{Budget, Limits};
-use crate::memory::{Memory, Pinner};
+use crate::memory::{AddressSpace, Memory, Pinner};
 use crate::ports::Handlers;
 use crate::stats::{Exits, Stats};
 use crate::workers::{Workers, drop_within};
@@ -67,6 +67,8 @@ pub struct Config {
     pub pool: Option<Range<u64>>,
     /// Finds registered memory. Default: the guest memory as it is mapped.
     pub pinner: Option<Arc<dyn Pinner>>,
+    /// Reaches blocks, pools and rings. Default: the guest memory as it is mapped.
+    pub address_space: Option<Arc<dyn AddressSpace>>,
     /// What the guest may hold. The defaults are above what MPI jobs bring.
     pub limits: Limits,
     /// Default: no services.
@@ -85,6 +87,7 @@ impl Default for Config {
             window_base: 0,
             pool,
             pinner,
+            address_space: None,
             limits,
             vmm,
         }
@@ -110,7 +113,7 @@ impl Device {
             return Err(invalid(format!("the ports overlap or do not fit: {:x?}", config.ports)));
         }
         let workers = Workers::start(hca.clone(), config.workers, &config.worker_cpus)?;
-        let memory = Memory::new(memory, config.window_base, config.pinner);
+        let memory = Memory::new(memory, &config);
         let receipts = match (hca.asks_for_receives(), config.strict_receives) {
             (true, _) => 0,
             (false, false) => feature::RECEIPTS,

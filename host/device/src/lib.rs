@@ -1,6 +1,6 @@
 //! The verbring device, which a VMM embeds to give its guest RDMA verbs.
 //!
-//! The device is the security boundary. Every guest address goes through vm-memory, every object
+//! The device is the security boundary. Every guest address is checked, every object
 //! pointer is only a key into a table, and nothing that the host shows in guest memory is read back.
 #![deny(unsafe_code)]
 
@@ -19,6 +19,6 @@ mod workers;
 
 pub use device::{Config, Device, MAX_WORKERS, Vmm};
 pub use limits::{Limit, Limits};
-pub use memory::{Pin, Pinner};
+pub use memory::{AddressSpace, Pin, Pinner};
 pub use verbring_abi::ports::PortMap;
 pub use workers::check_io_uring;

@@ -10,6 +10,7 @@ use verbring_abi::{Errno, Line, Lines};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::Config;
 use crate::hca::Extent;
 use crate::limits::{Budget, Charge, Limit};
 
@@ -48,6 +49,41 @@ impl Pinner for GuestMemoryMmap {
     }
 }
 
+/// Guest memory that is not a fixed set of regions, as when the guest is a process that maps its own.
+/// All addresses are physical, and each method fails with `EFAULT` where the guest has no memory.
+pub trait AddressSpace: Send + Sync {
+    /// Copies from the guest.
+    fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Errno>;
+
+    /// Copies to the guest.
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Errno>;
+
+    /// Fails unless `len` bytes at `address` can be written.
+    fn check(&self, address: u64, len: usize) -> Result<(), Errno>;
+
+    /// Keeps `len` bytes at `address` in place for a ring. The result must be one writable extent
+    /// whose every byte can be touched without a signal.
+    fn share(&self, address: u64, len: u64) -> Result<Pin, Errno>;
+}
+
+impl AddressSpace for GuestMemoryMmap {
+    fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Errno> {
+        self.read_slice(bytes, GuestAddress(address)).map_err(|_| Errno::EFAULT)
+    }
+
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Errno> {
+        self.write_slice(bytes, GuestAddress(address)).map_err(|_| Errno::EFAULT)
+    }
+
+    fn check(&self, address: u64, len: usize) -> Result<(), Errno> {
+        if self.check_range(GuestAddress(address), len) { Ok(()) } else { Err(Errno::EFAULT) }
+    }
+
+    fn share(&self, address: u64, len: u64) -> Result<Pin, Errno> {
+        self.pin(address, len, true)
+    }
+}
+
 /// An address as legacy blocks carry it: physical, plus the window's base.
 #[derive(Clone, Copy)]
 pub(crate) struct Window(pub u64);
@@ -73,7 +109,7 @@ impl Address for Window {
 }
 
 pub(crate) struct Memory {
-    ram: GuestMemoryMmap,
+    ram: Arc<dyn AddressSpace>,
     pub window_base: u64,
     pub pinner: Arc<dyn Pinner>,
     /// Where rings and boards lie.
@@ -83,9 +119,14 @@ pub(crate) struct Memory {
 type Taken = Arc<Mutex<RangeSet<u64>>>;
 
 impl Memory {
-    pub fn new(ram: GuestMemoryMmap, window_base: u64, pinner: Option<Arc<dyn Pinner>>) -> Self {
-        let pinner = pinner.unwrap_or_else(|| Arc::new(ram.clone()));
-        Self { ram, window_base, pinner, taken: Taken::default() }
+    pub fn new(regions: GuestMemoryMmap, config: &Config) -> Self {
+        let regions = Arc::new(regions);
+        Self {
+            ram: config.address_space.clone().unwrap_or(regions.clone()),
+            window_base: config.window_base,
+            pinner: config.pinner.clone().unwrap_or(regions),
+            taken: Taken::default(),
+        }
     }
 
     pub fn read<T: FromBytes + IntoBytes>(&self, address: impl Address) -> Result<T, Errno> {
@@ -99,10 +140,7 @@ impl Memory {
     {
         match value.as_mut_bytes() {
             [] => Ok(()),
-            bytes => {
-                let address = GuestAddress(address.physical(self)?);
-                self.ram.read_slice(bytes, address).map_err(|_| Errno::EFAULT)
-            }
+            bytes => self.ram.read(address.physical(self)?, bytes),
         }
     }
 
@@ -112,17 +150,13 @@ impl Memory {
     {
         match value.as_bytes() {
             [] => Ok(()),
-            bytes => {
-                let address = GuestAddress(address.physical(self)?);
-                self.ram.write_slice(bytes, address).map_err(|_| Errno::EFAULT)
-            }
+            bytes => self.ram.write(address.physical(self)?, bytes),
         }
     }
 
     /// Fails unless the guest has `len` bytes at `address`.
     pub fn check(&self, address: impl Address, len: usize) -> Result<(), Errno> {
-        let address = GuestAddress(address.physical(self)?);
-        if self.ram.check_range(address, len) { Ok(()) } else { Err(Errno::EFAULT) }
+        self.ram.check(address.physical(self)?, len)
     }
 
     /// `count` aligned lines at `address`, for a ring or a board. They may overlap no others.
@@ -133,7 +167,7 @@ impl Memory {
         budget: &Budget,
     ) -> Result<SharedLines, Errno> {
         let len = count.checked_mul(size_of::<Line>()).ok_or(Errno::EINVAL)?;
-        let pin = self.ram.pin(address.0, len as u64, true)?;
+        let pin = self.ram.share(address.0, len as u64)?;
         let [extent] = &pin.extents[..] else { return Err(Errno::EFAULT) };
         let first = NonNull::new(extent.as_ptr().cast::<Line>());
         let first = first.filter(|first| first.is_aligned()).ok_or(Errno::EINVAL)?;
@@ -146,22 +180,17 @@ impl Memory {
             return Err(Errno::EBUSY);
         }
         taken.insert(range.clone());
-        // SAFETY: the lines are aligned and lie in one writable mapping, which `_mapping` keeps.
+        // SAFETY: the lines are aligned and lie in one writable mapping, which `_pin` keeps.
         // Whoever copies the view out keeps the `SharedLines` beside it.
         let lines = unsafe { Lines::new(first, count) };
-        Ok(SharedLines {
-            lines,
-            _mapping: extent.clone(),
-            _bytes,
-            place: (range, self.taken.clone()),
-        })
+        Ok(SharedLines { lines, _pin: pin, _bytes, place: (range, self.taken.clone()) })
     }
 }
 
 /// Lines of guest memory, valid for as long as this value lives.
 pub(crate) struct SharedLines {
     pub lines: Lines,
-    _mapping: Extent,
+    _pin: Pin,
     _bytes: Charge,
     place: (Range<u64>, Taken),
 }

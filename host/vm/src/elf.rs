@@ -43,7 +43,7 @@ impl Elf {
         let malformed = |reason| Error::Malformed(path.into(), reason);
         let file = File::open(path).map_err(unreadable)?;
         let size = file.metadata().map_err(unreadable)?.len();
-        let mut start = [0; 256];
+        let mut start = [0; 20];
         let read = file.read_at(&mut start, 0).map_err(unreadable)?;
         identify(path, &start[..read])?;
 
@@ -84,14 +84,6 @@ impl Elf {
 
 /// Tells from its first bytes whether a file is for this machine.
 fn identify(path: &Path, start: &[u8]) -> Result<(), Error> {
-    if let Some(script) = start.strip_prefix(b"#!") {
-        let text = String::from_utf8_lossy(script);
-        let interpreter = text.lines().next().unwrap_or_default().trim();
-        return Err(Error::Script(
-            path.into(),
-            interpreter.trim_start_matches("/usr/bin/env ").escape_debug().to_string(),
-        ));
-    }
     if !start.starts_with(&elf::ELFMAG) {
         return Err(Error::NotElf(path.into()));
     }
@@ -109,6 +101,7 @@ impl Segment {
     fn check(entry: &elf::ProgramHeader64<LE>, file_size: u64) -> Result<Self, &'static str> {
         let mut rights = ProtFlags::READ;
         rights.set(ProtFlags::WRITE, entry.p_flags(LE) & elf::PF_W != 0);
+        rights.set(ProtFlags::EXEC, entry.p_flags(LE) & elf::PF_X != 0);
         let segment = Self {
             address: entry.p_vaddr(LE),
             memory_size: entry.p_memsz(LE),

@@ -13,11 +13,11 @@ pub enum Error {
     /// The program exists but may not be read or executed.
     #[error("{0:?}: {1}; the program must be a file that you may read and execute")]
     NotExecutable(PathBuf, io::Error),
-    /// The program is a script for the given interpreter.
-    #[error("{0:?} is a script, not an ELF program; name its interpreter first: {1} {0:?}")]
+    /// The program is a script for the given interpreter, which does not exist.
+    #[error("{0:?} is a script for the missing interpreter {1:?}; install it or fix the #! line")]
     Script(PathBuf, String),
     /// The program is not an ELF file.
-    #[error("{0:?} is not an ELF program; name an x86-64 Linux executable")]
+    #[error("{0:?} is not an ELF program or a #! script; name an x86-64 Linux executable")]
     NotElf(PathBuf),
     /// The program is for another processor.
     #[error("{0:?} is built for another architecture; rebuild it for x86-64 Linux")]
@@ -50,7 +50,7 @@ pub enum Error {
     #[error("the guest's addresses are taken; run one VM per process, from a PIE executable")]
     AddressesTaken,
     /// This many bytes could not be reserved.
-    #[error("no room to reserve {0} bytes below 4 GiB; give the guest more memory or reserve less")]
+    #[error("no room to reserve {0} bytes; give the guest more memory or reserve less")]
     NoRoom(u64),
     /// The port belongs to the runner or to another device.
     #[error("port {0:#x} is already in use; give the device another")]
@@ -64,9 +64,8 @@ impl Error {
     /// The status that `env` would exit with: 127 not found, 126 cannot run, 125 otherwise.
     pub fn exit_status(&self) -> i32 {
         match self {
-            Self::NotFound(_) | Self::NoLoader(..) => 127,
+            Self::NotFound(_) | Self::NoLoader(..) | Self::Script(..) => 127,
             Self::NotExecutable(..)
-            | Self::Script(..)
             | Self::NotElf(_)
             | Self::WrongArchitecture(_)
             | Self::Malformed(..)

@@ -12,16 +12,19 @@ use libc::*;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::Errno;
 
+use crate::descriptors::Descriptors;
 use crate::elf::Elf;
-use crate::memory::layout::{MIN_MEMORY, PAGE};
+use crate::memory::layout::{MIN_MEMORY, PAGE, USER_END};
 use crate::memory::{Mapping, Place, READ_WRITE};
 use crate::process::Process;
 use crate::signal::host::{self, Saved};
 use crate::thread::Thread;
 use crate::{Program, Vm, loader, syscall};
 
-/// These would run guest code, take over the fuzzer's signals or reach other processes' memory.
-const LEFT_OUT: [i64; 9] = [
+/// These would run guest code, take over the fuzzer's signals or limits, or reach other processes' memory.
+const LEFT_OUT: [i64; 11] = [
+    SYS_setrlimit,
+    SYS_prlimit64,
     SYS_clone,
     SYS_clone3,
     SYS_exit,
@@ -89,7 +92,8 @@ pub fn elf(input: &[u8]) {
     let loaded = Elf::open(&path).and_then(|executable| {
         let loader = executable.loader.as_ref().map(|_| Elf::open(&path)).transpose()?;
         let (arguments, environment) = (vec!["fuzzing".into()], Vec::new());
-        let program = Program { executable, loader, arguments, environment };
+        let program =
+            Program { name: "fuzzing".into(), executable, loader, arguments, environment };
         loader::load(&Vm::new(MIN_MEMORY).unwrap().guest.memory, &program)
     });
     if let Err(error) = loaded {
@@ -131,9 +135,7 @@ fn call(
     if !LEFT_OUT.contains(&number) {
         regs.rax = number as u64;
         syscall::serve(thread);
-        known.extend(
-            Some(thread.vcpu.regs.rax).filter(|result| (PAGE..MIN_MEMORY).contains(result)),
-        );
+        known.extend(Some(thread.vcpu.regs.rax).filter(|result| (PAGE..USER_END).contains(result)));
     }
     Ok(())
 }
@@ -145,11 +147,12 @@ pub fn system_calls(input: &[u8]) {
     unsafe { signal(SIGPIPE, SIG_IGN) };
     let (mut vm, secret, (file, _)) =
         (Vm::new(MIN_MEMORY).unwrap(), vec![0xa5_u8; 512], memory_file(&[]));
-    vm.guest.descriptors = Arc::default();
-    let room = vm.guest.memory.map(Mapping::zeroed(Place::Anywhere, PAGE, READ_WRITE)).unwrap();
+    vm.guest.descriptors = Arc::new(Descriptors::empty().unwrap());
+    let room = vm.guest.memory.map(Mapping::anonymous(Place::Anywhere, PAGE, READ_WRITE)).unwrap();
     vm.guest.memory.start_heap(MIN_MEMORY / 4);
     let vcpu = vm.processors.take().unwrap();
-    let process = Process::new(vm, file.try_clone().unwrap(), &vcpu, &Saved::take());
+    let process =
+        Process::new(vm, Program::find("/bin/sh".as_ref(), &[]).unwrap(), &vcpu, &Saved::take());
     let mut thread = Thread::new(process, vcpu, 0);
 
     let mut known = vec![room, room + 64, room + 128, room + PAGE - 8, MIN_MEMORY / 4, MIN_MEMORY];
@@ -176,7 +179,6 @@ fn random_programs_and_calls_do_no_harm() {
     };
     with_time_limit(|| {
         if has_kvm() {
-            elf(b"#!/bin/\x1b[2J\rsh\n");
             seeded_inputs(100, 24, damaged);
             seeded_inputs(50, 4000, system_calls);
         }

@@ -1,12 +1,17 @@
 //! What devices may ask of the guest.
 
+use std::fs::File;
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fmt, io};
 
+use kvm_ioctls::{IoEventAddress, NoDatamatch};
+use vmm_sys_util::eventfd::EventFd;
+
 use crate::descriptors::Descriptors;
-use crate::memory::{Memory, Pinned};
+use crate::memory::{Memory, Pinned, bytes_at};
 
 /// A handle on the guest's memory and descriptors, usable from any thread at any time.
 ///
@@ -23,7 +28,56 @@ impl Guest {
     ///
     /// Fails with EFAULT unless the guest may read all of them and, if `writable`, write them.
     pub fn pin(&self, address: u64, len: u64, writable: bool) -> io::Result<Pinned> {
-        Pinned::new(&self.memory, address, len, writable)
+        Ok(Pinned::backed(&self.memory, bytes_at(address, len)?, writable)?)
+    }
+
+    /// Holds `len` writable bytes in place as one piece, such as a ring, and backs none of them.
+    ///
+    /// Also fails with EFAULT if they lie in a `MAP_SHARED` file that could shrink.
+    pub fn share(&self, address: u64, len: u64) -> io::Result<Pinned> {
+        Ok(Pinned::contiguous(&self.memory, bytes_at(address, len)?)?)
+    }
+
+    /// Calls `watcher` before the guest unmaps, replaces, discards, moves or protects a range that
+    /// may hold pinned pages. It takes the place of an earlier one.
+    ///
+    /// No mapping changes during the call, which must not use this handle or drop a [`Pinned`].
+    pub fn watch_pins(&self, watcher: impl Fn(Range<u64>) + Send + Sync + 'static) {
+        self.memory.watch_pins(Box::new(watcher));
+    }
+
+    /// Shows `file` from `offset` on, shared and writable, in place of `len` bytes at `address`.
+    ///
+    /// Fails with EFAULT unless those are whole pages of writable, private, anonymous memory.
+    pub fn map_shared(&self, address: u64, len: u64, file: &File, offset: u64) -> io::Result<()> {
+        Ok(self.memory.lend_file(&bytes_at(address, len)?, file, offset)?)
+    }
+
+    /// Undoes [`Guest::map_shared`]. Where the range still shows `file`, it gets zeroed private pages.
+    pub fn unmap_shared(&self, address: u64, len: u64, file: &File) -> io::Result<()> {
+        Ok(self.memory.take_back_file(&bytes_at(address, len)?, file)?)
+    }
+
+    /// Copies from the guest, or fails with EFAULT where the guest could not read.
+    pub fn read(&self, address: u64, bytes: &mut [u8]) -> io::Result<()> {
+        Ok(self.memory.read_bytes(address, bytes)?)
+    }
+
+    /// Copies to the guest, or fails with EFAULT where the guest could not write.
+    pub fn write(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        Ok(self.memory.write_bytes(address, bytes)?)
+    }
+
+    /// Whether the guest could write `len` bytes at `address`.
+    pub fn is_writable(&self, address: u64, len: u64) -> bool {
+        self.memory.allows(address, len, true)
+    }
+
+    /// Makes writes to `port` signal `new` in place of `old`, which was attached there.
+    pub fn replace_eventfd(&self, port: u16, old: &EventFd, new: &EventFd) -> io::Result<()> {
+        let address = IoEventAddress::Pio(port.into());
+        self.memory.vm().unregister_ioevent(old, &address, NoDatamatch)?;
+        Ok(self.memory.vm().register_ioevent(new, &address, NoDatamatch)?)
     }
 
     /// Duplicates one of the guest's descriptors, or fails with EBADF.

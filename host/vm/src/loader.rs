@@ -1,24 +1,21 @@
 //! Placing a program, its dynamic loader and its first stack in guest memory.
 
 use std::ffi::OsString;
+use std::ops::Range;
 use std::os::fd::AsFd;
 
 use rustix::io::{Errno, Result};
-use rustix::mm::ProtFlags;
+use rustix::mm::{MapFlags, ProtFlags};
 use rustix::process::{self, Resource};
 use rustix::rand::{GetRandomFlags, getrandom};
 use zerocopy::IntoBytes;
 
-use crate::elf::Elf;
-use crate::memory::layout::{PAGE, USER_START, VDSO, page_down, page_up};
-use crate::memory::{Mapping, Memory, Place, READ_WRITE, Source};
+use crate::elf::{Elf, Segment};
+use crate::limits::host_limit;
+use crate::memory::layout::{HIGH_PROGRAM, LOW_PROGRAM, PAGE, VDSO, length, page_down, page_up};
+use crate::memory::{Mapping, Memory, Place, READ_WRITE};
 use crate::{Error, Program, signal};
 
-/// Where a relocatable program goes: low, so that its data and heap have 32-bit addresses.
-const PROGRAM_BASE: u64 = 2 * USER_START;
-/// Inaccessible space on either side of the first stack.
-const STACK_GUARD: u64 = 1 << 20;
-const MAX_STACK: u64 = 1 << 30;
 /// How much of the stack a program is taken to touch.
 const WARM_STACK: u64 = 32 << 10;
 const AT_MINSIGSTKSZ: u64 = 51;
@@ -40,7 +37,9 @@ pub fn load(memory: &Memory, program: &Program) -> std::result::Result<Start, Er
 
 fn place(memory: &Memory, program: &Program) -> Result<Start> {
     let executable = &program.executable;
-    let (bias, end) = map_image(memory, executable, Place::Vacant(PROGRAM_BASE))?;
+    let fits_low = length(&extent(executable)?) <= length(&LOW_PROGRAM);
+    let base = if fits_low { LOW_PROGRAM.start } else { HIGH_PROGRAM };
+    let (bias, end) = map_image(memory, executable, Place::Vacant(base))?;
     memory.start_heap(end);
     let entry = executable.entry.wrapping_add(bias);
     let (loader_bias, rip) = match &program.loader {
@@ -69,34 +68,58 @@ fn place(memory: &Memory, program: &Program) -> Result<Start> {
     Ok(Start { rip, rsp: build_stack(memory, program, auxiliary.as_flattened())? })
 }
 
+/// The pages that an image covers, before relocation.
+fn extent(elf: &Elf) -> Result<Range<u64>> {
+    Ok(page_down(elf.segments[0].address)..page_up(elf.segments[elf.segments.len() - 1].end())?)
+}
+
 /// Maps the segments, and returns what was added to their addresses and where they end.
 fn map_image(memory: &Memory, elf: &Elf, if_relocatable: Place) -> Result<(u64, u64)> {
-    let start = page_down(elf.segments[0].address);
-    let len = page_up(elf.segments[elf.segments.len() - 1].end())? - start;
-    let place = if elf.relocatable { if_relocatable } else { Place::Vacant(start) };
-    let base = memory.map(Mapping::zeroed(place, len, ProtFlags::empty()))?;
-    let bias = base.wrapping_sub(start);
+    let extent = extent(elf)?;
+    let place = if elf.relocatable { if_relocatable } else { Place::Vacant(extent.start) };
+    let base = memory.map(Mapping::anonymous(place, length(&extent), ProtFlags::empty()))?;
+    let bias = base.wrapping_sub(extent.start);
     for segment in &elf.segments {
-        let lead = segment.address % PAGE;
-        let place = Place::Replace(page_down(segment.address).wrapping_add(bias));
-        let (offset, len) = (segment.offset - lead, lead + segment.file_size);
-        memory.map(Mapping {
-            source: Source::Copy { file: elf.file.as_fd(), offset, len },
-            ..Mapping::zeroed(place, lead + segment.memory_size, segment.rights)
-        })?;
+        map_segment(memory, elf, segment, segment.address.wrapping_add(bias))?;
     }
-    Ok((bias, base + len))
+    Ok((bias, base + length(&extent)))
+}
+
+/// Maps the part of a segment that is in the file, and then its zeros.
+fn map_segment(memory: &Memory, elf: &Elf, segment: &Segment, address: u64) -> Result<()> {
+    let start = page_down(address);
+    let content_end = address + segment.file_size;
+    let mut zeros = start..page_up(address + segment.memory_size)?;
+    if segment.file_size > 0 {
+        zeros.start = page_up(content_end)?;
+        // The last page of the content may hold the first of the zeros.
+        let has_zeros = segment.memory_size > segment.file_size;
+        memory.map(Mapping {
+            place: Place::Replace(start),
+            len: zeros.start - start,
+            rights: if has_zeros { READ_WRITE } else { segment.rights },
+            flags: MapFlags::PRIVATE | MapFlags::DENYWRITE,
+            file: Some((elf.file.as_fd(), page_down(segment.offset))),
+        })?;
+        if has_zeros {
+            memory.write_bytes(content_end, &vec![0; (zeros.start - content_end) as usize])?;
+            memory.protect(start, zeros.start - start, segment.rights)?;
+        }
+    }
+    if !zeros.is_empty() {
+        memory.map(Mapping::anonymous(
+            Place::Replace(zeros.start),
+            length(&zeros),
+            segment.rights,
+        ))?;
+    }
+    Ok(())
 }
 
 /// Lays out arguments, environment and auxiliary vector as the System V ABI says.
 fn build_stack(memory: &Memory, program: &Program, auxiliary: &[u64]) -> Result<u64> {
-    let limit = process::getrlimit(Resource::Stack).current.unwrap_or(MAX_STACK);
-    let size = page_down(limit.clamp(128 << 10, MAX_STACK.min(memory.size() / 4)));
-    let guarded = Mapping::zeroed(Place::Below4G, size + 2 * STACK_GUARD, ProtFlags::empty());
-    let bottom = memory.map(guarded)? + STACK_GUARD;
-    memory.protect(bottom, size, READ_WRITE)?;
-    let mut top = bottom + size;
-    memory.populate(top - WARM_STACK..top);
+    let mut top = memory.start_stack(host_limit(Resource::Stack)[0])?;
+    memory.populate(&(top - WARM_STACK..top), true);
 
     let mut push = |bytes: &[u8]| {
         top -= bytes.len() as u64 + 1;
@@ -106,7 +129,7 @@ fn build_stack(memory: &Memory, program: &Program, auxiliary: &[u64]) -> Result<
     getrandom(&mut random, GetRandomFlags::empty())?;
     let random = [libc::AT_RANDOM, push(&random)?];
     let platform = [libc::AT_PLATFORM, push(b"x86_64")?];
-    let name = [libc::AT_EXECFN, push(program.executable.path.as_os_str().as_encoded_bytes())?];
+    let name = [libc::AT_EXECFN, push(program.name.as_encoded_bytes())?];
     // Pushed last to first, so that the strings ascend as programs that retitle themselves expect.
     let mut push_list = |strings: &[OsString]| -> Result<Vec<u64>> {
         let addresses = strings.iter().rev().map(|string| push(string.as_encoded_bytes()));

@@ -1,6 +1,7 @@
 //! Devices on I/O ports.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::sync::Arc;
 
 use crate::Error;
@@ -21,6 +22,12 @@ pub trait PortDevice: Send + Sync {
     /// waiting for it. Returns whether it took the offer; if no device does, the thread yields.
     fn use_idle_thread(&self) -> bool {
         false
+    }
+
+    /// Tells the device that the program has called `exec`. No vCPU runs, and the old program's
+    /// memory is still there. The device should let go of all that it holds for that program.
+    fn restart(&self) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -59,6 +66,10 @@ impl Ports {
 
     pub fn offer_idle_thread(&self) -> bool {
         self.attached.iter().any(|device| device.use_idle_thread())
+    }
+
+    pub fn restart(&self) -> io::Result<()> {
+        self.attached.iter().try_for_each(|device| device.restart())
     }
 
     pub fn device(&self, port: u16) -> Option<&dyn PortDevice> {

@@ -1,6 +1,5 @@
-//! What the threads of a running program share, and how they end together.
+//! What the threads of a running program share, how they end together, and what an `exec` keeps.
 
-use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
@@ -10,9 +9,10 @@ use parking_lot::Mutex;
 use crate::clock::Clocks;
 use crate::cpu::{Processors, Vcpu};
 use crate::error::Step;
+use crate::limits::Limits;
 use crate::ports::Ports;
+use crate::signal::Actions;
 use crate::signal::host::{self, Saved};
-use crate::signal::{Actions, KICK};
 use crate::stand_ins::StandIns;
 use crate::syscall::Segments;
 use crate::thread::Thread;
@@ -23,8 +23,8 @@ pub struct Process {
     pub processors: Processors,
     pub ports: Ports,
     pub stand_ins: StandIns,
-    /// What `/proc/self/exe` names.
-    pub executable: File,
+    pub limits: Limits,
+    pub program: Mutex<Program>,
     pub clocks: Clocks,
     pub actions: Actions,
     /// The POSIX timers that the program has created.
@@ -34,33 +34,38 @@ pub struct Process {
     threads: Mutex<Threads>,
 }
 
+/// Why all threads stop.
+pub enum Outcome {
+    Exit(Exit),
+    /// A thread with this signal mask has called `exec`.
+    Exec {
+        program: Box<Program>,
+        mask: u64,
+    },
+    Failure(Error),
+}
+
 #[derive(Default)]
 struct Threads {
     running: Vec<i32>,
     handles: Vec<JoinHandle<()>>,
-    outcome: Option<Result<Exit, Error>>,
+    outcome: Option<Outcome>,
 }
 
 pub fn run(vm: Vm, program: Program) -> Result<Exit, Error> {
-    let start = loader::load(&vm.guest.memory, &program)?;
-    let executable = { program }.executable.file;
-    let mut vcpu = vm.processors.take().step("create a vCPU")?;
-    (vcpu.regs.rip, vcpu.regs.rsp) = (start.rip, start.rsp);
-
+    let vcpu = vm.processors.take().step("create a vCPU")?;
     let saved = Saved::take();
-    let process = Process::new(vm, executable, &vcpu, &saved);
-    let code = Thread::new(process.clone(), vcpu, saved.mask).run();
-    // A thread records its children before it ends, so an empty list means that all have ended.
-    while let Some(handle) = process.next_handle() {
-        let _ = handle.join();
-    }
-    host::stop_timers(&process.timers.lock());
-    process.threads.lock().outcome.take().unwrap_or(Ok(Exit::Code(code)))
+    let process = Process::new(vm, program, &vcpu, &saved);
+    process.processors.give_back(vcpu);
+    let end = process.run_programs(saved.mask);
+    process.delete_timers();
+    host::stop_interval_timers();
+    end
 }
 
 impl Process {
-    pub fn new(vm: Vm, executable: File, vcpu: &Vcpu, saved: &Saved) -> Arc<Self> {
-        let Vm { guest, processors, ports, stand_ins } = vm;
+    pub fn new(vm: Vm, program: Program, vcpu: &Vcpu, saved: &Saved) -> Arc<Self> {
+        let Vm { guest, processors, ports, stand_ins, limits } = vm;
         Arc::new(Self {
             clocks: Clocks::install(&guest.memory, vcpu.tsc_khz),
             actions: Actions::inherit(saved),
@@ -68,7 +73,8 @@ impl Process {
             processors,
             ports,
             stand_ins,
-            executable,
+            limits,
+            program: Mutex::new(program),
             timers: Mutex::default(),
             segments: Mutex::default(),
             ending: AtomicBool::new(false),
@@ -76,16 +82,56 @@ impl Process {
         })
     }
 
+    /// Runs the program, and each one that takes its place. The calling thread is the first thread
+    /// of them all, so that its id stays the process's.
+    fn run_programs(self: &Arc<Self>, mut mask: u64) -> Result<Exit, Error> {
+        loop {
+            let start = loader::load(&self.guest.memory, &self.program.lock())?;
+            let mut vcpu = self.processors.take().step("create a vCPU")?;
+            vcpu.reset(start.rip, start.rsp).step("reset a vCPU")?;
+            let code = Thread::new(self.clone(), vcpu, mask).run();
+            // A thread records its children before it ends, so an empty list means that all have ended.
+            while let Some(handle) = self.next_handle() {
+                let _ = handle.join();
+            }
+            let outcome = self.threads.lock().outcome.take();
+            match outcome.unwrap_or(Outcome::Exit(Exit::Code(code))) {
+                Outcome::Exit(exit) => return Ok(exit),
+                Outcome::Failure(error) => return Err(error),
+                Outcome::Exec { program, mask: callers_mask } => {
+                    self.clear_for(*program)?;
+                    mask = callers_mask;
+                }
+            }
+        }
+    }
+
+    /// Drops all that does not survive an `exec`.
+    fn clear_for(&self, program: Program) -> Result<(), Error> {
+        self.ports.restart().step("restart a device")?;
+        self.guest.memory.unmap_program().step("unmap the old program")?;
+        self.guest.descriptors.close_for_exec();
+        self.actions.drop_handlers();
+        self.delete_timers();
+        *self.program.lock() = program;
+        self.ending.store(false, Ordering::Release);
+        Ok(())
+    }
+
+    fn delete_timers(&self) {
+        self.timers.lock().drain(..).for_each(host::delete_timer);
+    }
+
     pub fn is_ending(&self) -> bool {
         self.ending.load(Ordering::Acquire)
     }
 
     /// Stops every thread. The first outcome is the program's.
-    pub fn end(&self, outcome: Result<Exit, Error>) {
+    pub fn end(&self, outcome: Outcome) {
         let mut threads = self.threads.lock();
         if !self.ending.swap(true, Ordering::Release) {
             threads.outcome = Some(outcome);
-            threads.running.iter().for_each(|thread| host::send(*thread, KICK));
+            threads.running.iter().copied().for_each(host::kick);
         }
     }
 

@@ -9,8 +9,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use rustix::fs::{SealFlags, fcntl_add_seals};
 use rustix::io::Errno;
+
+use crate::memory::sealed_memfd;
 
 /// What the guest finds at a path that programs test before they use a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,8 +55,7 @@ impl StandIns {
         if let Some(file) = files.get(&content) {
             return Ok(Some(file.clone()));
         }
-        let file = sealed_file(name, &content)
-            .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
+        let file = sealed_file(name, &content)?;
         Ok(Some(files.entry(content).or_insert(Arc::new(file)).clone()))
     }
 
@@ -70,10 +71,11 @@ impl StandIns {
     }
 }
 
-fn sealed_file(name: &OsStr, content: &[u8]) -> io::Result<File> {
-    let mut file = File::from(memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
-    file.write_all(content)?;
-    fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::SHRINK | SealFlags::GROW)?;
+/// A file that holds `content` and cannot change.
+pub fn sealed_file(name: &OsStr, content: &[u8]) -> rustix::io::Result<File> {
+    let mut file = sealed_memfd(name, content.len() as u64)?;
+    file.write_all(content).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
+    fcntl_add_seals(&file, SealFlags::WRITE)?;
     Ok(file)
 }
 

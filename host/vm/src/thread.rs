@@ -8,13 +8,15 @@ use crate::Error;
 use crate::cpu::{Stop, Vcpu};
 use crate::descriptors::Descriptors;
 use crate::memory::Memory;
-use crate::process::Process;
+use crate::process::{Outcome, Process};
 use crate::signal::host::{self, Catching};
 use crate::signal::{ThreadSignals, host_mask};
 use crate::syscall;
 
 pub struct Thread {
     pub process: Arc<Process>,
+    /// Zero until the thread runs.
+    pub id: i32,
     pub vcpu: Vcpu,
     pub signals: ThreadSignals,
     /// The word to clear and wake when the thread ends, or null.
@@ -28,7 +30,7 @@ pub struct Thread {
 impl Thread {
     pub fn new(process: Arc<Process>, vcpu: Vcpu, mask: u64) -> Self {
         let signals = ThreadSignals { mask, ..ThreadSignals::default() };
-        Self { process, vcpu, signals, clear_on_exit: 0, robust_list: 0, exit_code: None }
+        Self { process, id: 0, vcpu, signals, clear_on_exit: 0, robust_list: 0, exit_code: None }
     }
 
     pub fn memory(&self) -> &Memory {
@@ -41,20 +43,20 @@ impl Thread {
 
     /// Runs to the thread's end and returns its code. All signals are blocked before and after.
     pub fn run(mut self) -> i32 {
-        let id = current_id();
+        self.id = current_id();
         let catching = Catching::start(&mut self.vcpu);
-        self.process.enrol(id);
+        self.process.enrol(self.id);
         host::swap_mask(host_mask(self.signals.mask));
         // A device that panics must not leave the other threads running.
         let served = catch_unwind(AssertUnwindSafe(|| self.serve()));
         if let Err(error) = served.unwrap_or_else(|_| Err(io::Error::other("its thread panicked")))
         {
-            self.process.end(Err(Error::Host("run a vCPU", error)));
+            self.process.end(Outcome::Failure(Error::Host("run a vCPU", error)));
         }
         drop(catching);
-        self.process.withdraw(id);
+        self.process.withdraw(self.id);
         let memory = &self.process.guest.memory;
-        syscall::abandon_robust_mutexes(memory, self.robust_list, id);
+        syscall::abandon_robust_mutexes(memory, self.robust_list, self.id);
         // First, so that whoever joins this thread finds its vCPU free.
         self.process.processors.give_back(self.vcpu);
         if !self.process.is_ending() {

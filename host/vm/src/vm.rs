@@ -11,13 +11,14 @@ use vmm_sys_util::eventfd::EventFd;
 use crate::cpu::Processors;
 use crate::descriptors::Descriptors;
 use crate::error::Step;
+use crate::limits::Limits;
 use crate::memory::layout::{GIB, LARGE_PAGE, MAX_MEMORY, MIN_MEMORY};
-use crate::memory::{Mapping, Memory, Place, READ_WRITE, Source};
+use crate::memory::{Memory, Place};
 use crate::ports::Ports;
 use crate::stand_ins::{Placeholder, StandIns};
 use crate::{Error, Exit, Guest, PortDevice, Program, kvm, process};
 
-/// The size of a guest's address space unless it asks for another. Only pages in use cost memory.
+/// How much a guest may map unless it asks for another size. Only pages in use cost memory.
 pub const DEFAULT_MEMORY: u64 = 64 * GIB;
 
 /// A VM that has yet to run its program. A process can have one at a time.
@@ -26,12 +27,14 @@ pub struct Vm {
     pub(crate) processors: Processors,
     pub(crate) ports: Ports,
     pub(crate) stand_ins: StandIns,
+    pub(crate) limits: Limits,
 }
 
 impl Vm {
-    /// Creates a VM with `memory` bytes of address space. Spawns no thread.
+    /// Creates a VM whose program may map `memory` bytes. Spawns no thread.
     ///
-    /// The guest inherits every descriptor that lacks `FD_CLOEXEC` at this moment.
+    /// The guest inherits every descriptor that lacks `FD_CLOEXEC` at this moment. It also takes over
+    /// the process's `RLIMIT_AS` and `RLIMIT_NOFILE`, whose soft limits rise to the hard ones.
     pub fn new(memory: u64) -> Result<Self, Error> {
         if memory < MIN_MEMORY {
             return Err(Error::MemoryTooSmall(memory, MIN_MEMORY));
@@ -40,7 +43,7 @@ impl Vm {
             return Err(Error::MemoryTooLarge(memory, MAX_MEMORY));
         }
         let kvm = kvm::open()?;
-        let descriptors = Arc::new(Descriptors::inherit().step("list /proc/self/fd")?);
+        let limits = Limits::take_over().step("raise the runner's limits")?;
         let vm = loop {
             match kvm.create_vm() {
                 Err(error) if error.errno() == libc::EINTR => {}
@@ -49,25 +52,27 @@ impl Vm {
         };
         let memory = Arc::new(Memory::new(vm, memory.next_multiple_of(LARGE_PAGE))?);
         let processors = Processors::new(&kvm, memory.clone())?;
+        let descriptors = Arc::new(Descriptors::inherit().step("take over the descriptors")?);
         let guest = Guest { memory, descriptors, syscalls: Arc::default() };
-        Ok(Self { guest, processors, ports: Ports::new(), stand_ins: StandIns::default() })
+        limits.apply(&guest);
+        Ok(Self { guest, processors, ports: Ports::new(), stand_ins: StandIns::default(), limits })
     }
 
-    /// The devices' view of guest RAM, which the guest's protections never affect.
-    ///
-    /// It follows the guest's mappings, so memory that must stay as it is needs [`Guest::pin`].
-    /// So does a `MAP_SHARED` file, which this view does not show.
+    /// The memory that has been reserved so far. Devices reach all other memory through [`Guest`].
     pub fn memory(&self) -> GuestMemoryMmap {
-        self.guest.memory.device_view()
+        self.guest.memory.reserved()
     }
 
     /// Sets aside `len` zeroed, page-aligned bytes below 4 GiB, and returns their address.
     ///
     /// The guest may read and write them, but never maps, unmaps or protects them.
     pub fn reserve(&mut self, len: u64) -> Result<u64, Error> {
-        let zeroed = Mapping::zeroed(Place::Below4G, len.max(1), READ_WRITE);
-        let mapping = Mapping { source: Source::Reserved, populate: Some(false), ..zeroed };
-        self.guest.memory.map(mapping).map_err(|_| Error::NoRoom(len))
+        self.guest.memory.reserve(Place::Below4G, len).map_err(|_| Error::NoRoom(len))
+    }
+
+    /// The same above 4 GiB, where it is in the way of no program that is linked low.
+    pub fn reserve_high(&mut self, len: u64) -> Result<u64, Error> {
+        self.guest.memory.reserve(Place::Anywhere, len).map_err(|_| Error::NoRoom(len))
     }
 
     /// Lets `device` serve its ports.

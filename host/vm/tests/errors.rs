@@ -38,9 +38,19 @@ fn a_folder_or_plain_file_cannot_run() {
 }
 
 #[test]
-fn a_script_needs_its_interpreter_named() {
-    let error = find(b"#!/usr/bin/env python3\nprint()\n", 0o755).unwrap_err();
-    says(error, 126, "interpreter first: python3 ");
+fn a_script_needs_its_interpreter() {
+    let error = find(b"#!/bin/sh\r\necho\r\n", 0o755).unwrap_err();
+    says(error, 127, r#"missing interpreter "/bin/sh\r""#);
+    says(find(b"#!\n", 0o755).unwrap_err(), 126, "#! script");
+    says(find(b"#!/etc/passwd\n", 0o755).unwrap_err(), 126, "Permission denied");
+}
+
+#[test]
+fn a_script_cannot_be_its_own_interpreter() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, format!("#!{}\n", file.path().display())).unwrap();
+    fs::set_permissions(&file, Permissions::from_mode(0o755)).unwrap();
+    says(Program::find(file.path().as_os_str(), &[]).unwrap_err(), 126, "Too many levels");
 }
 
 #[test]

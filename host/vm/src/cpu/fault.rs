@@ -1,7 +1,6 @@
 //! What a processor exception means to a Linux program.
 
 use libc::{SI_KERNEL, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP};
-use rustix::mm::ProtFlags;
 
 use super::tables::BREAKPOINT;
 use crate::Fault;
@@ -15,6 +14,11 @@ pub const PAGE_FAULT: u64 = 14;
 pub const UNBACKED: u64 = 256;
 /// Not a vector: a port access that no device serves.
 pub const UNSERVED_PORT: u64 = 257;
+
+/// Not a vector: memory that the program may access but that has no guest-physical address left.
+pub const UNADDRESSED: u64 = 258;
+/// In a page fault's error code: the page was there, but without the right.
+const PRESENT: u64 = 1;
 
 /// A bad access this close to the stack pointer counts as a stack overflow.
 const STACK_REACH: u64 = 64 << 10;
@@ -34,6 +38,11 @@ impl Exception {
         Self { vector, ..Self::default() }
     }
 
+    /// The address, if this is a page fault on a page that the page tables lack.
+    pub(super) fn missing_page(&self) -> Option<u64> {
+        self.address.filter(|_| self.vector == PAGE_FAULT && self.error_code & PRESENT == 0)
+    }
+
     pub fn explain(&self, memory: &Memory, rip: u64, rsp: u64) -> Fault {
         let (cause, signal, code) = match (self.vector, self.address) {
             (0, _) => ("integer division by zero or overflow (#DE)", SIGFPE, 1),
@@ -46,7 +55,7 @@ impl Exception {
                 let rights = memory.rights(address);
                 let cause = match rights {
                     _ if address < SYSTEM_START => "null pointer dereference",
-                    Some(ProtFlags::READ) => "write to read-only memory",
+                    Some(rights) if !rights.is_empty() => "write to read-only memory",
                     _ if address.abs_diff(rsp) < STACK_REACH => "stack overflow",
                     Some(_) => "access to protected memory",
                     None => "access to unmapped memory",
@@ -57,6 +66,7 @@ impl Exception {
             (16 | 19, _) => ("floating-point exception", SIGFPE, SI_KERNEL),
             (17, _) => ("misaligned access (#AC)", SIGBUS, libc::BUS_ADRALN),
             (UNBACKED, _) => ("access past the end of a mapped file", SIGBUS, libc::BUS_ADRERR),
+            (UNADDRESSED, _) => ("access to too many different GiB", SIGBUS, libc::BUS_ADRERR),
             (UNSERVED_PORT, _) => ("port access that no device serves", SIGSEGV, SI_KERNEL),
             _ => ("processor exception", SIGSEGV, SI_KERNEL),
         };

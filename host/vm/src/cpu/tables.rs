@@ -3,10 +3,8 @@
 use kvm_bindings::{kvm_dtable, kvm_segment, kvm_sregs};
 use zerocopy::IntoBytes;
 
-use crate::memory::Memory;
-use crate::memory::layout::{
-    EXCEPTION_STACKS, GDT, IDT, IO_BITMAP, ROOT_TABLE, STUBS, TASK_SEGMENTS,
-};
+use crate::memory::layout::{EXCEPTION_STACKS, GDT, IDT, IO_BITMAP, STUBS, TASK_SEGMENTS};
+use crate::memory::{Memory, ROOT_TABLE};
 
 pub const SYSCALL_PORT: u16 = 0xf8;
 pub const EXCEPTION_PORT: u16 = 0xf9;

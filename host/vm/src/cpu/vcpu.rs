@@ -8,14 +8,15 @@ use kvm_bindings::{KVM_SYNC_X86_REGS, Msrs, kvm_msr_entry, kvm_regs, kvm_sregs};
 use kvm_ioctls::{SyncReg, VcpuExit, VcpuFd};
 use vmm_sys_util::errno;
 
-use super::fault::{DEBUG, Exception, GENERAL_PROTECTION, PAGE_FAULT, UNBACKED, UNSERVED_PORT};
+use super::fault::{
+    DEBUG, Exception, GENERAL_PROTECTION, PAGE_FAULT, UNADDRESSED, UNBACKED, UNSERVED_PORT,
+};
 use super::state::Fpu;
 use super::tables::{
     self, EXCEPTION_PORT, EXCEPTION_STUBS, STUB_SIZE, STUBS_END, SYSCALL_PORT, SYSCALL_STUB,
     SYSRET_STUB,
 };
-use crate::memory::Memory;
-use crate::memory::layout::ROOT_TABLE;
+use crate::memory::{Memory, Probe, ROOT_TABLE};
 use crate::ports::Ports;
 
 pub const MSR_FS_BASE: u32 = 0xc000_0100;
@@ -30,7 +31,7 @@ const TRAP_FLAG: u64 = 0x100;
 /// Why [`Vcpu::run`] returned.
 pub enum Stop {
     Syscall,
-    /// A host signal arrived.
+    /// A host signal arrived, or a fault needs nothing more than another try.
     Interrupted,
     Exception(Exception),
 }
@@ -76,19 +77,39 @@ impl Vcpu {
         if !matches!(self.regs.rip as i64 >> 47, 0 | -1) {
             return Ok(Stop::Exception(Exception::bare(GENERAL_PROTECTION)));
         }
-        match self.enter(ports)? {
-            Some(stop) => Ok(stop),
-            None => self.locate_fault(ports),
+        let mut stop = self.enter(ports, || {})?;
+        if stop.is_none() {
+            // The page may only have been on its way to a frame.
+            self.memory.wait_for_changes();
+            stop = self.enter(ports, || {})?;
         }
+        let Some(stop) = stop else { return self.locate_fault(ports) };
+        if let Stop::Exception(exception) = stop
+            && let Some(address) = exception.missing_page()
+        {
+            match self.memory.admit(address) {
+                Ok(true) => return Ok(Stop::Interrupted),
+                Ok(false) => {}
+                Err(_) => {
+                    return Ok(Stop::Exception(Exception { vector: UNADDRESSED, ..exception }));
+                }
+            }
+        }
+        Ok(stop)
     }
 
     /// Gives `None` for an access that the host refused.
-    fn enter(&mut self, ports: &Ports) -> io::Result<Option<Stop>> {
+    fn enter(
+        &mut self,
+        ports: &Ports,
+        mut before_device: impl FnMut(),
+    ) -> io::Result<Option<Stop>> {
         self.load_registers()?;
         loop {
             let port = match self.fd.run() {
                 Ok(VcpuExit::IoOut(port, data)) => {
                     if let (Some(device), Ok(value)) = (ports.device(port), data.try_into()) {
+                        before_device();
                         device.write(port, u32::from_le_bytes(value));
                         // One port write predicts another, which needs no registers.
                         self.fd.clear_sync_valid_reg(SyncReg::Register);
@@ -192,25 +213,50 @@ impl Vcpu {
 
     /// Repeats a refused instruction, alone, under page tables that show its address.
     fn locate_fault(&mut self, ports: &Ports) -> io::Result<Stop> {
-        let unlocated = |vector| Stop::Exception(Exception::bare(vector));
         let memory = self.memory.clone();
-        let step = |root| {
-            self.edit_special(|special| special.cr3 = root)?;
-            self.regs.rflags |= TRAP_FLAG;
-            let stop = self.enter(ports);
-            self.regs.rflags &= !TRAP_FLAG;
-            self.edit_special(|special| special.cr3 = ROOT_TABLE)?;
-            stop
+        let Ok(mut probe) = memory.probe() else {
+            return Ok(Stop::Exception(Exception::bare(PAGE_FAULT)));
         };
-        Ok(match memory.with_exact_tables(step) {
-            Err(_) => unlocated(PAGE_FAULT),
-            Ok(stop) => match stop? {
-                None => unlocated(UNBACKED),
+        let own_trap_flag = self.regs.rflags & TRAP_FLAG;
+        self.edit_special(|special| special.cr3 = probe.root)?;
+        let stop = self.step(ports, &mut probe);
+        self.regs.rflags = self.regs.rflags & !TRAP_FLAG | own_trap_flag;
+        self.edit_special(|special| special.cr3 = ROOT_TABLE)?;
+        stop
+    }
+
+    fn step(&mut self, ports: &Ports, probe: &mut Probe) -> io::Result<Stop> {
+        let mut admitted = None;
+        loop {
+            self.regs.rflags |= TRAP_FLAG;
+            let exception = match self.enter(ports, || probe.abandon())? {
+                // The signal stays parked. Under a fast timer a new search might never end.
+                Some(Stop::Interrupted) => continue,
+                Some(Stop::Syscall) => return Ok(Stop::Syscall),
+                _ if probe.is_abandoned() => return Ok(Stop::Interrupted),
+                None => Exception { address: admitted, ..Exception::bare(UNBACKED) },
                 // Another thread has made the access legal meanwhile.
-                Some(Stop::Exception(Exception { vector: DEBUG, .. })) => Stop::Interrupted,
-                Some(stop) => stop,
-            },
-        })
+                Some(Stop::Exception(Exception { vector: DEBUG, .. })) => {
+                    return Ok(Stop::Interrupted);
+                }
+                Some(Stop::Exception(exception)) => exception,
+            };
+            admitted = exception.missing_page();
+            match admitted.map(|address| probe.admit(address)) {
+                Some(Ok(true)) => {}
+                None | Some(Ok(false)) => return Ok(Stop::Exception(exception)),
+                Some(Err(_)) => {
+                    return Ok(Stop::Exception(Exception { vector: UNADDRESSED, ..exception }));
+                }
+            }
+        }
+    }
+
+    /// Gives the registers the values with which a program starts.
+    pub fn reset(&mut self, rip: u64, rsp: u64) -> errno::Result<()> {
+        self.regs = kvm_regs { rip, rsp, ..kvm_regs::default() };
+        self.set_msrs(&[(MSR_FS_BASE, 0), (MSR_GS_BASE, 0)])?;
+        self.set_fpu(&Fpu::initial())
     }
 
     fn edit_special(&self, edit: impl FnOnce(&mut kvm_sregs)) -> io::Result<()> {

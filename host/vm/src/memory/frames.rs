@@ -1,108 +1,146 @@
-//! Which RAM lies behind an address.
+//! The books of the frames: the pages of the memfd through which devices reach private memory.
 //!
-//! A page's *frame*, its place in the memfd, is normally its address. But as on Linux, a pin holds
-//! the frame and not the address: a program that maps or clears a page whose frame is still held
-//! gets a frame borrowed from an unused address, and the device keeps the old one. A mapping that
-//! moves takes its frames along in the same way.
+//! A private page moves to a frame when it is first pinned, and stays there until the program unmaps
+//! or discards it. As on Linux, a pin holds the frame and not the address: a program that maps or
+//! clears a pinned page gets a new one, and the device keeps the old.
 
 use std::ops::Range;
 
-use rustix::io::Result;
-use rustix::mm::ProtFlags;
+use rangemap::{RangeMap, RangeSet};
+use rustix::io::{Errno, Result};
 
-use super::Memory;
-use super::layout::intersection;
-use super::space::{Place, Space};
+use super::layout::{intersection, length, shifted};
 
-impl Space {
-    /// The runs of `range` whose frames are contiguous, each with those frames.
-    pub fn frames(&self, range: &Range<u64>) -> Vec<(Range<u64>, Range<u64>)> {
-        let own = self.moved.gaps(range).map(|run| (run.clone(), run));
-        let mut runs: Vec<_> = self.borrowed_frames(range).chain(own).collect();
-        runs.sort_by_key(|(run, _)| run.start);
+pub struct Frames {
+    size: u64,
+    /// The pages that lie in frames, with what to add to an address, wrapping, to get the frame.
+    shifts: RangeMap<u64, u64>,
+    /// How many pins and pages hold each frame.
+    holds: RangeMap<u64, usize>,
+    /// The frames that nothing holds. They read as zero.
+    free: RangeSet<u64>,
+}
+
+/// Pages that lie in consecutive frames.
+pub struct Run {
+    pub pages: Range<u64>,
+    pub frames: Range<u64>,
+}
+
+impl Frames {
+    pub fn new(size: u64) -> Self {
+        let free = RangeSet::from_iter(Some(0..size));
+        Self { size, shifts: RangeMap::new(), holds: RangeMap::new(), free }
+    }
+
+    /// The pages of `range` that lie in frames, in order.
+    pub fn runs(&self, range: &Range<u64>) -> Vec<Run> {
+        let mut runs = Vec::new();
+        for (whole, shift) in self.shifts.overlapping(range) {
+            let pages = intersection(whole, range);
+            if !pages.is_empty() {
+                runs.push(Run { frames: shifted(&pages, *shift), pages });
+            }
+        }
         runs
     }
 
-    fn borrowed_frames<'a>(
-        &'a self,
-        range: &'a Range<u64>,
-    ) -> impl Iterator<Item = (Range<u64>, Range<u64>)> {
-        self.moved
-            .overlapping(range)
-            .map(|(whole, shift)| {
-                let run = intersection(whole, range);
-                (run.clone(), run.start.wrapping_add(*shift)..run.end.wrapping_add(*shift))
-            })
-            .filter(|(run, _)| !run.is_empty())
+    /// The pages of `range` that do not.
+    pub fn gaps(&self, range: &Range<u64>) -> Vec<Range<u64>> {
+        self.shifts.gaps(range).collect()
     }
 
-    /// Whether all of `range` has its own frames, and has them to itself.
-    pub fn has_plain_frames(&self, range: &Range<u64>) -> bool {
-        !self.holds.overlaps(range) && !self.moved.overlaps(range) && !self.shared.overlaps(range)
+    pub fn has(&self, address: u64) -> bool {
+        self.shifts.contains_key(&address)
+    }
+
+    /// Gives frames to `pages`, or to as many from its start as find consecutive ones.
+    ///
+    /// Neighbouring pages get neighbouring frames where possible, even at different times, so that
+    /// a buffer stays in one piece and the host kernel can merge its mappings.
+    pub fn allocate(&mut self, pages: &Range<u64>) -> Result<Run> {
+        let previous = self.shifts.get(&(pages.start - 1));
+        let wishes =
+            [previous.map(|shift| pages.start.wrapping_add(*shift)), Some(pages.start % self.size)];
+        let room = |first: &u64| self.free.get(first).map_or(0, |free| free.end - first);
+        let first = match wishes.into_iter().flatten().find(|first| room(first) >= length(pages)) {
+            Some(first) => first,
+            None => self.free.iter().max_by_key(|free| length(free)).ok_or(Errno::NOMEM)?.start,
+        };
+        let len = room(&first).min(length(pages));
+        let run = Run { pages: pages.start..pages.start + len, frames: first..first + len };
+        self.free.remove(run.frames.clone());
+        self.hold(&run.frames);
+        self.attach(&run);
+        Ok(run)
+    }
+
+    /// Notes that pages lie in frames. The caller passes a hold on to them.
+    pub fn attach(&mut self, run: &Run) {
+        self.shifts.insert(run.pages.clone(), run.frames.start.wrapping_sub(run.pages.start));
+    }
+
+    /// Notes that no page of `range` lies in a frame. The caller takes over their holds.
+    pub fn detach(&mut self, range: &Range<u64>) -> Vec<Run> {
+        let runs = self.runs(range);
+        for run in &runs {
+            self.shifts.remove(run.pages.clone());
+        }
+        runs
+    }
+
+    fn counts(&self, frames: &Range<u64>) -> Vec<(Range<u64>, usize)> {
+        let held = self.holds.overlapping(frames);
+        held.map(|(whole, count)| (intersection(whole, frames), *count)).collect()
     }
 
     pub fn hold(&mut self, frames: &Range<u64>) {
-        let held = self.holds.overlapping(frames);
-        let held: Vec<_> =
-            held.map(|(run, count)| (intersection(run, frames), count + 1)).collect();
+        let counts = self.counts(frames);
         self.holds.insert(frames.clone(), 1);
-        self.holds.extend(held);
+        for (part, count) in counts {
+            self.holds.insert(part, count + 1);
+        }
+    }
+
+    /// Undoes one hold. Frames that nothing holds any more are free once `clear` has zeroed them.
+    pub fn let_go(&mut self, frames: &Range<u64>, clear: impl Fn(&Range<u64>) -> Result<()>) {
+        for (part, count) in self.counts(frames) {
+            if count > 1 {
+                self.holds.insert(part, count - 1);
+                continue;
+            }
+            self.holds.remove(part.clone());
+            if clear(&part).is_ok() {
+                self.free.insert(part);
+            }
+        }
     }
 }
 
-impl Memory {
-    /// Undoes one [`Space::hold`], and frees the frames that nothing uses any more.
-    pub(super) fn let_go(&self, space: &mut Space, frames: &Range<u64>) -> Result<()> {
-        let held = space.holds.overlapping(frames).filter(|(_, count)| **count > 1);
-        let held: Vec<_> =
-            held.map(|(run, count)| (intersection(run, frames), count - 1)).collect();
-        space.holds.remove(frames.clone());
-        space.holds.extend(held);
-        let hidden: Vec<_> = space.borrowed_frames(frames).map(|(run, _)| run).collect();
-        hidden
-            .iter()
-            .flat_map(|run| space.holds.gaps(run))
-            .try_for_each(|run| self.ram.punch(&run))?;
-        let unmapped: Vec<_> = space.areas.gaps(frames).collect();
-        unmapped.iter().try_for_each(|run| self.free_unheld(space, run))
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    /// Frees the pages of `unmapped` whose frames nothing holds.
-    pub(super) fn free_unheld(&self, space: &mut Space, unmapped: &Range<u64>) -> Result<()> {
-        for run in space.holds.gaps(unmapped) {
-            self.ram.punch(&run)?;
-            space.free.insert(run);
+    #[test]
+    fn neighbours_get_neighbouring_frames_in_any_order() {
+        let mut frames = Frames::new(100);
+        for pages in [130..140, 110..120, 120..130] {
+            frames.allocate(&pages).unwrap();
         }
-        Ok(())
+        let runs = frames.runs(&(100..200));
+        assert_eq!((runs.len(), runs[0].frames.clone()), (1, 10..40));
     }
 
-    /// Borrows zeroed frames for the pages of `range` whose own are held. All of `range` must have
-    /// its own frames so far, and be no longer free. Those pages become inaccessible.
-    pub(super) fn avoid_held_frames(&self, space: &mut Space, range: &Range<u64>) -> Result<()> {
-        let held = space.holds.overlapping(range).map(|(run, _)| intersection(run, range));
-        for run in held.collect::<Vec<_>>() {
-            let frames = space.place(Place::Anywhere, run.end - run.start)?;
-            space.free.remove(frames.clone());
-            self.borrow(space, run.start, &frames)?;
-        }
-        Ok(())
-    }
-
-    /// Puts `frames` behind the pages from `start` on, which become inaccessible.
-    pub(super) fn borrow(&self, space: &mut Space, start: u64, frames: &Range<u64>) -> Result<()> {
-        let run = start..start + (frames.end - frames.start);
-        space.hold(frames);
-        space.moved.insert(run.clone(), frames.start.wrapping_sub(start));
-        self.ram.show(&run, frames.start, ProtFlags::empty())
-    }
-
-    /// Gives the pages of `range` their own frames again. Those that change become inaccessible.
-    pub(super) fn return_frames(&self, space: &mut Space, range: &Range<u64>) -> Result<()> {
-        for (run, frames) in space.borrowed_frames(range).collect::<Vec<_>>() {
-            self.ram.show(&run, run.start, ProtFlags::empty())?;
-            space.moved.remove(run);
-            self.let_go(space, &frames)?;
-        }
-        Ok(())
+    #[test]
+    fn a_frame_is_reused_only_after_its_last_hold() {
+        let mut frames = Frames::new(10);
+        let pinned = frames.allocate(&(10..16)).unwrap().frames;
+        frames.hold(&pinned);
+        frames.detach(&(10..16));
+        frames.let_go(&pinned, |_| panic!("the pin still holds them"));
+        assert_eq!(frames.allocate(&(10..16)).unwrap().frames, 6..10);
+        assert!(frames.allocate(&(14..16)).is_err());
+        frames.let_go(&pinned, |_| Ok(()));
+        assert_eq!(frames.allocate(&(14..16)).unwrap().frames, 4..6);
     }
 }

@@ -1,52 +1,47 @@
-//! Changes to the address space: `mmap`, `munmap`, `mprotect`, `madvise` and `brk`.
+//! `mmap`, `munmap` and `mprotect`. The host kernel does the work, and the books follow it.
 
-use std::fs::File;
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::fs::{self, FileType, Stat};
 use rustix::io::{Errno, Result};
-use rustix::mm::ProtFlags;
+use rustix::mm::{MapFlags, ProtFlags};
 
-use super::layout::{PAGE, page_up, pages};
-use super::space::{Area, Backing, Overlay, Place, Space};
-use super::{Memory, READ_WRITE, errno};
+use super::Memory;
+use super::files::{MappedFile, sealed_memfd};
+use super::layout::{LARGE_PAGE, MIB, USER_END, intersection, length, page_up, pages};
+use super::prefault::alignment_for;
+use super::space::{Alignment, Area, Origin, Place, Space};
 
-/// Writable mappings up to this size are populated at once. Larger ones tend to stay sparse.
-pub(super) const EAGER_MAPPING: u64 = 64 << 20;
-/// The same for pages that `mprotect` opens, as when a malloc arena grows.
-const EAGER_GROWTH: u64 = 1 << 20;
+/// Segments of a program or library up to this size are populated when they are mapped.
+const SMALL_SEGMENT: u64 = 4 * MIB;
 
+#[derive(Clone, Copy)]
 pub struct Mapping<'a> {
     pub place: Place,
     pub len: u64,
     pub rights: ProtFlags,
-    pub source: Source<'a>,
-    /// Whether to back the pages now. `None` leaves that to the mapping's size.
-    pub populate: Option<bool>,
-}
-
-pub enum Source<'a> {
-    Zero,
-    SharedZero,
-    /// Zeroed memory for a device.
-    Reserved,
-    /// At most `len` bytes of a file, then zeros.
-    Copy {
-        file: BorrowedFd<'a>,
-        offset: u64,
-        len: u64,
-    },
-    Shared {
-        file: BorrowedFd<'a>,
-        offset: u64,
-    },
+    /// As for `mmap`, apart from those that the other fields stand for.
+    pub flags: MapFlags,
+    /// With the offset. Without a file, the mapping is anonymous.
+    pub file: Option<(BorrowedFd<'a>, u64)>,
 }
 
 impl Mapping<'_> {
-    pub fn zeroed(place: Place, len: u64, rights: ProtFlags) -> Self {
-        Self { place, len, rights, source: Source::Zero, populate: None }
+    pub fn anonymous(place: Place, len: u64, rights: ProtFlags) -> Self {
+        Self { place, len, rights, flags: MapFlags::PRIVATE, file: None }
+    }
+
+    fn is_shared(&self) -> bool {
+        self.flags.contains(MapFlags::SHARED)
+    }
+
+    /// Whether this is anonymous memory that the program will probably use.
+    fn is_dense(&self) -> bool {
+        let sparse = MapFlags::NORESERVE | MapFlags::STACK | MapFlags::GROWSDOWN;
+        self.file.is_none()
+            && self.rights.contains(ProtFlags::WRITE)
+            && !self.flags.intersects(sparse)
     }
 }
 
@@ -55,213 +50,184 @@ fn is_dev_zero(status: &Stat) -> bool {
         && status.st_rdev == fs::makedev(1, 5)
 }
 
+/// The size of the pages of a file in hugetlbfs.
+fn huge_page_size(file: BorrowedFd, status: &Stat) -> Option<u64> {
+    let size = status.st_blksize as u64;
+    (size >= LARGE_PAGE && fs::fstatfs(file).ok()?.f_type == libc::HUGETLBFS_MAGIC).then_some(size)
+}
+
 impl Memory {
     pub fn map(&self, mapping: Mapping) -> Result<u64> {
-        let Mapping { place, len, rights, source, populate } = mapping;
-        if len == 0 {
+        if mapping.len == 0 {
             return Err(Errno::INVAL);
         }
-        let mut space = self.space.write();
-        let range = space.place(place, page_up(len)?)?;
-        self.activate(&range)?;
-        let eager = len <= EAGER_MAPPING
-            && rights.contains(ProtFlags::WRITE)
-            && !matches!(source, Source::Shared { .. });
-        let backing = match self.fill(&mut space, &range, rights, source) {
-            Ok(backing) => backing,
-            Err(error) => {
-                // As on Linux, a failure may cost the program what it wanted to replace.
-                self.release(&mut space, &range)?;
-                self.ram.restore(&range)?;
-                self.free_unheld(&mut space, &range)?;
-                return Err(error);
-            }
-        };
-        let write = rights.contains(ProtFlags::WRITE) && !matches!(backing, Backing::Overlay(_));
-        space.free.remove(range.clone());
-        space.areas.insert(range.clone(), Area { rights, backing });
-        drop(space);
-        if populate.unwrap_or(eager) {
-            self.ram.populate(&range, write);
+        let mut mapping = Mapping { len: page_up(mapping.len)?, ..mapping };
+        let huge = mapping.flags.contains(MapFlags::HUGETLB);
+        if mapping.len > self.size || (huge && mapping.file.is_none()) {
+            return Err(Errno::NOMEM);
+        }
+        if let Some((file, _)) = mapping.file
+            && !huge
+            && is_dev_zero(&fs::fstat(file)?)
+        {
+            mapping.file = None;
+        }
+        // Shared anonymous memory needs a file that a device can map too.
+        let zeros;
+        if mapping.file.is_none() && mapping.is_shared() {
+            zeros = sealed_memfd("verbring-shared", mapping.len).map_err(|_| Errno::NOMEM)?;
+            mapping.file = Some((zeros.as_fd(), 0));
+        }
+        let range = self.map_locked(&mut self.space.write(), mapping)?;
+
+        // The dynamic loader marks its mappings with DENYWRITE.
+        let is_segment =
+            mapping.flags.contains(MapFlags::DENYWRITE) && mapping.len <= SMALL_SEGMENT;
+        if is_segment || mapping.flags.contains(MapFlags::POPULATE) {
+            self.populate(
+                &range,
+                mapping.rights.contains(ProtFlags::WRITE) && !mapping.is_shared(),
+            );
         }
         Ok(range.start)
     }
 
-    /// Gives `range` its content and rights in the guest view.
-    fn fill(
-        &self,
-        space: &mut Space,
-        range: &Range<u64>,
-        rights: ProtFlags,
-        source: Source,
-    ) -> Result<Backing> {
-        let backing = match source {
-            Source::Zero => Backing::Anonymous,
-            Source::SharedZero => Backing::Kept,
-            Source::Reserved => Backing::Reserved,
-            Source::Copy { file, offset, len } => {
-                self.load_file(space, range, rights, file, offset, len)?;
-                return Ok(Backing::Kept);
-            }
-            // Each mapping of it is other memory, so a pin could not map it again.
-            Source::Shared { file, .. } if is_dev_zero(&fs::fstat(file)?) => Backing::Kept,
-            Source::Shared { file, offset } => {
-                let file = Arc::new(File::from(file.try_clone_to_owned().map_err(errno)?));
-                self.release(space, range)?;
-                self.ram.overlay(range, rights, &file, offset)?;
-                let shift = offset.wrapping_sub(range.start);
-                return Ok(Backing::Overlay(Overlay { file, shift }));
-            }
-        };
-        self.renew(space, range, rights)?;
-        Ok(backing)
-    }
-
-    /// Replaces whatever lies in `range` with zeroed RAM. The caller must enter its area.
-    fn renew(&self, space: &mut Space, range: &Range<u64>, rights: ProtFlags) -> Result<()> {
-        self.release(space, range)?;
-        space.free.remove(range.clone());
-        self.avoid_held_frames(space, range)?;
-        self.ram.protect(range, rights)
-    }
-
-    /// Shares the file's pages if it can, and otherwise copies them.
-    fn load_file(
-        &self,
-        space: &mut Space,
-        range: &Range<u64>,
-        rights: ProtFlags,
-        file: BorrowedFd,
-        offset: u64,
-        wanted: u64,
-    ) -> Result<()> {
-        let status = fs::fstat(file)?;
-        let len = match FileType::from_raw_mode(status.st_mode) {
-            FileType::RegularFile => wanted.min((status.st_size as u64).saturating_sub(offset)),
-            _ if is_dev_zero(&status) => 0,
-            _ => return Err(Errno::NODEV),
-        };
-        let (content, pages) =
-            (range.start..range.start + len, range.start..range.start + page_up(len)?);
-        self.renew(space, range, rights)?;
-        let shares = !rights.contains(ProtFlags::WRITE) && wanted.is_multiple_of(PAGE);
-        if !(shares && self.share(space, &pages, file, offset)?) {
-            self.ram.protect(&pages, READ_WRITE)?;
-            self.ram.populate(&pages, true);
-            self.ram.read_file(&content, file, offset)?;
+    pub(super) fn map_locked(&self, space: &mut Space, mapping: Mapping) -> Result<Range<u64>> {
+        let mut len = mapping.len;
+        let mut alignment = if mapping.is_dense() { alignment_for(len) } else { Alignment::PAGE };
+        let status = mapping.file.map(|(file, _)| fs::fstat(file)).transpose()?;
+        let file = mapping.file.zip(status);
+        if let Some(unit) = file.and_then(|((file, _), status)| huge_page_size(file, &status)) {
+            len = len.next_multiple_of(unit);
+            alignment = Alignment { unit, offset: 0 };
         }
-        self.ram.protect(&pages, rights)?;
-        if len <= EAGER_MAPPING {
-            self.ram.populate(&pages, false);
+        let range = space.place(mapping.place, len, alignment)?;
+        space.check_limits(&range, 0)?;
+        self.announce_change(space, &range);
+        let flags = mapping.flags.difference(MapFlags::POPULATE);
+        if let Err(error) = self.host.map(&range, mapping.rights, flags, mapping.file) {
+            self.forget_lost(space, &range);
+            return Err(error);
         }
-        Ok(())
+        let origin = match file {
+            None => Origin::Anonymous,
+            Some(((file, offset), status)) => Origin::File {
+                file: space.files.enter(file, &status),
+                shift: offset.wrapping_sub(range.start),
+                shared: mapping.is_shared(),
+            },
+        };
+        self.forget(space, &range);
+        space.insert(range.clone(), Area { rights: mapping.rights, origin });
+        if mapping.is_dense() {
+            self.prepare(space, &range);
+        }
+        Ok(range)
     }
 
     pub fn unmap(&self, address: u64, len: u64) -> Result<()> {
         let range = pages(address, len).map_err(|_| Errno::INVAL)?;
         let mut space = self.space.write();
-        if range.is_empty() || space.is_reserved(&range) {
+        if range.is_empty() || range.end > USER_END || space.is_reserved(&range) {
             return Err(Errno::INVAL);
         }
         self.release(&mut space, &range)
     }
 
-    /// Unmaps what is left of the shared file that starts at `address`, if it is `wanted`.
-    pub fn unmap_file(&self, address: u64, wanted: impl Fn(&File) -> bool) -> Result<()> {
+    /// Unmaps everything but reserved memory, as for a new program.
+    pub fn unmap_program(&self) -> Result<()> {
         let mut space = self.space.write();
-        let backing = space.areas.get(&address).ok_or(Errno::INVAL)?.backing.clone();
-        let whole = match &backing {
-            Backing::Overlay(Overlay { file, shift })
-                if address.wrapping_add(*shift) == 0 && wanted(file) =>
-            {
-                pages(address, fs::fstat(file)?.st_size as u64)?
+        for (part, area) in space.copied_parts(&(0..USER_END)) {
+            if area.origin != Origin::Reserved {
+                self.release(&mut space, &part)?;
             }
+        }
+        space.stack = 0..0;
+        space.prefault = Default::default();
+        Ok(())
+    }
+
+    /// Unmaps what is left of the shared file that starts at `address`, if it is `wanted`.
+    pub fn unmap_file(&self, address: u64, wanted: impl Fn(&MappedFile) -> bool) -> Result<()> {
+        let mut space = self.space.write();
+        let origin = space.area(address).ok_or(Errno::INVAL)?.1.origin.clone();
+        match &origin {
+            Origin::File { file, shift, shared: true }
+                if address.wrapping_add(*shift) == 0 && wanted(file) => {}
             _ => return Err(Errno::INVAL),
-        };
-        let parts = space.parts(&whole).filter(|(_, area)| area.backing == backing);
-        let parts: Vec<_> = parts.map(|(part, _)| part).collect();
-        parts.iter().try_for_each(|part| self.release(&mut space, part))
+        }
+        for (part, area) in space.copied_parts(&(address..USER_END)) {
+            if area.origin == origin {
+                self.release(&mut space, &part)?;
+            }
+        }
+        Ok(())
     }
 
     /// Unmaps whatever lies in `range`. Pinned frames are freed later, with their last pin.
     pub(super) fn release(&self, space: &mut Space, range: &Range<u64>) -> Result<()> {
-        self.return_frames(space, range)?;
-        self.drop_shared(space, range)?;
-        let parts: Vec<_> = space.parts(range).map(|(part, area)| (part, area.clone())).collect();
-        for (part, area) in parts {
-            match area.backing {
-                Backing::Overlay(_) => self.ram.restore(&part)?,
-                _ => self.ram.protect(&part, ProtFlags::empty())?,
+        self.announce_change(space, range);
+        space.prefault.before_unmapping(&self.host, range);
+        for usable in self.host.usable.overlapping(range) {
+            let part = intersection(usable, range);
+            if !part.is_empty() {
+                self.host.unmap(&part)?;
+                self.forget(space, &part);
             }
-            space.areas.remove(part.clone());
-            self.free_unheld(space, &part)?;
         }
         Ok(())
     }
 
+    /// Takes `range` out of the books, once the host has unmapped or replaced it.
+    pub(super) fn forget(&self, space: &mut Space, range: &Range<u64>) {
+        space.remove(range);
+        self.release_frames(space, range);
+    }
+
+    /// Follows the host after a failed call, which may have unmapped what it was to replace.
+    pub(super) fn forget_lost(&self, space: &mut Space, range: &Range<u64>) {
+        for (part, _) in space.copied_parts(range) {
+            if !self.host.is_mapped(&part) {
+                let _ = self.host.unmap(&part);
+                self.forget(space, &part);
+            }
+        }
+    }
+
+    /// Brings back the rights that the books have for `part`, after a change has failed.
+    pub(super) fn recover(&self, space: &mut Space, part: &Range<u64>, rights: ProtFlags) {
+        if self.host.protect(part, rights).is_err() {
+            // The runner must not touch pages whose rights it does not know.
+            space.set_rights(part.clone(), ProtFlags::empty());
+            self.forget_lost(space, part);
+        }
+    }
+
+    /// As on Linux, the pages before a hole or a refusal get their new rights.
     pub fn protect(&self, address: u64, len: u64, rights: ProtFlags) -> Result<()> {
         let range = pages(address, len)?;
         let mut space = self.space.write();
-        if !space.allows(&range, ProtFlags::empty()) {
-            return Err(Errno::NOMEM);
-        }
-        if space.is_reserved(&range) {
-            return Err(Errno::ACCESS);
-        }
-        if rights.contains(ProtFlags::WRITE) {
-            self.unshare(&mut space, &range)?;
-        }
-        let parts: Vec<_> = space.parts(&range).map(|(part, area)| (part, area.clone())).collect();
-        for (part, old) in parts {
-            self.ram.protect(&part, rights)?;
+        let mut reached = range.start;
+        for (part, old) in space.copied_parts(&range) {
+            if part.start != reached {
+                break;
+            }
+            if old.origin == Origin::Reserved {
+                return Err(Errno::ACCESS);
+            }
+            self.announce_change(&space, &part);
+            if let Err(error) = self.host.protect(&part, rights) {
+                self.recover(&mut space, &part, old.rights);
+                return Err(error);
+            }
+            space.set_rights(part.clone(), rights);
+            // This is how a `malloc` arena grows. What is opened in larger steps is often a stack.
             let opened = old.rights.is_empty() && rights.contains(ProtFlags::WRITE);
-            if opened && old.backing == Backing::Anonymous && len <= EAGER_GROWTH {
-                self.ram.populate(&part, true);
+            if opened && old.origin == Origin::Anonymous && length(&range) <= MIB {
+                self.prepare(&mut space, &part);
             }
-            space.areas.insert(part, Area { rights, ..old });
+            reached = part.end;
         }
-        Ok(())
-    }
-
-    /// Clears the anonymous pages of a range.
-    pub fn discard(&self, address: u64, len: u64) -> Result<()> {
-        let range = pages(address, len)?;
-        let mut space = self.space.write();
-        let parts = space.parts(&range).filter(|(_, area)| area.backing == Backing::Anonymous);
-        for (part, area) in parts.map(|(part, area)| (part, area.clone())).collect::<Vec<_>>() {
-            if space.has_plain_frames(&part) {
-                self.ram.punch(&part)?;
-            } else {
-                let renewed = self.renew(&mut space, &part, area.rights);
-                space.areas.insert(part, area);
-                renewed?;
-            }
-        }
-        if space.allows(&range, ProtFlags::empty()) { Ok(()) } else { Err(Errno::NOMEM) }
-    }
-
-    /// Backs the writable pages of `range`.
-    pub fn populate(&self, range: Range<u64>) {
-        self.space.read().parts(&range).for_each(|(part, _)| self.ram.populate(&part, true));
-    }
-
-    pub fn start_heap(&self, address: u64) {
-        *self.heap.lock() = address..address;
-    }
-
-    /// Moves the program's break if it can, and returns where the break is.
-    pub fn set_break(&self, wanted: u64) -> u64 {
-        let mut heap = self.heap.lock();
-        let resize = || match (page_up(heap.end)?, page_up(wanted)?) {
-            (old, new) if new > old => {
-                self.map(Mapping::zeroed(Place::Vacant(old), new - old, READ_WRITE)).map(drop)
-            }
-            (old, new) if new < old => self.unmap(new, old - new),
-            _ => Ok(()),
-        };
-        if wanted >= heap.start && resize().is_ok() {
-            heap.end = wanted;
-        }
-        heap.end
+        if reached == range.end { Ok(()) } else { Err(Errno::NOMEM) }
     }
 }

@@ -1,17 +1,19 @@
 //! Keeping pages in place while a device uses them.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
-use std::{fmt, io};
 
-use rustix::io::Errno;
-use rustix::mm::ProtFlags;
+use rustix::fs::{SealFlags, fcntl_get_seals};
+use rustix::io::{Errno, Result};
 use vm_memory::{FileOffset, MmapRegion};
 
 use super::Memory;
-use super::layout::{USER_START, intersection, page_down, page_up};
-use super::ram::populate_region;
-use super::space::{Backing, Overlay};
+use super::files::MappedFile;
+use super::host::{advise_region, join};
+use super::layout::{length, page_down, page_up, shifted};
+use super::prefault::populating;
+use super::space::Origin;
 
 /// Guest memory that is neither freed nor reused until this is dropped, whatever the guest unmaps
 /// or maps in its place.
@@ -24,80 +26,114 @@ pub struct Pinned {
 impl Pinned {
     /// The pinned bytes in order, each piece as a mapping, an offset into it and a length.
     ///
-    /// Each mapping has its `file_offset()` and is never protected. It is a view of all
-    /// RAM or, for a `MAP_SHARED` file, a mapping of that file.
+    /// No mapping is ever protected. Each one from [`Guest::pin`](crate::Guest::pin) has its
+    /// `file_offset()`: it is a view of all frames or, for a `MAP_SHARED` file, a mapping of that file.
     pub fn pieces(&self) -> &[(Arc<MmapRegion>, usize, usize)] {
         &self.pieces
     }
 
-    pub(crate) fn new(
-        memory: &Arc<Memory>,
-        address: u64,
-        len: u64,
-        writable: bool,
-    ) -> io::Result<Self> {
-        let mut pinned = Self { memory: memory.clone(), frames: Vec::new(), pieces: Vec::new() };
-        if len == 0 {
-            return Ok(pinned);
-        }
-        let bytes = address..address.checked_add(len).ok_or(Errno::FAULT)?;
-        let mut space = memory.space.write();
-        if !space.allows(&bytes, if writable { ProtFlags::WRITE } else { ProtFlags::READ }) {
-            return Err(Errno::FAULT.into());
-        }
-        let pages = page_down(bytes.start)..page_up(bytes.end)?;
-        memory.unshare(&mut space, &pages)?;
-        let mut runs = Vec::new();
-        for (part, area) in space.parts(&pages) {
-            match area.backing {
-                Backing::Overlay(_) => runs.push((part, None, area.clone())),
-                _ => runs.extend(
-                    (space.frames(&part).into_iter())
-                        .map(|(run, frames)| (run, Some(frames), area.clone())),
-                ),
+    /// Pins bytes and backs them with memory.
+    pub(crate) fn backed(memory: &Arc<Memory>, bytes: Range<u64>, writable: bool) -> Result<Self> {
+        let mut pinned = Self::whole_pages(memory, &bytes, writable)?;
+        for (region, offset, len) in &pinned.pieces {
+            let write = writable || Arc::ptr_eq(region, &memory.frame_view);
+            let pages = *offset as u64..(offset + len) as u64;
+            match advise_region(region, &pages, populating(write)) {
+                // Linux before 5.14 cannot do this in advance.
+                Ok(()) | Err(Errno::INVAL) => {}
+                Err(error) => return Err(error),
             }
         }
-        pinned.frames = runs.iter().filter_map(|(_, frames, _)| frames.clone()).collect();
-        pinned.frames.iter().for_each(|frames| space.hold(frames));
-        drop(space);
+        if !bytes.is_empty() {
+            memory.populate(&(page_down(bytes.start)..page_up(bytes.end)?), writable);
+        }
+        pinned.trim(&bytes);
+        Ok(pinned)
+    }
 
-        for (part, frames, area) in runs {
-            let (region, first, write) = match &area.backing {
-                Backing::Overlay(overlay) => (map_file(overlay, &part, writable)?, 0, writable),
-                _ => {
-                    (memory.ram.frames.clone(), frames.map_or(0, |at| at.start - USER_START), true)
-                }
-            };
-            let span = |range: &Range<u64>| {
-                ((first + range.start - part.start) as usize, (range.end - range.start) as usize)
-            };
-            let (offset, len) = span(&part);
-            populate_region(&region, offset, len, write)?;
-            memory.ram.populate(&part, write && area.rights.contains(ProtFlags::WRITE));
-            let (offset, len) = span(&intersection(&part, &bytes));
-            match pinned.pieces.last_mut() {
-                Some((last, start, last_len))
-                    if Arc::ptr_eq(last, &region) && *start + *last_len == offset =>
-                {
-                    *last_len += len
-                }
-                _ => pinned.pieces.push((region, offset, len)),
+    /// Pins writable bytes as one piece that no file can shrink away from. It backs nothing.
+    pub(crate) fn contiguous(memory: &Arc<Memory>, bytes: Range<u64>) -> Result<Self> {
+        let mut pinned = Self::whole_pages(memory, &bytes, true)?;
+        let mut runs = Vec::new();
+        for (region, offset, len) in &pinned.pieces {
+            let file = region.file_offset().expect("every piece shows a file");
+            if !fcntl_get_seals(file.file()).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
+                return Err(Errno::FAULT);
+            }
+            let start = FileOffset::from_arc(file.arc().clone(), file.start() + *offset as u64);
+            runs.push((start, *len as u64));
+        }
+        if runs.len() > 1 {
+            let region = join(&runs)?;
+            let len = region.size();
+            pinned.pieces = vec![(Arc::new(region), 0, len)];
+        }
+        pinned.trim(&bytes);
+        Ok(pinned)
+    }
+
+    fn whole_pages(memory: &Arc<Memory>, bytes: &Range<u64>, writable: bool) -> Result<Self> {
+        // Declared before the guard, because dropping it takes the lock.
+        let mut pinned = Self { memory: memory.clone(), frames: Vec::new(), pieces: Vec::new() };
+        if bytes.is_empty() {
+            return Ok(pinned);
+        }
+        let mut space = memory.space.write();
+        if !space.allows(bytes, writable) {
+            return Err(Errno::FAULT);
+        }
+        let pages = page_down(bytes.start)..page_up(bytes.end)?;
+        memory.move_to_frames(&mut space, &pages)?;
+        for (part, area) in space.copied_parts(&pages) {
+            if let Origin::File { file, shift, shared: true } = &area.origin {
+                let offsets = shifted(&part, *shift);
+                let region = match map_file(file, &offsets, area.is_writable()) {
+                    // The file may have been sealed since the guest mapped it.
+                    Err(_) if !writable => map_file(file, &offsets, false),
+                    region => region,
+                };
+                pinned.append(region?, 0..length(&part));
+            }
+            for run in space.frames.runs(&part) {
+                space.frames.hold(&run.frames);
+                pinned.frames.push(run.frames.clone());
+                pinned.append(memory.frame_view.clone(), run.frames);
             }
         }
         Ok(pinned)
     }
+
+    fn append(&mut self, region: Arc<MmapRegion>, offsets: Range<u64>) {
+        let offset = offsets.start as usize;
+        let len = length(&offsets) as usize;
+        if let Some((last, last_offset, last_len)) = self.pieces.last_mut()
+            && Arc::ptr_eq(last, &region)
+            && *last_offset + *last_len == offset
+        {
+            *last_len += len;
+        } else {
+            self.pieces.push((region, offset, len));
+        }
+    }
+
+    /// Cuts the whole pages around `bytes` down to those.
+    fn trim(&mut self, bytes: &Range<u64>) {
+        let total: usize = self.pieces.iter().map(|(_, _, len)| len).sum();
+        let lead = (bytes.start - page_down(bytes.start)) as usize;
+        if let Some((_, _, len)) = self.pieces.last_mut() {
+            *len -= total - lead - length(bytes) as usize;
+        }
+        if let Some((_, offset, len)) = self.pieces.first_mut() {
+            *offset += lead;
+            *len -= lead;
+        }
+    }
 }
 
-fn map_file(overlay: &Overlay, pages: &Range<u64>, writable: bool) -> io::Result<Arc<MmapRegion>> {
-    let offset =
-        FileOffset::from_arc(overlay.file.clone(), pages.start.wrapping_add(overlay.shift));
-    let len = (pages.end - pages.start) as usize;
-    let map = |rights| MmapRegion::build(Some(offset.clone()), len, rights, libc::MAP_SHARED);
-    // The file may be open for reading only, or have been sealed since the guest mapped it.
-    let region = match map(libc::PROT_READ | libc::PROT_WRITE) {
-        Err(_) if !writable => map(libc::PROT_READ),
-        region => region,
-    };
+fn map_file(file: &MappedFile, offsets: &Range<u64>, write: bool) -> Result<Arc<MmapRegion>> {
+    let start = FileOffset::from_arc(file.open(write)?, offsets.start);
+    let rights = if write { libc::PROT_READ | libc::PROT_WRITE } else { libc::PROT_READ };
+    let region = MmapRegion::build(Some(start), length(offsets) as usize, rights, libc::MAP_SHARED);
     Ok(Arc::new(region.map_err(|_| Errno::FAULT)?))
 }
 
@@ -105,8 +141,7 @@ impl Drop for Pinned {
     fn drop(&mut self) {
         let mut space = self.memory.space.write();
         for frames in &self.frames {
-            // Frames that cannot be cleared just stay out of use.
-            let _ = self.memory.let_go(&mut space, frames);
+            self.memory.let_go(&mut space, frames);
         }
     }
 }

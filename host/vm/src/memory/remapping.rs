@@ -1,14 +1,13 @@
-//! `mremap`, which moves frames and copies nothing.
+//! `mremap`. What is one mapping to the program can be several on the host, where pages lie in frames.
 
 use std::ops::Range;
 
 use rustix::io::{Errno, Result};
-use rustix::mm::ProtFlags;
 
 use super::Memory;
-use super::layout::{intersection, page_up, pages};
-use super::mapping::EAGER_MAPPING;
-use super::space::{Area, Backing, Overlay, Place, Space};
+use super::frames::Run;
+use super::layout::{LARGE_PAGE, PAGE, length, overlap, page_down, page_up, pages, shifted};
+use super::space::{Alignment, Area, Origin, Place, Space};
 
 /// Where a mapping may be after it is resized.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,73 +19,151 @@ pub enum Destination {
 
 impl Memory {
     pub fn remap(&self, address: u64, len: u64, new_len: u64, to: Destination) -> Result<u64> {
-        let (old, new_len) = (pages(address, len).map_err(|_| Errno::INVAL)?, page_up(new_len)?);
+        let old = pages(address, len).map_err(|_| Errno::INVAL)?;
+        let new_len = page_up(new_len).map_err(|_| Errno::INVAL)?;
+        let target =
+            if let Destination::At(start) = to { Some(pages(start, new_len)?) } else { None };
         let mut space = self.space.write();
-        if old.is_empty() || new_len == 0 || space.is_reserved(&old) {
+        if new_len == 0
+            || space.is_reserved(&old)
+            || target.as_ref().is_some_and(|new| overlap(&old, new))
+        {
             return Err(Errno::INVAL);
         }
+        let (whole, area) = space.area(address).ok_or(Errno::FAULT)?;
         let kept = address..old.end.min(address.saturating_add(new_len));
-        let (kept_len, found) = (kept.end - address, space.areas.get_key_value(&address));
-        let area = found.filter(|(whole, _)| whole.end >= kept.end).ok_or(Errno::FAULT)?.1.clone();
-        // The file that a private mapping was copied from is not known any more.
-        if new_len > kept_len && area.backing == Backing::Kept {
-            return Err(Errno::NOMEM);
+        let dropped = kept.end..old.end;
+        if target.is_none() && new_len <= length(&old) {
+            return self.release(&mut space, &dropped).map(|()| address);
         }
-        let fits =
-            new_len == kept_len || space.place(Place::Vacant(kept.end), new_len - kept_len).is_ok();
-        let new = match to {
-            Destination::At(start) => space.place(Place::Replace(start), new_len)?,
-            _ if fits => address..address + new_len,
-            Destination::Anywhere => space.place(Place::Anywhere, new_len)?,
-            Destination::InPlace => return Err(Errno::NOMEM),
-        };
-        if matches!(to, Destination::At(_)) && !intersection(&old, &new).is_empty() {
+        // With no old pages, the call maps shared memory a second time.
+        if old.is_empty() && !area.is_shared() {
             return Err(Errno::INVAL);
         }
-        self.activate(&new)?;
-        let eager = area.backing == Backing::Anonymous && area.rights.contains(ProtFlags::WRITE);
-        self.extend(&mut space, &kept, &new, area)?;
-        self.release(
-            &mut space,
-            &(if new.start == address { kept.end } else { address }..old.end),
-        )?;
-        drop(space);
-        if eager && new != kept && new_len <= EAGER_MAPPING {
-            self.ram.populate(&new, true);
+        if kept.end > whole.end {
+            return Err(Errno::FAULT);
+        }
+        let area = area.clone();
+        let new = choose(&space, &kept, new_len, to)?;
+        if new.start == address {
+            space.check_limits(&new, 0)?;
+            self.grow(&mut space, &kept, &new, &area)?;
+        } else {
+            space.check_limits(&new, space.mapped_in(&old))?;
+            self.relocate(&mut space, &kept, &new, &area)?;
+            self.release(&mut space, &dropped)?;
+        }
+        if area.origin == Origin::Anonymous && area.is_writable() {
+            if length(&kept) < LARGE_PAGE && new_len >= LARGE_PAGE {
+                self.use_huge_pages(&new);
+            }
+            self.prepare(&mut space, &(new.start + length(&kept)..new.end));
         }
         Ok(new.start)
     }
 
-    /// Makes `new` show the pages of `kept`, and after them more of the same kind.
-    fn extend(
+    fn grow(
         &self,
         space: &mut Space,
-        kept: &Range<u64>,
+        old: &Range<u64>,
         new: &Range<u64>,
-        mut area: Area,
+        area: &Area,
     ) -> Result<()> {
-        let distance = new.start.wrapping_sub(kept.start);
-        let added = kept.end.wrapping_add(distance)..new.end;
-        let changed = if distance == 0 { added.clone() } else { new.clone() };
-        if changed.is_empty() {
-            return Ok(());
-        }
-        self.unshare(space, kept)?;
-        self.release(space, &changed)?;
-        space.free.remove(changed.clone());
-        if let Backing::Overlay(Overlay { file, shift }) = &mut area.backing {
-            *shift = shift.wrapping_sub(distance);
-            self.ram.overlay(&changed, area.rights, file, changed.start.wrapping_add(*shift))?;
+        let last_page = old.end - PAGE;
+        if space.frames.has(last_page) {
+            self.map_origin(&(old.end..new.end), area)?;
         } else {
-            if !added.is_empty() {
-                self.avoid_held_frames(space, &added)?;
-            }
-            for (run, frames) in if distance == 0 { Vec::new() } else { space.frames(kept) } {
-                self.borrow(space, run.start.wrapping_add(distance), &frames)?;
-            }
-            self.ram.protect(&changed, area.rights)?;
+            self.host.remap(&(last_page..old.end), &(last_page..new.end))?;
         }
-        space.areas.insert(changed, area);
+        space.insert(old.end..new.end, area.clone());
         Ok(())
     }
+
+    fn relocate(
+        &self,
+        space: &mut Space,
+        old: &Range<u64>,
+        new: &Range<u64>,
+        area: &Area,
+    ) -> Result<()> {
+        self.announce_change(space, old);
+        self.announce_change(space, new);
+        let distance = new.start.wrapping_sub(old.start);
+        let area = area.clone().moved(distance);
+        let added = new.start + length(old)..new.end;
+        let mut end = new.end;
+        let mut result = Ok(());
+        let mut reached = old.start;
+        // Growing a mapping of frames would show other frames.
+        if !added.is_empty() && space.frames.has(old.end - PAGE) && !old.is_empty() {
+            result = self.map_origin(&added, &area);
+            end = added.start;
+        }
+        if result.is_ok() {
+            result = self.move_pages(old, &(new.start..end), &mut reached);
+        }
+        if result.is_err() {
+            // As on Linux, the program keeps its old pages, but may lose those it wanted to replace.
+            let back = old.start..reached;
+            if !back.is_empty() {
+                let _ = self.move_pages(&shifted(&back, distance), &back, &mut 0);
+            }
+            if !back.is_empty() || end != new.end {
+                let _ = self.release(space, new);
+            }
+            self.forget_lost(space, new);
+            self.forget_lost(space, old);
+            return result;
+        }
+        self.forget(space, new);
+        for run in space.frames.detach(old) {
+            space.frames.attach(&Run { pages: shifted(&run.pages, distance), frames: run.frames });
+        }
+        space.remove(old);
+        space.insert(new.clone(), area);
+        Ok(())
+    }
+
+    /// Moves the host's mappings in `old` to `new`, and grows the last to fill it. Sets `reached`
+    /// to the end of what has moved.
+    fn move_pages(&self, old: &Range<u64>, new: &Range<u64>, reached: &mut u64) -> Result<()> {
+        let mut piece = old.clone();
+        loop {
+            let mut target = shifted(&piece, new.start.wrapping_sub(old.start));
+            if piece.end == old.end {
+                target.end = new.end;
+            }
+            match self.host.remap(&piece, &target) {
+                Ok(()) if piece.end == old.end => return Ok(()),
+                Ok(()) => {
+                    *reached = piece.end;
+                    piece = piece.end..old.end;
+                }
+                // The piece spans several mappings, and only the host knows where they meet.
+                Err(Errno::FAULT) if length(&piece) > PAGE => {
+                    piece.end = piece.start + page_down(length(&piece) / 2);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}
+
+/// Finds the addresses for `kept` when it is resized to `len`.
+fn choose(space: &Space, kept: &Range<u64>, len: u64, to: Destination) -> Result<Range<u64>> {
+    if let Destination::At(start) = to {
+        return space.place(Place::Replace(start), len, Alignment::PAGE);
+    }
+    if space.place(Place::Vacant(kept.end), len - length(kept), Alignment::PAGE).is_ok() {
+        return Ok(kept.start..kept.start + len);
+    }
+    if to == Destination::InPlace {
+        return Err(Errno::NOMEM);
+    }
+    // Huge pages survive a move by a multiple of their size.
+    let unit = if len < LARGE_PAGE { PAGE } else { LARGE_PAGE };
+    let alignment = Alignment { unit, offset: kept.start % unit };
+    // What grows once grows again, and after each move the guest faults on every page anew.
+    let roomy = space.place(Place::Anywhere, len.saturating_mul(2), alignment)?;
+    Ok(roomy.start..roomy.start + len)
 }

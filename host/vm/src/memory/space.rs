@@ -1,6 +1,5 @@
-//! The books of the address space: what is mapped, pinned and free.
+//! The books of the address space: what is mapped where, and where a new mapping goes.
 
-use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -8,12 +7,17 @@ use rangemap::{RangeMap, RangeSet};
 use rustix::io::{Errno, Result};
 use rustix::mm::ProtFlags;
 
-use super::layout::{GIB, HOLE, USER_START, intersection, page_down};
+use super::files::{Files, MappedFile};
+use super::frames::Frames;
+use super::layout::{GIB, PAGE, THREAD_STACKS, USER_END, USER_START, intersection, length};
+use super::prefault::Prefault;
 
 /// Where a new mapping may go.
 #[derive(Clone, Copy)]
 pub enum Place {
     Anywhere,
+    /// Below 4 GiB while there is room, and otherwise anywhere.
+    Stack,
     Below4G,
     Below2G,
     /// At this address if it is free, otherwise anywhere.
@@ -24,86 +28,172 @@ pub enum Place {
     Replace(u64),
 }
 
-#[derive(Clone, PartialEq, Eq)]
-pub struct Area {
-    pub rights: ProtFlags,
-    pub backing: Backing,
+/// Asks for an address that is `offset` past a multiple of `unit`.
+#[derive(Clone, Copy)]
+pub struct Alignment {
+    pub unit: u64,
+    pub offset: u64,
 }
 
-#[derive(Clone, PartialEq, Eq)]
-pub enum Backing {
-    /// RAM that `MADV_DONTNEED` clears.
-    Anonymous,
-    /// RAM that keeps its content: a copy of a file, or shared anonymous memory.
-    Kept,
-    /// RAM that belongs to a device. The program cannot unmap or protect it.
-    Reserved,
-    Overlay(Overlay),
-}
+impl Alignment {
+    pub const PAGE: Self = Self { unit: PAGE, offset: 0 };
 
-/// A `MAP_SHARED` file.
-#[derive(Clone)]
-pub struct Overlay {
-    pub file: Arc<File>,
-    /// Added to an address, wrapping, this gives the file offset.
-    pub shift: u64,
-}
-
-impl PartialEq for Overlay {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.file, &other.file) && self.shift == other.shift
+    /// The highest such address that is at most `address`.
+    fn round_down(self, address: u64) -> Option<u64> {
+        address.checked_sub(address.wrapping_sub(self.offset) % self.unit)
     }
 }
 
-impl Eq for Overlay {}
+#[derive(Clone, PartialEq, Eq)]
+pub struct Area {
+    /// As the program asked for them.
+    pub rights: ProtFlags,
+    pub origin: Origin,
+}
+
+/// What the program mapped. A private page may since have moved to a frame.
+#[derive(Clone, PartialEq, Eq)]
+pub enum Origin {
+    Anonymous,
+    /// Memory of a device's. The program cannot unmap or protect it.
+    Reserved,
+    File {
+        file: Arc<MappedFile>,
+        /// Added to an address, wrapping, this gives the file offset.
+        shift: u64,
+        shared: bool,
+    },
+}
+
+impl Area {
+    pub fn is_shared(&self) -> bool {
+        matches!(self.origin, Origin::File { shared: true, .. })
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.rights.contains(ProtFlags::WRITE)
+    }
+
+    /// Whether the program can read here and, if `write`, write.
+    pub fn allows(&self, write: bool) -> bool {
+        if write { self.is_writable() } else { !self.rights.is_empty() }
+    }
+
+    /// The same pages after a move by `distance`, wrapping.
+    pub fn moved(mut self, distance: u64) -> Self {
+        if let Origin::File { shift, .. } = &mut self.origin {
+            *shift = shift.wrapping_sub(distance);
+        }
+        self
+    }
+}
 
 pub struct Space {
-    pub areas: RangeMap<u64, Area>,
-    /// How many pins, and pages that have borrowed it, hold each frame.
-    pub holds: RangeMap<u64, usize>,
-    /// The pages that have borrowed a frame, with what to add to their address, wrapping.
-    pub moved: RangeMap<u64, u64>,
-    /// The pages that show a file's cache. Their frames are zero and not held.
-    pub shared: RangeSet<u64>,
-    /// The pages that are not mapped and whose frames are not held. They read as zero.
-    pub free: RangeSet<u64>,
-    ram: RangeSet<u64>,
+    areas: RangeMap<u64, Area>,
+    free: RangeSet<u64>,
+    usable: RangeSet<u64>,
+    mapped_bytes: u64,
+    /// The most bytes that may be mapped.
+    size: u64,
+    /// The program's `RLIMIT_AS`.
+    pub address_limit: u64,
+    /// From the end of the program to its break.
+    pub heap: Range<u64>,
+    /// The first thread's stack.
+    pub stack: Range<u64>,
+    pub frames: Frames,
+    pub files: Files,
+    pub prefault: Prefault,
+}
+
+/// Where mappings without an address start, going down.
+pub fn default_top(size: u64) -> u64 {
+    size.max(8 * GIB)
 }
 
 impl Space {
-    pub fn new(size: u64) -> Self {
-        let mut ram = RangeSet::new();
-        ram.insert(USER_START..size);
-        ram.remove(HOLE);
-        let (areas, holds, moved, shared) = Default::default();
-        Self { areas, holds, moved, shared, free: ram.clone(), ram }
+    pub fn new(size: u64, usable: RangeSet<u64>) -> Self {
+        Self {
+            areas: RangeMap::new(),
+            free: usable.clone(),
+            usable,
+            mapped_bytes: 0,
+            size,
+            address_limit: u64::MAX,
+            heap: 0..0,
+            stack: 0..0,
+            frames: Frames::new(size),
+            files: Files::default(),
+            prefault: Prefault::default(),
+        }
     }
 
     /// Chooses addresses for `len` bytes, a whole number of pages.
-    pub fn place(&self, place: Place, len: u64) -> Result<Range<u64>> {
+    pub fn place(&self, place: Place, len: u64, alignment: Alignment) -> Result<Range<u64>> {
         let at = |start: u64| start..start.saturating_add(len);
         let within = |set: &RangeSet<u64>, start| {
-            set.gaps(&at(start)).next().is_none() && set.contains(&start)
+            set.get(&start).is_some_and(|run| at(start).end <= run.end)
         };
-        let limit = match place {
-            Place::Vacant(start) | Place::Replace(start) if !within(&self.ram, start) => {
+        let anywhere = [4 * GIB..default_top(self.size), 4 * GIB..USER_END];
+        let zones = match place {
+            Place::Vacant(start) | Place::Replace(start) if !within(&self.usable, start) => {
                 return Err(Errno::NOMEM);
             }
-            Place::Vacant(start) if self.areas.overlaps(&at(start)) => return Err(Errno::EXIST),
+            Place::Vacant(start) if !within(&self.free, start) => return Err(Errno::EXIST),
             Place::Replace(start) if self.is_reserved(&at(start)) => return Err(Errno::NOMEM),
             Place::Vacant(start) | Place::Replace(start) => return Ok(at(start)),
-            Place::Near(hint) if within(&self.free, page_down(hint)) => {
-                return Ok(at(page_down(hint)));
-            }
-            Place::Near(_) | Place::Anywhere => u64::MAX,
-            Place::Below4G => 4 * GIB,
-            Place::Below2G => 2 * GIB,
+            Place::Near(hint) if within(&self.free, hint) => return Ok(at(hint)),
+            Place::Near(_) | Place::Anywhere => anywhere.to_vec(),
+            Place::Stack => [&THREAD_STACKS[..], &anywhere].concat(),
+            Place::Below4G => [&THREAD_STACKS[..], &[USER_START..2 * GIB; 1]].concat(),
+            Place::Below2G => vec![USER_START..2 * GIB; 1],
         };
-        // From the top down, which leaves the heap room to grow and the low addresses for last.
-        let fit = self.free.iter().rev().find_map(|free| {
-            free.end.min(limit).checked_sub(len).filter(|start| *start >= free.start)
-        });
-        fit.map(at).ok_or(Errno::NOMEM)
+        for zone in zones {
+            // From the top down, which leaves the heap room to grow.
+            for free in self.free.overlapping(&zone).rev() {
+                let free = intersection(free, &zone);
+                let start = free.end.checked_sub(len).and_then(|last| alignment.round_down(last));
+                if let Some(start) = start.filter(|start| *start >= free.start) {
+                    return Ok(at(start));
+                }
+            }
+        }
+        Err(Errno::NOMEM)
+    }
+
+    /// Fails unless the limits allow mapping `range`, once `returned` other bytes are unmapped.
+    pub fn check_limits(&self, range: &Range<u64>, returned: u64) -> Result<()> {
+        let total =
+            (self.mapped_bytes + length(range) - self.mapped_in(range)).saturating_sub(returned);
+        // Linux counts only as much of the first stack as is in use.
+        let counted = total.saturating_sub(length(&self.stack));
+        if total > self.size || counted > self.address_limit { Err(Errno::NOMEM) } else { Ok(()) }
+    }
+
+    /// Enters an area where there is none.
+    pub fn insert(&mut self, range: Range<u64>, area: Area) {
+        self.mapped_bytes += length(&range);
+        self.free.remove(range.clone());
+        self.areas.insert(range, area);
+    }
+
+    /// Changes the rights of `part`, which lies in one area.
+    pub fn set_rights(&mut self, part: Range<u64>, rights: ProtFlags) {
+        let origin = self.areas.get(&part.start).expect("a mapped part").origin.clone();
+        self.areas.insert(part, Area { rights, origin });
+    }
+
+    pub fn remove(&mut self, range: &Range<u64>) {
+        for (part, _) in self.copied_parts(range) {
+            self.mapped_bytes -= length(&part);
+            self.free.insert(part.clone());
+            self.areas.remove(part);
+        }
+    }
+
+    /// The whole area that holds `address`.
+    pub fn area(&self, address: u64) -> Option<(&Range<u64>, &Area)> {
+        self.areas.get_key_value(&address)
     }
 
     /// The mapped parts of `range`, in order.
@@ -117,34 +207,65 @@ impl Space {
             .filter(|(part, _)| !part.is_empty())
     }
 
-    /// Whether all of `range` is mapped with at least `rights`.
-    pub fn allows(&self, range: &Range<u64>, rights: ProtFlags) -> bool {
-        let allowed = self.parts(range).filter(|(_, area)| area.rights.contains(rights));
-        allowed.map(|(part, _)| part.end - part.start).sum::<u64>() == range.end - range.start
+    /// [`Self::parts`], for a caller that changes the books on the way.
+    pub fn copied_parts(&self, range: &Range<u64>) -> Vec<(Range<u64>, Area)> {
+        self.parts(range).map(|(part, area)| (part, area.clone())).collect()
+    }
+
+    pub fn mapped_in(&self, range: &Range<u64>) -> u64 {
+        self.parts(range).map(|(part, _)| length(&part)).sum()
+    }
+
+    /// Whether the program can read all of `range` and, if `write`, write it.
+    pub fn allows(&self, range: &Range<u64>, write: bool) -> bool {
+        let allowed = self.parts(range).filter(|(_, area)| area.allows(write));
+        allowed.map(|(part, _)| length(&part)).sum::<u64>() == length(range)
     }
 
     pub fn is_reserved(&self, range: &Range<u64>) -> bool {
-        self.parts(range).any(|(_, area)| area.backing == Backing::Reserved)
+        self.parts(range).any(|(_, area)| area.origin == Origin::Reserved)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::layout::PAGE;
+    use super::super::layout::{LARGE_PAGE, TIB};
     use super::*;
+
+    fn space() -> Space {
+        Space::new(8 * GIB, RangeSet::from_iter(Some(USER_START..TIB)))
+    }
 
     #[test]
     fn each_placement_respects_its_limit() {
-        let space = Space::new(8 * GIB);
-        let end = |place| space.place(place, PAGE).map(|range| range.end);
-        assert_eq!(end(Place::Anywhere), Ok(8 * GIB));
-        assert_eq!(end(Place::Below4G), Ok(HOLE.start));
-        assert_eq!(end(Place::Below2G), Ok(2 * GIB));
-        assert_eq!(end(Place::Near(GIB + 1)), Ok(GIB + PAGE));
-        assert_eq!(end(Place::Near(u64::MAX)), Ok(8 * GIB));
-        for outside in [0, HOLE.start, 8 * GIB, page_down(u64::MAX)] {
-            assert_eq!(end(Place::Replace(outside)), Err(Errno::NOMEM));
+        let end = |place, len| space().place(place, len, Alignment::PAGE).map(|range| range.end);
+        assert_eq!(end(Place::Anywhere, PAGE), Ok(8 * GIB));
+        assert_eq!(end(Place::Anywhere, 5 * GIB), Ok(TIB));
+        assert_eq!(end(Place::Stack, PAGE), Ok(THREAD_STACKS[0].end));
+        assert_eq!(end(Place::Stack, 2 * GIB), Ok(8 * GIB));
+        assert_eq!(end(Place::Below4G, 2 * GIB), Err(Errno::NOMEM));
+        assert_eq!(end(Place::Below2G, PAGE), Ok(2 * GIB));
+        assert_eq!(end(Place::Near(GIB), PAGE), Ok(GIB + PAGE));
+        assert_eq!(end(Place::Near(TIB), PAGE), Ok(8 * GIB));
+        for outside in [0, TIB, PAGE.wrapping_neg()] {
+            assert_eq!(end(Place::Replace(outside), PAGE), Err(Errno::NOMEM));
         }
-        assert_eq!(space.place(Place::Anywhere, 5 * GIB), Err(Errno::NOMEM));
+    }
+
+    #[test]
+    fn a_placement_keeps_its_alignment() {
+        let alignment = Alignment { unit: LARGE_PAGE, offset: PAGE };
+        let start = space().place(Place::Anywhere, LARGE_PAGE, alignment).unwrap().start;
+        assert_eq!(start, 8 * GIB - 2 * LARGE_PAGE + PAGE);
+    }
+
+    #[test]
+    fn replaced_bytes_count_once() {
+        let mut space = space();
+        let area = Area { rights: ProtFlags::READ, origin: Origin::Anonymous };
+        space.insert(8 * GIB..15 * GIB, area);
+        assert_eq!(space.check_limits(&(8 * GIB..16 * GIB), 0), Ok(()));
+        assert_eq!(space.check_limits(&(8 * GIB..17 * GIB), 0), Err(Errno::NOMEM));
+        assert_eq!(space.check_limits(&(16 * GIB..24 * GIB), 7 * GIB), Ok(()));
     }
 }

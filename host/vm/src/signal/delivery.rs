@@ -9,6 +9,7 @@ use super::host::{self, ALL, Info, RESTART, SA_RESTORER};
 use super::{Action, bit, ends_by_default, host_mask};
 use crate::cpu::{Exception, Fpu, USER_CODE, USER_DATA};
 use crate::kvm::from_kvm;
+use crate::process::Outcome;
 use crate::thread::Thread;
 use crate::{Exit, Fault};
 
@@ -36,12 +37,13 @@ impl Thread {
     pub fn deliver_signals(&mut self) {
         while let Some(info) = host::take_parked() {
             if self.process.is_ending() {
-                return;
+                return info.pass_on();
             }
             let action = self.process.actions.swap(info.signal, None);
             match action.handler {
+                _ if info.is_kick() => {}
                 libc::SIG_DFL if ends_by_default(info.signal) => {
-                    return self.process.end(Ok(Exit::Signal(info.signal)));
+                    return self.process.end(Outcome::Exit(Exit::Signal(info.signal)));
                 }
                 libc::SIG_DFL | libc::SIG_IGN => {}
                 _ if self.enter_handler(&action, info, Exception::default()).is_ok() => {}
@@ -64,7 +66,7 @@ impl Thread {
             && self.signals.mask & bit(fault.signal) == 0
             && self.enter_handler(&action, info, exception).is_ok();
         if !handled {
-            self.process.end(Ok(Exit::Fault(fault)));
+            self.process.end(Outcome::Exit(Exit::Fault(fault)));
         } else if !host::is_parked() {
             host::swap_mask(host_mask(self.signals.mask));
         }
@@ -144,6 +146,6 @@ impl Thread {
     fn end_by_bad_frame(&self, cause: &'static str) {
         let (rip, address) = (self.vcpu.regs.rip, Some(self.vcpu.regs.rsp));
         let fault = Fault { cause, signal: libc::SIGSEGV, code: libc::SI_KERNEL, rip, address };
-        self.process.end(Ok(Exit::Fault(fault)));
+        self.process.end(Outcome::Exit(Exit::Fault(fault)));
     }
 }

@@ -18,12 +18,16 @@ use libc::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP};
 use rustix::io::{Errno, Result};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::KICK;
 use crate::cpu::Vcpu;
+use crate::thread::current_id;
 
 /// The result of a system call that the guest must make again after taking a signal.
 pub const RESTART: Errno = Errno::from_raw_os_error(512);
 pub const SA_RESTORER: u64 = 0x0400_0000;
 pub const ALL: u64 = u64::MAX;
+/// The `si_code` that tells the runner's [`KICK`] from the same signal sent to the program.
+const KICK_CODE: i32 = -0x7662;
 
 /// The kernel's `struct sigaction`.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -115,6 +119,7 @@ unsafe extern "C" {
 pub unsafe fn interruptible(number: i64, args: &[u64; 6]) -> Result<u64> {
     // SAFETY: The routine follows the C ABI, and the caller answers for the system call.
     match PARKING.with(|parking| unsafe { verbring_vm_call(&parking.full, number, args) }) {
+        error if error == -i64::from(libc::EINTR) && is_kicked() => Err(RESTART),
         error @ -4095..0 => Err(Errno::from_raw_os_error(-error as i32)),
         value => Ok(value as u64),
     }
@@ -161,13 +166,18 @@ impl Catching {
 impl Drop for Catching {
     fn drop(&mut self) {
         swap_mask(ALL);
-        take_parked();
+        // The signal may be for the program that an `exec` is about to start.
+        take_parked().inspect(Info::pass_on);
         PARKING.with(|parking| parking.interrupt_flag.set(ptr::null_mut()));
     }
 }
 
 pub fn is_parked() -> bool {
     PARKING.with(|parking| parking.full.load(Ordering::Acquire))
+}
+
+fn is_kicked() -> bool {
+    is_parked() && PARKING.with(|parking| parking.info.get()).is_some_and(|info| info.is_kick())
 }
 
 /// Takes the parked signal. If there is one, all signals are blocked until the mask is set again.
@@ -276,27 +286,40 @@ impl Info {
         Self { queued: self.is_fault(signal).into(), ..self }
     }
 
+    pub fn is_kick(&self) -> bool {
+        self.signal == KICK && self.code == KICK_CODE
+    }
+
+    /// Makes a signal for the whole process pending again, since the thread that caught it ends.
+    pub fn pass_on(&self) {
+        if !self.is_kick() && ![libc::SI_TKILL, libc::SI_TIMER].contains(&self.code) {
+            // SAFETY: The call takes no pointer.
+            unsafe { libc::kill(libc::getpid(), self.signal) };
+        }
+    }
+
     fn is_fault(&self, signal: i32) -> bool {
         self.code > 0 && [SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP].contains(&signal)
     }
 }
 
-/// Sends `signal` to one thread of this process.
-pub fn send(thread: i32, signal: i32) {
-    // SAFETY: The call takes no pointer.
-    unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), thread, signal) };
+/// Makes a guest thread leave the guest, or start its system call again. The program sees nothing.
+pub fn kick(thread: i32) {
+    let info = Info::new(KICK, KICK_CODE, 0);
+    // SAFETY: The only pointer is to the kernel's structure.
+    unsafe { libc::syscall(libc::SYS_rt_tgsigqueueinfo, std::process::id(), thread, KICK, &info) };
 }
 
-/// Stops the timers that the guest left running: the three interval timers and `posix`.
-pub fn stop_timers(posix: &[i32]) {
+pub fn stop_interval_timers() {
     for which in [libc::ITIMER_REAL, libc::ITIMER_VIRTUAL, libc::ITIMER_PROF] {
         // SAFETY: Four words are an `itimerval`.
         unsafe { libc::syscall(libc::SYS_setitimer, which, &[0u64; 4], 0usize) };
     }
-    for timer in posix {
-        // SAFETY: The call takes no pointer.
-        unsafe { libc::syscall(libc::SYS_timer_delete, *timer) };
-    }
+}
+
+pub fn delete_timer(timer: i32) {
+    // SAFETY: The call takes no pointer.
+    unsafe { libc::syscall(libc::SYS_timer_delete, timer) };
 }
 
 /// Ends the process by `signal`, without a core dump.
@@ -306,7 +329,8 @@ pub fn die_by(signal: i32) -> ! {
     if (1..=64).contains(&signal) {
         set_disposition(signal, Disposition::Default, 0);
         swap_mask(!super::bit(signal));
-        send(rustix::thread::gettid().as_raw_pid(), signal);
+        // SAFETY: The call takes no pointer.
+        unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), current_id(), signal) };
     }
     // The first process of a container survives its own signals.
     std::process::exit(signal.wrapping_add(128))

@@ -12,7 +12,7 @@ pub use self::frame::{AltStack, FRAME_SPACE};
 pub use self::host::{Action, die_by};
 use self::host::{Disposition, Saved};
 
-/// Interrupts a guest thread when the program ends, so the guest can neither block nor ignore it
+/// The runner interrupts guest threads with this, so the guest can neither block nor ignore it
 /// on the host. Linux itself never sends it.
 pub const KICK: i32 = libc::SIGSTKFLT;
 /// The host's C library takes this signal over when it starts its first thread.
@@ -54,6 +54,18 @@ impl Actions {
             mirror(signal, &new);
         }
         old
+    }
+
+    /// Gives every caught signal its default action, as `exec` does.
+    pub fn drop_handlers(&self) {
+        for (signal, action) in (1..).zip(self.0.lock().iter_mut()) {
+            let ignored = action.handler == libc::SIG_IGN;
+            if action.handler != libc::SIG_DFL || action.flags != 0 {
+                let handler = if ignored { libc::SIG_IGN } else { libc::SIG_DFL };
+                *action = Action { handler, ..Action::default() };
+                mirror(signal, action);
+            }
+        }
     }
 
     /// Takes back what starting a host thread may have taken.

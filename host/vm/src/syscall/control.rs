@@ -3,8 +3,8 @@
 use libc::*;
 use rustix::io::{Errno, Result};
 
-use super::forward::Arg::{self, Fd, Int, Ptr};
-use super::forward::{Call, check_buffer, forward};
+use super::forward::Arg::{self, Fd, In, Int, Ptr};
+use super::forward::{Call, forward, futex_scope};
 use super::{Request, files};
 use crate::thread::Thread;
 
@@ -50,8 +50,9 @@ pub fn ioctl(thread: &mut Thread, request: Request) -> Result<u64> {
 fn list_interfaces(thread: &Thread, request: Request) -> Result<u64> {
     let (memory, address) = (thread.memory(), request.args[2]);
     let [len, buffer]: [u64; 2] = memory.read(address)?;
-    let mut list = [len, check_buffer(memory, buffer, u64::from(len as u32))?];
-    Call::new(thread, request, &[Fd, Int])?.lend(2, &mut list).run()?;
+    let mut call = Call::new(thread, request, &[Fd, Int])?;
+    let mut list = [len, call.output(buffer, u64::from(len as u32))?];
+    call.lend(2, &mut list).run()?;
     memory.write(address, &(list[0] as u32)).map(|()| 0)
 }
 
@@ -65,16 +66,21 @@ pub fn prctl(thread: &mut Thread, request: Request) -> Result<u64> {
     forward(thread, request, &[Int, second])
 }
 
-pub fn futex(thread: &mut Thread, request: Request) -> Result<u64> {
-    let kinds: &[Arg] = match request.args[1] as i32 & FUTEX_CMD_MASK {
-        FUTEX_WAIT | FUTEX_WAIT_BITSET | FUTEX_LOCK_PI | FUTEX_LOCK_PI2 => {
-            &[Ptr, Int, Int, Ptr, Int, Int]
+pub fn futex(thread: &mut Thread, mut request: Request) -> Result<u64> {
+    let [word, command, _, _, second_word, _] = request.args;
+    let (kinds, other): (&[Arg], u64) = match command as i32 & FUTEX_CMD_MASK {
+        FUTEX_WAIT | FUTEX_WAIT_BITSET => (&[In, Int, Int, In, Int, Int], word),
+        FUTEX_WAKE | FUTEX_WAKE_BITSET => (&[In, Int, Int, Int, Int, Int], word),
+        FUTEX_LOCK_PI | FUTEX_LOCK_PI2 => (&[Ptr, Int, Int, In, Int, Int], word),
+        FUTEX_UNLOCK_PI | FUTEX_TRYLOCK_PI => (&[Ptr, Int, Int, Int, Int, Int], word),
+        FUTEX_REQUEUE | FUTEX_CMP_REQUEUE | FUTEX_WAKE_OP => {
+            (&[In, Int, Int, Int, Ptr, Int], second_word)
         }
-        FUTEX_WAKE | FUTEX_WAKE_BITSET | FUTEX_UNLOCK_PI | FUTEX_TRYLOCK_PI => {
-            &[Ptr, Int, Int, Int, Int, Int]
-        }
-        FUTEX_REQUEUE | FUTEX_CMP_REQUEUE | FUTEX_WAKE_OP => &[Ptr, Int, Int, Int, Ptr, Int],
-        _ => return unsupported(request, request.args[1], Errno::NOSYS),
+        _ => return unsupported(request, command, Errno::NOSYS),
     };
+    if command as i32 & FUTEX_PRIVATE_FLAG == 0 {
+        let memory = thread.memory();
+        request.args[1] |= (futex_scope(memory, word) & futex_scope(memory, other)) as u64;
+    }
     forward(thread, request, kinds)
 }

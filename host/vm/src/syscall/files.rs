@@ -2,7 +2,6 @@
 
 use rustix::fs::{self, SeekFrom};
 use rustix::io::{self, Errno, FdFlags, Result};
-use rustix::process::{Resource, getrlimit};
 use zerocopy::IntoBytes;
 
 use super::Request;
@@ -11,11 +10,6 @@ use super::forward::{Arg, Call, adopt, forward};
 use crate::descriptors::Descriptor;
 use crate::thread::Thread;
 
-/// One more than the highest number that a descriptor may have.
-pub fn descriptor_limit() -> u64 {
-    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 30)
-}
-
 fn copy(thread: &Thread, number: u64, close_on_exec: bool) -> Result<Descriptor> {
     let old = thread.descriptors().get(number as i32)?;
     let host = if close_on_exec { io::fcntl_dupfd_cloexec(&old, 0)? } else { io::dup(&old)? };
@@ -23,10 +17,12 @@ fn copy(thread: &Thread, number: u64, close_on_exec: bool) -> Result<Descriptor>
 }
 
 pub fn duplicate(thread: &Thread, number: u64, lowest: u32, close_on_exec: bool) -> Result<u64> {
-    if u64::from(lowest) >= descriptor_limit() {
+    if u64::from(lowest) >= thread.descriptors().limit() {
         return Err(Errno::INVAL);
     }
-    Ok(thread.descriptors().insert(copy(thread, number, close_on_exec)?, lowest as i32) as u64)
+    let copy = copy(thread, number, close_on_exec)?;
+    thread.descriptors().check_room(1, lowest as i32)?;
+    Ok(thread.descriptors().insert(copy, lowest as i32) as u64)
 }
 
 pub fn dup2(thread: &mut Thread, Request { number, args: [old, new, ..] }: Request) -> Result<u64> {
@@ -41,7 +37,7 @@ pub fn dup3(thread: &mut Thread, request: Request) -> Result<u64> {
     if old == new || flags & !(libc::O_CLOEXEC as u64) != 0 {
         return Err(Errno::INVAL);
     }
-    if new >= descriptor_limit() {
+    if new >= thread.descriptors().limit() {
         return Err(Errno::BADF);
     }
     thread.descriptors().replace(new as i32, copy(thread, old, flags != 0)?);
@@ -69,6 +65,7 @@ pub fn close_range(thread: &mut Thread, request: Request) -> Result<u64> {
 /// Serves a call whose argument `index` receives two descriptors.
 pub fn open_pair(thread: &Thread, request: Request, kinds: &[Arg], index: usize) -> Result<u64> {
     let mut pair = [0i32; 2];
+    thread.descriptors().check_room(2, 0)?;
     thread.memory().write(request.args[index], &[-1i32; 2])?;
     Call::new(thread, request, kinds)?.lend(index, &mut pair).run()?;
     thread.memory().write(request.args[index], &pair.map(|host| adopt(thread, host, false)))?;

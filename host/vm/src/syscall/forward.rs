@@ -6,6 +6,7 @@
 
 use std::ffi::CString;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ use crate::descriptors::Descriptor;
 #[cfg(any(test, fuzzing))]
 use crate::fuzzing as host;
 use crate::memory::Memory;
+use crate::memory::layout::PAGE;
 #[cfg(not(any(test, fuzzing)))]
 use crate::signal::host;
 use crate::thread::Thread;
@@ -36,6 +38,14 @@ pub enum Arg {
     Buf,
     /// `iovec`s, as many as the next argument says.
     Iov,
+    /// [`Arg::Ptr`], [`Arg::Buf`] and [`Arg::Iov`] for what the kernel only reads. A call that can
+    /// block needs these, or a pin of its input would restart it.
+    In,
+    InBuf,
+    InIov,
+    /// A structure of this size, or null, that the kernel fills after a long wait. It fills the
+    /// runner's copy, for the same reason.
+    Late(usize),
 }
 
 pub type IoVec = [u64; 2];
@@ -66,14 +76,26 @@ pub struct Call<'a> {
     descriptors: Vec<Arc<Descriptor>>,
     paths: Vec<CString>,
     lists: Vec<Vec<IoVec>>,
+    /// The guest memory that the kernel may write.
+    outputs: Vec<Range<u64>>,
+    /// The guest's address for the [`Arg::Late`], and the runner's copy.
+    late: Option<(u64, Vec<u8>)>,
     lent: PhantomData<&'a mut [u8]>,
 }
 
 impl<'a> Call<'a> {
     pub fn new(thread: &'a Thread, request: Request, kinds: &[Arg]) -> Result<Self> {
-        let (descriptors, paths, lists) = Default::default();
-        let (number, lent) = (request.number, PhantomData);
-        let mut call = Self { thread, number, args: [0; 6], descriptors, paths, lists, lent };
+        let mut call = Self {
+            thread,
+            number: request.number,
+            args: [0; 6],
+            descriptors: Vec::new(),
+            paths: Vec::new(),
+            lists: Vec::new(),
+            outputs: Vec::new(),
+            late: None,
+            lent: PhantomData,
+        };
         let memory = thread.memory();
         for (index, (kind, value)) in kinds.iter().zip(request.args).enumerate() {
             call.args[index] = match kind {
@@ -90,15 +112,37 @@ impl<'a> Call<'a> {
                     let path = paths::translate(thread, folder, path, &mut call.descriptors)?;
                     call.keep_path(path)
                 }
-                Arg::Ptr => memory.check(value, 1)?,
-                Arg::Buf => check_buffer(memory, value, request.args[index + 1])?,
-                Arg::Iov => {
-                    call.lists.push(read_iovecs(memory, value, request.args[index + 1])?);
+                Arg::Ptr => {
+                    call.outputs.extend((value != 0).then_some(value..value.saturating_add(PAGE)));
+                    memory.check(value, 1)?
+                }
+                Arg::Buf => call.output(value, request.args[index + 1])?,
+                Arg::In => memory.check(value, 1)?,
+                Arg::InBuf => check_buffer(memory, value, request.args[index + 1])?,
+                Arg::Iov | Arg::InIov => {
+                    let list = read_iovecs(memory, value, request.args[index + 1])?;
+                    if let Arg::Iov = kind {
+                        call.output_list(&list)?;
+                    }
+                    call.lists.push(list);
                     call.lists[call.lists.len() - 1].as_ptr() as u64
                 }
+                Arg::Late(_) if value == 0 => 0,
+                Arg::Late(len) => call.late.insert((value, vec![0; *len])).1.as_mut_ptr() as u64,
             };
         }
         Ok(call)
+    }
+
+    /// Checks a buffer that the kernel may write, and returns the pointer to give it.
+    pub fn output(&mut self, address: u64, len: u64) -> Result<u64> {
+        let address = check_buffer(self.thread.memory(), address, len)?;
+        self.outputs.push(address..address + len);
+        Ok(address)
+    }
+
+    pub fn output_list(&mut self, list: &[IoVec]) -> Result<()> {
+        list.iter().try_for_each(|[address, len]| self.output(*address, *len).map(drop))
     }
 
     /// Keeps a guest descriptor open until the call ends, and returns its host number.
@@ -135,14 +179,25 @@ impl<'a> Call<'a> {
     }
 
     pub fn run(self) -> Result<u64> {
-        // SAFETY: Each pointer is checked to lie in guest memory or leads to a buffer that `self`
-        // owns or borrows, and each descriptor is held.
-        unsafe { host::interruptible(self.number, &self.args) }
+        let memory = self.thread.memory();
+        let result = memory.writers.during_call(self.thread.id, &self.outputs, || {
+            // SAFETY: Each pointer is checked to lie in guest memory or leads to a buffer that
+            // `self` owns or borrows, and each descriptor is held.
+            unsafe { host::interruptible(self.number, &self.args) }
+        });
+        // Each such structure has a field that is not zero once it is filled.
+        if let Some((address, copy)) = &self.late
+            && copy.iter().any(|byte| *byte != 0)
+        {
+            memory.write_bytes(*address, copy)?;
+        }
+        result
     }
 
     /// Runs a call that returns a descriptor, and gives that to the guest.
     pub fn open(self) -> Result<u64> {
         let (thread, lists_table) = (self.thread, paths::is_descriptor_folder(self.path()));
+        thread.descriptors().check_room(1, 0)?;
         Ok(adopt(thread, self.run()? as i32, lists_table) as u64)
     }
 }
@@ -154,10 +209,19 @@ pub fn adopt(thread: &Thread, created: i32, lists_table: bool) -> i32 {
     thread.descriptors().insert(Descriptor::new(host, lists_table), 0)
 }
 
+/// `FUTEX_PRIVATE_FLAG` if the word at `address` lies in private memory.
+///
+/// Without the flag the kernel knows a word by what is mapped there. That changes when the page
+/// moves to a frame, and a waiter from before would never be woken.
+pub fn futex_scope(memory: &Memory, address: u64) -> i32 {
+    if memory.is_private(address, 1) { libc::FUTEX_PRIVATE_FLAG } else { 0 }
+}
+
 /// Wakes one waiter, in any process, on a word of guest memory.
 pub fn wake_futex(memory: &Memory, address: u64) {
     if let Ok(address) = memory.check(address, 4) {
+        let command = libc::FUTEX_WAKE | futex_scope(memory, address);
         // SAFETY: The word lies in guest memory, and waking does not touch it.
-        unsafe { libc::syscall(libc::SYS_futex, address, libc::FUTEX_WAKE, 1) };
+        unsafe { libc::syscall(libc::SYS_futex, address, command, 1) };
     }
 }

@@ -1,55 +1,54 @@
 //! Calls about the address space.
 
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use libc::*;
-use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::{Errno, Result};
-use rustix::mm::ProtFlags;
+use rustix::mm::{MapFlags, ProtFlags};
 
 use super::Request;
-use super::forward::Arg::{Int, Iov};
+use super::forward::Arg::{InIov, Int, Iov, Ptr};
 use super::forward::{Call, IoVec, forward};
-use crate::memory::layout::{PAGE, page_up, pages};
-use crate::memory::{Destination, Mapping, Place, READ_WRITE, Source};
+use crate::memory::layout::{MOVE_COUNT, PAGE, page_down};
+use crate::memory::{Destination, Mapping, Place};
 use crate::thread::Thread;
 
-/// Whatever is accessible at all can be read and executed.
+const ALL_RIGHTS: i32 = PROT_READ | PROT_WRITE | PROT_EXEC;
+/// The flags of `mmap` that become a [`Place`], or the lack of a file.
+const PLACING: i32 = MAP_FIXED | MAP_FIXED_NOREPLACE | MAP_32BIT | MAP_ANONYMOUS;
+
 fn rights(protection: u64) -> ProtFlags {
-    match protection as i32 {
-        protection if protection & PROT_WRITE != 0 => READ_WRITE,
-        protection if protection & (PROT_READ | PROT_EXEC) != 0 => ProtFlags::READ,
-        _ => ProtFlags::empty(),
-    }
+    ProtFlags::from_bits_retain(protection as u32 & ALL_RIGHTS as u32)
 }
 
 pub fn mmap(thread: &mut Thread, request: Request) -> Result<u64> {
     let [address, len, protection, flags, number, offset] = request.args;
     let has = |flag: i32| flags as i32 & flag != 0;
+    let known_kind = match flags as i32 & MAP_TYPE {
+        MAP_SHARED_VALIDATE => !has(MAP_ANONYMOUS),
+        kind => kind == MAP_SHARED || kind == MAP_PRIVATE,
+    };
     let fixed = has(MAP_FIXED | MAP_FIXED_NOREPLACE);
-    if !has(MAP_SHARED | MAP_PRIVATE) || offset % PAGE != 0 || (fixed && address % PAGE != 0) {
+    if !known_kind || offset % PAGE != 0 || (fixed && address % PAGE != 0) {
         return Err(Errno::INVAL);
     }
     let place = match () {
         () if has(MAP_FIXED_NOREPLACE) => Place::Vacant(address),
         () if has(MAP_FIXED) => Place::Replace(address),
         () if has(MAP_32BIT) => Place::Below2G,
-        () if has(MAP_STACK | MAP_GROWSDOWN) => Place::Below4G,
-        () => Place::Near(address),
+        () if has(MAP_STACK | MAP_GROWSDOWN) && address == 0 => Place::Stack,
+        () => Place::Near(page_down(address)),
     };
-    let file =
+    let descriptor =
         (!has(MAP_ANONYMOUS)).then(|| thread.descriptors().get(number as i32)).transpose()?;
-    let source = match file.as_ref().map(AsFd::as_fd) {
-        None if has(MAP_HUGETLB) => return Err(Errno::NOMEM),
-        None if has(MAP_SHARED) => Source::SharedZero,
-        None => Source::Zero,
-        Some(file) if fcntl_getfl(file)?.contains(OFlags::WRONLY) => return Err(Errno::ACCESS),
-        Some(file) if has(MAP_SHARED) => Source::Shared { file, offset },
-        Some(file) => Source::Copy { file, offset, len: page_up(len)? },
-    };
-    let sparse = has(MAP_NORESERVE | MAP_STACK | MAP_GROWSDOWN).then_some(false);
-    let populate = if has(MAP_POPULATE | MAP_LOCKED) { Some(true) } else { sparse };
-    thread.memory().map(Mapping { place, len, rights: rights(protection), source, populate })
+    thread.memory().map(Mapping {
+        place,
+        len,
+        rights: rights(protection),
+        flags: MapFlags::from_bits_retain(flags as u32 & !PLACING as u32),
+        file: descriptor.as_ref().map(|descriptor| (descriptor.as_fd(), offset)),
+    })
 }
 
 pub fn mremap(thread: &mut Thread, request: Request) -> Result<u64> {
@@ -58,37 +57,104 @@ pub fn mremap(thread: &mut Thread, request: Request) -> Result<u64> {
     let to = match flags as i32 {
         0 => Destination::InPlace,
         MREMAP_MAYMOVE => Destination::Anywhere,
-        MOVE_TO if target % PAGE == 0 => Destination::At(target),
+        MOVE_TO => Destination::At(target),
         _ => return Err(Errno::INVAL),
     };
     thread.memory().remap(address, len, new_len, to)
 }
 
 pub fn mprotect(thread: &mut Thread, request: Request) -> Result<u64> {
+    const PROT_SEM: i32 = 8;
     let [address, len, protection, ..] = request.args;
+    // The dynamic loader passes PROT_GROWSDOWN to make the stack executable, which it is already.
+    if protection & !((ALL_RIGHTS | PROT_SEM | PROT_GROWSDOWN) as u64) != 0 {
+        return Err(Errno::INVAL);
+    }
     thread.memory().protect(address, len, rights(protection)).map(|()| 0)
 }
 
 pub fn madvise(thread: &mut Thread, request: Request) -> Result<u64> {
     let [address, len, advice, ..] = request.args;
-    let range = pages(address, len)?;
-    match advice as i32 {
-        MADV_DONTNEED | MADV_FREE => thread.memory().discard(address, len)?,
-        MADV_POPULATE_READ | MADV_POPULATE_WRITE => thread.memory().populate(range),
-        // Hints, and advice about the children and core dumps that a guest never has.
-        MADV_NORMAL..=MADV_WILLNEED | MADV_DONTFORK..=MADV_PAGEOUT => {}
-        _ => return Err(Errno::INVAL),
-    }
-    Ok(0)
+    thread.memory().advise(address, len, advice as i32).map(|()| 0)
 }
 
-/// Serves `process_vm_readv` and `process_vm_writev`. They work between guests, because a guest
-/// address is also its runner's.
-pub fn copy_between_processes(thread: &mut Thread, request: Request) -> Result<u64> {
-    let [process, _, _, remote, count, _] = request.args;
-    if std::path::Path::new(&format!("/proc/self/task/{}", process as i32)).exists() {
-        return forward(thread, request, &[Int, Iov, Int, Iov, Int, Int]);
+/// Fails as Linux does for unmapped pages if the first two arguments name the runner's.
+fn check_pages(thread: &Thread, request: Request) -> Result<()> {
+    let [address, len, ..] = request.args;
+    let inside = address != 0 && thread.memory().check(address, len).is_ok();
+    if inside || len == 0 { Ok(()) } else { Err(Errno::NOMEM) }
+}
+
+/// Serves `msync`, `mlock`, `mlock2` and `munlock`.
+pub fn act_on_pages(thread: &mut Thread, request: Request) -> Result<u64> {
+    check_pages(thread, request)?;
+    forward(thread, request, &[Int, Int, Int])
+}
+
+pub fn mincore(thread: &mut Thread, request: Request) -> Result<u64> {
+    let [_, len, states, ..] = request.args;
+    check_pages(thread, request)?;
+    let mut call = Call::new(thread, request, &[Int, Int])?;
+    let states = call.output(states, len.div_ceil(PAGE))?;
+    call.with(2, states).run()
+}
+
+pub fn mbind(thread: &mut Thread, request: Request) -> Result<u64> {
+    check_pages(thread, request).map_err(|_| Errno::FAULT)?;
+    // Private pages would lose their policy when they move to frames.
+    if thread.memory().is_private(request.args[0], request.args[1]) {
+        return Err(Errno::NOSYS);
     }
-    let mut remote: Vec<IoVec> = thread.memory().read_array(remote, count, UIO_MAXIOV as u64)?;
+    forward(thread, request, &[Int, Int, Int, Ptr, Int, Int])
+}
+
+/// Serves `process_vm_readv`. It works between guests, because a guest address is also its runner's.
+pub fn read_process(thread: &mut Thread, request: Request) -> Result<u64> {
+    if is_this_process(request.args[0]) {
+        return forward(thread, request, &[Int, Iov, Int, InIov, Int, Int]);
+    }
+    let mut remote = remote_buffers(thread, request)?;
     Call::new(thread, request, &[Int, Iov, Int, Int, Int, Int])?.lend(3, &mut remote[..]).run()
+}
+
+/// Serves `process_vm_writev`.
+pub fn write_process(thread: &mut Thread, request: Request) -> Result<u64> {
+    let process = request.args[0];
+    if is_this_process(process) {
+        return forward(thread, request, &[Int, InIov, Int, Iov, Int, Int]);
+    }
+    let mut remote = remote_buffers(thread, request)?;
+    // A write to a page that another runner is moving to a frame can fail or get lost.
+    loop {
+        let before = move_count(thread, process)?;
+        if before % 2 == 1 {
+            std::thread::sleep(Duration::from_micros(100));
+            continue;
+        }
+        let call = Call::new(thread, request, &[Int, InIov, Int, Int, Int, Int])?;
+        let written = call.lend(3, &mut remote[..]).run();
+        if move_count(thread, process)? == before {
+            return written;
+        }
+    }
+}
+
+fn is_this_process(id: u64) -> bool {
+    std::path::Path::new(&format!("/proc/self/task/{}", id as i32)).exists()
+}
+
+fn remote_buffers(thread: &Thread, request: Request) -> Result<Vec<IoVec>> {
+    thread.memory().read_array(request.args[3], request.args[4], UIO_MAXIOV as u64)
+}
+
+/// Another process's [`MOVE_COUNT`], or zero if it is no runner.
+fn move_count(thread: &Thread, process: u64) -> Result<u64> {
+    let mut count = 0u64;
+    let mut local: IoVec = [&raw mut count as u64, 8];
+    let mut remote: IoVec = [MOVE_COUNT, 8];
+    let request = Request { number: SYS_process_vm_readv, args: [process, 0, 1, 0, 1, 0] };
+    match Call::new(thread, request, &[Int; 6])?.lend(1, &mut local).lend(3, &mut remote).run() {
+        Ok(_) | Err(Errno::FAULT) => Ok(count),
+        Err(error) => Err(error),
+    }
 }

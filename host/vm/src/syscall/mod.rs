@@ -1,8 +1,10 @@
 //! Serving the guest's system calls.
 
 mod control;
+mod exec;
 mod files;
 mod forward;
+mod limits;
 mod memory;
 mod paths;
 mod poll;

@@ -1,8 +1,9 @@
-//! Paths that differ for the guest: its executable, its descriptors and the stand-ins.
+//! Paths that differ for the guest: the stand-ins, and what `/proc` says of it and of other guests.
 
-use std::ffi::CString;
+use std::ffi::{CString, OsString};
 use std::fs::File;
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 use rustix::io::{Errno, Result};
@@ -11,6 +12,8 @@ use super::Request;
 use super::forward::Arg::{At, Int, Path};
 use super::forward::Call;
 use crate::descriptors::Descriptor;
+use crate::published;
+use crate::stand_ins::sealed_file;
 use crate::thread::Thread;
 
 /// What follows this process's folder in `/proc`, if `path` leads there.
@@ -55,6 +58,33 @@ fn renumber(
     Ok(Some(entry))
 }
 
+/// Gives the host's number to the descriptor in a path through another process's `/proc/PID/fd`.
+fn renumber_for_peer(path: &str) -> Result<Option<String>> {
+    let words: Vec<&str> = path.splitn(6, '/').collect();
+    let ["", "proc", process, table @ ("fd" | "fdinfo"), number, ref rest @ ..] = words[..] else {
+        return Ok(None);
+    };
+    let (Ok(process), Ok(number)) = (process.parse(), number.parse()) else { return Ok(None) };
+    let descriptor =
+        format!("/proc/{process}/{table}/{}", published::host_number(process, number)?);
+    Ok(Some([&[descriptor.as_str()], rest].concat().join("/")))
+}
+
+/// The content of the files in `/proc` that describe the program and not the runner.
+fn describe(thread: &Thread, path: &[u8]) -> Option<Vec<u8>> {
+    let joined = |strings: &[OsString]| {
+        Vec::from_iter(
+            strings.iter().flat_map(|string| string.as_bytes().iter().chain(&[0])).copied(),
+        )
+    };
+    match in_own_folder(path)? {
+        "maps" => Some(thread.memory().listing()),
+        "cmdline" => Some(joined(&thread.process.program.lock().arguments)),
+        "environ" => Some(joined(&thread.process.program.lock().environment)),
+        _ => None,
+    }
+}
+
 /// The host's name for `path`, which starts from the guest's descriptor `folder` if it is relative.
 /// A descriptor that it goes through is added to `held`.
 pub fn translate(
@@ -69,7 +99,7 @@ pub fn translate(
         return Ok(path);
     }
     let translated = match in_own_folder(path.as_bytes()) {
-        Some("exe") => return Ok(path_of(&thread.process.executable)),
+        Some("exe") => return Ok(path_of(&thread.process.program.lock().executable.file)),
         Some(own) => match own.split_once('/') {
             Some((table @ ("fd" | "fdinfo"), entry)) => {
                 renumber(thread, entry, held)?.map(|entry| format!("/proc/self/{table}/{entry}"))
@@ -79,7 +109,7 @@ pub fn translate(
         None if thread.descriptors().get(folder).is_ok_and(|folder| folder.lists_table) => {
             renumber(thread, path.to_str().unwrap_or_default(), held)?
         }
-        None => None,
+        None => renumber_for_peer(path.to_str().unwrap_or_default())?,
     };
     Ok(translated.map_or(path, c_string))
 }
@@ -98,7 +128,11 @@ pub fn openat(thread: &mut Thread, request: Request) -> Result<u64> {
     if flags & (libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC) != libc::O_RDONLY {
         return call.open();
     }
-    match thread.process.stand_ins.file(call.path())? {
+    let file = match describe(thread, call.path()) {
+        Some(content) => Some(Arc::new(sealed_file("verbring-proc".as_ref(), &content)?)),
+        None => thread.process.stand_ins.file(call.path())?,
+    };
+    match file {
         // Opening it anew gives each reader a position of its own.
         Some(file) => {
             call.with_path(1, path_of(&file)).with(2, (flags & !libc::O_NOFOLLOW) as u64).open()

@@ -4,8 +4,7 @@ use rustix::io::{Errno, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Request;
-use super::files::descriptor_limit;
-use super::forward::Arg::{Fd, Int, Ptr};
+use super::forward::Arg::{Fd, In, Int, Ptr};
 use super::forward::{Arg, Call};
 use super::signals::with_waiting_mask;
 use crate::signal::host::RESTART;
@@ -39,7 +38,8 @@ fn poll_with(
     mask: Option<&mut u64>,
 ) -> Result<u64> {
     let (address, count) = (request.args[0], u64::from(request.args[1] as u32));
-    let mut guest: Vec<PollFd> = thread.memory().read_array(address, count, descriptor_limit())?;
+    let mut guest: Vec<PollFd> =
+        thread.memory().read_array(address, count, thread.descriptors().limit())?;
     let mut host = guest.clone();
     let mut call = Call::new(thread, request, kinds)?;
     for entry in host.iter_mut().filter(|entry| entry.number >= 0) {
@@ -86,7 +86,7 @@ impl Set {
 
 fn select_with(thread: &Thread, request: Request, mask: Option<&mut [u64; 2]>) -> Result<u64> {
     let count = u64::try_from(request.args[0] as i32).map_err(|_| Errno::INVAL)?;
-    let count = count.min(descriptor_limit());
+    let count = count.min(thread.descriptors().limit());
     let mut call = Call::new(thread, request, &[Int, Int, Int, Int, Ptr])?;
     let addresses = &request.args[1..4];
     let given = || addresses.iter().copied().enumerate().filter(|(_, address)| *address != 0);
@@ -120,13 +120,22 @@ fn select_with(thread: &Thread, request: Request, mask: Option<&mut [u64; 2]>) -
 
 /// Serves `epoll_wait`, `epoll_pwait` and `epoll_pwait2`.
 pub fn epoll_wait(thread: &mut Thread, request: Request) -> Result<u64> {
-    let [_, events, count, _, mask, _] = request.args;
-    thread
-        .memory()
-        .check(events, (count as i32).max(0) as u64 * size_of::<libc::epoll_event>() as u64)?;
+    const EVENT_LEN: u64 = size_of::<libc::epoll_event>() as u64;
+    /// Events beyond these stay for the next call.
+    const MAX_EVENTS: i32 = 4096;
+    let [_, address, count, _, mask, _] = request.args;
+    let count = (count as i32).clamp(0, MAX_EVENTS) as u64;
+    if !thread.memory().allows(address, count * EVENT_LEN, true) {
+        return Err(Errno::FAULT);
+    }
+    // The runner's own buffer, so that a pin never has to restart the time-out.
+    let mut events = vec![0u8; (count * EVENT_LEN) as usize];
     let mask = if request.number == libc::SYS_epoll_wait { 0 } else { mask };
-    let timeout = if request.number == libc::SYS_epoll_pwait2 { Ptr } else { Int };
-    with_waiting_mask(thread, mask, |thread, mask| {
-        Call::new(thread, request, &[Fd, Ptr, Int, timeout])?.lend(4, mask).with(5, 8).run()
-    })
+    let timeout = if request.number == libc::SYS_epoll_pwait2 { In } else { Int };
+    let ready = with_waiting_mask(thread, mask, |thread, mask| {
+        let call = Call::new(thread, request, &[Fd, Int, Int, timeout])?;
+        call.lend(1, &mut events[..]).with(2, count).lend(4, mask).with(5, 8).run()
+    })?;
+    thread.memory().write_bytes(address, &events[..(ready * EVENT_LEN) as usize])?;
+    Ok(ready)
 }

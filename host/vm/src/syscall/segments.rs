@@ -5,17 +5,16 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use libc::{IPC_PRIVATE, IPC_RMID, SHM_HUGETLB, SHM_RDONLY, SHM_REMAP, SHM_RND};
-use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::io::{Errno, Result};
-use rustix::mm::ProtFlags;
+use rustix::mm::{MapFlags, ProtFlags};
 
 use super::Request;
 use crate::memory::layout::{PAGE, page_down};
-use crate::memory::{Mapping, Place, READ_WRITE, Source};
+use crate::memory::{MappedFile, Mapping, Place, READ_WRITE, sealed_memfd};
 use crate::thread::Thread;
 
 const NAME: &str = "verbring-shm-";
@@ -25,8 +24,8 @@ const PER_PROCESS: u32 = 1 << 9;
 /// The program's segments that it has not removed, by id.
 pub type Segments = HashMap<u32, File>;
 
-fn id_of(descriptor: &Path) -> Option<u32> {
-    let target = fs::read_link(descriptor).ok()?;
+/// The id of the segment that `/proc` names so.
+fn id_of(target: &Path) -> Option<u32> {
     let name = target.to_str()?.strip_prefix("/memfd:")?.strip_suffix(" (deleted)")?;
     name.strip_prefix(NAME)?.parse().ok()
 }
@@ -34,7 +33,7 @@ fn id_of(descriptor: &Path) -> Option<u32> {
 /// The segments that a process holds. A removed one is among them while it is attached there.
 fn held_by(process: u32) -> impl Iterator<Item = (u32, fs::DirEntry)> {
     let entries = fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
-    entries.filter_map(|entry| Some((id_of(&entry.path())?, entry)))
+    entries.filter_map(|entry| Some((id_of(&fs::read_link(entry.path()).ok()?)?, entry)))
 }
 
 fn open(id: u32) -> Result<File> {
@@ -54,9 +53,8 @@ pub fn shmget(thread: &mut Thread, request: Request) -> Result<u64> {
     let taken: Vec<u32> = held_by(process).map(|(id, _)| id).collect();
     let mut ids = process * PER_PROCESS..(process + 1) * PER_PROCESS;
     let id = ids.find(|id| !taken.contains(id)).ok_or(Errno::NOSPC)?;
-    let file = memfd_create(format!("{NAME}{id}"), MemfdFlags::CLOEXEC)?;
-    ftruncate(&file, len.next_multiple_of(PAGE))?;
-    segments.insert(id, file.into());
+    let file = sealed_memfd(format!("{NAME}{id}"), len.next_multiple_of(PAGE));
+    segments.insert(id, file.map_err(|_| Errno::NOMEM)?);
     Ok(id.into())
 }
 
@@ -72,14 +70,13 @@ pub fn shmat(thread: &mut Thread, request: Request) -> Result<u64> {
     let file = open(id as u32)?;
     let len = rustix::fs::fstat(&file)?.st_size as u64;
     let rights = if has(SHM_RDONLY) { ProtFlags::READ } else { READ_WRITE };
-    let source = Source::Shared { file: file.as_fd(), offset: 0 };
-    let mapped = thread.memory().map(Mapping { place, len, rights, source, populate: None });
+    let file = Some((file.as_fd(), 0));
+    let mapped = thread.memory().map(Mapping { place, len, rights, flags: MapFlags::SHARED, file });
     mapped.map_err(|error| if error == Errno::EXIST { Errno::INVAL } else { error })
 }
 
 pub fn shmdt(thread: &mut Thread, request: Request) -> Result<u64> {
-    let is_segment =
-        |file: &File| id_of(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref()).is_some();
+    let is_segment = |file: &MappedFile| file.path().is_some_and(|path| id_of(&path).is_some());
     thread.memory().unmap_file(request.args[0], is_segment).map(|()| 0)
 }
 

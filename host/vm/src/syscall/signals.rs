@@ -3,7 +3,7 @@
 use rustix::io::{Errno, Result};
 
 use super::Request;
-use super::forward::Arg::{At, Int, Ptr};
+use super::forward::Arg::{At, In, Int, Late, Ptr};
 use super::forward::{Call, forward};
 use crate::signal::host::Info;
 use crate::signal::{Action, AltStack, host_mask};
@@ -88,7 +88,7 @@ pub fn sigsuspend(thread: &mut Thread, request: Request) -> Result<u64> {
 
 pub fn sigtimedwait(thread: &mut Thread, request: Request) -> Result<u64> {
     let mut set = host_mask(thread.memory().read(request.args[0])?);
-    Call::new(thread, request, &[Int, Ptr, Ptr, Int])?.lend(0, &mut set).run()
+    Call::new(thread, request, &[Int, Late(size_of::<Info>()), In, Int])?.lend(0, &mut set).run()
 }
 
 /// Serves a call whose argument `index` is a signal, and the next its `siginfo_t`.

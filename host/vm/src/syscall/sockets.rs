@@ -87,11 +87,61 @@ pub fn sendmsg(thread: &mut Thread, request: Request) -> Result<u64> {
     call.lend(1, &mut message.host_header(thread.memory())?).run()
 }
 
+/// Receives into the runner's buffer and copies to `buffers` afterwards. That is for `MSG_WAITALL`,
+/// where a pin of the guest's buffer would cut the message short.
+fn receive_whole(
+    memory: &Memory,
+    buffers: &[IoVec],
+    receive: impl FnOnce(&mut [u8]) -> Result<u64>,
+) -> Result<u64> {
+    if !buffers.iter().all(|[address, len]| memory.allows(*address, *len, true)) {
+        return Err(Errno::FAULT);
+    }
+    let room: u64 = buffers.iter().map(|[_, len]| len).sum();
+    let mut bytes = vec![0; room.min(i32::MAX as u64) as usize];
+    let received = receive(&mut bytes)?;
+    let mut rest = &bytes[..bytes.len().min(received as usize)];
+    for [address, len] in buffers {
+        let (part, after) = rest.split_at(rest.len().min(*len as usize));
+        memory.write_bytes(*address, part)?;
+        rest = after;
+    }
+    Ok(received)
+}
+
+/// With `MSG_TRUNC` the result does not say how much was written.
+fn waits_for_all(flags: u64) -> bool {
+    flags as i32 & (libc::MSG_WAITALL | libc::MSG_TRUNC) == libc::MSG_WAITALL
+}
+
+pub fn recvfrom(thread: &mut Thread, request: Request) -> Result<u64> {
+    let [_, address, len, flags, ..] = request.args;
+    if !waits_for_all(flags) {
+        return forward(thread, request, &[Fd, Buf, Int, Int, Ptr, Ptr]);
+    }
+    let call = Call::new(thread, request, &[Fd, Int, Int, Int, Ptr, Ptr])?;
+    receive_whole(thread.memory(), &[[address, len]], |bytes| {
+        call.with(2, bytes.len() as u64).lend(1, bytes).run()
+    })
+}
+
 pub fn recvmsg(thread: &mut Thread, request: Request) -> Result<u64> {
     let (memory, address) = (thread.memory(), request.args[1]);
     let mut message = Message::read(memory, address)?;
     let mut host = message.host_header(memory)?;
-    let received = Call::new(thread, request, &[Fd, Int, Int])?.lend(1, &mut host).run()?;
+    let mut call = Call::new(thread, request, &[Fd, Int, Int])?;
+    call.output(host.name, u64::from(host.name_len as u32))?;
+    let received = if waits_for_all(request.args[2]) {
+        receive_whole(memory, &message.buffers, |bytes| {
+            let buffer: IoVec = [bytes.as_mut_ptr() as u64, bytes.len() as u64];
+            host.buffers = buffer.as_ptr() as u64;
+            host.buffer_count = 1;
+            call.lend(1, &mut host).run()
+        })?
+    } else {
+        call.output_list(&message.buffers)?;
+        call.lend(1, &mut host).run()?
+    };
     let control = &mut message.control[..host.control_len as usize];
     renumber(control, |number| Ok(if number < 0 { number } else { adopt(thread, number, false) }))?;
     memory.write_bytes(message.guest.control, control)?;

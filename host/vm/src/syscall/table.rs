@@ -4,18 +4,23 @@
 use libc::*;
 
 use super::Service::{self, Forward, Open, Own};
-use super::forward::Arg::{At, Buf, Fd, Int, Iov, Path, Ptr};
-use super::{control, files, memory, paths, poll, segments, signals, sockets, threads};
+use super::forward::Arg::{self, At, Buf, Fd, In, InBuf, InIov, Int, Iov, Late, Path, Ptr};
+use super::{
+    control, exec, files, limits, memory, paths, poll, segments, signals, sockets, threads,
+};
 use crate::clock::SYS_REFRESH_CLOCKS;
+
+/// What a sleep has left when a signal ends it.
+const TIME_LEFT: Arg = Late(size_of::<timespec>());
 
 #[rustfmt::skip]
 pub(super) fn service(number: i64) -> Option<Service> {
     Some(match number {
         // Reading and writing
-        SYS_read | SYS_write => Forward(&[Fd, Buf, Int]),
-        SYS_pread64 | SYS_pwrite64 => Forward(&[Fd, Buf, Int, Int]),
-        SYS_readv | SYS_writev => Forward(&[Fd, Iov, Int]),
-        SYS_preadv | SYS_pwritev | SYS_preadv2 | SYS_pwritev2 => Forward(&[Fd, Iov, Int, Int, Int, Int]),
+        SYS_read | SYS_pread64 => Forward(&[Fd, Buf, Int, Int]),
+        SYS_write | SYS_pwrite64 => Forward(&[Fd, InBuf, Int, Int]),
+        SYS_readv | SYS_preadv | SYS_preadv2 => Forward(&[Fd, Iov, Int, Int, Int, Int]),
+        SYS_writev | SYS_pwritev | SYS_pwritev2 => Forward(&[Fd, InIov, Int, Int, Int, Int]),
         SYS_sendfile => Forward(&[Fd, Fd, Ptr, Int]),
         SYS_copy_file_range | SYS_splice => Forward(&[Fd, Ptr, Fd, Ptr, Int, Int]),
         SYS_lseek | SYS_ftruncate | SYS_fallocate | SYS_fadvise64 | SYS_flock => Forward(&[Fd, Int, Int, Int]),
@@ -72,13 +77,13 @@ pub(super) fn service(number: i64) -> Option<Service> {
         // Sockets
         SYS_socket => Open(&[Int, Int, Int]),
         SYS_socketpair => Own(|thread, request| files::open_pair(thread, request, &[Int, Int, Int], 3)),
-        SYS_bind | SYS_connect => Forward(&[Fd, Ptr, Int]),
+        SYS_bind | SYS_connect => Forward(&[Fd, In, Int]),
         SYS_listen | SYS_shutdown => Forward(&[Fd, Int]),
         SYS_accept | SYS_accept4 => Open(&[Fd, Ptr, Ptr, Int]),
         SYS_getsockname | SYS_getpeername => Forward(&[Fd, Ptr, Ptr]),
         SYS_setsockopt | SYS_getsockopt => Own(sockets::option),
-        SYS_sendto => Forward(&[Fd, Buf, Int, Int, Buf, Int]),
-        SYS_recvfrom => Forward(&[Fd, Buf, Int, Int, Ptr, Ptr]),
+        SYS_sendto => Forward(&[Fd, InBuf, Int, Int, InBuf, Int]),
+        SYS_recvfrom => Own(sockets::recvfrom),
         SYS_sendmsg => Own(sockets::sendmsg),
         SYS_sendmmsg => Own(sockets::sendmmsg),
         SYS_recvmsg => Own(sockets::recvmsg),
@@ -94,11 +99,18 @@ pub(super) fn service(number: i64) -> Option<Service> {
         SYS_shmat => Own(segments::shmat),
         SYS_shmdt => Own(segments::shmdt),
         SYS_shmctl => Own(segments::shmctl),
-        SYS_msync | SYS_mlock | SYS_mlock2 | SYS_munlock => Forward(&[Buf, Int, Int]),
-        SYS_mincore => Forward(&[Buf, Int, Ptr]),
-        SYS_process_vm_readv | SYS_process_vm_writev => Own(memory::copy_between_processes),
+        SYS_msync | SYS_mlock | SYS_mlock2 | SYS_munlock => Own(memory::act_on_pages),
+        SYS_mincore => Own(memory::mincore),
+        SYS_mbind => Own(memory::mbind),
+        SYS_set_mempolicy => Forward(&[Int, In, Int]),
+        SYS_get_mempolicy => Forward(&[Ptr, Ptr, Int, In, Int]),
+        SYS_process_vm_readv => Own(memory::read_process),
+        SYS_process_vm_writev => Own(memory::write_process),
 
-        // Threads and scheduling
+        // Programs, threads and scheduling
+        SYS_execve => Own(exec::execve),
+        SYS_execveat => Own(exec::execveat),
+        SYS_fork | SYS_vfork => Own(|_, _| exec::refuse_fork()),
         SYS_clone => Own(threads::clone),
         SYS_clone3 => Own(threads::clone3),
         SYS_exit => Own(threads::exit),
@@ -130,9 +142,11 @@ pub(super) fn service(number: i64) -> Option<Service> {
 
         // Time
         SYS_clock_gettime | SYS_clock_getres | SYS_getitimer | SYS_timer_gettime => Forward(&[Int, Ptr]),
-        SYS_gettimeofday | SYS_nanosleep => Forward(&[Ptr, Ptr]),
+        SYS_gettimeofday => Forward(&[Ptr, Ptr]),
+        SYS_nanosleep => Forward(&[In, TIME_LEFT]),
+        SYS_clock_nanosleep => Forward(&[Int, Int, In, TIME_LEFT]),
         SYS_time | SYS_times => Forward(&[Ptr]),
-        SYS_clock_nanosleep | SYS_timer_settime => Forward(&[Int, Int, Ptr, Ptr]),
+        SYS_timer_settime => Forward(&[Int, Int, Ptr, Ptr]),
         SYS_alarm | SYS_timer_getoverrun => Forward(&[Int]),
         SYS_setitimer => Forward(&[Int, Ptr, Ptr]),
         SYS_timer_create => Own(signals::timer_create),
@@ -149,8 +163,10 @@ pub(super) fn service(number: i64) -> Option<Service> {
         SYS_getuid | SYS_geteuid | SYS_getgid | SYS_getegid => Forward(&[]),
         SYS_getpgid | SYS_setpgid | SYS_getsid | SYS_umask => Forward(&[Int, Int]),
         SYS_getresuid | SYS_getresgid => Forward(&[Ptr, Ptr, Ptr]),
-        SYS_getgroups | SYS_getrusage | SYS_getrlimit | SYS_setrlimit => Forward(&[Int, Ptr]),
-        SYS_prlimit64 => Forward(&[Int, Int, Ptr, Ptr]),
+        SYS_getgroups | SYS_getrusage => Forward(&[Int, Ptr]),
+        SYS_getrlimit => Own(limits::getrlimit),
+        SYS_setrlimit => Own(limits::setrlimit),
+        SYS_prlimit64 => Own(limits::prlimit),
         SYS_capget => Forward(&[Ptr, Ptr]),
         SYS_wait4 => Forward(&[Int, Ptr, Int, Ptr]),
         SYS_uname | SYS_sysinfo => Forward(&[Ptr]),

@@ -6,12 +6,14 @@ use libc::*;
 use rustix::io::{Errno, Result};
 
 use super::Request;
+use super::exec::refuse_fork;
 use super::forward::wake_futex;
 use crate::Exit;
 use crate::cpu::{MSR_FS_BASE, MSR_GS_BASE};
 use crate::kvm::from_kvm;
 use crate::memory::Memory;
 use crate::memory::layout::page_down;
+use crate::process::Outcome;
 use crate::signal::host::{self, ALL};
 use crate::signal::host_mask;
 use crate::thread::{Thread, current_id};
@@ -44,8 +46,7 @@ pub fn clone3(thread: &mut Thread, request: Request) -> Result<u64> {
 
 fn spawn(parent: &Thread, flags: u64, stack: u64, ids: [u64; 2], storage: u64) -> Result<u64> {
     if flags & !(OPTIONAL as u64) != REQUIRED as u64 {
-        tracing::debug!(flags, "a guest cannot start processes");
-        return Err(Errno::NOSYS);
+        return if flags & CLONE_THREAD as u64 == 0 { refuse_fork() } else { Err(Errno::INVAL) };
     }
     let given = |flag: i32, value: u64| (flags & flag as u64 != 0).then_some(value);
     let process = &parent.process;
@@ -64,7 +65,7 @@ fn spawn(parent: &Thread, flags: u64, stack: u64, ids: [u64; 2], storage: u64) -
     vcpu.regs.rax = 0;
     if stack != 0 {
         vcpu.regs.rsp = stack;
-        parent.memory().populate(page_down(stack.saturating_sub(WARM_STACK))..stack);
+        parent.memory().populate(&(page_down(stack.saturating_sub(WARM_STACK))..stack), true);
     }
     let mut child = Thread::new(process.clone(), vcpu, parent.signals.mask);
     child.clear_on_exit = given(CLONE_CHILD_CLEARTID, ids[1]).unwrap_or(0);
@@ -94,7 +95,7 @@ pub fn exit(thread: &mut Thread, request: Request) -> Result<u64> {
 }
 
 pub fn exit_group(thread: &mut Thread, request: Request) -> Result<u64> {
-    thread.process.end(Ok(Exit::Code(request.args[0] as i32 & 0xff)));
+    thread.process.end(Outcome::Exit(Exit::Code(request.args[0] as i32 & 0xff)));
     Ok(0)
 }
 
@@ -107,7 +108,7 @@ pub fn sched_yield(thread: &mut Thread, _: Request) -> Result<u64> {
 
 pub fn set_tid_address(thread: &mut Thread, request: Request) -> Result<u64> {
     thread.clear_on_exit = request.args[0];
-    Ok(current_id() as u64)
+    Ok(thread.id as u64)
 }
 
 pub fn set_robust_list(thread: &mut Thread, request: Request) -> Result<u64> {

@@ -1,11 +1,11 @@
 //! The cases of `guests/cases.c`.
 
-use std::fs;
 use std::io::Read;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
+use std::{env, fs};
 
 use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGPIPE, SIGSEGV, SIGTERM};
 use libtest_mimic::Trial;
@@ -26,7 +26,25 @@ const LIKE_LINUX: &[&str] = &[
     "mappings_shrink_grow_and_move",
     "shared_files_move_and_grow",
     "segments_attach_until_the_last_detach",
+    "discarded_pages_show_their_origin_again",
+    "a_private_mapping_shows_what_its_file_gains",
+    "bad_mappings_fail_as_on_linux",
+    "a_program_can_choose_its_addresses",
+    "proc_lists_the_programs_mappings",
+    "blocks_that_grow_in_turn_stay_one_mapping_each",
+    "growth_by_pages_neither_backs_nor_often_moves_a_block",
+    "every_kind_of_mapping_grows",
+    "untouched_memory_costs_little",
+    "threads_can_have_large_stacks",
+    "the_stack_follows_its_limit",
+    "mappings_need_no_descriptors",
+    "a_mapping_keeps_record_locks_as_they_are",
+    "memory_is_no_file_to_the_size_limit",
+    "the_address_limit_counts_only_the_program",
+    "exec_keeps_and_drops_what_linux_does",
+    "a_failed_exec_says_why_and_changes_nothing",
     "a_handler_repairs_faults",
+    "faults_are_exact_while_another_thread_protects",
     "an_alternate_stack_survives_overflow",
     "threads_share_memory_and_have_their_own",
     "threads_can_outnumber_vcpus_over_time",
@@ -50,14 +68,22 @@ const LIKE_LINUX: &[&str] = &[
 const GUEST_ONLY: &[&str] = &[
     "stacks_lie_below_4_gib",
     "bad_pointers_give_efault",
-    "there_is_no_fork_or_exec",
+    "there_is_no_fork",
     "port_writes_reach_the_device_from_all_threads",
     "doorbells_reach_the_eventfd",
     "reserved_memory_stays_the_devices",
     "pinned_pages_outlive_their_mapping",
     "new_pages_can_take_the_address_of_pinned_ones",
-    "borrowed_frames_are_given_back",
-    "random_changes_keep_pages_and_pins_apart",
+    "frames_are_freed_with_their_last_holder",
+    "a_pin_loses_no_write_of_another_thread",
+    "a_pin_neither_fails_nor_shortens_a_blocked_call",
+    "a_pin_loses_no_futex_waiter",
+    "a_pin_keeps_the_lock_of_each_page",
+    "pinned_pages_move_and_grow_with_their_mapping",
+    "a_ring_is_one_piece_wherever_its_frames_lie",
+    "a_device_lends_a_file_and_takes_it_back",
+    "a_device_hears_of_each_change_to_pinned_pages",
+    "exec_restarts_devices",
     "devices_see_read_only_files",
     "pins_check_rights_and_follow_shared_files",
     "pins_show_a_shared_mapping_as_asked_or_fail",
@@ -72,7 +98,7 @@ const FATAL: &[(&str, i32, &[&str])] = &[
     ("unmapped_address", SIGSEGV, &["unmapped memory", "address 0x50000008\n"]),
     ("far_address", SIGSEGV, &["unmapped memory", "address 0x123400000000\n"]),
     ("read_only_memory", SIGSEGV, &["write to read-only", "address 0x60000005\n"]),
-    ("past_end_of_file", SIGBUS, &["past the end"]),
+    ("past_end_of_file", SIGBUS, &["past the end", "address 0x60000000\n"]),
     ("invalid_instruction", SIGILL, &["#UD"]),
     ("division_by_zero", SIGFPE, &["#DE"]),
     ("privileged_instruction", SIGSEGV, &["#GP"]),
@@ -90,6 +116,9 @@ pub fn trials() -> Vec<Trial> {
     let mut trials = kvm_tests![
         a_substituted_library_loads,
         guests_share_a_segment,
+        a_guest_opens_a_peers_descriptor,
+        a_pin_loses_no_write_of_another_guest,
+        random_changes_end_as_on_linux,
         clocks_need_no_exits,
         a_signal_from_outside_ends_the_guest,
         ignored_and_blocked_signals_are_inherited,
@@ -126,11 +155,39 @@ fn a_substituted_library_loads() {
     passes(case("a_substituted_library_loads").env(LIBRARY, guests::greet(&["-shared", "-fPIC"])));
 }
 
+/// Runs the case `taker` with what `offerer` prints after `prefix`, and then lets that one finish.
+fn meet(offerer: &str, prefix: &str, taker: &str) {
+    let mut first = Running::start(case(offerer).stdin(Stdio::piped()));
+    passes(case(taker).env("OFFER", first.wait_for_line(prefix)));
+    first.say("done");
+    first.finish().success();
+}
+
 fn guests_share_a_segment() {
-    let mut creator = Running::start(case("offer_a_segment").stdin(Stdio::piped()));
-    passes(case("write_to_a_segment").env("SEGMENT", creator.wait_for_line("segment ")));
-    creator.say("written");
-    creator.finish().success();
+    meet("offer_a_segment", "segment ", "write_to_a_segment");
+}
+
+fn a_guest_opens_a_peers_descriptor() {
+    meet("offer_a_descriptor", "process ", "open_a_peers_descriptor");
+}
+
+fn a_pin_loses_no_write_of_another_guest() {
+    meet("pin_under_a_peers_writes", "memory ", "write_to_a_peer");
+}
+
+fn random_changes_end_as_on_linux() {
+    for seed in 0..env::var("VERBRING_TEST_SEEDS").map_or(3, |count| count.parse().unwrap()) {
+        let seeded = |command: &mut Command| run(command.env("SEED", seed.to_string())).success();
+        let native = seeded(Command::new(guests::cases()).arg("random_changes"));
+        let in_guest = seeded(&mut case("random_changes"));
+        for (expected, found) in native.lines().zip(in_guest.lines()) {
+            assert_eq!(found, expected, "seed {seed}");
+        }
+        for outcome in ["mremap 0", "mremap 12", "pinned", "signal 7.2", "signal 11.2", "pread 14"]
+        {
+            assert!(native.contains(outcome), "seed {seed} never reaches {outcome}");
+        }
+    }
 }
 
 fn clocks_need_no_exits() {

@@ -18,13 +18,21 @@ pub fn cases() -> PathBuf {
         "threads.c",
         "signals.c",
         "descriptors.c",
-        "devices.c"
+        "devices.c",
+        "growth.c",
+        "moves.c",
+        "random.c",
+        "exec.c"
     ];
     build(sources, &["-O1", "-rdynamic", "-ldl"])
 }
 
 pub fn greet(arguments: &[&str]) -> PathBuf {
     build(sources!["greet.c"], arguments)
+}
+
+pub fn array(arguments: &[&str]) -> PathBuf {
+    build(sources!["array.c"], arguments)
 }
 
 /// Compiles the first of `sources`, which includes the others.

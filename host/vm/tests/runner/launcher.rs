@@ -5,6 +5,7 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::ops::Range;
 use std::process::{self, Command};
 use std::sync::{Arc, Mutex};
 
@@ -31,8 +32,12 @@ const SUM_PINNED: u16 = 0x513;
 const SIGNAL_FD: u16 = 0x514;
 const EXITS: u16 = 0x515;
 const PEEK: u16 = 0x516;
-const DOORBELLS: u16 = 0x517;
-const DOORBELL: u16 = 0x518;
+const SHARE: u16 = 0x517;
+const LEND: u16 = 0x518;
+const TAKE_BACK: u16 = 0x519;
+const CHANGES: u16 = 0x51a;
+const DOORBELLS: u16 = 0x51b;
+const DOORBELL: u16 = 0x51c;
 
 /// A command that runs `program` as a guest.
 pub fn guest(program: impl AsRef<OsStr>) -> Command {
@@ -60,7 +65,10 @@ fn launch(mut words: Vec<OsString>) -> Result<Exit, Error> {
     let doorbell = EventFd::new(libc::EFD_NONBLOCK).unwrap();
     vm.attach_eventfd(DOORBELL, &doorbell)?;
     let (guest, memory, state) = (vm.guest(), vm.memory(), Mutex::default());
-    let device = Arc::new(Device { guest, memory, mailbox, doorbell, state });
+    let changes: Arc<Mutex<Vec<Range<u64>>>> = Arc::default();
+    let heard = changes.clone();
+    guest.watch_pins(move |range| heard.lock().unwrap().push(range));
+    let device = Arc::new(Device { guest, memory, mailbox, doorbell, state, changes });
     vm.attach(device.clone())?;
     assert!(matches!(vm.attach(device.clone()), Err(Error::PortTaken(ADD))));
     assert!(matches!(vm.reserve(4 << 30), Err(Error::NoRoom(_))));
@@ -85,6 +93,7 @@ struct Device {
     mailbox: u64,
     doorbell: EventFd,
     state: Mutex<(u64, HashMap<u32, Pinned>)>,
+    changes: Arc<Mutex<Vec<Range<u64>>>>,
 }
 
 impl PortDevice for Device {
@@ -99,6 +108,7 @@ impl PortDevice for Device {
         let errno = |result: io::Result<()>| {
             result.map_or_else(|error| error.raw_os_error().unwrap() as u64, |()| 0)
         };
+        let file = || File::from(self.guest.duplicate_fd(value as i32).unwrap());
         let result = match port {
             ADD => {
                 *sum += u64::from(value);
@@ -115,11 +125,30 @@ impl PortDevice for Device {
                 let event = self.guest.duplicate_fd(value as i32).map(File::from);
                 errno(event.and_then(|mut event| event.write_all(&1u64.to_ne_bytes())))
             }
-            PEEK => self.memory.read_obj::<u8>(GuestAddress(address)).unwrap().into(),
+            PEEK => {
+                let mut byte = [0];
+                self.guest.read(address, &mut byte).unwrap();
+                byte[0].into()
+            }
+            SHARE => errno(self.guest.share(address, len).map(|pin| {
+                assert_eq!(pin.pieces().len(), 1);
+                pins.insert(value, pin);
+            })),
+            LEND => errno(self.guest.map_shared(address, len, &file(), 0)),
+            TAKE_BACK => errno(self.guest.unmap_shared(address, len, &file())),
+            CHANGES => {
+                let mut changes = self.changes.lock().unwrap();
+                changes.drain(..).filter(|range| range.contains(&address)).count() as u64
+            }
             EXITS => self.guest.syscall_exits(),
             _ => self.doorbell.read().unwrap(),
         };
         self.memory.write_obj(result, mailbox).unwrap();
+    }
+
+    fn restart(&self) -> io::Result<()> {
+        *self.state.lock().unwrap() = Default::default();
+        Ok(())
     }
 }
 
@@ -129,9 +158,10 @@ fn sum_of(pinned: &Pinned) -> u64 {
     let bytes = pinned.pieces().iter().flat_map(|(region, offset, len)| {
         let (mut mapped, mut stored) = (vec![0; *len], vec![0; *len]);
         region.as_volatile_slice().read_slice(&mut mapped, *offset).unwrap();
-        let file = region.file_offset().unwrap();
-        file.file().read_exact_at(&mut stored, file.start() + *offset as u64).unwrap();
-        assert_eq!(mapped, stored);
+        if let Some(file) = region.file_offset() {
+            file.file().read_exact_at(&mut stored, file.start() + *offset as u64).unwrap();
+            assert_eq!(mapped, stored);
+        }
         mapped
     });
     bytes.map(u64::from).sum()

@@ -18,6 +18,8 @@ pub fn trials() -> Vec<Trial> {
         ls_lists_as_it_does_natively,
         the_shell_redirects_and_traps,
         further_descriptors_are_inherited,
+        wrappers_and_scripts_reach_their_program,
+        static_data_can_pass_4_gib,
         python_runs_threads,
         rust_runs_threads,
         the_smallest_and_largest_memory_work
@@ -55,6 +57,22 @@ fn further_descriptors_are_inherited() {
     let mut outer = Command::new("sh");
     outer.args(["-c", r#"exec "$@" -c 'echo seven >&7' 7>&1"#, "sh"]);
     assert_eq!(run(outer.arg(inner.get_program()).args(inner.get_args())).success(), "seven\n");
+}
+
+fn wrappers_and_scripts_reach_their_program() {
+    let folder = tempfile::tempdir().unwrap();
+    // Written by another process, since a thread here that forks would keep them open for writing.
+    let write = "printf '#!/bin/sh -e\\nexec env A=\"$0 $*\" taskset -c 0 printenv A\\n' >inner
+        printf '#!./inner one two\\n' >outer; chmod +x inner outer";
+    run(Command::new("sh").args(["-c", write]).current_dir(&folder)).success();
+    for start in [guest("./outer").arg("three"), guest("env").args(["./outer", "three"])] {
+        assert_eq!(run(start.current_dir(&folder)).success(), "./inner one two ./outer three\n");
+    }
+}
+
+fn static_data_can_pass_4_gib() {
+    let end = run(&mut guest(guests::array(&["-mcmodel=medium"])));
+    assert_eq!(end.status.code(), Some(7), "{end:?}");
 }
 
 fn python_runs_threads() {

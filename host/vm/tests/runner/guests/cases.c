@@ -1,9 +1,11 @@
 /* A guest with many cases. `cases NAME` runs one, and prints "ok" if it returns. */
 #define _GNU_SOURCE
+#include <alloca.h>
 #include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -18,6 +20,7 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/shm.h>
 #include <sys/socket.h>
@@ -32,6 +35,7 @@
 #define FAILS(call, error) CHECK((long)(call) == -1 && errno == (error))
 #define CASE(name) void case_##name(void)
 #define PAGE 4096
+#define MIB (1l << 20)
 #define RW (PROT_READ | PROT_WRITE)
 
 static void fail(const char *file, int line, const char *condition)
@@ -44,6 +48,12 @@ static char *map(size_t len, int flags)
 {
 	char *address = mmap(NULL, len, RW, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0);
 	CHECK(address != MAP_FAILED);
+	return address;
+}
+
+/* Keeps the compiler from removing an allocation that nothing uses. */
+static void *launder(void *volatile address)
+{
 	return address;
 }
 
@@ -89,6 +99,10 @@ static volatile uint64_t *mailbox;
 #include "signals.c"
 #include "descriptors.c"
 #include "devices.c"
+#include "growth.c"
+#include "moves.c"
+#include "random.c"
+#include "exec.c"
 
 int main(int count, char **arguments)
 {

@@ -72,6 +72,21 @@ CASE(names_in_the_descriptor_folder_are_the_programs)
 	}
 }
 
+CASE(offer_a_descriptor)
+{
+	CHECK(dup2(file_of(0), 50) == 50 && dprintf(1, "process %d\n", getpid()) > 0);
+	CHECK(getchar() != EOF && lseek(50, 0, SEEK_END) == 5);
+}
+
+CASE(open_a_peers_descriptor)
+{
+	char path[64];
+	sprintf(path, "/proc/%s/fd/50", getenv("OFFER"));
+	CHECK(write(open(path, O_WRONLY), "hello", 5) == 5);
+	sprintf(path, "/proc/%s/fd/9", getenv("OFFER"));
+	FAILS(open(path, O_RDONLY), ENOENT);
+}
+
 CASE(close_stdout_and_wait)
 {
 	CHECK(!close(1) && getchar() == EOF);

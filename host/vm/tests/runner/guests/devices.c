@@ -1,5 +1,8 @@
 /* The ports of the device in launcher.rs. Arguments and results go through the mailbox. */
-enum { ADD = 0x510, PIN, UNPIN, SUM_PINNED, SIGNAL_FD, EXITS, PEEK, DOORBELLS, DOORBELL };
+enum {
+	ADD = 0x510, PIN, UNPIN, SUM_PINNED, SIGNAL_FD, EXITS, PEEK, SHARE, LEND, TAKE_BACK, CHANGES,
+	DOORBELLS, DOORBELL
+};
 
 static void out(uint16_t port, uint32_t value)
 {
@@ -57,12 +60,10 @@ CASE(pinned_pages_outlive_their_mapping)
 	memset(pages, 1, 3 * PAGE);
 	CHECK(!pin(0, pages + 10, PAGE, 1) && !pin(1, pages + PAGE + 1, 5, 0));
 	CHECK(!munmap(pages, 3 * PAGE) && ask(SUM_PINNED, 0) == PAGE);
-	memset(map(3 * PAGE, 0), 2, 3 * PAGE);
+	CHECK(mmap(pages, 3 * PAGE, RW, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == pages);
+	CHECK(!pages[10] && !pages[PAGE + 1] && !pin(2, memset(pages, 2, 3 * PAGE), 3 * PAGE, 1));
 	out(UNPIN, 0);
-	CHECK(ask(SUM_PINNED, 1) == 5);
-	out(UNPIN, 1);
-	CHECK(mmap(pages, 2 * PAGE, RW, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == pages);
-	CHECK(!pages[10] && !pages[PAGE + 1]);
+	CHECK(ask(SUM_PINNED, 1) == 5 && ask(SUM_PINNED, 2) == 6 * PAGE);
 }
 
 /* Each way to get new pages at the same addresses. */
@@ -79,7 +80,7 @@ static void renew(int way, char *pages, size_t len)
 		CHECK(!munmap(pages, len) &&
 		      mmap(pages, len, RW, flags | MAP_FIXED_NOREPLACE, -1, 0) == pages);
 	if (way == 4)
-		CHECK(mmap(pages, len, RW, MAP_PRIVATE | MAP_FIXED, file_of(PAGE), 0) == pages);
+		CHECK(mmap(pages, len, RW, MAP_PRIVATE | MAP_FIXED, file_of(len), 0) == pages);
 }
 
 CASE(new_pages_can_take_the_address_of_pinned_ones)
@@ -88,7 +89,7 @@ CASE(new_pages_can_take_the_address_of_pinned_ones)
 	sbrk(-(uintptr_t)sbrk(0) % PAGE);
 	char *pages = sbrk(LEN);
 	for (int way = 0; way < WAYS; way++) {
-		/* The middle page, then all three, so that pins also span own and borrowed frames. */
+		/* The middle page, then all three, so that pins also span pages of different ages. */
 		memset(pages, way + 1, LEN);
 		CHECK(way % 2 ? !pin(way, pages, LEN, 1) : !pin(way, pages + PAGE, PAGE, 1));
 		renew(way, pages, LEN);
@@ -104,61 +105,34 @@ CASE(new_pages_can_take_the_address_of_pinned_ones)
 	CHECK(!pages[0] && !memcmp(pages, pages + 1, LEN - 1));
 }
 
-CASE(borrowed_frames_are_given_back)
+/* The kilobytes that the runner's memfd of frames takes up. */
+static long frames_in_use(void)
 {
-	char *pages = map(PAGE, 0), *before = map(PAGE, 0);
-	CHECK(!munmap(before, PAGE));
-	for (int round = 0; round < 4; round++) {
-		CHECK(!pin(round, pages, PAGE, 1));
-		renew(round % 2, pages, PAGE);
-		*pages = 1;
+	struct stat status;
+	char path[64], target[64];
+	for (int fd = 0; fd < 64; fd++) {
+		/* By this route the numbers are the runner's. */
+		sprintf(path, "/proc/self/task/%d/fd/%d", getpid(), fd);
+		if (readlink(path, target, sizeof target) > 19 && !memcmp(target, "/memfd:verbring-ram", 19))
+			return CHECK(!stat(path, &status)), status.st_blocks / 2;
 	}
-	for (int round = 0; round < 4; round++)
-		out(UNPIN, round);
-	renew(0, pages, PAGE);
-	CHECK(map(PAGE, 0) == before && !*before && !*pages);
+	return -1;
 }
 
-/* Each page holds one value in its first byte, and the model knows which, or that it is unmapped. */
-CASE(random_changes_keep_pages_and_pins_apart)
+CASE(frames_are_freed_with_their_last_holder)
 {
-	enum { PAGES = 24, PINS = 4, UNMAPPED = -1 };
-	int model[PAGES] = { 0 }, sums[PINS] = { 0 };
-	int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
-	unsigned char(*pages)[PAGE] = (void *)map(PAGES * PAGE, 0);
-	for (int step = 0; step < 1000; step++) {
-		int len = 1 + rand() % 4, at = rand() % (PAGES - len), to = rand() % (PAGES - len - 1);
-		int slot = rand() % PINS, action = rand() % 6, mapped = 1, *run = model + at;
-		for (int i = 0; i < len; i++)
-			mapped &= run[i] != UNMAPPED;
-		if (!mapped || action == 0) {
-			CHECK(mmap(pages + at, len * PAGE, RW, flags, -1, 0) == pages + at);
-			memset(run, 0, len * sizeof *run);
-		} else if (action == 1) {
-			CHECK(!munmap(pages + at, len * PAGE));
-			memset(run, UNMAPPED, len * sizeof *run);
-		} else if (action == 2) {
-			CHECK(!madvise(pages + at, len * PAGE, MADV_DONTNEED));
-			memset(run, 0, len * sizeof *run);
-		} else if (action == 3 && (to + len < at || at + len <= to)) {
-			CHECK(mremap(pages + at, len * PAGE, (len + 1) * PAGE,
-				     MREMAP_MAYMOVE | MREMAP_FIXED, pages + to) == pages + to);
-			memcpy(model + to, run, len * sizeof *run);
-			model[to + len] = 0;
-			memset(run, UNMAPPED, len * sizeof *run);
-		} else {
-			CHECK(!sums[slot] || ask(SUM_PINNED, slot) == (uint64_t)sums[slot]);
-			sums[slot] = 0;
-			for (int i = 0; i < len; i++) {
-				if (!run[i])
-					run[i] = *pages[at + i] = 1 + rand() % 255;
-				sums[slot] += run[i];
-			}
-			CHECK(!pin(slot, pages + at, len * PAGE, 1));
-		}
-		for (int page = 0; page < PAGES; page++)
-			CHECK(model[page] == UNMAPPED || model[page] == *pages[page]);
+	char *pages = mmap((void *)0x60000000, MIB, RW, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	/* The mailbox lies in a frame too. */
+	ask(EXITS, 0);
+	long before = frames_in_use();
+	for (int round = 0; round < 4; round++) {
+		CHECK(!pin(round, pages, MIB, 1));
+		renew(round % 2, pages, MIB);
 	}
+	CHECK(frames_in_use() == before + 4 * 1024 && !pin(4, pages, MIB, 1));
+	for (int round = 0; round < 5; round++)
+		out(UNPIN, round);
+	CHECK(frames_in_use() == before + 1024 && !munmap(pages, MIB) && frames_in_use() == before);
 }
 
 CASE(devices_see_read_only_files)

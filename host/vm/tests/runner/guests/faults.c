@@ -52,6 +52,37 @@ CASE(a_handler_repairs_faults)
 	}
 }
 
+enum { GUARDED_PAGES = 4 };
+static volatile char *guarded;
+static volatile int collected;
+
+static void record_write(int signal, siginfo_t *info, void *context)
+{
+	CHECK(signal == SIGSEGV && (uintptr_t)info->si_addr - (uintptr_t)guarded < GUARDED_PAGES * PAGE);
+	open_page(signal, info, context);
+}
+
+static void *mutate(void *unused)
+{
+	for (unsigned page = 0; !collected; page++)
+		guarded[page % GUARDED_PAGES * PAGE]++;
+	return unused;
+}
+
+/* A garbage collector's write barrier: faults race with the changes that cause and cure them. */
+CASE(faults_are_exact_while_another_thread_protects)
+{
+	guarded = map(GUARDED_PAGES * PAGE, 0);
+	handle(SIGSEGV, record_write, 0);
+	handle(SIGBUS, record_write, 0);
+	pthread_t threads[] = { start(mutate, NULL), start(mutate, NULL), start(mutate, NULL) };
+	for (int round = 0; round < 1000 || !fault_address; round++, usleep(100))
+		CHECK(!mprotect((char *)guarded, GUARDED_PAGES * PAGE, PROT_READ));
+	collected = 1;
+	for (int index = 0; index < 3; index++)
+		join(threads[index]);
+}
+
 static sigjmp_buf escape;
 static char alternate[1 << 16];
 

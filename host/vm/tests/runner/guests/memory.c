@@ -154,7 +154,90 @@ CASE(offer_a_segment)
 
 CASE(write_to_a_segment)
 {
-	*(volatile char *)shmat(atoi(getenv("SEGMENT")), NULL, 0) = 9;
+	*(volatile char *)shmat(atoi(getenv("OFFER")), NULL, 0) = 9;
+}
+
+static char zeroed_data[3 * PAGE];
+
+CASE(discarded_pages_show_their_origin_again)
+{
+	int fd = file_of(PAGE);
+	CHECK(pwrite(fd, "f", 1, 0) == 1);
+	struct { char *page, afterwards; } kinds[] = {
+		{ (char *)((uintptr_t)(zeroed_data + 2 * PAGE) & -PAGE), 0 },
+		{ mmap(NULL, PAGE, RW, MAP_PRIVATE, open("/dev/zero", O_RDWR), 0), 0 },
+		{ mmap(NULL, PAGE, RW, MAP_PRIVATE, fd, 0), 'f' },
+		{ mmap(NULL, PAGE, RW, MAP_SHARED | MAP_ANONYMOUS, -1, 0), 'x' },
+	};
+	for (int kind = 0; kind < 4; kind++) {
+		*kinds[kind].page = 'x';
+		CHECK(!madvise(kinds[kind].page, PAGE, MADV_DONTNEED));
+		CHECK(*kinds[kind].page == kinds[kind].afterwards);
+	}
+}
+
+CASE(a_private_mapping_shows_what_its_file_gains)
+{
+	int fd = file_of(PAGE);
+	volatile char *pages = mmap(NULL, 4 * PAGE, PROT_READ, MAP_PRIVATE, fd, 0);
+	CHECK(pwrite(fd, "n", 1, 2 * PAGE) == 1 && pages[2 * PAGE] == 'n');
+}
+
+CASE(bad_mappings_fail_as_on_linux)
+{
+	int fd = file_of(2 * MIB), read_only = open("/proc/self/exe", O_RDONLY);
+	FAILS(mmap(NULL, 2 * MIB, RW, MAP_SHARED | MAP_HUGETLB, fd, 0), EINVAL);
+	FAILS(mmap(NULL, PAGE, RW, 0, fd, 0), EINVAL);
+	FAILS(mmap(NULL, PAGE, RW, MAP_SHARED, read_only, 0), EACCES);
+	FAILS(mmap(NULL, PAGE, RW, MAP_PRIVATE, open("/dev/null", O_RDWR), 0), ENODEV);
+	FAILS(mmap(NULL, PAGE, PROT_READ, MAP_PRIVATE, open("/", O_PATH), 0), EBADF);
+	char *page = mmap(NULL, PAGE, PROT_READ, MAP_SHARED, read_only, 0);
+	FAILS(mprotect(page, PAGE, RW), EACCES);
+	FAILS(mprotect(page, PAGE, 0x40), EINVAL);
+	FAILS(madvise(page, PAGE, MADV_FREE), EINVAL);
+	FAILS(madvise(page, PAGE, 77), EINVAL);
+	FAILS(mmap(page, PAGE, RW, MAP_SHARED | MAP_FIXED, read_only, 0), EACCES);
+	CHECK(page[1] == 'E' && !munmap(page, PAGE));
+	FAILS(msync(page, PAGE, MS_SYNC), ENOMEM);
+}
+
+/* PMIx and OpenSHMEM ask for the first two. The third is the APIC's physical address. */
+CASE(a_program_can_choose_its_addresses)
+{
+	uintptr_t wishes[] = { 0x2af768000000, 0xff000000, 0xfee00000, 0x3fffff000000 };
+	for (int index = 0; index < 4; index++) {
+		long len = index == 2 ? MIB : 256 * MIB;
+		char *pages = mmap((void *)wishes[index], len, RW, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+		CHECK(pages == (char *)wishes[index] && !access(strcpy(pages + len - 2, "/"), F_OK));
+		CHECK(!(*pages)++ && *(volatile char *)pages == 1);
+	}
+}
+
+/* Whether the line of `maps` for `address` has these rights and ends so. */
+static int is_listed(const void *address, const char *rights, const char *ending)
+{
+	char line[PAGE], found[8];
+	uintptr_t first, end;
+	for (FILE *maps = fopen("/proc/self/maps", "r"); fgets(line, sizeof line, maps);) {
+		CHECK(sscanf(line, "%lx-%lx %4s", &first, &end, found) == 3);
+		if (first <= (uintptr_t)address && (uintptr_t)address < end)
+			return !strcmp(found, rights) && !strcmp(line + strlen(line) - strlen(ending), ending);
+	}
+	return 0;
+}
+
+CASE(proc_lists_the_programs_mappings)
+{
+	static int data = 1;
+	pthread_attr_t attributes;
+	void *stack;
+	size_t size;
+	CHECK(is_listed(is_listed, "r-xp", "/cases\n") && is_listed(&data, "rw-p", "/cases\n"));
+	CHECK(is_listed(&size, "rw-p", " [stack]\n") && is_listed(malloc(1), "rw-p", " [heap]\n"));
+	CHECK(is_listed(mmap(NULL, 1, PROT_READ, MAP_SHARED, file_of(1), 0), "r--s", " /memfd:case (deleted)\n"));
+	CHECK(is_listed(mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), "---p", " 00:00 0 \n"));
+	CHECK(!pthread_getattr_np(pthread_self(), &attributes));
+	CHECK(!pthread_attr_getstack(&attributes, &stack, &size) && (uintptr_t)&size - (uintptr_t)stack < size);
 }
 
 static void *stack_address(void *unused)
@@ -175,7 +258,7 @@ CASE(bad_pointers_give_efault)
 	/* The last of these is the runner's own stack. */
 	uintptr_t bad[] = { 8, 0x40000, 0x50000000, -PAGE, 0 };
 	char line[512];
-	for (FILE *maps = fopen("/proc/self/maps", "r"); fgets(line, sizeof line, maps);)
+	for (FILE *maps = fopen("/proc/self/smaps", "r"); fgets(line, sizeof line, maps);)
 		if (strstr(line, "[stack]"))
 			bad[4] = strtoul(line, NULL, 16);
 	int zero = open("/dev/zero", O_RDONLY);

@@ -98,10 +98,11 @@ CASE(affinity_and_usage_are_the_hosts)
 	CHECK(!getrusage(RUSAGE_SELF, &usage) && usage.ru_maxrss > 0);
 }
 
-CASE(there_is_no_fork_or_exec)
+CASE(there_is_no_fork)
 {
 	FAILS(fork(), ENOSYS);
-	FAILS(execl("/bin/sh", "sh", NULL), ENOSYS);
+	FAILS(vfork(), ENOSYS);
+	CHECK(!popen("true", "r"));
 }
 
 static long nanoseconds(clockid_t clock, int by_system_call)

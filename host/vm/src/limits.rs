@@ -1,0 +1,65 @@
+//! The resource limits that the runner keeps for the program.
+//!
+//! The host would count the runner's own address space and descriptors against these two, so it is
+//! given the highest values that it allows. All other limits are the host's.
+
+use parking_lot::Mutex;
+use rustix::io::{Errno, Result};
+use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
+
+use crate::Guest;
+
+/// The kernel's `struct rlimit`: the soft limit, then the hard one.
+pub type Limit = [u64; 2];
+
+pub struct Limits {
+    address_space: Mutex<Limit>,
+    descriptors: Mutex<Limit>,
+}
+
+pub fn host_limit(resource: Resource) -> Limit {
+    let Rlimit { current, maximum } = getrlimit(resource);
+    [current, maximum].map(|value| value.unwrap_or(libc::RLIM_INFINITY))
+}
+
+fn raise_on_host(resource: Resource, hard: u64) -> Result<()> {
+    let most = Some(hard.max(host_limit(resource)[1]));
+    setrlimit(resource, Rlimit { current: most, maximum: most })
+}
+
+impl Limits {
+    pub fn take_over() -> Result<Self> {
+        let address_space = Mutex::new(host_limit(Resource::As));
+        let descriptors = Mutex::new(host_limit(Resource::Nofile));
+        raise_on_host(Resource::As, 0)?;
+        raise_on_host(Resource::Nofile, 0)?;
+        Ok(Self { address_space, descriptors })
+    }
+
+    /// Tells those parts of `guest` that enforce the limits.
+    pub fn apply(&self, guest: &Guest) {
+        guest.memory.set_address_limit(self.address_space.lock()[0]);
+        guest.descriptors.set_limit(self.descriptors.lock()[0]);
+    }
+
+    /// Returns a limit and installs `new` if given. Gives `None` for a limit that is the host's.
+    pub fn swap(&self, resource: u32, new: Option<Limit>) -> Result<Option<Limit>> {
+        let (resource, mut limit) = match resource {
+            libc::RLIMIT_AS => (Resource::As, self.address_space.lock()),
+            libc::RLIMIT_NOFILE => (Resource::Nofile, self.descriptors.lock()),
+            _ => return Ok(None),
+        };
+        let old = *limit;
+        if let Some([soft, hard]) = new {
+            if soft > hard {
+                return Err(Errno::INVAL);
+            }
+            if hard > old[1] && !geteuid().is_root() {
+                return Err(Errno::PERM);
+            }
+            raise_on_host(resource, hard)?;
+            *limit = [soft, hard];
+        }
+        Ok(Some(old))
+    }
+}

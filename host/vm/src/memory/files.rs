@@ -1,0 +1,103 @@
+//! The files behind mappings. The runner needs them again when a mapping is pinned or listed.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use rustix::fs::{FileType, MemfdFlags, Mode, OFlags, SealFlags, Stat};
+use rustix::io::{Errno, Result};
+use rustix::process::{Resource, getrlimit};
+
+use super::errno;
+
+pub struct MappedFile {
+    pub device: u64,
+    pub inode: u64,
+    /// An `O_PATH` descriptor. Unlike a duplicate, it keeps no `flock` alive, and closing it drops
+    /// none of the program's record locks. Only regular files have one, while there are enough.
+    handle: Option<OwnedFd>,
+    /// The file as pins have it open, for reading and for writing.
+    opened: Mutex<[Weak<File>; 2]>,
+    _counted: Arc<()>,
+}
+
+impl PartialEq for MappedFile {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl Eq for MappedFile {}
+
+fn link_to(descriptor: BorrowedFd) -> PathBuf {
+    format!("/proc/self/fd/{}", descriptor.as_raw_fd()).into()
+}
+
+impl MappedFile {
+    pub fn path(&self) -> Option<PathBuf> {
+        fs::read_link(link_to(self.handle.as_ref()?.as_fd())).ok()
+    }
+
+    pub fn open(&self, write: bool) -> Result<Arc<File>> {
+        let opened = &mut self.opened.lock()[usize::from(write)];
+        if let Some(file) = opened.upgrade() {
+            return Ok(file);
+        }
+        let link = link_to(self.handle.as_ref().ok_or(Errno::FAULT)?.as_fd());
+        let file = Arc::new(File::options().read(true).write(write).open(link).map_err(errno)?);
+        *opened = Arc::downgrade(&file);
+        Ok(file)
+    }
+}
+
+/// Has one entry for a file, however often it is mapped.
+#[derive(Default)]
+pub struct Files {
+    by_inode: HashMap<(u64, u64), Weak<MappedFile>>,
+    /// Each live entry holds a clone.
+    count: Arc<()>,
+}
+
+impl Files {
+    pub fn enter(&mut self, descriptor: BorrowedFd, status: &Stat) -> Arc<MappedFile> {
+        let key = (status.st_dev, status.st_ino);
+        if let Some(known) = self.by_inode.get(&key).and_then(Weak::upgrade) {
+            return known;
+        }
+        let live = Arc::strong_count(&self.count);
+        if self.by_inode.len() > 2 * live {
+            self.by_inode.retain(|_, file| file.strong_count() > 0);
+        }
+        // A mapping needs no descriptor on Linux, so most must be left for the program.
+        let spare = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4;
+        let mut handle = None;
+        if FileType::from_raw_mode(status.st_mode).is_file() && live as u64 <= spare {
+            let flags = OFlags::PATH | OFlags::CLOEXEC;
+            handle = rustix::fs::open(link_to(descriptor), flags, Mode::empty()).ok();
+        }
+        let file = Arc::new(MappedFile {
+            device: status.st_dev,
+            inode: status.st_ino,
+            handle,
+            opened: Mutex::default(),
+            _counted: self.count.clone(),
+        });
+        self.by_inode.insert(key, Arc::downgrade(&file));
+        file
+    }
+}
+
+/// A memfd of `len` zeros whose size nobody can change.
+pub fn sealed_memfd(name: impl rustix::path::Arg, len: u64) -> Result<File> {
+    // Growing a file past the limit would raise SIGXFSZ instead of failing.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len) {
+        return Err(Errno::FBIG);
+    }
+    let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    rustix::fs::ftruncate(&file, len)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
+    Ok(file.into())
+}
