@@ -7,12 +7,14 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::RwLock;
+use rangemap::RangeSet;
 use rustix::io::{Errno, FdFlags, Result, fcntl_getfd};
 
+use crate::memory::MappedFile;
 use crate::published::{MAX_DESCRIPTORS, Published};
 
 /// A host descriptor that serves the guest. A system call keeps it open by holding a reference.
@@ -20,35 +22,20 @@ pub struct Descriptor {
     host: OwnedFd,
     /// Whether this is `/proc/self/fd`, whose entries must come from the guest's table.
     pub lists_table: bool,
-    /// The runner's copy of an inherited descriptor.
+    /// Set once it has taken a record lock, which the runner must then not drop by closing the file.
+    pub locked_file: OnceLock<Arc<MappedFile>>,
+    /// The runner's copy of an inherited descriptor other than the standard three.
     original: Option<RawFd>,
 }
 
 impl Descriptor {
     pub fn new(host: OwnedFd, lists_table: bool) -> Self {
-        Self { host, lists_table, original: None }
+        Self { host, lists_table, locked_file: OnceLock::new(), original: None }
     }
 
     /// The number to give the host kernel.
     pub fn raw(&self) -> u64 {
         self.host.as_raw_fd() as u64
-    }
-
-    /// Gives up the runner's copy too, so that a pipe's other end sees the guest's close.
-    /// The runner keeps standard error, and keeps the other two standard numbers occupied.
-    fn close_original(&self) {
-        match self.original {
-            None | Some(libc::STDERR_FILENO) => {}
-            Some(standard @ (libc::STDIN_FILENO | libc::STDOUT_FILENO)) => {
-                if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
-                    // SAFETY: A standard stream may be redirected at any time.
-                    unsafe { libc::dup2(null.as_raw_fd(), standard) };
-                }
-            }
-            // SAFETY: The process inherited the descriptor, so nothing else in it is its owner,
-            // and an entry leaves the table only once.
-            Some(other) => drop(unsafe { OwnedFd::from_raw_fd(other) }),
-        }
     }
 }
 
@@ -59,22 +46,38 @@ impl AsFd for Descriptor {
 }
 
 pub struct Descriptors {
-    table: RwLock<BTreeMap<i32, Arc<Descriptor>>>,
+    table: RwLock<Table>,
     published: Published,
     /// One more than the highest number that a new descriptor may have.
     limit: AtomicU64,
+    /// Whether the runner's standard input and output are the guest's.
+    shares_streams: bool,
 }
 
-/// The numbers from `lowest` on that `table` lacks.
-fn free_numbers<T>(table: &BTreeMap<i32, T>, lowest: i32) -> impl Iterator<Item = i32> {
-    let mut used = table.range(lowest..).map(|(number, _)| *number).peekable();
-    (lowest..).filter(move |number| used.next_if_eq(number).is_none())
+#[derive(Default)]
+struct Table {
+    open: BTreeMap<i32, Arc<Descriptor>>,
+    /// The keys of `open`, in runs, so that a free number is quick to find.
+    used: RangeSet<i32>,
+    highest_ever: i32,
+}
+
+impl Table {
+    /// The free number that has `skipped` other free ones between `lowest` and itself.
+    fn free_number(&self, lowest: i32, skipped: usize) -> i32 {
+        self.used.gaps(&(lowest..i32::MAX)).flatten().nth(skipped).unwrap_or(i32::MAX)
+    }
 }
 
 impl Descriptors {
     pub fn empty() -> io::Result<Self> {
         let limit = AtomicU64::new(MAX_DESCRIPTORS);
-        Ok(Self { table: RwLock::default(), published: Published::new()?, limit })
+        Ok(Self {
+            table: RwLock::default(),
+            published: Published::new()?,
+            limit,
+            shares_streams: false,
+        })
     }
 
     /// Starts with the descriptors that would survive an `exec`.
@@ -87,18 +90,23 @@ impl Descriptors {
         for number in numbers.filter(survives).collect::<Vec<_>>() {
             // SAFETY: The descriptor is open, and nothing in this process closes inherited ones.
             let host = rustix::io::dup(unsafe { BorrowedFd::borrow_raw(number) })?;
-            descriptors
-                .replace(number, Descriptor { host, lists_table: false, original: Some(number) });
+            let original = (number > libc::STDERR_FILENO).then_some(number);
+            descriptors.replace(number, Descriptor { original, ..Descriptor::new(host, false) });
         }
-        Ok(descriptors)
+        Ok(Self { shares_streams: true, ..descriptors })
     }
 
     pub fn get(&self, number: i32) -> Result<Arc<Descriptor>> {
-        self.table.read().get(&number).cloned().ok_or(Errno::BADF)
+        self.table.read().open.get(&number).cloned().ok_or(Errno::BADF)
     }
 
     pub fn numbers(&self) -> Vec<i32> {
-        self.table.read().keys().copied().collect()
+        self.table.read().open.keys().copied().collect()
+    }
+
+    /// The size to which Linux would have grown the table. `select` reads no further.
+    pub fn table_size(&self) -> u64 {
+        (self.table.read().highest_ever as u64 + 1).next_power_of_two().max(64)
     }
 
     pub fn limit(&self) -> u64 {
@@ -112,34 +120,55 @@ impl Descriptors {
     /// Fails unless the limit leaves `count` free numbers from `lowest` on. A call asks before it
     /// acts, because what it has created or accepted cannot be put back.
     pub fn check_room(&self, count: usize, lowest: i32) -> Result<()> {
-        let last = free_numbers(&self.table.read(), lowest).nth(count - 1);
-        last.filter(|last| (*last as u64) < self.limit()).map(drop).ok_or(Errno::MFILE)
+        let last = self.table.read().free_number(lowest, count - 1);
+        if (last as u64) < self.limit() { Ok(()) } else { Err(Errno::MFILE) }
     }
 
     /// Gives `descriptor` the lowest free number from `lowest` on.
     pub fn insert(&self, descriptor: Descriptor, lowest: i32) -> i32 {
         let mut table = self.table.write();
-        let number = free_numbers(&table, lowest).next().expect("the host has fewer than 2^31");
-        self.published.set(number, Some(descriptor.host.as_raw_fd()));
-        table.insert(number, Arc::new(descriptor));
+        let number = table.free_number(lowest, 0);
+        self.set(&mut table, number, Some(descriptor));
         number
     }
 
     pub fn replace(&self, number: i32, descriptor: Descriptor) {
-        let mut table = self.table.write();
-        self.published.set(number, Some(descriptor.host.as_raw_fd()));
-        let old = table.insert(number, Arc::new(descriptor));
-        drop(table);
-        old.inspect(|old| old.close_original());
+        // Closing can block, so the old one is dropped after the lock.
+        let _old = self.set(&mut self.table.write(), number, Some(descriptor));
     }
 
     pub fn close(&self, number: i32) -> Result<()> {
-        let mut table = self.table.write();
-        let old = table.remove(&number).ok_or(Errno::BADF)?;
-        self.published.set(number, None);
-        drop(table);
-        old.close_original();
-        Ok(())
+        self.get(number)?;
+        let old = self.set(&mut self.table.write(), number, None);
+        old.map(drop).ok_or(Errno::BADF)
+    }
+
+    /// Changes one entry, and returns the old one.
+    fn set(
+        &self,
+        table: &mut Table,
+        number: i32,
+        new: Option<Descriptor>,
+    ) -> Option<Arc<Descriptor>> {
+        self.published.set(number, new.as_ref().map(|new| new.host.as_raw_fd()));
+        if self.shares_streams && number < libc::STDERR_FILENO {
+            redirect(number, new.as_ref());
+        }
+        let old = if let Some(new) = new {
+            table.used.insert(number..number + 1);
+            table.highest_ever = table.highest_ever.max(number);
+            table.open.insert(number, Arc::new(new))
+        } else {
+            table.used.remove(number..number + 1);
+            table.open.remove(&number)
+        };
+        // Otherwise a pipe's other end would never see the guest's close.
+        if let Some(original) = old.as_ref().and_then(|old| old.original) {
+            // SAFETY: The process inherited the descriptor, so nothing else in it is its owner,
+            // and an entry leaves the table only once.
+            drop(unsafe { OwnedFd::from_raw_fd(original) });
+        }
+        old
     }
 
     /// Closes the descriptors that have `FD_CLOEXEC`.
@@ -150,5 +179,15 @@ impl Descriptors {
                 let _ = self.close(number);
             }
         }
+    }
+}
+
+/// Makes one of the runner's standard streams follow the guest's, to which a link such as
+/// `log -> /dev/stdout` must lead. The number stays taken when the guest closes it.
+fn redirect(stream: RawFd, descriptor: Option<&Descriptor>) {
+    let null = File::options().read(true).write(true).open("/dev/null").ok();
+    if let Some(source) = descriptor.map(AsFd::as_fd).or(null.as_ref().map(AsFd::as_fd)) {
+        // SAFETY: A standard stream may be redirected at any time.
+        unsafe { libc::dup2(source.as_raw_fd(), stream) };
     }
 }

@@ -1,6 +1,6 @@
 //! The resource limits that the runner keeps for the program.
 //!
-//! The host would count the runner's own address space and descriptors against these two, so it is
+//! The host would count the runner's own memory and descriptors against these three, so it is
 //! given the highest values that it allows. All other limits are the host's.
 
 use parking_lot::Mutex;
@@ -14,6 +14,7 @@ pub type Limit = [u64; 2];
 
 pub struct Limits {
     address_space: Mutex<Limit>,
+    data: Mutex<Limit>,
     descriptors: Mutex<Limit>,
 }
 
@@ -29,16 +30,20 @@ fn raise_on_host(resource: Resource, hard: u64) -> Result<()> {
 
 impl Limits {
     pub fn take_over() -> Result<Self> {
-        let address_space = Mutex::new(host_limit(Resource::As));
-        let descriptors = Mutex::new(host_limit(Resource::Nofile));
-        raise_on_host(Resource::As, 0)?;
-        raise_on_host(Resource::Nofile, 0)?;
-        Ok(Self { address_space, descriptors })
+        let take = |resource| -> Result<Mutex<Limit>> {
+            let limit = host_limit(resource);
+            raise_on_host(resource, 0).map(|()| Mutex::new(limit))
+        };
+        Ok(Self {
+            address_space: take(Resource::As)?,
+            data: take(Resource::Data)?,
+            descriptors: take(Resource::Nofile)?,
+        })
     }
 
     /// Tells those parts of `guest` that enforce the limits.
     pub fn apply(&self, guest: &Guest) {
-        guest.memory.set_address_limit(self.address_space.lock()[0]);
+        guest.memory.set_limits(self.address_space.lock()[0], self.data.lock()[0]);
         guest.descriptors.set_limit(self.descriptors.lock()[0]);
     }
 
@@ -46,6 +51,7 @@ impl Limits {
     pub fn swap(&self, resource: u32, new: Option<Limit>) -> Result<Option<Limit>> {
         let (resource, mut limit) = match resource {
             libc::RLIMIT_AS => (Resource::As, self.address_space.lock()),
+            libc::RLIMIT_DATA => (Resource::Data, self.data.lock()),
             libc::RLIMIT_NOFILE => (Resource::Nofile, self.descriptors.lock()),
             _ => return Ok(None),
         };

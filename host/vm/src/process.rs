@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
+use rustix::process::{getpriority_process, setpriority_process};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::clock::Clocks;
 use crate::cpu::{Processors, Vcpu};
@@ -12,7 +14,7 @@ use crate::error::Step;
 use crate::limits::Limits;
 use crate::ports::Ports;
 use crate::signal::Actions;
-use crate::signal::host::{self, Saved};
+use crate::signal::host::{self, Info, Saved};
 use crate::stand_ins::StandIns;
 use crate::syscall::Segments;
 use crate::thread::Thread;
@@ -37,12 +39,25 @@ pub struct Process {
 /// Why all threads stop.
 pub enum Outcome {
     Exit(Exit),
-    /// A thread with this signal mask has called `exec`.
-    Exec {
-        program: Box<Program>,
-        mask: u64,
-    },
+    Exec(Box<Program>, Caller),
     Failure(Error),
+}
+
+/// What a new program keeps of the thread that has called `exec`.
+pub struct Caller {
+    mask: u64,
+    pending: Vec<Info>,
+    affinity: CpuSet,
+    nice: i32,
+}
+
+impl Caller {
+    /// Describes the calling thread, and takes its pending signals.
+    pub fn take(thread: &Thread) -> rustix::io::Result<Self> {
+        let affinity = sched_getaffinity(None)?;
+        let nice = getpriority_process(None)?;
+        Ok(Self { mask: thread.signals.mask, pending: host::take_pending(), affinity, nice })
+    }
 }
 
 #[derive(Default)]
@@ -98,9 +113,10 @@ impl Process {
             match outcome.unwrap_or(Outcome::Exit(Exit::Code(code))) {
                 Outcome::Exit(exit) => return Ok(exit),
                 Outcome::Failure(error) => return Err(error),
-                Outcome::Exec { program, mask: callers_mask } => {
+                Outcome::Exec(program, caller) => {
+                    mask = caller.mask;
                     self.clear_for(*program)?;
-                    mask = callers_mask;
+                    self.become_caller(caller);
                 }
             }
         }
@@ -111,11 +127,22 @@ impl Process {
         self.ports.restart().step("restart a device")?;
         self.guest.memory.unmap_program().step("unmap the old program")?;
         self.guest.descriptors.close_for_exec();
-        self.actions.drop_handlers();
         self.delete_timers();
         *self.program.lock() = program;
         self.ending.store(false, Ordering::Release);
         Ok(())
+    }
+
+    /// Gives the first thread the signals and the scheduling that the new program starts with.
+    fn become_caller(&self, caller: Caller) {
+        // A default action can discard a pending signal, so none is pending while those are set.
+        let mut since = host::take_pending();
+        since.retain(|info| ![libc::SI_TKILL, libc::SI_TIMER].contains(&info.code));
+        self.actions.drop_handlers();
+        caller.pending.into_iter().chain(since).for_each(host::queue);
+        // Only an unprivileged return to a lower nice value can fail.
+        let _ = sched_setaffinity(None, &caller.affinity);
+        let _ = setpriority_process(None, caller.nice);
     }
 
     fn delete_timers(&self) {

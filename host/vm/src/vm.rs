@@ -34,7 +34,8 @@ impl Vm {
     /// Creates a VM whose program may map `memory` bytes. Spawns no thread.
     ///
     /// The guest inherits every descriptor that lacks `FD_CLOEXEC` at this moment. It also takes over
-    /// the process's `RLIMIT_AS` and `RLIMIT_NOFILE`, whose soft limits rise to the hard ones.
+    /// the process's `RLIMIT_AS`, `RLIMIT_DATA` and `RLIMIT_NOFILE`, whose soft limits rise to the
+    /// hard ones.
     pub fn new(memory: u64) -> Result<Self, Error> {
         if memory < MIN_MEMORY {
             return Err(Error::MemoryTooSmall(memory, MIN_MEMORY));

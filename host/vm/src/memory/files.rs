@@ -11,7 +11,7 @@ use rustix::fs::{FileType, MemfdFlags, Mode, OFlags, SealFlags, Stat};
 use rustix::io::{Errno, Result};
 use rustix::process::{Resource, getrlimit};
 
-use super::errno;
+use super::{Memory, errno};
 
 pub struct MappedFile {
     pub device: u64,
@@ -19,8 +19,9 @@ pub struct MappedFile {
     /// An `O_PATH` descriptor. Unlike a duplicate, it keeps no `flock` alive, and closing it drops
     /// none of the program's record locks. Only regular files have one, while there are enough.
     handle: Option<OwnedFd>,
-    /// The file as pins have it open, for reading and for writing.
-    opened: Mutex<[Weak<File>; 2]>,
+    /// The file as pins have needed it, for reading and for writing. Closing these drops the
+    /// program's record locks on the file, so a descriptor that has taken one keeps this value.
+    opened: Mutex<[Option<Arc<File>>; 2]>,
     _counted: Arc<()>,
 }
 
@@ -43,13 +44,12 @@ impl MappedFile {
 
     pub fn open(&self, write: bool) -> Result<Arc<File>> {
         let opened = &mut self.opened.lock()[usize::from(write)];
-        if let Some(file) = opened.upgrade() {
-            return Ok(file);
+        if let Some(file) = opened {
+            return Ok(file.clone());
         }
         let link = link_to(self.handle.as_ref().ok_or(Errno::FAULT)?.as_fd());
         let file = Arc::new(File::options().read(true).write(write).open(link).map_err(errno)?);
-        *opened = Arc::downgrade(&file);
-        Ok(file)
+        Ok(opened.insert(file).clone())
     }
 }
 
@@ -87,6 +87,14 @@ impl Files {
         });
         self.by_inode.insert(key, Arc::downgrade(&file));
         file
+    }
+}
+
+impl Memory {
+    /// The entry that mappings of this file have, or will have.
+    pub fn file_entry(&self, descriptor: BorrowedFd) -> Result<Arc<MappedFile>> {
+        let status = rustix::fs::fstat(descriptor)?;
+        Ok(self.space.write().files.enter(descriptor, &status))
     }
 }
 

@@ -50,6 +50,10 @@ impl Frames {
         self.shifts.gaps(range).collect()
     }
 
+    pub fn run_count(&self) -> usize {
+        self.shifts.len()
+    }
+
     pub fn has(&self, address: u64) -> bool {
         self.shifts.contains_key(&address)
     }

@@ -70,7 +70,10 @@ impl Memory {
         self.map_locked(space, mapping).map(drop).inspect_err(|_| space.stack = old)
     }
 
-    pub fn set_address_limit(&self, limit: u64) {
-        self.space.write().address_limit = limit;
+    /// Sets the program's `RLIMIT_AS` and `RLIMIT_DATA`.
+    pub fn set_limits(&self, address_space: u64, data: u64) {
+        let usage = &mut self.space.write().usage;
+        usage.address_limit = address_space;
+        usage.data_limit = data;
     }
 }

@@ -102,13 +102,6 @@ impl Memory {
             alignment = Alignment { unit, offset: 0 };
         }
         let range = space.place(mapping.place, len, alignment)?;
-        space.check_limits(&range, 0)?;
-        self.announce_change(space, &range);
-        let flags = mapping.flags.difference(MapFlags::POPULATE);
-        if let Err(error) = self.host.map(&range, mapping.rights, flags, mapping.file) {
-            self.forget_lost(space, &range);
-            return Err(error);
-        }
         let origin = match file {
             None => Origin::Anonymous,
             Some(((file, offset), status)) => Origin::File {
@@ -117,8 +110,16 @@ impl Memory {
                 shared: mapping.is_shared(),
             },
         };
+        let area = Area { rights: mapping.rights, origin };
+        space.check_limits(&range, &area, &(0..0))?;
+        self.announce_change(space, &range);
+        let flags = mapping.flags.difference(MapFlags::POPULATE);
+        if let Err(error) = self.host.map(&range, mapping.rights, flags, mapping.file) {
+            self.forget_lost(space, &range);
+            return Err(error);
+        }
         self.forget(space, &range);
-        space.insert(range.clone(), Area { rights: mapping.rights, origin });
+        space.insert(range.clone(), area);
         if mapping.is_dense() {
             self.prepare(space, &range);
         }
@@ -215,6 +216,7 @@ impl Memory {
             if old.origin == Origin::Reserved {
                 return Err(Errno::ACCESS);
             }
+            space.check_limits(&part, &Area { rights, ..old.clone() }, &(0..0))?;
             self.announce_change(&space, &part);
             if let Err(error) = self.host.protect(&part, rights) {
                 self.recover(&mut space, &part, old.rights);

@@ -20,6 +20,7 @@ mod prefault;
 mod probe;
 mod remapping;
 mod space;
+mod usage;
 mod writers;
 
 use std::fs::File;

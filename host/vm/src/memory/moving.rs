@@ -15,15 +15,18 @@ use super::frames::Run;
 use super::layout::{MIB, MOVE_COUNT, PAGE, intersection, length, overlap};
 use super::space::{Area, Origin, Space};
 
-/// Anonymous pages move in aligned blocks of this size. Small buffers lie side by side, and each
-/// scattered move would use up two of the mappings that the host allows a process.
+/// Anonymous pages move in aligned blocks of at least this size. Small buffers lie side by side, and
+/// each scattered move uses up two of the mappings that the host allows a process.
 const BLOCK: u64 = 64 << 10;
+/// With each this many runs of frames, blocks double, so that new runs come to join the old ones.
+const RUNS_PER_DOUBLING: usize = 1 << 10;
 /// The most that exists twice during a move.
 const STEP: u64 = 16 * MIB;
 
 impl Memory {
     /// Gives a frame to every private page of `pages`, which the program must be able to read.
     pub(super) fn move_to_frames(&self, space: &mut Space, pages: &Range<u64>) -> Result<()> {
+        let block = BLOCK << (space.frames.run_count() / RUNS_PER_DOUBLING).min(16);
         for (part, area) in space.copied_parts(pages) {
             let mut wanted = part.clone();
             match &area.origin {
@@ -32,7 +35,7 @@ impl Memory {
                 Origin::File { file, .. } if file.path().is_none() => return Err(Errno::FAULT),
                 Origin::File { .. } => {}
                 Origin::Anonymous | Origin::Reserved => {
-                    let blocks = part.start / BLOCK * BLOCK..part.end.next_multiple_of(BLOCK);
+                    let blocks = part.start / block * block..part.end.next_multiple_of(block);
                     wanted = intersection(&blocks, space.area(part.start).expect("it is mapped").0);
                 }
             }
@@ -47,6 +50,7 @@ impl Memory {
 
     fn move_gap(&self, space: &mut Space, mut gap: Range<u64>, area: &Area) -> Result<()> {
         while !gap.is_empty() {
+            space.check_mapping_count()?;
             let run = space.frames.allocate(&(gap.start..gap.end.min(gap.start + STEP)))?;
             let count = self.system_word(MOVE_COUNT);
             let moved = self.writers.during_move(&run.pages, || {

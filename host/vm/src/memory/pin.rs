@@ -21,6 +21,7 @@ pub struct Pinned {
     memory: Arc<Memory>,
     frames: Vec<Range<u64>>,
     pieces: Vec<(Arc<MmapRegion>, usize, usize)>,
+    files: Vec<Arc<MappedFile>>,
 }
 
 impl Pinned {
@@ -74,7 +75,12 @@ impl Pinned {
 
     fn whole_pages(memory: &Arc<Memory>, bytes: &Range<u64>, writable: bool) -> Result<Self> {
         // Declared before the guard, because dropping it takes the lock.
-        let mut pinned = Self { memory: memory.clone(), frames: Vec::new(), pieces: Vec::new() };
+        let mut pinned = Self {
+            memory: memory.clone(),
+            frames: Vec::new(),
+            pieces: Vec::new(),
+            files: Vec::new(),
+        };
         if bytes.is_empty() {
             return Ok(pinned);
         }
@@ -93,6 +99,7 @@ impl Pinned {
                     region => region,
                 };
                 pinned.append(region?, 0..length(&part));
+                pinned.files.push(file.clone());
             }
             for run in space.frames.runs(&part) {
                 space.frames.hold(&run.frames);

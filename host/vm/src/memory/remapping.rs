@@ -40,16 +40,16 @@ impl Memory {
         if old.is_empty() && !area.is_shared() {
             return Err(Errno::INVAL);
         }
-        if kept.end > whole.end {
+        if kept.end > whole.end || target.is_some_and(|new| new.contains(&address)) {
             return Err(Errno::FAULT);
         }
         let area = area.clone();
         let new = choose(&space, &kept, new_len, to)?;
         if new.start == address {
-            space.check_limits(&new, 0)?;
+            space.check_limits(&new, &area, &(0..0))?;
             self.grow(&mut space, &kept, &new, &area)?;
         } else {
-            space.check_limits(&new, space.mapped_in(&old))?;
+            space.check_limits(&new, &area, &old)?;
             self.relocate(&mut space, &kept, &new, &area)?;
             self.release(&mut space, &dropped)?;
         }

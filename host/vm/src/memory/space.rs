@@ -9,8 +9,11 @@ use rustix::mm::ProtFlags;
 
 use super::files::{Files, MappedFile};
 use super::frames::Frames;
-use super::layout::{GIB, PAGE, THREAD_STACKS, USER_END, USER_START, intersection, length};
+use super::layout::{
+    GIB, LARGE_PAGE, PAGE, THREAD_STACKS, USER_END, USER_START, intersection, length,
+};
 use super::prefault::Prefault;
+use super::usage::{self, Usage};
 
 /// Where a new mapping may go.
 #[derive(Clone, Copy)]
@@ -74,6 +77,11 @@ impl Area {
         self.rights.contains(ProtFlags::WRITE)
     }
 
+    /// Whether `RLIMIT_DATA` counts it.
+    pub fn is_data(&self) -> bool {
+        self.is_writable() && !self.is_shared()
+    }
+
     /// Whether the program can read here and, if `write`, write.
     pub fn allows(&self, write: bool) -> bool {
         if write { self.is_writable() } else { !self.rights.is_empty() }
@@ -91,12 +99,11 @@ impl Area {
 pub struct Space {
     areas: RangeMap<u64, Area>,
     free: RangeSet<u64>,
+    /// The runs of `free` that could hold a huge page. Aligning mappings leaves many that cannot.
+    roomy: RangeSet<u64>,
     usable: RangeSet<u64>,
-    mapped_bytes: u64,
-    /// The most bytes that may be mapped.
     size: u64,
-    /// The program's `RLIMIT_AS`.
-    pub address_limit: u64,
+    pub usage: Usage,
     /// From the end of the program to its break.
     pub heap: Range<u64>,
     /// The first thread's stack.
@@ -116,10 +123,10 @@ impl Space {
         Self {
             areas: RangeMap::new(),
             free: usable.clone(),
+            roomy: usable.clone(),
             usable,
-            mapped_bytes: 0,
             size,
-            address_limit: u64::MAX,
+            usage: Usage::new(size),
             heap: 0..0,
             stack: 0..0,
             frames: Frames::new(size),
@@ -148,9 +155,10 @@ impl Space {
             Place::Below4G => [&THREAD_STACKS[..], &[USER_START..2 * GIB; 1]].concat(),
             Place::Below2G => vec![USER_START..2 * GIB; 1],
         };
+        let candidates = if len < LARGE_PAGE { &self.free } else { &self.roomy };
         for zone in zones {
             // From the top down, which leaves the heap room to grow.
-            for free in self.free.overlapping(&zone).rev() {
+            for free in candidates.overlapping(&zone).rev() {
                 let free = intersection(free, &zone);
                 let start = free.end.checked_sub(len).and_then(|last| alignment.round_down(last));
                 if let Some(start) = start.filter(|start| *start >= free.start) {
@@ -161,32 +169,56 @@ impl Space {
         Err(Errno::NOMEM)
     }
 
-    /// Fails unless the limits allow mapping `range`, once `returned` other bytes are unmapped.
-    pub fn check_limits(&self, range: &Range<u64>, returned: u64) -> Result<()> {
-        let total =
-            (self.mapped_bytes + length(range) - self.mapped_in(range)).saturating_sub(returned);
-        // Linux counts only as much of the first stack as is in use.
-        let counted = total.saturating_sub(length(&self.stack));
-        if total > self.size || counted > self.address_limit { Err(Errno::NOMEM) } else { Ok(()) }
+    /// Fails unless the limits allow `area` at `range`, once `returned` is unmapped.
+    pub fn check_limits(
+        &self,
+        range: &Range<u64>,
+        area: &Area,
+        returned: &Range<u64>,
+    ) -> Result<()> {
+        self.check_mapping_count()?;
+        let mut after = self.usage;
+        after.add(range, area);
+        for (part, old) in self.parts(range).chain(self.parts(returned)) {
+            after.subtract(&part, old);
+        }
+        after.check_growth(&self.usage, length(&self.stack))
+    }
+
+    /// Fails when the program has nearly all the mappings that the host allows a process.
+    pub fn check_mapping_count(&self) -> Result<()> {
+        // A run of frames can cut an area in two.
+        usage::check_mapping_count(self.areas.len() + 2 * self.frames.run_count())
     }
 
     /// Enters an area where there is none.
     pub fn insert(&mut self, range: Range<u64>, area: Area) {
-        self.mapped_bytes += length(&range);
+        self.usage.add(&range, &area);
         self.free.remove(range.clone());
+        self.roomy.remove(range.clone());
+        for neighbour in [range.start - 1, range.end] {
+            if let Some(run) = self.free.get(&neighbour).filter(|run| length(run) < LARGE_PAGE) {
+                self.roomy.remove(run.clone());
+            }
+        }
         self.areas.insert(range, area);
     }
 
     /// Changes the rights of `part`, which lies in one area.
     pub fn set_rights(&mut self, part: Range<u64>, rights: ProtFlags) {
-        let origin = self.areas.get(&part.start).expect("a mapped part").origin.clone();
-        self.areas.insert(part, Area { rights, origin });
+        let old = self.areas.get(&part.start).expect("a mapped part");
+        let new = Area { rights, ..old.clone() };
+        self.usage.subtract(&part, old);
+        self.usage.add(&part, &new);
+        self.areas.insert(part, new);
     }
 
     pub fn remove(&mut self, range: &Range<u64>) {
-        for (part, _) in self.copied_parts(range) {
-            self.mapped_bytes -= length(&part);
+        for (part, area) in self.copied_parts(range) {
+            self.usage.subtract(&part, &area);
             self.free.insert(part.clone());
+            let run = self.free.get(&part.start).filter(|run| length(run) >= LARGE_PAGE);
+            self.roomy.extend(run.cloned());
             self.areas.remove(part);
         }
     }
@@ -229,7 +261,7 @@ impl Space {
 
 #[cfg(test)]
 mod tests {
-    use super::super::layout::{LARGE_PAGE, TIB};
+    use super::super::layout::TIB;
     use super::*;
 
     fn space() -> Space {
@@ -263,9 +295,23 @@ mod tests {
     fn replaced_bytes_count_once() {
         let mut space = space();
         let area = Area { rights: ProtFlags::READ, origin: Origin::Anonymous };
-        space.insert(8 * GIB..15 * GIB, area);
-        assert_eq!(space.check_limits(&(8 * GIB..16 * GIB), 0), Ok(()));
-        assert_eq!(space.check_limits(&(8 * GIB..17 * GIB), 0), Err(Errno::NOMEM));
-        assert_eq!(space.check_limits(&(16 * GIB..24 * GIB), 7 * GIB), Ok(()));
+        space.insert(8 * GIB..15 * GIB, area.clone());
+        let check = |range, returned| space.check_limits(&range, &area, &returned);
+        assert_eq!(check(8 * GIB..16 * GIB, 0..0), Ok(()));
+        assert_eq!(check(8 * GIB..17 * GIB, 0..0), Err(Errno::NOMEM));
+        assert_eq!(check(16 * GIB..24 * GIB, 8 * GIB..15 * GIB), Ok(()));
+    }
+
+    #[test]
+    fn a_large_mapping_finds_a_hole_that_has_grown_large() {
+        let mut space = space();
+        let area = Area { rights: ProtFlags::READ, origin: Origin::Anonymous };
+        space.insert(7 * GIB..8 * GIB - PAGE, area);
+        let end =
+            |space: &Space| space.place(Place::Anywhere, LARGE_PAGE, Alignment::PAGE).unwrap().end;
+        space.remove(&(7 * GIB + LARGE_PAGE..7 * GIB + LARGE_PAGE + PAGE));
+        assert_eq!(end(&space), 7 * GIB);
+        space.remove(&(7 * GIB + PAGE..7 * GIB + LARGE_PAGE));
+        assert_eq!(end(&space), 7 * GIB + LARGE_PAGE + PAGE);
     }
 }

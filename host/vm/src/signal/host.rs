@@ -287,7 +287,9 @@ impl Info {
     }
 
     pub fn is_kick(&self) -> bool {
-        self.signal == KICK && self.code == KICK_CODE
+        // At RLIMIT_SIGPENDING the kernel sends the signal without its details, as if from nobody.
+        let is_bare = self.code == libc::SI_USER && self.address == 0;
+        self.signal == KICK && (self.code == KICK_CODE || is_bare)
     }
 
     /// Makes a signal for the whole process pending again, since the thread that caught it ends.
@@ -308,6 +310,29 @@ pub fn kick(thread: i32) {
     let info = Info::new(KICK, KICK_CODE, 0);
     // SAFETY: The only pointer is to the kernel's structure.
     unsafe { libc::syscall(libc::SYS_rt_tgsigqueueinfo, std::process::id(), thread, KICK, &info) };
+}
+
+/// Takes every signal that is pending for this thread or for the process.
+pub fn take_pending() -> Vec<Info> {
+    let mut pending = Vec::new();
+    loop {
+        let mut info = Info::new_zeroed();
+        // SAFETY: The pointers are to a mask of the stated size, the kernel's structure and a time.
+        let taken = unsafe {
+            libc::syscall(libc::SYS_rt_sigtimedwait, &ALL, &mut info, &[0u64; 2], 8usize)
+        };
+        if taken < 0 {
+            return pending;
+        }
+        pending.push(info);
+    }
+}
+
+/// Makes a signal pending for the process. Only its first thread may give any `info`.
+pub fn queue(info: Info) {
+    let info = info.for_queuing(info.signal);
+    // SAFETY: The only pointer is to the kernel's structure.
+    unsafe { libc::syscall(libc::SYS_rt_sigqueueinfo, std::process::id(), info.signal, &info) };
 }
 
 pub fn stop_interval_timers() {

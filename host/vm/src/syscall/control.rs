@@ -1,5 +1,7 @@
 //! Calls whose arguments depend on a command. Only commands with known arguments pass.
 
+use std::os::fd::AsFd;
+
 use libc::*;
 use rustix::io::{Errno, Result};
 
@@ -20,7 +22,13 @@ pub fn fcntl(thread: &mut Thread, request: Request) -> Result<u64> {
         F_DUPFD_CLOEXEC => return files::duplicate(thread, number, value as u32, true),
         F_GETFD | F_SETFD | F_GETFL | F_SETFL | F_GETOWN | F_SETOWN => Int,
         F_GETPIPE_SZ | F_SETPIPE_SZ | F_GET_SEALS | F_ADD_SEALS => Int,
-        F_GETLK | F_SETLK | F_SETLKW | F_OFD_GETLK | F_OFD_SETLK | F_OFD_SETLKW => Ptr,
+        F_SETLK | F_SETLKW => {
+            let descriptor = thread.descriptors().get(number as i32)?;
+            let entry = thread.memory().file_entry(descriptor.as_fd())?;
+            descriptor.locked_file.get_or_init(|| entry);
+            In
+        }
+        F_GETLK | F_OFD_GETLK | F_OFD_SETLK | F_OFD_SETLKW => Ptr,
         _ => return unsupported(request, command, Errno::INVAL),
     };
     forward(thread, request, &[Fd, Int, last])

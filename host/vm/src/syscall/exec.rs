@@ -12,7 +12,7 @@ use super::{Request, paths};
 use crate::limits::host_limit;
 use crate::memory::Memory;
 use crate::memory::layout::{MIB, PAGE};
-use crate::process::Outcome;
+use crate::process::{Caller, Outcome};
 use crate::thread::Thread;
 use crate::{Error, Program};
 
@@ -55,7 +55,7 @@ pub fn execveat(thread: &mut Thread, request: Request) -> Result<u64> {
     }
     let name = OsString::from_vec(name.into_bytes());
     let program = Program::open(path, name, arguments, environment).map_err(errno_for)?;
-    thread.process.end(Outcome::Exec { program: Box::new(program), mask: thread.signals.mask });
+    thread.process.end(Outcome::Exec(Box::new(program), Caller::take(thread)?));
     Ok(0)
 }
 

@@ -1,5 +1,7 @@
 //! Calls that wait on many descriptors.
 
+use std::mem::offset_of;
+
 use rustix::io::{Errno, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -38,7 +40,7 @@ fn poll_with(
     mask: Option<&mut u64>,
 ) -> Result<u64> {
     let (address, count) = (request.args[0], u64::from(request.args[1] as u32));
-    let mut guest: Vec<PollFd> =
+    let guest: Vec<PollFd> =
         thread.memory().read_array(address, count, thread.descriptors().limit())?;
     let mut host = guest.clone();
     let mut call = Call::new(thread, request, kinds)?;
@@ -49,9 +51,14 @@ fn poll_with(
         call = call.lend(3, mask).with(4, 8);
     }
     let ready = call.lend(0, &mut host[..]).run();
-    guest.iter_mut().zip(&host).for_each(|(guest, host)| guest.results = host.results);
     if ready != Err(RESTART) {
-        thread.memory().write(address, &guest[..])?;
+        // Another thread may be changing the other fields.
+        for (index, (old, new)) in guest.iter().zip(&host).enumerate() {
+            let offset = index * size_of::<PollFd>() + offset_of!(PollFd, results);
+            if old.results != new.results {
+                thread.memory().write(address + offset as u64, &new.results)?;
+            }
+        }
     }
     ready
 }
@@ -86,7 +93,7 @@ impl Set {
 
 fn select_with(thread: &Thread, request: Request, mask: Option<&mut [u64; 2]>) -> Result<u64> {
     let count = u64::try_from(request.args[0] as i32).map_err(|_| Errno::INVAL)?;
-    let count = count.min(thread.descriptors().limit());
+    let count = count.min(thread.descriptors().table_size());
     let mut call = Call::new(thread, request, &[Int, Int, Int, Int, Ptr])?;
     let addresses = &request.args[1..4];
     let given = || addresses.iter().copied().enumerate().filter(|(_, address)| *address != 0);

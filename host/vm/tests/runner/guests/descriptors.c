@@ -72,6 +72,43 @@ CASE(names_in_the_descriptor_folder_are_the_programs)
 	}
 }
 
+CASE(select_reads_no_further_than_the_table)
+{
+	struct { fd_set set; char neighbour[PAGE]; } memory;
+	memset(&memory, 0xff, sizeof memory);
+	FD_ZERO(&memory.set);
+	FD_SET(eventfd(0, 0), &memory.set);
+	CHECK(syscall(SYS_select, 8 * sizeof memory, NULL, &memory, NULL, NULL) == 1);
+}
+
+static void *fill_a_slot(void *list)
+{
+	struct pollfd *slots = list;
+	usleep(20000);
+	slots[1].fd = 1;
+	CHECK(!eventfd_write(slots[0].fd, 1));
+	return NULL;
+}
+
+CASE(poll_writes_only_its_results)
+{
+	struct pollfd slots[] = { { eventfd(0, 0), POLLIN, 0 }, { -1, 0, POLLIN } };
+	pthread_t other = start(fill_a_slot, slots);
+	CHECK(poll(slots, 2, -1) == 1 && !join(other));
+	CHECK(slots[0].revents == POLLIN && slots[1].fd == 1 && !slots[1].revents);
+}
+
+CASE(a_link_to_stdout_follows_a_redirection)
+{
+	char link[64];
+	int saved = dup(1), file = file_of(0);
+	sprintf(link, "/tmp/verbring-link-%d", getpid());
+	CHECK(!symlink("/dev/stdout", link) && dup2(file, 1) == 1);
+	int linked = open(link, O_WRONLY);
+	CHECK(!unlink(link) && write(linked, "x", 1) == 1 && dup2(saved, 1) == 1);
+	CHECK(lseek(file, 0, SEEK_END) == 1);
+}
+
 CASE(offer_a_descriptor)
 {
 	CHECK(dup2(file_of(0), 50) == 50 && dprintf(1, "process %d\n", getpid()) > 0);

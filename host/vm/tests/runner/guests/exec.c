@@ -12,7 +12,10 @@ static void *exec_from_thread(void *unused)
 {
 	sigset_t mask;
 	sigemptyset(&mask), sigaddset(&mask, SIGUSR2);
-	CHECK(!pthread_sigmask(SIG_BLOCK, &mask, NULL));
+	CHECK(!pthread_sigmask(SIG_BLOCK, &mask, NULL) && !raise(SIGUSR2));
+	CHECK(!setpriority(PRIO_PROCESS, 0, 19));
+	/* The runner stops the other threads by a signal, which must work without its details. */
+	set_soft_limit(RLIMIT_SIGPENDING, 0);
 	exec_case("after_exec");
 	return unused;
 }
@@ -28,8 +31,9 @@ CASE(exec_keeps_and_drops_what_linux_does)
 {
 	sigset_t mask;
 	timer_t timer;
-	sigemptyset(&mask), sigaddset(&mask, SIGTERM);
-	CHECK(!sigprocmask(SIG_BLOCK, &mask, NULL) && !kill(getpid(), SIGTERM));
+	sigemptyset(&mask), sigaddset(&mask, SIGCHLD), sigaddset(&mask, SIGTERM);
+	handle(SIGCHLD, note, 0);
+	CHECK(!sigprocmask(SIG_BLOCK, &mask, NULL) && !kill(getpid(), SIGCHLD) && !raise(SIGTERM));
 	CHECK(dup2(0, 40) == 40 && dup3(0, 41, O_CLOEXEC) == 41);
 	handle(SIGUSR1, note, 0);
 	signal(SIGHUP, SIG_IGN);
@@ -47,7 +51,8 @@ CASE(after_exec)
 	sigset_t pending;
 	char name[8] = "";
 	CHECK(gettid() == getpid() && __builtin_ia32_stmxcsr() == 0x1f80);
-	CHECK(!sigpending(&pending) && sigismember(&pending, SIGTERM) && is_blocked(SIGUSR2));
+	CHECK(!sigpending(&pending) && sigismember(&pending, SIGCHLD) && !sigismember(&pending, SIGTERM));
+	CHECK(sigismember(&pending, SIGUSR2) && is_blocked(SIGUSR2) && getpriority(PRIO_PROCESS, 0) == 19);
 	CHECK(signal(SIGUSR1, SIG_DFL) == SIG_DFL && signal(SIGHUP, SIG_DFL) == SIG_IGN);
 	CHECK(fcntl(40, F_GETFD) == 0 && fcntl(41, F_GETFD) == -1);
 	CHECK(syscall(SYS_timer_delete, 0) == -1 && alarm(0) > 0);

@@ -96,8 +96,10 @@ CASE(every_kind_of_mapping_grows)
 	}
 	char *shared = mmap(NULL, PAGE, RW, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	char *twin = mremap(shared, 0, PAGE, MREMAP_MAYMOVE);
+	FAILS(mremap(shared, 0, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, twin + 1), EINVAL);
 	*shared = 9;
 	CHECK(twin != MAP_FAILED && twin != shared && *twin == 9);
+	CHECK(mremap(shared, 0, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, shared) == MAP_FAILED);
 }
 
 CASE(untouched_memory_costs_little)
@@ -167,7 +169,12 @@ CASE(a_mapping_keeps_record_locks_as_they_are)
 	struct flock lock = { .l_type = F_WRLCK };
 	sprintf(path, "/proc/self/fd/%d", fd);
 	int other = open(path, O_RDWR);
-	CHECK(!fcntl(fd, F_SETLK, &lock) && !munmap(mmap(NULL, PAGE, RW, MAP_SHARED, fd, 0), PAGE));
+	CHECK(!fcntl(fd, F_SETLK, &lock));
+	for (int shared = 0; shared < 2; shared++) {
+		char *page = mmap(NULL, PAGE, RW, shared ? MAP_SHARED : MAP_PRIVATE, fd, 0);
+		CHECK(!mailbox || (!pin(0, page, PAGE, 1) && !ask(UNPIN, 0)));
+		CHECK(!madvise(page, PAGE, MADV_DONTNEED) && !munmap(page, PAGE));
+	}
 	FAILS(fcntl(other, F_OFD_SETLK, &lock), EAGAIN);
 }
 
@@ -188,4 +195,39 @@ CASE(the_address_limit_counts_only_the_program)
 	FAILS(mremap(block, 512 * MIB, 1024 * MIB, MREMAP_MAYMOVE), ENOMEM);
 	CHECK(!munmap(block, 512 * MIB) && map(512 * MIB, 0));
 	FAILS(setrlimit(RLIMIT_AS, &((struct rlimit){ 2, 1 })), EINVAL);
+}
+
+CASE(the_data_limit_counts_only_private_writable_memory)
+{
+	set_soft_limit(RLIMIT_DATA, 6 * MIB);
+	char *closed = mmap(NULL, 8 * MIB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	CHECK(mmap(NULL, 8 * MIB, RW, MAP_SHARED | MAP_ANONYMOUS, -1, 0) != MAP_FAILED && map(4 * MIB, 0));
+	FAILS(mprotect(closed, 8 * MIB, RW), ENOMEM);
+	while (launder(malloc(PAGE)))
+		;
+	/* For this the runner needs memory of its own. */
+	FAILS(recv(0, mmap(NULL, 64 * MIB, RW, MAP_SHARED | MAP_ANONYMOUS, -1, 0), 64 * MIB, MSG_WAITALL), ENOTSOCK);
+}
+
+static long most_mappings(void)
+{
+	long most = 0;
+	CHECK(fscanf(fopen("/proc/sys/vm/max_map_count", "r"), "%ld", &most) == 1);
+	return most;
+}
+
+CASE(the_runner_survives_a_program_that_takes_all_mappings)
+{
+	/* Some distributions allow so many that using them up would take too long. */
+	long pages = most_mappings() < 70000 ? 2 * most_mappings() : 4, page = 0;
+	char *region = map(pages * PAGE, MAP_NORESERVE);
+	char *stack = map(MIB, 0);
+	pthread_attr_t attributes;
+	pthread_t thread;
+	while (page < pages && !mprotect(region + page * PAGE, PAGE, PROT_READ))
+		page += 2;
+	CHECK(pages == 4 || (page < pages && errno == ENOMEM));
+	CHECK(!pthread_attr_init(&attributes) && !pthread_attr_setstack(&attributes, stack, MIB));
+	CHECK(!pthread_create(&thread, &attributes, stack_address, NULL) && join(thread));
+	CHECK(open("/proc/self/maps", O_RDONLY) >= 0);
 }

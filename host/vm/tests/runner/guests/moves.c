@@ -178,3 +178,12 @@ CASE(a_pin_keeps_the_lock_of_each_page)
 	CHECK(!madvise(pages + PAGE, PAGE, MADV_DONTNEED));
 	FAILS(syscall(SYS_mbind, pages, PAGE, 0, NULL, 0, 0), ENOSYS);
 }
+
+CASE(scattered_pins_come_to_share_mappings)
+{
+	enum { PINS = 4000, STRIDE = 32 * PAGE };
+	char *pages = map((long)PINS * STRIDE, MAP_NORESERVE);
+	for (long index = 0; index < PINS; index++)
+		CHECK(!pin(0, pages + index * STRIDE, 64, 1));
+	CHECK(host_mappings() < PINS);
+}
