@@ -8,6 +8,7 @@ use crate::mpirun::{Mpi, loopback_shim};
 /// Each program, and the least number of sends that a rank posts when it has only verbs.
 const TRAFFIC: (&str, u64) = ("traffic", 3000);
 const WINDOWS: (&str, u64) = ("windows", 10);
+const THREADS: (&str, u64) = ("threads", 120);
 const SHARED: (&str, u64) = ("shared", 1);
 
 const HEAT: &str = "examples/heat.c";
@@ -74,6 +75,7 @@ macro_rules! mpis {
                 traffic_on_three_ranks: 3, TRAFFIC;
                 one_sided: 2, WINDOWS;
                 shared_window: 2, SHARED;
+                threads: 2, THREADS;
             );
         }
     };
@@ -87,11 +89,23 @@ macro_rules! mpis {
 
 mpis! {
     open_mpi_4: OpenMpi4,
+    open_mpi_5: OpenMpi5,
+    mpich_5: Mpich5,
 }
 
 /// Debian's OpenSHMEM crashes with no VM too, so this is Open MPI 5's.
 fn openshmem_program() -> std::path::PathBuf {
     Mpi::OpenMpi5.compile_as("oshcc", "tests/mpi/programs/symmetric.c")
+}
+
+#[test]
+fn openshmem_reaches_its_heap_and_its_static_data() {
+    let Some(mut job) = Job::on(Mpi::OpenMpi5, 2) else { return };
+    for only_verbs in [false, true] {
+        job.only_verbs = only_verbs;
+        job.assert_passed(run(&mut job.command("", &openshmem_program())));
+    }
+    job.assert_carried(60);
 }
 
 /// Needs no KVM, and leaves what the lab runs.

@@ -69,6 +69,22 @@ impl Release {
         assert!(printed.contains("Final: 200 "), "{printed}");
         assert!(sends >= 200, "{sends} sends");
     }
+
+    fn ucx_with_its_defaults(&self) {
+        let found = run(verbring_run().arg(self.programs.join("ucx_info")).arg("-d"));
+        assert!(!found.stdout.contains("ERROR") && found.stderr.is_empty(), "{found:?}");
+        let transports = found.success();
+        for (name, is_there) in [("posix", true), ("rc_verbs", true), ("cma", false)] {
+            assert_eq!(transports.contains(&format!("Transport: {name}")), is_there, "{name}");
+        }
+        let printed = run_server_and_client(|_| {
+            let mut side = verbring_run();
+            side.arg(self.programs.join("ucx_perftest"));
+            side.args(["-t", "tag_bw", "-s", "65536", "-n", "200", "-w", "10"]);
+            side
+        });
+        assert!(printed.contains("Final: 200 ") && !printed.contains("UCX"), "{printed}");
+    }
 }
 
 /// Runs a server and a client. Returns what they printed, and how many sends the client posted.
@@ -93,6 +109,7 @@ macro_rules! releases {
         mod $release {
             releases!(@tests $environment,
                 the_guests_library_has_every_name_of_the_original devinfo perftest ucx_on_rc_verbs
+                ucx_with_its_defaults
             );
         }
     )*};

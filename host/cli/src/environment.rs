@@ -31,8 +31,10 @@ const ONLY_VERBS: &[Setting] = &[
     ("UCX_TLS", "rc_verbs,ud_verbs,self", &[]),
     ("OMPI_MCA_pml", "ucx", &[]),
     ("OMPI_MCA_btl", "self", &[]),
-    // Only `sm` can make a shared window.
+    // In Open MPI 4 only `sm` can make a shared window. At its priority of 100 it would take those
+    // of `MPI_Win_allocate` too.
     ("OMPI_MCA_osc", "ucx,sm", &[]),
+    ("OMPI_MCA_osc_ucx_priority", "101", &[]),
     // Otherwise Open MPI takes UCX only for Mellanox's devices.
     ("OMPI_MCA_opal_common_ucx_tls", "any", &["OMPI_MCA_pml_ucx_tls", "OMPI_MCA_osc_ucx_tls"]),
     (
