@@ -1,5 +1,5 @@
-//! Builds the guests' `libibverbs.so.1` and `libverbring.a`, which the binary carries, and their
-//! `sched_yield`.
+//! Builds the guests' `libibverbs.so.1` and `libverbring.a`, which the binary carries, and two
+//! small libraries that MPI ranks preload.
 //!
 //! That takes a cargo of its own, because the libraries have no `std` and abort on a panic, and the
 //! host must not. The C compiler links them, because rustc's own version script rules out another.
@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-const YIELD_SOURCE: &str = "src/presence/yield.c";
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn variable(name: &str) -> PathBuf {
@@ -107,13 +106,16 @@ fn main() {
             .arg(&object),
     );
     succeed(tools.get_archiver().arg("crsD").arg(out.join("libverbring.a")).arg(object));
-    succeed(
-        linker()
-            .args(["-O2", "-Wall", "-shared", "-fPIC", "-nostdlib", "-fno-stack-protector"])
-            .args(["-ftls-model=initial-exec", YIELD_SOURCE, "-o"])
-            .arg(out.join("yield.so")),
-    );
-    println!("cargo::rerun-if-changed={YIELD_SOURCE}");
+    for name in ["spin", "yield"] {
+        let source = format!("src/presence/{name}.c");
+        succeed(
+            linker()
+                .args(["-O2", "-Wall", "-shared", "-fPIC", "-nostdlib", "-fno-stack-protector"])
+                .args(["-ftls-model=initial-exec", &source, "-o"])
+                .arg(out.join(format!("{name}.so"))),
+        );
+        println!("cargo::rerun-if-changed={source}");
+    }
     println!("cargo::rerun-if-changed={}", versions.display());
     println!("cargo::rustc-env=VERBRING_INCLUDE={}", source.join("include").display());
 }

@@ -60,15 +60,11 @@ impl Mpi {
             ]);
         } else {
             command.args(["--allow-run-as-root", "--oversubscribe", "--timeout", &seconds]);
-            command.args([
-                "--mca",
-                "oob_tcp_if_include",
-                "lo",
-                "--mca",
-                "btl_tcp_if_include",
-                "lo",
-            ]);
-            command.args(["-x", "LD_PRELOAD="]);
+            command.args(["--mca", "btl_tcp_if_include", "lo", "-x", "LD_PRELOAD="]);
+        }
+        // Open MPI 5 refuses this, and on one machine has no use for the socket.
+        if self == Self::OpenMpi4 {
+            command.args(["--mca", "oob_tcp_if_include", "lo"]);
         }
         command.args(["-np", &ranks.to_string()]).args(options.split_whitespace());
         command

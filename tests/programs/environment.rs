@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use verbring_testing::{has_kvm, has_programs, run};
+use verbring_testing::{compile_c, has_kvm, has_programs, in_repository, run};
 
 use crate::verbring_run;
 
@@ -53,6 +53,17 @@ fn a_rank_of_mpich_gets_our_yield_after_its_own_preloads() {
     assert_eq!(preloads(&[("PMI_RANK", "0")]), "libverbring-yield.so\n");
     let both = preloads(&[("PMI_RANK", "0"), ("LD_PRELOAD", "libm.so.6")]);
     assert_eq!(both, "libm.so.6:libverbring-yield.so\n");
+}
+
+#[test]
+fn spin_locks_still_exclude_when_their_waiters_sleep() {
+    if !has_kvm() {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let program = compile_c(&in_repository("tests/programs/spin.c"), folder.path(), &[]);
+    let end = run(with_only(&[], &["--only-verbs"]).arg(program));
+    assert_eq!(end.stdout, "passed\n", "{end:?}");
 }
 
 #[test]

@@ -82,6 +82,10 @@ pub unsafe fn prepare(only_verbs: bool) -> Option<OnlyVerbs> {
             unsafe { env::set_var(name, value) };
         }
     }
+    if only_verbs {
+        // SAFETY: the caller's promise.
+        unsafe { env::set_var("LD_PRELOAD", preloads_with(presence::SPIN_LIBRARY)) };
+    }
     // MPICH's launchers set this. Open MPI yields only when it is short of cores.
     if env::var_os("PMI_RANK").is_some() {
         // SAFETY: the caller's promise.

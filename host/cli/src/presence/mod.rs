@@ -6,7 +6,8 @@ use verbring_host::hca::Hca;
 use verbring_soft_hca::SoftHca;
 use verbring_vm::{Placeholder, Vm};
 
-/// The guest's loader finds `yield.c` under this name, in the first folder that it tries.
+// The guest's loader finds `spin.c` and `yield.c` under these names, in the first folder that it tries.
+pub const SPIN_LIBRARY: &str = "libverbring-spin.so";
 pub const YIELD_LIBRARY: &str = "libverbring-yield.so";
 
 /// The software adapter's entry in Open MPI's table of devices, without which every job begins with
@@ -25,6 +26,7 @@ pub fn announce(vm: &mut Vm, hca: &dyn Hca) -> anyhow::Result<()> {
     for name in [library::NAME, "libibverbs.so"] {
         vm.substitute_file_with(name, library::in_place_of);
     }
+    vm.substitute_file(SPIN_LIBRARY, include_bytes!(concat!(env!("OUT_DIR"), "/spin.so")))?;
     vm.substitute_file(YIELD_LIBRARY, include_bytes!(concat!(env!("OUT_DIR"), "/yield.so")))?;
     // Open MPI tests the first before it calls any verb, and UCX the second, by the `dev_name`
     // that the library gives.
