@@ -1,6 +1,6 @@
 //! Each MPI as a user starts it: with no variable at all, and with `--only-verbs`.
 
-use verbring_testing::run;
+use verbring_testing::{is_in_lab, run, verbring_run};
 
 use crate::job::{Job, program_for};
 use crate::mpirun::{Mpi, loopback_shim};
@@ -32,6 +32,9 @@ fn the_example_gives_what_it_gives_without_guests(mpi: Mpi) {
     assert_eq!((&*end.stdout, &*end.stderr), (&*native, ""));
     end.success();
     job.assert_carried(500);
+
+    let alone = run(verbring_run!("soft").env("TMPDIR", job.folder()).arg(&heat));
+    assert_eq!((&*alone.stdout, &*alone.stderr), (&*native, ""), "without mpirun");
 }
 
 fn shared_memory_makes_no_exit_per_message(mpi: Mpi) {
@@ -91,6 +94,17 @@ mpis! {
     open_mpi_4: OpenMpi4,
     open_mpi_5: OpenMpi5,
     mpich_5: Mpich5,
+}
+
+/// The fences of one-sided MPI need the guest library's help on a real adapter too.
+#[test]
+fn one_sided_on_soft_roce() {
+    let Some(mut job) = Job::on(Mpi::OpenMpi5, 2).filter(|_| is_in_lab()) else { return };
+    (job.hca, job.only_verbs) = ("rxe0", true);
+    let (name, sends) = WINDOWS;
+    let mut command = job.command("-x UCX_IB_GID_INDEX=0", &program_for(job.mpi, name));
+    job.assert_passed(run(&mut command));
+    job.assert_carried(sends);
 }
 
 /// Debian's OpenSHMEM crashes with no VM too, so this is Open MPI 5's.

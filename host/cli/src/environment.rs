@@ -11,7 +11,7 @@ use crate::presence;
 /// A variable, its value, and the other variables by which a user may have made the same choice.
 type Setting = (&'static str, &'static str, &'static [&'static str]);
 
-/// Shared memory that makes no exits.
+/// What MPI needs to start in a guest, and for its shared memory to make no exits.
 const DEFAULTS: &[Setting] = &[
     // Single copy costs a `process_vm_readv` for each message. Open MPI 4 is told to emulate it,
     // since with `none` Debian's build cannot create a window.
@@ -24,6 +24,8 @@ const DEFAULTS: &[Setting] = &[
     // even for a neighbour. These are the lists that Debian's Open MPI has anyway.
     ("OMPI_MCA_mtl", "^ofi", &["OMPI_MCA_pml", "FI_PROVIDER"]),
     ("OMPI_MCA_btl", "^ofi,openib,uct", &["OMPI_MCA_btl_openib_allow_ib"]),
+    // Without `mpirun`, Open MPI 4 would fork a daemon.
+    ("OMPI_MCA_ess_singleton_isolated", "1", &[]),
 ];
 
 /// UCX on verbs, which is the one route that Open MPI 4, Open MPI 5 and MPICH all have.
