@@ -105,6 +105,12 @@ impl Head {
     pub fn extra_words(self) -> usize {
         usize::from(self.body_len).div_ceil(8).saturating_sub(8 - HEAD_WORDS)
     }
+
+    /// The slots that the request takes in a ring.
+    #[inline(always)]
+    pub fn slots(self) -> u32 {
+        crate::ring::slots_for(self.extra_words())
+    }
 }
 
 /// The slot of a request of the commonest shape: a [`Head`] and one element, and nothing else.

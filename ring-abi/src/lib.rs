@@ -2,9 +2,11 @@
 #![no_std]
 #![deny(unsafe_code)]
 
+pub mod direct;
 pub mod entry;
 mod errno;
 pub mod handshake;
+pub mod inbox;
 #[allow(unsafe_code)]
 mod memory;
 pub mod ports;

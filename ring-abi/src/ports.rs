@@ -42,6 +42,8 @@ pub mod feature {
     pub const RECEIPTS: u64 = 1 << 3;
     /// The guest awaits the receipt of every receive.
     pub const STRICT_RECEIVES: u64 = 1 << 4;
+    /// The guest may carry messages to and from other guests [itself](crate::direct).
+    pub const DIRECT: u64 = 1 << 5;
 }
 
 /// Values of [`AttachRing::kind`].
@@ -57,6 +59,10 @@ pub mod arming {
     pub const SOLICITED_ONLY: i32 = 1 << 0;
     /// The guest holds entries that it has taken from the ring and the program has yet to poll.
     pub const HOLDS_ENTRIES: i32 = 1 << 1;
+    /// It holds entries of its own making that are due an event.
+    pub const HOLDS_NEWS: i32 = 1 << 2;
+    /// The program has polled entries that the guest held, since the queue was last armed.
+    pub const HAS_POLLED: i32 = 1 << 3;
 }
 
 /// The answer to [`Hello`]. It stays zeroed where there is no verbring device.
@@ -82,6 +88,18 @@ pub struct Attached {
     pub errno: i32,
     pub worker: u32,
     pub ring: u32,
+}
+
+/// The answer to [`MapPeer`].
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Mapped {
+    pub errno: i32,
+    /// The peer's number, which is never used for another.
+    pub peer: u32,
+    /// The index of its record in the control block.
+    pub link: u32,
+    pub lid: u32,
 }
 
 /// A physically contiguous part of a buffer.

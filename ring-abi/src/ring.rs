@@ -41,6 +41,21 @@ impl Ring {
         Self { header, slots: Slots::new(slots) }
     }
 
+    /// The number of slots.
+    pub fn slot_count(&self) -> u32 {
+        self.slots.count()
+    }
+
+    /// Whether the slot at `position` is published, for one who will not read it.
+    #[inline(always)]
+    pub fn is_published(&self, position: u32) -> bool {
+        self.slots.at(position).0[0].load(Relaxed) as u32 == position.wrapping_add(1)
+    }
+
+    pub(crate) fn header(&self) -> Lines {
+        self.header
+    }
+
     /// The word that the consumer writes: a submission ring's watch flag, or how far a
     /// completion ring has been read.
     #[inline(always)]
@@ -210,6 +225,18 @@ impl Consumer {
     /// Starts reading an empty ring.
     pub fn new(ring: Ring) -> Self {
         Self { ring, head: 0 }
+    }
+
+    /// Starts reading at `position`.
+    #[inline(always)]
+    pub fn at(ring: Ring, position: u32) -> Self {
+        Self { ring, head: position }
+    }
+
+    /// The position of the next entry.
+    #[inline(always)]
+    pub fn position(&self) -> u32 {
+        self.head
     }
 
     /// The number of slots in the ring.

@@ -183,6 +183,23 @@ impl Rules {
         })
     }
 
+    /// The checked head of an inline send on a connection, whose list is `sges`.
+    #[inline(always)]
+    pub fn inline_head(&self, wr: &ibv_send_wr, sges: &[ibv_sge]) -> Option<Head> {
+        let is_send = among(self.plain_opcodes & MESSAGES, wr.opcode);
+        let len: usize = sges.iter().map(|sge| sge.length as usize).sum();
+        (is_send && wr.send_flags & send_flags::INLINE != 0 && len <= self.max_inline).then(|| {
+            Head {
+                opcode: wr.opcode as u8,
+                flags: (wr.send_flags & (PASSED_FLAGS | send_flags::INLINE)) as u8,
+                body_len: len as u16,
+                wr_id: wr.wr_id,
+                imm_data: wr.imm_data,
+                ..Head::default()
+            }
+        })
+    }
+
     /// A copy of the fields that `wr` uses, in which `replace` has replaced each pointer to an
     /// object. The others may be unset, and in old programs do not exist.
     pub fn resolve(

@@ -160,10 +160,16 @@ fn extension_ports() {
             PostSendAll { qp wr bad_wr count }
             QueryGidEntry { context port_num index entry }
             Submit {}
+            EnableDirect { control }
+            ShareQp { qp }
+            MapPeer { address }
+            UnmapPeer { peer }
+            WakePeer { peer }
         },
         "0x6a2 0 -> 4+32; 0x6a3 0 8 16 24 -> 32+4; 0x6a4 0 8 16 24 28 -> 32+8; \
          0x6a5 0 8 16 20 -> 24+12; 0x6a6 0 8 -> 12+4; 0x6a7 0 8 12 20 28 36 40 -> 44+4; \
-         0x6a8 0 8 12 -> 20+4; 0x6a9 0 8 16 24 -> 28+4; 0x6aa 0 8 9 13 -> 21+4; 0x6ab -> 0+0; "
+         0x6a8 0 8 12 -> 20+4; 0x6a9 0 8 16 24 -> 28+4; 0x6aa 0 8 9 13 -> 21+4; 0x6ab -> 0+0; \
+         0x6ac 0 -> 8+4; 0x6ad 0 -> 8+8; 0x6ae 0 -> 8+16; 0x6af 0 -> 4+4; 0x6b0 0 -> 4+0; "
     );
     let offer = Offer {
         version: 1,
@@ -184,6 +190,9 @@ fn extension_ports() {
     assert_eq!(Extent { address: 1, len: 2 }.as_bytes(), [1_u64, 2].as_bytes());
     use feature::*;
     assert_eq!([RINGS, HOST_FENCING, GUEST_WAITS, RECEIPTS, STRICT_RECEIVES], [1, 2, 4, 8, 16]);
+    assert_eq!(DIRECT, 32);
+    let mapped = Mapped { errno: 1, peer: 2, link: 3, lid: 4 };
+    assert_eq!(mapped.as_bytes(), [1_u32, 2, 3, 4].as_bytes());
     assert_eq!([ring_kind::SEND, ring_kind::RECEIVE, ring_kind::COMPLETION], [0, 1, 2]);
 }
 

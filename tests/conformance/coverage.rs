@@ -27,6 +27,9 @@ const LEFT_TO_THE_LEGACY_GUEST: &[Verb] = &[
     DestroyFlow, Submit,
 ];
 
+/// These take a peer, and `tests/device` answers for them.
+const LEFT_TO_THE_DIRECT_PATH: &[Verb] = &[MapPeer, UnmapPeer, WakePeer];
+
 pub fn every_verb_is_exercised() {
     with_time_limit(|| {
         let mut called = BTreeSet::new();
@@ -36,8 +39,8 @@ pub fn every_verb_is_exercised() {
             cases::all().for_each(|case| (case.run)(&rig));
             called.extend(machine.device().stats().verbs.into_keys());
         }
-        let is_wrong =
-            |verb: &&Verb| called.contains(verb.name()) == LEFT_TO_THE_LEGACY_GUEST.contains(verb);
+        let left = [LEFT_TO_THE_LEGACY_GUEST, LEFT_TO_THE_DIRECT_PATH].concat();
+        let is_wrong = |verb: &&Verb| called.contains(verb.name()) == left.contains(verb);
         let wrong: Vec<_> = Verb::ALL.iter().filter(is_wrong).collect();
         assert!(wrong.is_empty(), "both or neither called and left to the legacy guest: {wrong:?}");
     });

@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::{env, io, thread};
 
-use verbring_fixture::hca::Observed;
+use verbring_fixture::hca::{self, Observed};
 use verbring_fixture::{Guest, Rig};
 use verbring_host::Config;
 use verbring_testing::Running;
@@ -17,13 +17,15 @@ use verbring_vm::{Exit, PortDevice, Program, Vm};
 
 use crate::adapters;
 use crate::cases::{self, Case};
-use crate::mode::{Mode, Worker};
+use crate::mode::{Mode, Place, Worker};
 use crate::worker::Influence;
 
 pub const VMM_ROLE: &str = "--vmm";
 pub const GUEST_ROLE: &str = "--guest";
 /// A write to this port returns once the worker sleeps.
 const WAIT_FOR_SLEEP: u16 = 0x7f0;
+/// Where the second device has its ports.
+const TWIN_PORTS: u16 = 0x7a0;
 const MEMORY: u64 = 6 << 30;
 
 /// The guests of one mode that are not running a case.
@@ -82,6 +84,11 @@ pub fn vmm(mode: Mode) -> ! {
         config,
     )
     .unwrap();
+    if mode.place == Place::Twins {
+        let mut config = Config::default();
+        (config.ports.early, config.ports.late, config.ports.extensions) = (None, None, TWIN_PORTS);
+        device::attach(&mut vm, hca::open("soft").into(), config).unwrap();
+    }
     vm.attach(influence).unwrap();
     let end = vm.run(program).unwrap();
     if let Exit::Fault(fault) = &end {
@@ -96,7 +103,13 @@ pub fn guest(mode: Mode) {
         let platform = guest.platform.clone();
         guest = guest.paced_by(move || platform.write_port(WAIT_FOR_SLEEP, 0));
     }
-    let rig = Rig::within(guest);
+    let rig = match (mode.place, mode.worker) {
+        (Place::Twins, Worker::Idle) => {
+            Rig::between(guest.always_polling(), Guest::in_runner_at(TWIN_PORTS).always_polling())
+        }
+        (Place::Twins, _) => Rig::between(guest, Guest::in_runner_at(TWIN_PORTS)),
+        _ => Rig::within(guest),
+    };
     for name in io::stdin().lines().map(Result::unwrap) {
         let case = cases::all().find(|case| case.to_string() == name).expect("the name of a case");
         (case.run)(&rig);

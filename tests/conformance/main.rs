@@ -48,12 +48,12 @@ fn trials() -> Vec<Trial> {
     for (case, reason) in cases::all().filter_map(|case| Some((case, adapters::gap(case)?))) {
         eprintln!("SKIPPED {case} on {}: {reason}", adapters::name());
     }
-    for mode in Mode::all().filter(|mode| has_kvm || mode.place != Place::Kvm) {
+    for mode in Mode::all().filter(|mode| has_kvm || !mode.place.needs_kvm()) {
         let guests = Arc::new(kvm::Guests::new(mode));
         for case in cases::all() {
             let (guests, name) = (guests.clone(), format!("{mode}::{case}"));
             let trial = trial(name.clone(), move || match mode.place {
-                Place::Kvm => guests.run(case),
+                Place::Kvm | Place::Twins => guests.run(case),
                 _ => with_time_limit_as(&name, move || (case.run)(&mode.start_in_process().0)),
             });
             trials.push(trial.with_ignored_flag(adapters::gap(case).is_some()));

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use verbring_fixture::hca::Observed;
 use verbring_fixture::{Guest, Rig};
 use verbring_guest::Transport;
+use verbring_host::Config;
 use verbring_inproc::Machine;
 
 use crate::adapters;
@@ -19,6 +20,14 @@ pub enum Place {
     Fabric,
     /// Both ends in one real guest.
     Kvm,
+    /// A real guest with two devices, which reach each other as those of two guests do.
+    Twins,
+}
+
+impl Place {
+    pub fn needs_kvm(self) -> bool {
+        matches!(self, Self::Kvm | Self::Twins)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +39,10 @@ pub enum Worker {
     Delayed,
     /// There are two.
     Two,
+    /// A thread of each guest polls all the time, so that the direct path carries what it can.
+    Idle,
+    /// One guest has no direct path, like one that was built before there was any.
+    Alone,
 }
 
 #[derive(Clone, Copy)]
@@ -41,18 +54,25 @@ pub struct Mode {
 
 impl Mode {
     pub fn all() -> impl Iterator<Item = Self> {
-        [Place::Process, Place::Fabric, Place::Kvm].into_iter().flat_map(|place| {
-            [Transport::Ring, Transport::Exit].into_iter().flat_map(move |transport| {
-                let workers = [Worker::Normal, Worker::Asleep, Worker::Delayed, Worker::Two];
-                // Without rings a second worker has nothing to do.
-                let useful =
-                    move |worker: &Worker| transport == Transport::Ring || *worker != Worker::Two;
-                workers.into_iter().filter(useful).map(move |worker| Self {
-                    place,
-                    transport,
-                    worker,
-                })
-            })
+        use Transport::{Exit, Ring};
+        use Worker::{Alone, Asleep, Delayed, Idle, Normal, Two};
+        // Without rings a second worker has nothing to do.
+        let matrix: [(Place, Transport, &[Worker]); _] = [
+            (Place::Process, Ring, &[Normal, Asleep, Delayed, Two]),
+            (Place::Process, Exit, &[Normal, Asleep, Delayed]),
+            (Place::Fabric, Ring, &[Normal, Asleep, Delayed, Two, Idle, Alone]),
+            (Place::Fabric, Exit, &[Normal, Asleep, Delayed]),
+            (Place::Kvm, Ring, &[Normal, Asleep, Delayed, Two]),
+            (Place::Kvm, Exit, &[Normal, Asleep, Delayed]),
+            (Place::Twins, Ring, &[Normal, Idle]),
+        ];
+        let modes = matrix.into_iter().flat_map(|(place, transport, workers)| {
+            workers.iter().map(move |&worker| Self { place, transport, worker })
+        });
+        // Real adapters have no direct path.
+        modes.filter(|mode| {
+            !adapters::is_real()
+                || !(mode.place == Place::Twins || matches!(mode.worker, Idle | Alone))
         })
     }
 
@@ -66,19 +86,25 @@ impl Mode {
 
     /// New guests, and the machine of the first.
     pub fn start_in_process(self) -> (Rig, Arc<Machine>) {
-        let (first, machine) = self.start_guest();
+        let (first, machine) = self.start_guest(true);
         match self.place {
-            Place::Fabric => (Rig::between(first, self.start_guest().0), machine),
+            // Only the second goes alone, so that both kinds of guest send to the other.
+            Place::Fabric => {
+                (Rig::between(first, self.start_guest(self.worker != Worker::Alone).0), machine)
+            }
             _ => (Rig::within(first), machine),
         }
     }
 
-    fn start_guest(self) -> (Guest, Arc<Machine>) {
+    fn start_guest(self, direct: bool) -> (Guest, Arc<Machine>) {
         let influence = Influence::on(self.worker);
         let hca = Observed::named(&adapters::chosen(), influence.clone());
-        let (guest, machine) = Guest::in_process(hca, self.workers(), self.transport);
+        let mut config = Config::default();
+        (config.workers, config.direct) = (self.workers(), direct);
+        let (guest, machine) = Guest::configured(hca, config, self.transport);
         match self.worker {
             Worker::Asleep => (guest.paced_by(move || influence.wait_for_sleep()), machine),
+            Worker::Idle => (guest.always_polling(), machine),
             _ => (guest, machine),
         }
     }

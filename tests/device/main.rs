@@ -10,6 +10,7 @@ macro_rules! tests {
 }
 
 mod batching;
+mod direct;
 mod exits;
 mod harm;
 mod idle;
@@ -33,6 +34,7 @@ use verbring_testing::with_time_limit_as;
 
 fn main() {
     match env::args().nth(1).as_deref() {
+        Some(direct::GUEST_ROLE) => direct::guest(),
         Some(harm::ROLE) => harm::peer(),
         Some(idle::GUEST_ROLE) => idle::guest(),
         Some(peers::PEER_ROLE) => peers::peer(),
@@ -40,6 +42,7 @@ fn main() {
         _ => {
             let files = [
                 batching::trials(),
+                direct::trials(),
                 exits::trials(),
                 harm::trials(),
                 idle::trials(),

@@ -27,6 +27,13 @@ fn main() {
             1_000_000_000,
         ),
         ("one_ring_goes_round_and_round", soak::one_queue, 1_000_000, (1 << 32) + 1_000_000),
+        (
+            "guests_hand_messages_to_and_from_their_hosts",
+            soak::direct_path,
+            1_000_000,
+            (1 << 32) + 1_000_000,
+        ),
+        ("no_wake_up_is_lost_between_guests", wakeups::conversations, 4_000, 1_000_000),
         ("no_wake_up_is_lost", wakeups::sleeps, 4_000, 1_000_000),
         ("creating_and_destroying_leaks_nothing", leaks::cycles, 3_000, 100_000),
         ("killed_guests_leave_nothing_behind", leaks::kills, 30, 1_000),

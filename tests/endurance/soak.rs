@@ -20,7 +20,15 @@ fn setup() -> Setup {
     Setup { depth: WINDOW as u32, cq_entries: WINDOW as u32, inline: LEN, ..Setup::default() }
 }
 
-fn opcode(number: u64) -> u32 {
+/// Gives the opcode of each operation.
+type Mix = fn(u64) -> u32;
+
+/// Each of the few others has the host take the queue pair over for a moment.
+fn mostly_sends(number: u64) -> u32 {
+    if number.is_multiple_of(997) { RDMA_READ } else { SEND }
+}
+
+fn mostly_writes(number: u64) -> u32 {
     match number % 23 {
         3 | 4 | 11 => SEND,
         17 => RDMA_READ,
@@ -61,6 +69,7 @@ impl Buffers {
 struct Flow {
     ends: (End, End),
     buffers: [Buffers; 2],
+    opcode: Mix,
     total: u64,
     posted: u64,
     completed: u64,
@@ -77,14 +86,14 @@ fn take(queue: &Completions, mut check: impl FnMut(u64)) {
 }
 
 impl Flow {
-    fn new(ends: (End, End), total: u64) -> Self {
+    fn new(ends: (End, End), opcode: Mix, total: u64) -> Self {
         let buffers = [&ends.0, &ends.1].map(Buffers::of);
-        Self { ends, buffers, total, posted: 0, completed: 0, received: 0 }
+        Self { ends, buffers, opcode, total, posted: 0, completed: 0, received: 0 }
     }
 
     fn post(&mut self) {
         let (wr_id, [own, theirs]) = (self.posted, self.buffers);
-        let (opcode, sges) = (opcode(wr_id), [own.sge(wr_id), theirs.sge(wr_id)]);
+        let (opcode, sges) = ((self.opcode)(wr_id), [own.sge(wr_id), theirs.sge(wr_id)]);
         let [sg_list, target] =
             sges.each_ref().map(|sge| ptr::from_ref(sge).expose_provenance() as u64);
         if opcode == RDMA_READ {
@@ -115,13 +124,13 @@ impl Flow {
     /// How many requests are done with, on both ends.
     fn settled(&self) -> u64 {
         (self.received..self.completed)
-            .find(|number| opcode(*number) == SEND)
+            .find(|number| (self.opcode)(*number) == SEND)
             .unwrap_or(self.completed)
     }
 
     /// Returns whether anything completed.
     fn advance(&mut self) -> bool {
-        let (before, [own, theirs]) = (self.settled(), self.buffers);
+        let (before, [own, theirs], opcode) = (self.settled(), self.buffers, self.opcode);
         while self.posted < self.total.min(before + WINDOW) {
             self.post();
         }
@@ -170,7 +179,9 @@ pub fn many_queues(operations: u64) {
         for _ in 0..3 {
             let each = operations.div_ceil(6);
             let flows = [(local(), each), (local(), each), (rig.pair_with(setup()), each / 100)];
-            threads.spawn(move || drive(flows.map(|(ends, total)| Flow::new(ends, total)).into()));
+            threads.spawn(move || {
+                drive(flows.map(|(ends, total)| Flow::new(ends, mostly_writes, total)).into())
+            });
         }
     });
     let stats = machine.device().stats();
@@ -179,5 +190,20 @@ pub fn many_queues(operations: u64) {
 
 pub fn one_queue(operations: u64) {
     let (guest, _) = Guest::soft(1, Transport::Ring);
-    drive(vec![Flow::new(Rig::within(guest).pair_with(setup()), operations)]);
+    drive(vec![Flow::new(Rig::within(guest).pair_with(setup()), mostly_writes, operations)]);
+}
+
+/// Two queue pairs share the inboxes between two guests, each driven by a thread of its own.
+pub fn direct_path(operations: u64) {
+    let guest = || Guest::soft(1, Transport::Ring);
+    let ((first, machine), (second, _)) = (guest(), guest());
+    let rig = Rig::between(first, second);
+    thread::scope(|threads| {
+        for _ in 0..2 {
+            let flow = Flow::new(rig.pair_with(setup()), mostly_sends, operations / 2);
+            threads.spawn(move || drive(vec![flow]));
+        }
+    });
+    let stats = machine.device().stats();
+    assert!(stats.direct.sent > 0 && stats.requests > 0);
 }

@@ -15,3 +15,9 @@ fn random_entries_do_no_harm() {
     record_warnings();
     with_time_limit(|| seeded_inputs(200, 4000, verbring_fixture::adversary::rings));
 }
+
+#[test]
+fn scribbles_on_the_direct_path_do_no_harm() {
+    record_warnings();
+    with_time_limit(|| seeded_inputs(200, 2000, verbring_fixture::adversary::inboxes));
+}

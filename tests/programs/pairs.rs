@@ -44,7 +44,8 @@ pub fn run_pair(transport: &str, command: &str, report: &str) -> Option<u64> {
     let [server, client] = ["server", "client"].map(|name| {
         serde_json::from_slice::<Stats>(&fs::read(folder.path().join(name)).unwrap()).unwrap()
     });
-    assert!(client.batches.send.mean >= 1.0 && client.completions > 0, "{client:#?}");
+    let by_host = client.batches.send.mean >= 1.0 && client.completions > 0;
+    assert!(by_host || client.direct.sent > 0, "{client:#?}");
     expect_carried_by(transport, &server);
     expect_carried_by(transport, &client);
     Some(sends_in(&client))

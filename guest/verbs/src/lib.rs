@@ -38,6 +38,7 @@
 
 extern crate alloc;
 
+mod direct;
 mod exits;
 mod handle;
 mod link;

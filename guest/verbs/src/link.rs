@@ -12,6 +12,7 @@ use verbring_abi::ports::{Call, Enable, Hello, PortMap, WAIT, feature};
 use verbring_abi::{Errno, Line, VERSION};
 use zerocopy::FromBytes;
 
+use crate::direct::Direct;
 use crate::lock::{Guard, Lock};
 use crate::platform::{Placement, Platform, Shared};
 pub(crate) use mailbox::Mailbox;
@@ -38,6 +39,10 @@ pub struct Options {
     /// Bytes in which the host shows its objects, at 48 per region, 128 per completion queue and
     /// 160 per queue pair. Default: 1 MiB.
     pub pool_len: usize,
+    /// Whether to carry messages to and from other guests without the host, if the device offers
+    /// that. The library then copies through the addresses that memory was registered with, and
+    /// allocates 97 KiB, and 172 KiB for each peer. Default: true.
+    pub direct: bool,
     /// Where the VMM has put the extension ports. Default: 0x6a0.
     pub first_port: u16,
 }
@@ -47,6 +52,7 @@ impl Default for Options {
         Self {
             transport: Transport::Ring,
             pool_len: 1 << 20,
+            direct: true,
             first_port: PortMap::default().extensions,
         }
     }
@@ -62,10 +68,14 @@ pub(crate) struct Link {
     pub features: u64,
     /// One per worker, and none without rings.
     pub boards: Vec<Board>,
+    /// Present if the guest may carry messages itself.
+    pub direct: Option<Direct>,
     /// Some poll found a completion since a poll last ran out of patience.
     pub progressed: AtomicBool,
     /// A send was posted to a ring that no worker watches, since the last wait exit.
     pub sends_waiting: AtomicBool,
+    /// A send has been posted to a ring.
+    pub has_sent: AtomicBool,
     /// Never freed, like the boards: the host keeps both for good.
     pool: Shared,
     spare_mailboxes: Lock<Vec<Shared>>,
@@ -88,23 +98,31 @@ impl Link {
             fencing: Fencing::Guest,
             features: 0,
             boards: Vec::new(),
+            direct: None,
             progressed: AtomicBool::new(false),
             sends_waiting: AtomicBool::new(false),
+            has_sent: AtomicBool::new(false),
             spare_mailboxes: Lock::default(),
         };
-        link.negotiate(options.transport)?;
+        link.negotiate(options)?;
         link.pool.keep_for_good();
+        if link.features & feature::DIRECT != 0 {
+            // Without memory for it, the host carries every message.
+            link.direct = Direct::enable(&link).ok();
+        }
         Ok(link)
     }
 
-    fn negotiate(&mut self, transport: Transport) -> Result<(), Errno> {
+    fn negotiate(&mut self, options: Options) -> Result<(), Errno> {
         let offer = self.call(Hello { version: VERSION })?;
         if offer.version == 0 {
             return Err(Errno::ENODEV);
         }
-        let rings = transport == Transport::Ring && offer.features & feature::RINGS != 0;
+        let rings = options.transport == Transport::Ring && offer.features & feature::RINGS != 0;
         let receipts = feature::RECEIPTS | feature::STRICT_RECEIVES;
-        let wanted = if rings { feature::RINGS | feature::HOST_FENCING | receipts } else { 0 };
+        let direct = if options.direct { feature::DIRECT } else { 0 };
+        let wanted =
+            if rings { feature::RINGS | feature::HOST_FENCING | receipts | direct } else { 0 };
         let features = offer.features & (wanted | feature::GUEST_WAITS);
         let len = offer.workers as usize * BOARD_LINES * size_of::<Line>();
         let boards = rings.then(|| self.allocate(len)).transpose()?;
@@ -164,6 +182,11 @@ impl Link {
     #[inline(always)]
     pub fn lock<'a, T>(&self, mutex: &'a Lock<T>) -> Guard<'a, T> {
         mutex.try_lock(self.alone).unwrap_or_else(|| self.wait_for(mutex))
+    }
+
+    #[inline(always)]
+    pub fn try_lock<'a, T>(&self, mutex: &'a Lock<T>) -> Option<Guard<'a, T>> {
+        mutex.try_lock(self.alone)
     }
 
     #[cold]

@@ -5,7 +5,7 @@ use core::{fmt, ptr, slice};
 use verbring_abi::Errno;
 use verbring_abi::entry::{Head, Operands};
 use verbring_abi::validate::{Reference, Rules};
-use verbring_abi::verbs::{ibv_recv_wr, ibv_send_wr, ibv_sge, mw_type};
+use verbring_abi::verbs::{ibv_recv_wr, ibv_send_wr, ibv_sge, mw_type, wr_opcode};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Transport;
@@ -61,6 +61,10 @@ pub(crate) trait WorkRequest: FromBytes + IntoBytes + Immutable + Copy {
     fn links(&self) -> (u64, u64);
     /// The checked head, if the request has one element and nothing else.
     fn plain_head(&self, rules: &Rules) -> Option<Head>;
+    /// The checked head, if the request is a send whose data are inline in `sges`, and nothing else.
+    fn inline_head(&self, rules: &Rules, sges: &[ibv_sge]) -> Option<Head>;
+    /// Whether the direct path carries requests with its opcode.
+    fn is_message(&self) -> bool;
     fn sge_count(&self, rules: &Rules) -> Result<usize, Errno>;
     /// A copy without links, whose pointers to objects `replace` has replaced.
     fn resolve(
@@ -86,6 +90,17 @@ impl WorkRequest for ibv_send_wr {
         rules.plain_head(self)
     }
 
+    #[inline(always)]
+    fn inline_head(&self, rules: &Rules, sges: &[ibv_sge]) -> Option<Head> {
+        rules.inline_head(self, sges)
+    }
+
+    #[inline(always)]
+    fn is_message(&self) -> bool {
+        matches!(self.opcode, wr_opcode::SEND | wr_opcode::SEND_WITH_IMM)
+    }
+
+    #[inline(always)]
     fn sge_count(&self, rules: &Rules) -> Result<usize, Errno> {
         rules.send_sge_count(self)
     }
@@ -122,6 +137,14 @@ impl WorkRequest for ibv_recv_wr {
     #[inline(always)]
     fn plain_head(&self, rules: &Rules) -> Option<Head> {
         rules.receive_head(self.wr_id, &[ibv_sge::default()]).ok().filter(|_| self.num_sge == 1)
+    }
+
+    fn inline_head(&self, _: &Rules, _: &[ibv_sge]) -> Option<Head> {
+        None
+    }
+
+    fn is_message(&self) -> bool {
+        false
     }
 
     fn sge_count(&self, rules: &Rules) -> Result<usize, Errno> {
@@ -186,6 +209,28 @@ impl<'a, W: WorkRequest> List<'a, W> {
         Some((head, unsafe { *pointer(self.request.links().1) }))
     }
 
+    #[inline(always)]
+    pub fn is_message(self) -> bool {
+        self.request.is_message()
+    }
+
+    /// The first request, checked, and its data, if those are inline and fit in its first slot.
+    #[inline(always)]
+    pub fn short(self, rules: &Rules) -> Option<(Head, [u64; 4])> {
+        let count = self.request.sge_count(rules).ok().filter(|count| *count > 0)?;
+        // SAFETY: the contract of `new`.
+        let sges = unsafe { slice::from_raw_parts(pointer(self.request.links().1), count) };
+        let mut data = [0_u64; 4];
+        let head = self.request.inline_head(rules, sges)?;
+        let mut rest = data.as_mut_bytes().get_mut(..head.body_len.into())?;
+        for sge in sges.iter().filter(|sge| sge.length != 0) {
+            // SAFETY: the contract of `new`.
+            let piece = unsafe { slice::from_raw_parts(pointer(sge.addr), sge.length as usize) };
+            copy_short(rest.split_off_mut(..piece.len())?, piece);
+        }
+        Some((head, data))
+    }
+
     /// Checks the first request. Its objects become what the host knows them by on `transport`.
     pub fn check(self, rules: &Rules, transport: Transport) -> Result<Checked<'a, W>, Errno> {
         let sges = match self.request.sge_count(rules)? {
@@ -241,6 +286,24 @@ impl<'a, W> Checked<'a, W> {
             // SAFETY: the contract of `List::new`.
             unsafe { slice::from_raw_parts(pointer(sge.addr), sge.length as usize) }
         })
+    }
+}
+
+/// Copies up to 32 bytes between slices of one length, which a call would take longer to do.
+#[inline(always)]
+fn copy_short(to: &mut [u8], from: &[u8]) {
+    #[inline(always)]
+    fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
+        let last = from.len() - N;
+        to[..N].copy_from_slice(&from[..N]);
+        to[last..last + N].copy_from_slice(&from[last..]);
+    }
+    match from.len() {
+        16.. => both_ends::<16>(to, from),
+        8.. => both_ends::<8>(to, from),
+        4.. => both_ends::<4>(to, from),
+        2.. => both_ends::<2>(to, from),
+        _ => both_ends::<1>(to, from),
     }
 }
 

@@ -1,5 +1,6 @@
 //! Joins the verbs device to the runner. Neither knows the other.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, RwLock};
@@ -8,7 +9,7 @@ use verbring_abi::Errno;
 use verbring_abi::ports::LEGACY_POOL_LEN;
 use verbring_host::hca::{Extent, Hca};
 use verbring_host::stats::Stats;
-use verbring_host::{AddressSpace, Config, Device, Pin, Pinner, Vmm};
+use verbring_host::{AddressSpace, Config, Device, Mapper, Mapping, Pin, Pinner, Vmm};
 use verbring_vm::{Guest, Pinned, PortDevice, Vm};
 
 /// The guest's verbs device. An `exec` closes it, as on Linux, and the next program gets a new one.
@@ -108,12 +109,30 @@ impl AddressSpace for Runner {
     }
 }
 
+/// A file that the guest sees at an address, for so many bytes.
+struct Shown(Guest, u64, u64, Arc<File>);
+
+impl Mapper for Runner {
+    fn map(&self, address: u64, len: u64, file: &Arc<File>, offset: u64) -> io::Result<Mapping> {
+        self.0.map_shared(address, len, file, offset)?;
+        Ok(Box::new(Shown(self.0.clone(), address, len, file.clone())))
+    }
+}
+
+impl Drop for Shown {
+    fn drop(&mut self) {
+        // What the guest cannot give back, it could have kept by moving it.
+        let _ = self.0.unmap_shared(self.1, self.2, &self.3);
+    }
+}
+
 pub fn attach(vm: &mut Vm, hca: Arc<dyn Hca>, mut config: Config) -> anyhow::Result<Arc<Attached>> {
     let pool = vm.reserve_high(LEGACY_POOL_LEN)?;
     config.pool = Some(pool..pool + LEGACY_POOL_LEN);
     let runner = Arc::new(Runner(vm.guest()));
     config.pinner = Some(runner.clone());
     config.address_space = Some(runner.clone());
+    config.mapper = Some(runner.clone());
     config.vmm = runner;
     let memory = vm.memory();
     let start = Box::new(move || Device::new(memory.clone(), hca.clone(), config.clone()));
@@ -122,6 +141,15 @@ pub fn attach(vm: &mut Vm, hca: Arc<dyn Hca>, mut config: Config) -> anyhow::Res
     vm.attach_eventfd(port, doorbell)?;
     let attached =
         Arc::new(Attached { device: RwLock::new(Some(device)), guest: vm.guest(), start });
+    let watched = Arc::downgrade(&attached);
+    vm.guest().watch_pins(move |range| {
+        // The device is locked only for an `exec`, when no thread of the guest copies any more.
+        if let Some(attached) = watched.upgrade()
+            && let Ok(Some(device)) = attached.device.try_read().as_deref()
+        {
+            device.memory_changes(range);
+        }
+    });
     vm.attach(attached.clone())?;
     Ok(attached)
 }

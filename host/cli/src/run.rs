@@ -32,6 +32,9 @@ pub struct Options {
     /// the device. Your own variables win
     #[arg(long)]
     only_verbs: bool,
+    /// Have the host carry every message between guests, as on a real adapter
+    #[arg(long)]
+    no_direct: bool,
     /// Make every post of a receive wait until the real adapter has it
     #[arg(long)]
     strict_receives: bool,
@@ -87,6 +90,7 @@ pub fn run(options: Options) -> anyhow::Result<Exit> {
 
     let mut config = Config::default();
     config.rings = options.transport == Transport::Ring;
+    config.direct = !options.no_direct;
     config.strict_receives = options.strict_receives;
     (config.workers, config.worker_cpus) = (options.workers.into(), options.worker_cpus);
     options.limits.into_iter().for_each(|(limit, most)| config.limits[limit] = most);

@@ -14,11 +14,12 @@ use verbring_abi::ports::{ANY_VERB, DOORBELL, PortMap, Verb, WAIT, feature};
 use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::EventFd;
 
+use crate::direct::Mapper;
 use crate::hca::Hca;
 use crate::limits::{Budget, Limits};
 use crate::memory::{AddressSpace, Memory, Pinner};
 use crate::ports::Handlers;
-use crate::stats::{Exits, Stats};
+use crate::stats::{self, Exits, Stats};
 use crate::workers::{Workers, drop_within};
 
 /// The most workers that a device may have.
@@ -69,6 +70,11 @@ pub struct Config {
     pub pinner: Option<Arc<dyn Pinner>>,
     /// Reaches blocks, pools and rings. Default: the guest memory as it is mapped.
     pub address_space: Option<Arc<dyn AddressSpace>>,
+    /// Whether guests may carry messages between them without their hosts, if the adapter and the
+    /// VMM allow. Default: true.
+    pub direct: bool,
+    /// Maps inboxes into the guest, for that direct path. Default: none.
+    pub mapper: Option<Arc<dyn Mapper>>,
     /// What the guest may hold. The defaults are above what MPI jobs bring.
     pub limits: Limits,
     /// Default: no services.
@@ -81,6 +87,8 @@ impl Default for Config {
         Self {
             rings: true,
             strict_receives: false,
+            direct: true,
+            mapper: None,
             workers: 1,
             worker_cpus,
             ports: PortMap::default(),
@@ -120,8 +128,10 @@ impl Device {
             (false, true) => feature::RECEIPTS | feature::STRICT_RECEIVES,
         };
         let fencing = if workers.can_fence_for_guest() { feature::HOST_FENCING } else { 0 };
-        let rings = if config.rings { feature::RINGS | fencing | receipts } else { 0 };
-        let handlers = Handlers::new(
+        let mapper = config.mapper.filter(|_| config.direct && hca.direct_path().is_some());
+        let direct = if mapper.is_some() { feature::DIRECT } else { 0 };
+        let rings = if config.rings { feature::RINGS | fencing | receipts | direct } else { 0 };
+        let mut handlers = Handlers::new(
             memory,
             Budget::new(config.limits),
             hca,
@@ -130,6 +140,7 @@ impl Device {
             config.ports,
             config.vmm,
         );
+        handlers.mapper = mapper;
         if let Some(pool) = config.pool {
             let taken = handlers.use_pool(pool.start, pool.end.saturating_sub(pool.start));
             taken.map_err(|errno| invalid(format!("the pool at {pool:#x?}: {errno}")))?;
@@ -184,7 +195,7 @@ impl Device {
             (DOORBELL, _) => self.handlers().workers.ring_doorbell(),
             (WAIT, _) => {
                 self.waits.fetch_add(1, Relaxed);
-                self.handlers().workers.lend_thread();
+                self.handlers().workers.lend_thread(false);
             }
             _ => tracing::debug!(port, "a write to a port that has no verb"),
         }
@@ -194,7 +205,15 @@ impl Device {
     /// such as a yield. Returns false, having done nothing, unless the guest uses rings.
     pub fn use_idle_thread(&self) -> bool {
         let workers = &self.handlers().workers;
-        workers.has_boards().then(|| self.guarded(|| workers.lend_thread())).is_some()
+        workers.has_boards().then(|| self.guarded(|| workers.lend_thread(true))).is_some()
+    }
+
+    /// A VMM with a [`Mapper`] must call this before it unmaps, replaces, discards, moves or protects
+    /// pinned memory in the physical `range`. The guest then leaves copies there to the host.
+    pub fn memory_changes(&self, range: Range<u64>) {
+        if let Some(direct) = self.handlers().workers.direct() {
+            direct.revoke_within(range);
+        }
     }
 
     /// The paths that a VMM which confines itself, as with Landlock, must still allow, each with
@@ -225,7 +244,12 @@ impl Device {
         let verbs: std::collections::BTreeMap<String, u64> = verbs.collect();
         let mut tally = self.handlers().exit_tally();
         let workers = self.handlers().workers.report(&mut tally);
+        let direct = self.handlers().workers.direct().map(|direct| stats::Direct {
+            sent: direct.control.sent().get(),
+            received: direct.control.received().get(),
+        });
         Stats {
+            direct: direct.unwrap_or_default(),
             exits: Exits {
                 verbs: verbs.values().sum(),
                 doorbell: self.handlers().workers.doorbells(),

@@ -4,6 +4,7 @@
 
 mod addressing;
 mod batch;
+mod direct;
 mod extent;
 mod objects;
 mod specs;
@@ -22,6 +23,7 @@ use verbring_abi::verbs::{
 
 pub use crate::events::{DeviceEvents, Events};
 pub use batch::{Batch, Request};
+pub use direct::{DirectPath, GuestLines, Hooks, PeerOffer, SharedRing};
 pub use extent::{Extent, may_shrink};
 pub use objects::{Ah, Cq, Flow, IndirectionTable, Mr, Mw, Pd, Qp, Refused, Srq, Wq, Xrcd};
 pub use specs::{CqSpec, FlowRule, QpSpec, Rss, SrqSpec, WqSpec};
@@ -72,6 +74,12 @@ pub trait Hca: Send + Sync {
     /// sometimes wait until a receive has been posted.
     fn asks_for_receives(&self) -> bool {
         false
+    }
+
+    /// Present if guests may carry its messages themselves. It must [ask for
+    /// receives](Hca::asks_for_receives) then.
+    fn direct_path(&self) -> Option<Arc<dyn DirectPath>> {
+        None
     }
 
     /// What it opens from now on, and whether for writing too. A folder stands for all below it.

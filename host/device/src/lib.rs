@@ -5,6 +5,7 @@
 #![deny(unsafe_code)]
 
 mod device;
+mod direct;
 mod events;
 pub mod hca;
 mod limits;
@@ -18,6 +19,7 @@ pub mod stats;
 mod workers;
 
 pub use device::{Config, Device, MAX_WORKERS, Vmm};
+pub use direct::{Mapper, Mapping};
 pub use limits::{Limit, Limits};
 pub use memory::{AddressSpace, Pin, Pinner};
 pub use verbring_abi::ports::PortMap;

@@ -11,7 +11,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestM
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Config;
-use crate::hca::Extent;
+use crate::hca::{Extent, GuestLines};
 use crate::limits::{Budget, Charge, Limit};
 
 /// Finds the host memory behind a range that the guest registers. A VMM needs one only if it
@@ -198,5 +198,12 @@ pub(crate) struct SharedLines {
 impl Drop for SharedLines {
     fn drop(&mut self) {
         self.place.1.lock().remove(self.place.0.clone());
+    }
+}
+
+impl SharedLines {
+    /// The same lines, for several owners.
+    pub fn share(self) -> GuestLines {
+        GuestLines::new(self.lines, Arc::new(self))
     }
 }

@@ -4,6 +4,7 @@ mod addresses;
 mod block;
 mod capacity;
 mod completion_queues;
+mod direct;
 mod discovery;
 mod dispatch;
 mod ethernet;
@@ -23,7 +24,6 @@ use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use verbring_abi::Errno;
 use verbring_abi::ports::PortMap;
 
-use crate::Vmm;
 use crate::hca::{Batch, Hca};
 use crate::limits::Budget;
 use crate::log::warn_rarely;
@@ -31,6 +31,7 @@ use crate::memory::{Memory, Physical};
 use crate::objects::Objects;
 use crate::stats::Tally;
 use crate::workers::Workers;
+use crate::{Mapper, Vmm};
 
 pub(crate) struct Handlers {
     memory: Memory,
@@ -43,6 +44,7 @@ pub(crate) struct Handlers {
     /// The features to offer that concern rings.
     ring_features: u64,
     vmm: Arc<dyn Vmm>,
+    pub mapper: Option<Arc<dyn Mapper>>,
     /// The features that the guest accepted.
     enabled: OnceLock<u64>,
     spare_batches: Mutex<Vec<Batch>>,
@@ -68,6 +70,7 @@ impl Handlers {
             budget,
             ring_features,
             vmm,
+            mapper: None,
             enabled: OnceLock::new(),
             spare_batches: Mutex::default(),
             tally: Mutex::default(),
@@ -102,5 +105,10 @@ impl Drop for Handlers {
     fn drop(&mut self) {
         self.workers.stop();
         self.objects.get_mut().destroy_within(None);
+        // Before the adapter ends, since its peers then give its inboxes to others.
+        if let Some(direct) = self.workers.direct() {
+            direct.path.disable();
+            direct.mappings.lock().clear();
+        }
     }
 }

@@ -22,6 +22,19 @@ pub struct Stats {
     pub batches: Batches,
     /// One entry per worker.
     pub workers: Vec<Worker>,
+    /// What the guest says that it has carried itself. The counts above leave that out.
+    #[serde(default)]
+    pub direct: Direct,
+}
+
+/// Messages on the direct path.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Direct {
+    /// Sends that the guest put into a peer's inbox.
+    pub sent: u64,
+    /// Messages that it took out of its own.
+    pub received: u64,
 }
 
 /// Port writes, by kind.

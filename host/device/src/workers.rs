@@ -27,15 +27,17 @@ use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
 use verbring_abi::Errno;
+use verbring_abi::direct::AWAITING_POLLS;
 use verbring_abi::handshake::{BOARD_LINES, Board, Fencing};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
+use crate::direct::Direct;
 use crate::events::{DeviceEvents, EventQueue, Events};
 use crate::hca::{Cq, Hca};
 use crate::memory::SharedLines;
 use crate::stats::{self, Tally};
 use completion::{Forwarder, Refusals};
-use contention::Contention;
+use contention::{CROWDED_POLLS, Contention, MOST_POLLS};
 use lane::{Lane, Queues};
 use scheduler::CpuClock;
 use submission::Submitter;
@@ -60,6 +62,7 @@ struct Shared {
     stopping: AtomicBool,
     failed: AtomicBool,
     boards: OnceLock<SharedLines>,
+    direct: OnceLock<Arc<Direct>>,
     events: DeviceEvents,
 }
 
@@ -98,6 +101,7 @@ impl Workers {
             stopping: AtomicBool::new(false),
             failed: AtomicBool::new(false),
             boards: OnceLock::new(),
+            direct: OnceLock::new(),
             events: DeviceEvents::default(),
         });
         shared.hca.report_to(shared.events.clone());
@@ -149,6 +153,7 @@ impl Workers {
         self.shared.contention.advise_through(Board::new(rest.split_at(BOARD_LINES).0));
         for lane in &self.shared.lanes {
             let (board, others) = rest.split_at(BOARD_LINES);
+            lane.board.get_or_init(|| Board::new(board));
             lane.queues.lock().use_board(Board::new(board), fencing, receipts);
             // A worker that went to sleep earlier has not said so on the board.
             lane.alarm.sound();
@@ -158,6 +163,31 @@ impl Workers {
 
     pub fn has_boards(&self) -> bool {
         self.shared.boards.get().is_some()
+    }
+
+    pub fn use_direct(&self, direct: Direct) {
+        direct.control.patience().set(AWAITING_POLLS);
+        self.shared.direct.get_or_init(|| Arc::new(direct));
+    }
+
+    #[inline]
+    pub fn direct(&self) -> Option<&Arc<Direct>> {
+        self.shared.direct.get()
+    }
+
+    /// Deals with the messages and acknowledgements that were left for the guest to find, before a
+    /// verb that must not overtake them or after one that lets the guest sleep.
+    pub fn take_over(&self) {
+        if let Some(direct) = self.direct().filter(|direct| !direct.mappings.lock().is_empty()) {
+            direct.control.call().set(true);
+            let mut queues = self.shared.lanes[0].queues.lock();
+            self.shared.progress(Some(&mut queues));
+            queues.forward();
+            if direct.control.call().is_set() {
+                // Another thread was driving the adapter, and may have missed the call.
+                self.shared.lanes[0].alarm.sound();
+            }
+        }
     }
 
     /// The lane with the least `load`. Among equals, `preferred` or else the first.
@@ -226,9 +256,19 @@ impl Workers {
     }
 
     /// The wait exit: does the workers' job if they are not doing it, or makes room for them.
-    pub fn lend_thread(&self) {
+    /// `asked_to_yield` says that the program itself has offered its core.
+    pub fn lend_thread(&self, asked_to_yield: bool) {
         let (shared, start) = (&*self.shared, Instant::now());
-        shared.helped.store(true, Relaxed);
+        let yield_core = || {
+            if asked_to_yield { scheduler::yield_core() } else { shared.contention.yield_core() }
+        };
+        let direct = self.direct().filter(|direct| direct.is_quiet());
+        let marked = shared.lanes.iter().any(|lane| lane.has_marks());
+        // A guest on the direct path that merely waits must not keep the worker napping.
+        let mut idle = direct.is_some_and(|direct| !marked && !direct.control.call().is_set());
+        if marked || direct.is_none() {
+            shared.helped.store(true, Relaxed);
+        }
         let mut watching = !shared.contention.review(start);
         loop {
             let (mut delivered, mut attended) = (false, false);
@@ -249,7 +289,18 @@ impl Workers {
             if delivered {
                 return;
             }
-            if !incoming && scheduler::yield_core() {
+            if let Some(direct) = direct {
+                // What was just submitted may wait for acknowledgements that are there already.
+                if !shared.progress(None)
+                    && !self.stand_by(
+                        direct,
+                        std::mem::take(&mut idle) && !asked_to_yield,
+                        yield_core,
+                    )
+                {
+                    return;
+                }
+            } else if !incoming && yield_core() {
                 shared.contention.report(Instant::now());
             } else if watching && !incoming {
                 // Nobody else wanted this core, so the guest might as well have spun on.
@@ -261,10 +312,27 @@ impl Workers {
         }
     }
 
+    /// One round of a wait exit on the direct path, where the host has nothing to add. Returns
+    /// whether to stay. `timed_out` says that the exit came because the guest's patience ran out.
+    fn stand_by(&self, direct: &Direct, timed_out: bool, yield_core: impl Fn() -> bool) -> bool {
+        let patience = direct.control.patience();
+        let has_news = direct.path.attend(timed_out && patience.position() >= AWAITING_POLLS);
+        if !has_news && yield_core() {
+            self.shared.contention.report(Instant::now());
+            patience.set(CROWDED_POLLS);
+            return true;
+        }
+        if timed_out {
+            // The guest might as well have spun on.
+            patience.set(patience.position().saturating_mul(2).clamp(CROWDED_POLLS, MOST_POLLS));
+        }
+        false
+    }
+
     /// Describes each worker, and adds its calls to `total`.
     pub fn report(&self, total: &mut Tally) -> Vec<stats::Worker> {
         let describe = |(lane, (_, clock)): (&Arc<Lane>, &(JoinHandle<()>, CpuClock))| {
-            let tally = lane.queues.lock().tally;
+            let tally = lane.queues.lock().tally();
             total.add(&tally);
             let (sleeps, cpu_seconds) = (lane.sleeps.load(Relaxed), clock.read().as_secs_f64());
             stats::Worker { requests: tally.requests(), sleeps, cpu_seconds }

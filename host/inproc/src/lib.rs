@@ -1,6 +1,7 @@
 //! The guest library and the device in one process, with a function call for a port. It serves
 //! tests and machines without KVM, and says nothing about the cost of exits.
 
+mod mapping;
 mod ram;
 
 use std::io;
@@ -11,6 +12,7 @@ use verbring_guest::{Extent, Options, Placement, Platform, raw};
 use verbring_host::hca::Hca;
 use verbring_host::{Config, Device};
 
+use mapping::Overlay;
 use ram::Ram;
 
 /// A device and the memory of its guest, whose vCPUs are the caller's threads.
@@ -22,8 +24,9 @@ pub struct Machine {
 
 impl Machine {
     /// Starts a device on `hca`.
-    pub fn new(hca: Arc<dyn Hca>, config: Config) -> io::Result<Arc<Self>> {
+    pub fn new(hca: Arc<dyn Hca>, mut config: Config) -> io::Result<Arc<Self>> {
         let ram = Ram::new()?;
+        config.mapper.get_or_insert_with(|| Arc::new(Overlay(ram.memory.clone())));
         Ok(Arc::new(Self { device: Device::new(ram.memory.clone(), hca, config)?, ram }))
     }
 

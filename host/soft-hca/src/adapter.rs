@@ -13,6 +13,7 @@ use crate::addresses::Address;
 use crate::attributes::{MAX_AH, MAX_CQ, MAX_PD, MAX_QP, MAX_SRQ};
 use crate::fabric::{Fabric, Node};
 use crate::groups::Groups;
+use crate::guest::Guest;
 use crate::keys::KeyTable;
 use crate::numbers::{Number, Numbers, Table};
 use crate::progress::Progress;
@@ -41,6 +42,7 @@ pub struct Adapter {
     /// The XRC domains that have a file.
     pub xrcds: Mutex<Vec<Weak<XrcDomain>>>,
     pub progress: Progress,
+    pub guest: Guest,
     /// The queue pairs that have looked a key up since copies were last waited out.
     pub copiers: Mutex<HashSet<u32>>,
     /// Held while waiting them out, since a second waiter would find the set empty.
@@ -63,6 +65,7 @@ impl Adapter {
             groups: Mutex::default(),
             xrcds: Mutex::default(),
             progress: Progress::default(),
+            guest: Guest::default(),
             copiers: Mutex::default(),
             waiting: Mutex::default(),
         })

@@ -10,6 +10,8 @@ const SLACK: usize = 1024;
 pub struct Backlog {
     words: Vec<u64>,
     start: usize,
+    /// Counts the ring slots of the requests that [`Backlog::pop`] has removed.
+    pub position: u32,
 }
 
 /// The words that a request takes in a backlog. Short bodies are padded, as in a ring.
@@ -19,6 +21,10 @@ pub fn size(head: Head) -> usize {
 }
 
 impl Backlog {
+    pub fn starting_at(position: u32) -> Self {
+        Self { position, ..Self::default() }
+    }
+
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.start == self.words.len()
@@ -79,6 +85,7 @@ impl Backlog {
     pub fn pop(&mut self) -> Option<Head> {
         let head = Head::from_words(*self.words[self.start..].first_chunk::<HEAD_WORDS>()?);
         self.start += size(head);
+        self.position = self.position.wrapping_add(head.slots());
         if self.is_empty() {
             self.words.clear();
             self.start = 0;

@@ -33,7 +33,7 @@ pub struct CompletionQueue {
     /// Spares an empty poll the lock.
     has_news: AtomicBool,
     capacity: AtomicU32,
-    stamps: bool,
+    pub stamps: bool,
     ignore_overrun: bool,
     events: Events,
     adapter: Arc<Adapter>,
@@ -49,6 +49,12 @@ struct State {
     armed: Option<(Events, bool)>,
     /// How many of the entries came before the last event, unless a poll has left them behind since.
     announced: usize,
+    /// How many entries have been polled.
+    polled: u32,
+    /// The classes of the queue pairs that have used it.
+    classes: u64,
+    /// The guest may be asleep until the next entry.
+    awaited: bool,
 }
 
 impl State {
@@ -88,6 +94,21 @@ impl CompletionQueue {
             events: spec.events.clone(),
             adapter: adapter.clone(),
         })
+    }
+
+    /// How many entries the guest's ring has had once it has all that are here.
+    pub fn total(&self) -> u32 {
+        let state = self.state.lock();
+        state.polled.wrapping_add(state.entries.len() as u32)
+    }
+
+    /// Notes that queue pairs of `classes` complete here.
+    pub fn serve(&self, classes: u64) {
+        let mut state = self.state.lock();
+        if state.awaited {
+            self.adapter.guest.set_awaited(classes & !state.classes, true);
+        }
+        state.classes |= classes;
     }
 
     /// Moves `staged` here.
@@ -203,7 +224,7 @@ impl Cq for CompletionQueue {
                 polled[usize::from(entry.opcode & wc_opcode::RECV != 0)].store(finished, Relaxed);
             }
         }
-        state.announced = 0;
+        (state.announced, state.polled) = (0, state.polled.wrapping_add(count as u32));
         self.has_news.store(state.entries.len() > 0 || state.overrun, Relaxed);
         Ok(count)
     }
@@ -220,6 +241,13 @@ impl Cq for CompletionQueue {
         Ok(())
     }
 
+    fn set_awaited(&self, awaited: bool) {
+        let mut state = self.state.lock();
+        if awaited != std::mem::replace(&mut state.awaited, awaited) {
+            self.adapter.guest.set_awaited(state.classes, awaited);
+        }
+    }
+
     fn resize(&self, entries: u32) -> Result<(), Errno> {
         let state = self.state.lock();
         if !(state.held().max(1) as u32..=MAX_CQE).contains(&entries) {
@@ -232,6 +260,7 @@ impl Cq for CompletionQueue {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
+        self.set_awaited(false);
         self.adapter.cq_numbers.lock().give_back(self.number);
     }
 }

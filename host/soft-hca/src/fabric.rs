@@ -8,6 +8,7 @@ pub mod claim;
 mod descriptors;
 #[allow(unsafe_code)]
 mod files;
+pub mod incoming;
 pub mod link;
 mod node;
 #[allow(unsafe_code)]

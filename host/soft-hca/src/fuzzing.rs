@@ -5,17 +5,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arbitrary::{Result, Unstructured};
-use rustix::fs::{MemfdFlags, memfd_create};
-use verbring_abi::entry::{Completion, Head};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use verbring_abi::entry::{Completion, HEAD_WORDS, Head};
 use verbring_abi::verbs::qp_attr_mask::*;
 use verbring_abi::verbs::{
-    access, ibv_ah_attr, ibv_qp_attr, ibv_sge, qp_state, qp_type, send_flags, wr_opcode,
+    access, ibv_ah_attr, ibv_qp_attr, ibv_sge, qp_state, qp_type, wr_opcode,
 };
-use verbring_host::hca::{Batch, Cq, CqSpec, Extent, Hca, Mr, Qp, QpSpec};
+use verbring_host::hca::{Batch, Cq, CqSpec, Extent, Hca, Mr, Qp, QpSpec, Request};
 use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
+use zerocopy::IntoBytes;
 
 use crate::SoftHca;
-use crate::fabric::link::Sender;
+use crate::spans::Span;
 
 const PAGE: u64 = 4096;
 const RIGHTS: u32 = access::LOCAL_WRITE | access::REMOTE_WRITE | access::REMOTE_READ;
@@ -34,8 +35,11 @@ impl Side {
     fn new() -> Self {
         let hca = SoftHca::new().unwrap();
         let (pd, cq) = (hca.alloc_pd().unwrap(), hca.create_cq(&CqSpec::new(64)).unwrap());
-        let file = File::from(memfd_create("fuzzing", MemfdFlags::CLOEXEC).unwrap());
+        let file = File::from(
+            memfd_create("fuzzing", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).unwrap(),
+        );
         file.set_len(4 * PAGE).unwrap();
+        fcntl_add_seals(&file, SealFlags::SHRINK).unwrap();
         let memory = MmapRegion::from_file(FileOffset::new(file, 0), 4 * PAGE as usize);
         let memory = Arc::new(memory.unwrap());
         let regions = [(PAGE, RIGHTS), (2 * PAGE, access::REMOTE_READ)].map(|(start, rights)| {
@@ -114,8 +118,14 @@ fn step(input: &mut Unstructured, victim: &Side, liar: &Side) -> Result<()> {
             _ = qp.post_send(&victim.batch(head, length as u32));
         }
         5 => {
-            segment.inboxes[0].verdicts[length as usize % 8].store(input.arbitrary()?, Relaxed);
-            segment.inboxes[0].handled.store(value as u32, Relaxed);
+            let (area, position) = (&segment.inboxes[0], length % 8);
+            let inbox = area.inbox();
+            match input.choose_index(4)? {
+                0 => area.verdicts[position as usize].store(input.arbitrary()?, Relaxed),
+                1 => area.tickets_answered.store(value as u32, Relaxed),
+                2 => inbox.refuse(position, inbox.head(position), input.arbitrary()?),
+                _ => inbox.acknowledge(*input.choose(&[position, position, value])?),
+            }
         }
         6 => {
             let (region, extent) = (&segment.regions[keys[0] as usize >> 8], &segment.extents[0]);
@@ -131,28 +141,31 @@ fn step(input: &mut Unstructured, victim: &Side, liar: &Side) -> Result<()> {
         8 | 9 => _ = victim.hca.progress(&mut || ()),
         _ => {
             let ends = u64::from(qp.number()) << 40 | u64::from(liar.qps[index].number()) << 16;
-            let inline = send_flags::INLINE as u8;
             let head = Head {
-                opcode: *input.choose(&[2, 3, 1, 9, 0, 4, 5, 6, 7, 8, 0xff])?,
-                flags: index as u8 ^ input.choose(&[inline, 0, inline, 0, 0x40, 0x48, 3])?,
-                body_len: *input.choose(&[32, 48, 0, 7, 16, 40, 48, 300, 4136])?,
+                opcode: *input.choose(&[2, 3, 1, 9, 0, 4, 5, 6, 7, 8, 0xfd, 0xfe, 0xff])?,
+                flags: index as u8 ^ input.choose(&[0, 0, 0, 8, 0x40, 0x48, 3])?,
+                body_len: *input.choose(&[32, 48, 0, 7, 16, 40, 48, 300, 4136, 16392])?,
                 wr_id: ends ^ input.choose(&[0, 0, 1, 2, value])?,
                 remote_addr: value,
                 rkey: input.choose(&victim.regions)?.rkey() ^ input.choose(&[0, 0, 1, !0])?,
                 imm_data: length as u32,
             };
             let epoch = liar.hca.0.node.qp(liar.qps[index].number()).epoch.load(Relaxed).into();
-            let mut words = [epoch, length, PAGE, 0, PAGE, 0].map(u64::to_ne_bytes);
+            let mut body = [epoch, length, PAGE, 0, PAGE, 0];
             for place in [3, 5, input.choose_index(6)?] {
-                words[place] = word(input, keys)?.to_ne_bytes();
+                body[place] = word(input, keys)?;
             }
-            let bytes = words.as_flattened().iter().cycle();
-            let fill = |body: &mut [u8]| {
-                body.iter_mut().zip(bytes).for_each(|(to, byte)| *to = *byte);
-                true
-            };
+            let rest = body.into_iter().cycle().take(8 + head.extra_words());
+            let words: Vec<u64> = head.to_words().into_iter().chain(rest).collect();
             let peer = liar.hca.0.fabric.peer(&liar.hca.0.node, victim.hca.0.node.lid).unwrap();
-            _ = peer.outbox.lock().push(Sender::default(), head, fill);
+            let fill = |body: Span| {
+                body.fill_from(Span::of(words[HEAD_WORDS..].as_bytes()));
+                Ok::<(), ()>(())
+            };
+            match input.arbitrary()? {
+                true => _ = peer.outbox.lock().push(head, fill),
+                false => _ = peer.outbox.lock().push_ticket(Request::first_in(&words).unwrap()),
+            }
         }
     }
     Ok(())

@@ -2,7 +2,7 @@
 //! daemon and no thread of its own. `docs/soft-hca.md` describes how.
 //!
 //! Locks are taken in this order: progress, a requester, then a responder or an outbox, a shared
-//! receive queue, and last a completion queue. No lock crosses processes.
+//! receive queue, and last a completion queue. No lock crosses processes, and the guest's is only tried.
 #![deny(unsafe_code)]
 
 mod adapter;
@@ -16,12 +16,14 @@ mod fabric;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod groups;
+mod guest;
 mod keys;
 #[allow(unsafe_code)]
 mod lock;
 mod numbers;
 mod progress;
 mod qp;
+mod receives;
 #[allow(unsafe_code)]
 mod spans;
 mod srq;
@@ -39,7 +41,9 @@ use verbring_abi::Errno;
 use verbring_abi::verbs::{
     ibv_ah_attr, ibv_device_attr, ibv_device_attr_ex, ibv_gid, ibv_port_attr,
 };
-use verbring_host::hca::{Ah, Cq, CqSpec, Extent, Hca, Mr, Mw, Pd, Qp, QpSpec, Srq, SrqSpec, Xrcd};
+use verbring_host::hca::{
+    Ah, Cq, CqSpec, DirectPath, Extent, Hca, Mr, Mw, Pd, Qp, QpSpec, Srq, SrqSpec, Xrcd,
+};
 
 use adapter::{Adapter, Domain};
 use lock::{Guard, Lock};
@@ -142,6 +146,10 @@ impl Hca for SoftHca {
 
     fn asks_for_receives(&self) -> bool {
         true
+    }
+
+    fn direct_path(&self) -> Option<Arc<dyn DirectPath>> {
+        Some(self.0.clone())
     }
 
     fn wake_fd(&self) -> BorrowedFd<'_> {

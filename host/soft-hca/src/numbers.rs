@@ -87,4 +87,8 @@ impl<T> Table<T> {
             self.entries.get((number & (self.places.limit - 1)) as usize)?.as_ref()?;
         (*current == number).then_some(entry)
     }
+
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.entries.iter().flatten().map(|(_, _, entry)| entry)
+    }
 }

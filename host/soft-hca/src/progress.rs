@@ -1,5 +1,7 @@
 //! What the adapter does when it is given time: incoming messages, verdicts and retries.
 
+mod direct;
+
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::sync::Arc;
@@ -8,16 +10,24 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use verbring_abi::inbox::INBOX_SLOTS;
 
 use crate::Lock;
 use crate::adapter::Adapter;
-use crate::fabric::link::{Incoming, Peer, Sender, Words};
-use crate::qp::{self, Verdict};
+use crate::fabric::incoming::{Incoming, TicketWords};
+use crate::fabric::link::{Ack, Peer};
+use crate::qp::{self, TURN};
+use direct::Watch;
 
 /// How soon a sleeping adapter notices that a peer died with messages unanswered.
 const DEATH_WATCH: Duration = Duration::from_millis(50);
 /// How soon it frees the memory of one that died while all was quiet.
 const MEMORY_WATCH: Duration = Duration::from_secs(1);
+/// How soon it looks again at a queue pair that waits for a peer, if the guest should have.
+const BLOCKED_WATCH: Duration = Duration::from_millis(1);
+/// Bounds on how long it waits for the guest to let go of its lock, before it tries again.
+const SHORTEST_RETRY: Duration = Duration::from_micros(50);
+const LONGEST_RETRY: Duration = Duration::from_millis(10);
 /// Calls between two checks for dead peers.
 const CALLS_PER_CHECK: u32 = 256;
 
@@ -39,16 +49,20 @@ struct State {
     peers: Vec<Arc<Peer>>,
     inboxes: Vec<Incoming>,
     calls_to_check: u32,
-    words: Box<Words>,
-    verdicts: Vec<(Sender, u8)>,
+    words: Box<TicketWords>,
+    acks: Vec<Ack>,
     resumed: Vec<u32>,
+    /// Present if the guest takes the direct path.
+    watch: Option<Watch>,
+    /// The guest kept its lock at the last try, and the next should wait this long.
+    retry: Option<Duration>,
 }
 
 impl Default for Progress {
     fn default() -> Self {
-        let (peers, inboxes, verdicts, resumed) = Default::default();
-        let state =
-            State { peers, inboxes, calls_to_check: 0, words: Box::new([0; _]), verdicts, resumed };
+        let (peers, inboxes, calls_to_check, acks, resumed, watch, retry) = Default::default();
+        let words = Box::new([0; _]);
+        let state = State { peers, inboxes, calls_to_check, words, acks, resumed, watch, retry };
         let (has_peers, has_timers, changes_seen, sleeps_unbounded, timers) = Default::default();
         Self {
             state: Lock::new(state),
@@ -59,6 +73,21 @@ impl Default for Progress {
             watches_memory: AtomicBool::new(false),
             timers,
         }
+    }
+}
+
+impl State {
+    /// Whether anything is the host's to do. It only peeks, and so needs no lock of the guest's.
+    #[inline]
+    fn has_work(&self) -> bool {
+        let (called, away) = self
+            .watch
+            .as_ref()
+            .map_or((false, false), |watch| (watch.is_called(), watch.is_away()));
+        called
+            || !self.resumed.is_empty()
+            || self.inboxes.iter().any(|inbox| (away || !inbox.is_linked()) && inbox.has_mail())
+            || self.peers.iter().any(|peer| peer.has_acks(away))
     }
 }
 
@@ -112,19 +141,7 @@ impl Adapter {
         if self.has_changes() {
             self.meet_peers(state);
         }
-        let mut worked = false;
-        for inbox in state.inboxes.iter_mut().filter(|inbox| inbox.has_mail()) {
-            // As on a wire, a send completes before the reply to it arrives. Programs that share
-            // one channel between both queues rely on that.
-            if let Some(peer) = &inbox.peer {
-                self.take_verdicts(peer, &mut state.verdicts, &mut state.resumed);
-            }
-            qp::receive_mail(self, inbox, &mut state.words, submit_receives);
-            worked = true;
-        }
-        for peer in &state.peers {
-            worked |= self.take_verdicts(peer, &mut state.verdicts, &mut state.resumed);
-        }
+        self.watch_guest(state);
         state.calls_to_check = state.calls_to_check.checked_sub(1).unwrap_or_else(|| {
             self.forget_the_dead(&mut state.peers, &mut state.inboxes);
             for peer in &state.peers {
@@ -135,28 +152,89 @@ impl Adapter {
         if self.progress.has_timers.load(Relaxed) {
             self.take_due(&mut state.resumed);
         }
+        let mut worked = false;
+        if state.has_work() {
+            let session = self.guest.enter();
+            let longer = state.retry.map_or(SHORTEST_RETRY, |last| LONGEST_RETRY.min(last * 2));
+            state.retry = session.is_none().then_some(longer);
+            worked = session.is_some() && self.work(state, submit_receives);
+        }
+        state
+            .watch
+            .as_ref()
+            .inspect(|watch| watch.set_busy(self.progress.has_timers.load(Relaxed)));
+        worked
+    }
+
+    /// Returns whether there was anything to do.
+    fn work(&self, state: &mut State, submit_receives: &mut dyn FnMut()) -> bool {
+        let called = state.watch.as_ref().is_some_and(Watch::answer_call);
+        let all = called || state.watch.as_ref().is_some_and(Watch::is_away);
+        // The message that a call is about may be the last in a full inbox.
+        let turns = if called { INBOX_SLOTS as usize / TURN } else { 1 };
+        let (mut worked, mut lost) = (false, Vec::new());
+        for inbox in state.inboxes.iter_mut().filter(|inbox| all || !inbox.is_linked()) {
+            let last = inbox.position().wrapping_add(INBOX_SLOTS);
+            for _ in 0..turns {
+                if !inbox.has_mail() || inbox.position() >= last {
+                    break;
+                }
+                // As on a wire, a send completes before the reply to it arrives. Programs that
+                // share one channel between both queues rely on that.
+                if let Some(peer) = &inbox.peer {
+                    self.take_acks(peer, &mut state.acks, &mut state.resumed, &mut lost);
+                }
+                qp::receive_mail(self, inbox, &mut state.words, submit_receives);
+                worked = true;
+            }
+        }
+        for peer in &state.peers {
+            if peer.has_acks(all) {
+                self.take_acks(peer, &mut state.acks, &mut state.resumed, &mut lost);
+                worked = true;
+            }
+            // A guest that has gone to sleep will not notice that its peer is late.
+            if called
+                && peer.is_linked()
+                && self.guest.may_sleep()
+                && peer.outbox.lock().is_awaiting()
+            {
+                peer.node.urge();
+            }
+        }
+        lost.into_iter().for_each(|peer| self.take_link_back(state, peer));
         if !state.resumed.is_empty() {
             submit_receives();
+            state.resumed.sort_unstable();
+            state.resumed.dedup();
+            // A different one goes first each time, since the first may take all the room.
+            let first = state.calls_to_check as usize % state.resumed.len();
+            state.resumed.rotate_left(first);
             state.resumed.drain(..).filter_map(|qp| self.find_qp(qp)).for_each(|qp| qp.resume());
             worked = true;
         }
         worked
     }
 
-    /// Returns whether there were any.
     #[inline]
-    fn take_verdicts(
+    fn take_acks(
         &self,
         peer: &Peer,
-        verdicts: &mut Vec<(Sender, u8)>,
+        acks: &mut Vec<Ack>,
         resumed: &mut Vec<u32>,
-    ) -> bool {
-        peer.collect(Verdict::Gone.into(), verdicts, resumed);
-        for run in verdicts.chunk_by(|a, b| a.0 == b.0) {
-            let (sender, verdicts) = (run[0].0, run.iter().map(|(_, v)| Verdict::from(*v)));
-            self.find_qp(sender.qp).inspect(|qp| qp.settle(sender.attempt, verdicts));
+        lost: &mut Vec<u32>,
+    ) {
+        let is_lost = peer.collect(acks, resumed);
+        for run in acks.chunk_by(|a, b| a.qp == b.qp) {
+            self.find_qp(run[0].qp).inspect(|qp| qp.settle(peer, run));
         }
-        verdicts.drain(..).len() > 0
+        acks.clear();
+        if is_lost {
+            // Collected first: a requester may need the table while it holds its lock.
+            let qps: Vec<_> = self.qps.read().iter().cloned().collect();
+            qps.iter().for_each(|qp| qp.lose(peer));
+            lost.push(peer.number);
+        }
     }
 
     fn take_due(&self, due: &mut Vec<u32>) {
@@ -165,7 +243,8 @@ impl Adapter {
             due.push(qp);
             timers.pop();
         }
-        self.progress.has_timers.store(!timers.is_empty(), Relaxed);
+        // Those that are due stay in sight until the guest's lock lets them run.
+        self.progress.has_timers.store(!timers.is_empty() || !due.is_empty(), Relaxed);
     }
 
     /// Takes up the inboxes that peers have claimed, and the peers that queue pairs have reached.
@@ -196,12 +275,13 @@ impl Adapter {
             }
         }
         self.progress.has_peers.store(true, Relaxed);
+        state.announce_peers();
     }
 
     fn forget_the_dead(&self, peers: &mut Vec<Arc<Peer>>, inboxes: &mut Vec<Incoming>) {
         // A dead peer stays until the next round has failed what it left unanswered.
         peers.retain(|peer| {
-            let done = !peer.node.was_alive_lately() && peer.outbox.lock().is_idle();
+            let done = !peer.node.was_alive_lately() && peer.outbox.lock().lost;
             if done {
                 self.fabric.forget(peer);
             }
@@ -212,8 +292,10 @@ impl Adapter {
                 Some(peer) => peer.node.dead.load(Relaxed),
                 None => !self.fabric.is_taken(inbox.lid),
             };
-            let done =
-                gone && !inbox.has_mail() && self.node.segment.wipe_inbox(inbox.index).is_ok();
+            let done = gone
+                && !inbox.is_linked()
+                && !inbox.has_mail()
+                && self.node.segment.wipe_inbox(inbox.index).is_ok();
             if done {
                 self.node.segment.claims[inbox.index].clear();
                 // Pairs with the acquire in `Peer::new`: the next owner finds the inbox zeroed.
@@ -238,25 +320,33 @@ impl Adapter {
             .lock()
             .peek()
             .map(|Reverse((time, _))| time.saturating_duration_since(Instant::now()));
+        let away = state.watch.as_ref().is_some_and(Watch::is_away);
         let mut shorten = |to: Duration| limit = Some(limit.map_or(to, |limit| limit.min(to)));
         for peer in &state.peers {
-            match peer.expectations() {
-                (true, answered) if answered || peer.node.dead.load(Relaxed) => {
-                    shorten(Duration::ZERO);
-                }
-                (true, _) => {
-                    self.progress.sleeps_unbounded.store(false, Relaxed);
-                    shorten(DEATH_WATCH);
-                }
-                _ => {}
+            let outbox = peer.outbox.lock();
+            // A retry that is due much later must not keep its request from failing.
+            if !outbox.is_idle() || self.progress.has_timers.load(Relaxed) {
+                self.progress.sleeps_unbounded.store(false, Relaxed);
+                let left_to_guest = peer.is_linked() && outbox.has_blocked() && !away;
+                shorten(if left_to_guest { BLOCKED_WATCH } else { DEATH_WATCH });
             }
+            drop(outbox);
             if peer.node.has_mapped_files() {
                 self.progress.watches_memory.store(true, Relaxed);
                 shorten(MEMORY_WATCH);
             }
         }
-        if self.has_changes() || state.inboxes.iter().any(Incoming::has_mail) {
+        if let Some(tick) = state.watch.as_ref().and_then(Watch::sleep_limit) {
+            shorten(if self.node.is_urged() { Duration::ZERO } else { tick });
+        }
+        if self.has_changes() {
             shorten(Duration::ZERO);
+        }
+        // Without peers and timers nobody answers a call, which is then about nothing.
+        let is_driven =
+            self.progress.has_peers.load(Relaxed) || self.progress.has_timers.load(Relaxed);
+        if is_driven && state.has_work() {
+            shorten(state.retry.unwrap_or_default());
         }
         limit
     }

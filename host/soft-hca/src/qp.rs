@@ -5,10 +5,10 @@ mod express;
 mod handle;
 mod ledger;
 mod mail;
-mod message;
 mod operations;
 mod requester;
 mod responder;
+mod sharing;
 mod transitions;
 mod verdict;
 
@@ -18,8 +18,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, fence};
 
 use parking_lot::Mutex;
 use verbring_abi::Errno;
+use verbring_abi::inbox::Service;
 use verbring_abi::verbs::{ibv_qp_attr, ibv_qp_cap, qp_attr_mask, qp_state, qp_type};
-use verbring_host::hca::{Batch, Events};
+use verbring_host::hca::{Batch, Events, SharedRing};
 
 use crate::Lock;
 use crate::adapter::Adapter;
@@ -28,12 +29,11 @@ use crate::cq::CompletionQueue;
 use crate::fabric::segment::QpRecord;
 use crate::spans::Domain;
 use crate::srq::SharedQueue;
-use message::Service;
 use requester::Requester;
 use responder::Responder;
 
 pub use handle::{Handle, accepted};
-pub use mail::receive_mail;
+pub use mail::{TURN, receive_mail};
 pub use verdict::Verdict;
 
 /// One end of a connection.
@@ -57,6 +57,10 @@ pub struct QueuePair {
     state: AtomicU32,
     /// It is among the adapter's copiers.
     copies: AtomicBool,
+    /// A timer will have it read its shared rings.
+    deferred: AtomicBool,
+    /// Present once the guest shares its work. The lock comes after every other of the queue pair.
+    send_ring: Mutex<Option<SharedRing>>,
     kind: u32,
     service: Service,
     /// For a receiving XRC queue pair, its XRC domain.
@@ -86,6 +90,12 @@ impl QueuePair {
     #[inline(always)]
     fn end(&self) -> End {
         End { lid: self.adapter.node.lid, qp: self.number }
+    }
+
+    /// Its bit in a hint.
+    #[inline(always)]
+    fn class(&self) -> u64 {
+        self.service.class(self.number)
     }
 
     #[inline(always)]
@@ -118,6 +128,7 @@ impl QueuePair {
     fn disconnect(&self, state: u32) {
         self.state.store(state, Relaxed);
         self.record().connection.store(0, Relaxed);
+        self.revoke_permits();
         self.withdraw_sends();
     }
 
@@ -154,7 +165,7 @@ impl QueuePair {
 
     /// Moves to the error state and flushes, or to reset and forgets.
     fn stop(&self, state: u32, peer: End) {
-        let mut requester = self.requester.lock();
+        let mut requester = self.current_requester();
         self.disconnect(state);
         if state == qp_state::ERR {
             requester.flush(self);
@@ -162,7 +173,9 @@ impl QueuePair {
             requester.wait_out_peer(self);
             let mut responder = self.responder.lock();
             responder.commit(self);
-            (*requester, *responder) = Default::default();
+            requester.reset(self);
+            responder.reset(self);
+            self.deferred.store(false, Relaxed);
             self.adapter.cancel_timers(self.number);
             // Again, since a delivery that was under way may have failed meanwhile.
             self.state.store(state, Relaxed);
@@ -179,6 +192,8 @@ impl QueuePair {
     }
 
     fn modify(&self, changes: &ibv_qp_attr, mask: u32) -> Result<(), Errno> {
+        // A guest that keeps its lock during the verb harms only itself.
+        let _session = self.adapter.guest.enter();
         let mut attributes = self.attributes.lock();
         let from = self.state();
         let attr = transitions::apply(self.kind, from, &attributes, changes, mask)?;
@@ -192,7 +207,7 @@ impl QueuePair {
             return Ok(());
         }
 
-        let (mut requester, mut responder) = (self.requester.lock(), self.responder.lock());
+        let (mut requester, mut responder) = (self.current_requester(), self.responder.lock());
         // With both locks held nothing can fail the queue pair, but it may have failed just now.
         if self.state() != from {
             return Err(Errno::EINVAL);
@@ -211,6 +226,8 @@ impl QueuePair {
             // Pairs with every acquire of the connection: the domain and rights are there.
             self.record().connection.store(connection(self.number, peer_of(&attr)), Release);
         }
+        responder.permit = requester.permit(self).unwrap_or(0);
+        responder.publish_permit(self);
         drop(responder);
         requester.pump(self, false);
         Ok(())

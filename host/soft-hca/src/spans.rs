@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use verbring_abi::verbs::{access, ibv_sge};
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::attributes::MAX_MR;
 use crate::copying::{Copier, Fault};
@@ -147,6 +148,19 @@ impl Span {
     #[inline(always)]
     pub fn of(bytes: &[u8]) -> Self {
         Self { start: bytes.as_ptr().cast_mut(), len: bytes.len() }
+    }
+
+    /// Removes a `T` from the front, and returns a copy of it.
+    pub fn take<T: FromBytes + IntoBytes>(&mut self) -> Option<T> {
+        let (mut value, len) = (T::new_zeroed(), size_of::<T>());
+        let source = (len <= self.len).then(|| self.split_off_front(len))?;
+        Self { start: value.as_mut_bytes().as_mut_ptr(), len }.fill_from(source);
+        Some(value)
+    }
+
+    /// Stores `bytes` at the front, which must have room for them, and removes that.
+    pub fn put(&mut self, bytes: &[u8]) {
+        self.split_off_front(bytes.len()).fill_from(Self::of(bytes));
     }
 
     fn split_off_front(&mut self, len: usize) -> Self {
@@ -328,7 +342,15 @@ impl Payload<'_> {
 
     #[inline(always)]
     pub fn copy_out(self, bytes: &mut [u8]) -> Result<(), Fault> {
-        let target = Span { start: bytes.as_mut_ptr(), len: bytes.len() };
+        self.copy_into(Span { start: bytes.as_mut_ptr(), len: bytes.len() })
+    }
+
+    #[inline(always)]
+    pub fn copy_into(self, target: Span) -> Result<(), Fault> {
+        if let Self::One(source) = self {
+            target.fill_from(source);
+            return Ok(());
+        }
         let (sources, may_shrink) = self.parts();
         fill_piecewise(Copier { claim: None, may_shrink }, &[target], Span::of(&[]), sources)
     }

@@ -7,16 +7,17 @@ use std::sync::atomic::fence;
 use verbring_abi::Errno;
 use verbring_abi::entry::MAX_SGE;
 use verbring_abi::verbs::{event_type, ibv_srq_attr};
-use verbring_host::hca::{Batch, Events, Refused, Srq, SrqSpec};
+use verbring_host::hca::{Batch, Events, Refused, SharedRing, Srq, SrqSpec};
 
 use crate::Lock;
 use crate::adapter::{Adapter, Owned};
 use crate::attributes::{MAX_QP_WR, MAX_SRQ};
-use crate::backlog::Backlog;
 use crate::cq::CompletionQueue;
 use crate::fabric::Node;
 use crate::fabric::segment::SrqRecord;
+use crate::guest::ALL_CLASSES;
 use crate::qp::accepted;
+use crate::receives::ReceiveQueue;
 use crate::xrcd::XrcDomain;
 
 pub struct SharedQueue {
@@ -31,18 +32,34 @@ pub struct SharedQueue {
 
 #[derive(Default)]
 pub struct Receives {
-    pub backlog: Backlog,
+    pub queue: ReceiveQueue,
+    /// Unless the ring is shared.
     count: u32,
     limit: u32,
 }
 
+impl Receives {
+    fn set_limit(&mut self, limit: u32) {
+        self.limit = limit;
+        // The receive that crosses the limit is the host's to take.
+        self.queue
+            .ring()
+            .inspect(|ring| ring.receive_record().reserve().set(ring.slots_for(limit)));
+    }
+}
+
 impl SharedQueue {
-    /// Notes that a receive has left the backlog.
+    /// Notes that a receive has been taken.
     #[inline]
     pub fn count_taken(&self, receives: &mut Receives) {
-        receives.count -= 1;
-        if receives.count < receives.limit {
-            receives.limit = 0;
+        let is_low = if receives.queue.ring().is_some() {
+            receives.limit > 0 && !receives.queue.ring_holds(receives.limit)
+        } else {
+            receives.count -= 1;
+            receives.count < receives.limit
+        };
+        if is_low {
+            receives.set_limit(0);
             self.events.raise(event_type::SRQ_LIMIT_REACHED);
         }
     }
@@ -81,6 +98,7 @@ impl Handle {
             .map(|(xrcd, _)| adapter.own::<XrcDomain>(xrcd.clone()))
             .transpose()?;
         let cq = spec.xrc.as_ref().map(|(_, cq)| adapter.own(cq.clone())).transpose()?;
+        cq.as_ref().inspect(|cq: &&Arc<CompletionQueue>| cq.serve(ALL_CLASSES));
         let (receives, events) = (Lock::new(Receives::default()), spec.events.clone());
         let queue = adapter
             .srqs
@@ -117,16 +135,24 @@ impl Srq for Handle {
         if limit > self.queue.attr.max_wr {
             return Err(Errno::EINVAL);
         }
-        self.queue.receives.lock().limit = limit;
+        self.queue.receives.lock().set_limit(limit);
         Ok(())
     }
 
     fn post_recv(&self, batch: &Batch) -> Result<(), Refused> {
         let mut receives = self.queue.receives.lock();
         let count = batch.len().min((self.queue.attr.max_wr - receives.count) as usize);
-        receives.backlog.extend(batch, count);
+        receives.queue.backlog.extend(batch, count);
         receives.count += count as u32;
         accepted(count, batch)
+    }
+
+    fn share_receives(&self, ring: SharedRing) -> Result<(), Errno> {
+        let mut receives = self.queue.receives.lock();
+        receives.queue.share(ring);
+        let limit = receives.limit;
+        receives.set_limit(limit);
+        Ok(())
     }
 }
 
@@ -140,6 +166,8 @@ impl Drop for Handle {
             self.adapter.wait_out_copies();
             cq.purge(|entry| entry.srq == *number);
         }
+        // Stale references to the queue must not keep the guest's ring.
+        *self.queue.receives.lock() = Receives::default();
         self.adapter.srqs.write().remove(*number);
     }
 }

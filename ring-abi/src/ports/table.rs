@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Attached, Call, Offer};
+use super::{Attached, Call, Mapped, Offer};
 
 macro_rules! verbs {
     ($(
@@ -179,4 +179,14 @@ verbs! {
     QueryGidEntry "query_gid_entry" [0x6aa] { context: u64, port_num: u8, index: u32, entry: u64 } -> i32;
     /// Gives the adapter every request that has been published.
     Submit "submit" [0x6ab] {} -> ();
+    /// Gives the host the zeroed control block of the direct path.
+    EnableDirect "enable_direct" [0x6ac] { control: u64 } -> i32;
+    /// Lets both sides take requests from a connected queue pair's rings. The result is its permit.
+    ShareQp "share_qp" [0x6ad] { qp: u64 } -> u64;
+    /// Maps the inbox from the next peer at `address`, and the one to it behind that.
+    MapPeer "map_peer" [0x6ae] { address: u64 } -> Mapped;
+    /// Gives the guest its own memory back there.
+    UnmapPeer "unmap_peer" [0x6af] { peer: u32 } -> i32;
+    /// Wakes a peer's host.
+    WakePeer "wake_peer" [0x6b0] { peer: u32 } -> ();
 }

@@ -1,14 +1,19 @@
-//! The shipped ring and handshake, compiled over loom's atomics. Tests carry the numbers of the
-//! rules in `docs/abi.md`.
+//! The shipped rings, handshake and direct path, compiled over loom's atomics. Tests carry the
+//! numbers of the rules in `docs/abi.md`.
 #![allow(dead_code, reason = "each source file is included whole")]
 
+#[path = "../../src/direct.rs"]
+mod direct;
 #[path = "../../src/handshake.rs"]
 mod handshake;
+#[path = "../../src/inbox.rs"]
+mod inbox;
 #[path = "../../src/memory.rs"]
 mod memory;
 #[path = "../../src/ring.rs"]
 mod ring;
 
+mod direct_path;
 mod sync;
 mod weakening;
 
@@ -21,6 +26,7 @@ use loom::cell::Cell;
 use loom::thread;
 use memory::{Line, Lines};
 use ring::{Consumer, Producer, Ring};
+use verbring_abi::{entry, verbs};
 
 /// Explores every interleaving of `test` on a fresh ring and a board with one group of marks.
 fn model(slots: u32, test: fn(Ring, Board)) {

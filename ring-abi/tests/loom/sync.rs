@@ -51,6 +51,17 @@ impl AtomicU64 {
     }
 
     #[track_caller]
+    pub fn compare_exchange(
+        &self,
+        old: u64,
+        new: u64,
+        order: Ordering,
+        failure: Ordering,
+    ) -> Result<u64, u64> {
+        self.0.compare_exchange(old, new, maybe_weakened(order), failure)
+    }
+
+    #[track_caller]
     pub fn fetch_or(&self, value: u64, order: Ordering) -> u64 {
         self.0.fetch_or(value, maybe_weakened(order))
     }

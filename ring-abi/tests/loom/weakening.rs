@@ -10,12 +10,14 @@ fn strong_lines() -> Vec<String> {
     let sources = [
         ("ring.rs", include_str!("../../src/ring.rs")),
         ("handshake.rs", include_str!("../../src/handshake.rs")),
+        ("inbox.rs", include_str!("../../src/inbox.rs")),
+        ("direct.rs", include_str!("../../src/direct.rs")),
     ];
     let strong = |line: &str| {
-        let orders = ["Acquire)", "Release)", "AcqRel)", "SeqCst)"];
+        let orders = ["Acquire)", "Acquire, Relaxed)", "Release)", "AcqRel)", "SeqCst)"];
         let count: usize = orders.iter().map(|order| line.matches(order).count()).sum();
         assert!(count < 2, "two orderings share a line: {line}");
-        count == 1
+        count == 1 && !line.contains("// Not modelled")
     };
     let lines = sources.into_iter().flat_map(|(name, text)| {
         (1..).zip(text.lines()).map(move |(number, line)| (format!("{name}:{number}"), line))

@@ -93,14 +93,16 @@ fn a_deregistered_key_stays_bad_when_the_memory_is_registered_again(rig: &Rig) {
 }
 
 fn a_waiting_send_fails_when_its_region_goes(rig: &Rig) {
+    /// A shorter one may have left whole, and still be on its way when the receive is posted.
+    const LEN: usize = 20_000;
     let (a, b) = rig.pair();
-    let region = a.register(0..5000, 0);
-    a.post([Wr::send(1, [a.at(0..5000).under(&region)])]);
+    let region = a.register(0..LEN, 0);
+    a.post([Wr::send(1, [a.at(0..LEN).under(&region)])]);
     region.destroy().unwrap();
-    a.at(0..5000).fill(1);
-    b.receive(2, [b.at(0..5000)]);
+    a.at(0..LEN).fill(1);
+    b.receive(2, [b.at(0..LEN)]);
     a.sends.expect(1, LOC_PROT_ERR);
-    b.at(0..5000).expect_untouched();
+    b.at(0..LEN).expect_untouched();
 }
 
 fn a_waiting_receive_fails_when_its_region_goes(rig: &Rig) {

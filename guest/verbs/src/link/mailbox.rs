@@ -1,7 +1,7 @@
 //! Low memory for one call: its block, and whatever the block points to.
 
 use verbring_abi::Errno;
-use verbring_abi::ports::{ANY_VERB, Call, WANT_ERRNO};
+use verbring_abi::ports::{ANY_VERB, Call, Verb, WANT_ERRNO};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::Link;
@@ -103,6 +103,9 @@ impl<'a> Mailbox<'a> {
     fn call_with<C: Call>(&mut self, call: C, preset: C::Result) -> C::Result {
         const { assert!(BLOCK + size_of::<C>() + size_of::<C::Result>() <= BLOCK_LEN) };
         let (link, memory, port) = (self.link, self.memory(), C::VERB.ports()[0]);
+        // The direct path calls these itself, with its tables locked.
+        let own = matches!(C::VERB, Verb::MapPeer | Verb::UnmapPeer | Verb::WakePeer);
+        let _tables = link.direct.as_ref().filter(|_| !own).map(|direct| link.lock(&direct.tables));
         memory.write(BLOCK, &call);
         memory.write(BLOCK + size_of::<C>(), &preset);
         if !link.write_port(port, memory.physical as u32 + BLOCK as u32) {

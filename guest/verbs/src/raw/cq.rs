@@ -9,12 +9,13 @@ use verbring_abi::Errno;
 use verbring_abi::entry::Completion;
 use verbring_abi::ports::{
     AttachNotifier, CreateCompChannel, CreateCq, CreateCqEx, DestroyCompChannel, DestroyCq,
-    GetCqEvent, PollCq, PollCqExtended, ReqNotifyCq, ResizeCq, arming,
+    GetCqEvent, PollCq, PollCqExtended, ReqNotifyCq, ResizeCq,
 };
 use verbring_abi::verbs::{cq_flags, cq_init_mask, ibv_cq, ibv_cq_init_attr_ex, ibv_wc};
 use zerocopy::FromBytes;
 
 use super::{Context, Id};
+use crate::direct::{Direct, Polled};
 use crate::exits;
 use crate::handle::Handle;
 use crate::link::Mailbox;
@@ -45,7 +46,7 @@ pub struct Cq(pub(crate) Arc<CqState>);
 pub(crate) struct CqState {
     pub handle: Handle,
     pub ring: Option<Lock<Completions>>,
-    capacity: AtomicU32,
+    pub capacity: AtomicU32,
     _channel: Option<Arc<Handle>>,
 }
 
@@ -157,13 +158,33 @@ impl Cq {
             |ring| {
                 let mut completions = link.lock(ring);
                 let found = completions.poll(link, out);
-                (found != Ok(0) || !completions.has_lost_patience(link)).then_some(found)
+                match link.direct.as_ref().filter(|direct| found == Ok(0) && direct.is_in_use()) {
+                    Some(direct) => self.poll_directly(direct, &mut completions, out),
+                    None => (found != Ok(0) || !completions.has_lost_patience(link, None))
+                        .then_some(found),
+                }
             },
         );
         let count = found.unwrap_or_else(|| self.exit(out, by_exit))?;
         #[allow(unsafe_code)]
         // SAFETY: that many were initialised.
         Ok(unsafe { out[..count].assume_init_mut() })
+    }
+
+    /// Serves the peers, and polls again. `None` asks for a wait exit.
+    #[inline(never)]
+    fn poll_directly<T: From<Completion>>(
+        &self,
+        direct: &Direct,
+        completions: &mut Completions,
+        out: &mut [MaybeUninit<T>],
+    ) -> Option<Result<usize, Errno>> {
+        let link = &self.0.handle.link;
+        let progress = direct.progress(link, Polled(Some((&self.0, completions))));
+        let found = completions.poll(link, out);
+        let exits = found == Ok(0)
+            && (progress.needs_exit || completions.has_lost_patience(link, progress.patience));
+        (!exits).then_some(found)
     }
 
     /// Polls by exit, or makes the wait exit and polls the ring again.
@@ -181,7 +202,12 @@ impl Cq {
             }),
             (Some(ring), _) => {
                 handle.link.lend_thread();
-                handle.link.lock(ring).poll(&handle.link, out)
+                let (link, mut completions) = (&handle.link, handle.link.lock(ring));
+                // A program that yields after an empty poll would pay for another exit.
+                if let Some(direct) = link.direct.as_ref().filter(|direct| direct.is_in_use()) {
+                    direct.progress(link, Polled(Some((&self.0, &mut completions))));
+                }
+                completions.poll(link, out)
             }
         }
     }
@@ -189,10 +215,10 @@ impl Cq {
     /// `ibv_req_notify_cq`.
     pub fn notify(&self, solicited_only: bool) -> Result<(), Errno> {
         let CqState { handle, ring, .. } = &*self.0;
-        let completions = ring.as_ref().map(|ring| handle.link.lock(ring));
-        let holds = completions.as_ref().is_some_and(|completions| completions.holds_entries());
-        let flags = if solicited_only { arming::SOLICITED_ONLY } else { 0 }
-            | if holds { arming::HOLDS_ENTRIES } else { 0 };
+        let mut completions = ring.as_ref().map(|ring| handle.link.lock(ring));
+        let flags = completions
+            .as_mut()
+            .map_or(solicited_only.into(), |ring| ring.arming_flags(solicited_only));
         Errno::check(handle.link.call(ReqNotifyCq { cq: handle.get(), solicited_only: flags })?)
     }
 

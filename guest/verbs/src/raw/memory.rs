@@ -11,6 +11,7 @@ use verbring_abi::ports::{
 use verbring_abi::verbs::{ibv_mr, ibv_mw, rereg_flags};
 
 use super::Context;
+use crate::direct::Key;
 use crate::handle::Handle;
 use crate::link::Link;
 use crate::lock::Lock;
@@ -56,6 +57,8 @@ impl Pd {
         // Not the domain's child, since it may move to another.
         let handle = self.0.context().child(mr, |mailbox, mr| mailbox.call(DeregMr { mr }));
         let ibv_mr { lkey, rkey, .. } = handle.shown();
+        let (len, start) = (len as u64, start.expose_provenance());
+        remember(link, Some(Key { lkey, access, domain: pd, iova, len, start }));
         Ok(Mr { handle, lkey: lkey.into(), rkey: rkey.into(), pd: Lock::new(self.0.clone()) })
     }
 
@@ -73,6 +76,13 @@ impl Pd {
     /// `ibv_dealloc_pd`.
     pub fn destroy(&self) -> Result<(), Errno> {
         self.0.destroy()
+    }
+}
+
+/// Lets the direct path use a key.
+fn remember(link: &Link, key: Option<Key>) {
+    if let (Some(direct), Some(key)) = (&link.direct, key) {
+        link.lock(&direct.tables).keys.insert(key);
     }
 }
 
@@ -134,27 +144,56 @@ impl Mr {
             share(link, &extents(&*link.platform, start.expose_provenance(), len)?)?;
         let flag = |wanted: bool, flag: u32| if wanted { flag } else { 0 };
         let mut pd = link.lock(&self.pd);
-        Errno::check(link.call(ReregMrExtents {
-            mr: self.handle.get(),
-            flags: flag(change.memory.is_some(), rereg_flags::TRANSLATION)
-                | flag(change.pd.is_some(), rereg_flags::PD)
-                | flag(change.access.is_some(), rereg_flags::ACCESS),
-            pd: self.handle.optional(change.pd.map(|pd| &*pd.0))?,
-            iova: start as u64,
-            extents: list.physical,
-            count,
-            access: change.access.unwrap_or(0),
-        })?)?;
+        // The key may stay the same, so the direct path must not know it meanwhile.
+        let old = self.forget();
+        let outcome = self.handle.optional(change.pd.map(|pd| &*pd.0)).and_then(|domain| {
+            link.call(ReregMrExtents {
+                mr: self.handle.get(),
+                flags: flag(change.memory.is_some(), rereg_flags::TRANSLATION)
+                    | flag(change.pd.is_some(), rereg_flags::PD)
+                    | flag(change.access.is_some(), rereg_flags::ACCESS),
+                pd: domain,
+                iova: start as u64,
+                extents: list.physical,
+                count,
+                access: change.access.unwrap_or(0),
+            })
+        });
+        outcome.and_then(Errno::check).inspect_err(|_| remember(link, old))?;
         let ibv_mr { lkey, rkey, .. } = self.handle.shown();
         self.lkey.store(lkey, Relaxed);
         self.rkey.store(rkey, Relaxed);
         change.pd.inspect(|new| *pd = new.0.clone());
+        remember(
+            link,
+            old.map(|old| {
+                let key = Key {
+                    lkey,
+                    access: change.access.unwrap_or(old.access),
+                    domain: pd.get(),
+                    ..old
+                };
+                let moved = Key { iova: start as u64, len: len as u64, start: start.addr(), ..key };
+                if change.memory.is_some() { moved } else { key }
+            }),
+        );
         Ok(())
+    }
+
+    fn forget(&self) -> Option<Key> {
+        let link = &self.handle.link;
+        link.lock(&link.direct.as_ref()?.tables).keys.remove(self.lkey())
     }
 
     /// `ibv_dereg_mr`. While a window is bound to the region this fails, and dropping leaks it.
     pub fn destroy(&self) -> Result<(), Errno> {
-        self.handle.destroy()
+        self.handle.destroy().inspect(|()| _ = self.forget())
+    }
+}
+
+impl Drop for Mr {
+    fn drop(&mut self) {
+        self.forget();
     }
 }
 

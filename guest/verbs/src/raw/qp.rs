@@ -6,16 +6,18 @@ use core::any::Any;
 
 use verbring_abi::Errno;
 use verbring_abi::ports::{
-    AttachMcast, BindMw, DetachMcast, ModifyQp, PostRecv, PostSend, PostSendAll, QueryQp,
+    AttachMcast, BindMw, DetachMcast, ModifyQp, PostRecv, PostSend, PostSendAll, QueryQp, ShareQp,
 };
 use verbring_abi::verbs::{
     RETRY_FOR_EVER, ibv_gid, ibv_mw_bind, ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr, ibv_recv_wr,
-    ibv_send_wr, mw_type, next_rkey, qp_attr_mask, qp_state,
+    ibv_send_wr, mw_type, next_rkey, qp_attr_mask, qp_state, qp_type,
 };
 
 use super::srq::SrqState;
 use super::{Id, Mr, Mw};
+use crate::direct::Connection;
 use crate::handle::Handle;
+use crate::link::Mailbox;
 use crate::lock::Lock;
 use crate::queue::Queue;
 use crate::request::{List, Pointers, Refused};
@@ -30,6 +32,8 @@ pub(super) struct QpState {
     pub receive: Queue<OwnBook>,
     pub pointers: Pointers,
     pub number: u32,
+    pub kind: u32,
+    pub signal_all: bool,
     pub cap: ibv_qp_cap,
     pub srq: Option<Arc<SrqState>>,
     pub groups: Lock<Vec<(ibv_gid, u16)>>,
@@ -131,7 +135,11 @@ impl Qp {
         if attr_mask & qp_attr_mask::RNR_RETRY != 0 && attr.rnr_retry < RETRY_FOR_EVER {
             self.0.beware_of_late_receives();
         }
-        self.0.follow_state(|| Errno::check(mailbox.call(call)).map(|()| ((), state)))
+        self.0.follow_state(|| Errno::check(mailbox.call(call)).map(|()| ((), state)))?;
+        if state == Some(qp_state::RTR) {
+            self.0.share(&mut mailbox);
+        }
+        Ok(())
     }
 
     /// `ibv_query_qp`, for all attributes.
@@ -171,6 +179,33 @@ impl QpState {
         self.send.post(&self.handle, list, |mailbox, qp, wr, bad_wr| {
             mailbox.call(PostSend { qp, wr, bad_wr })
         })
+    }
+
+    /// Puts a new connection on the direct path, if the host lets it.
+    fn share(&self, mailbox: &mut Mailbox) -> Option<()> {
+        let link = &self.handle.link;
+        let direct = link.direct.as_ref().filter(|_| self.kind == qp_type::RC)?;
+        let mut sends = link.lock(&self.send.ring);
+        let sends = sends.as_mut()?;
+        let (receives, receiver) = match &self.srq {
+            Some(srq) => (link.lock(&srq.queue.ring).as_ref()?.layout, &srq.handle),
+            None => (link.lock(&self.receive.ring).as_ref()?.layout, &self.handle),
+        };
+        let connection = Connection {
+            number: self.number,
+            peer: None,
+            sends: sends.layout,
+            place: sends.place,
+            receives,
+            signal_all: self.signal_all,
+            domains: [self.handle.parent()?.get(), receiver.parent()?.get()],
+            send_cq: self.send.cq.clone()?,
+            recv_cq: self.receive.cq.clone()?,
+            permit: mailbox.create(ShareQp { qp: self.handle.get() }).ok()?,
+        };
+        direct.add(link, connection);
+        sends.direct = Some(self.number);
+        Some(())
     }
 
     pub fn beware_of_late_receives(&self) {
@@ -223,7 +258,17 @@ impl QpState {
         Errno::check(mailbox.call(call)).map(|()| groups.retain(|known| *known != (group, lid)))
     }
 
+    /// Comes before the rings are freed.
+    fn leave_direct_path(&self) {
+        let link = &self.handle.link;
+        let number = link.lock(&self.send.ring).as_mut().and_then(|ring| ring.direct.take());
+        if let (Some(direct), Some(number)) = (&link.direct, number) {
+            direct.remove(link, number);
+        }
+    }
+
     fn detach(&self) {
+        self.leave_direct_path();
         self.send.detach(&self.handle);
         self.receive.detach(&self.handle);
         self.disown_shared_receives();
@@ -232,6 +277,8 @@ impl QpState {
 
 impl Drop for QpState {
     fn drop(&mut self) {
+        // Also when its context has been closed, and the host's half with it.
+        self.leave_direct_path();
         if self.handle.get() != 0 {
             // A group that cannot be left keeps the host's half alive, and the rings are leaked.
             self.groups

@@ -155,6 +155,8 @@ fn adopt(domain: &Arc<Handle>, qp: u64, init: &QpInit, cap: ibv_qp_cap) -> Resul
         receive: Queue::new(receive_rules.unwrap_or_default(), recv_cq),
         pointers: Pointers::posted(init.offsets),
         number: shown.qp_num,
+        kind: init.kind,
+        signal_all: init.signal_all,
         cap,
         srq: srq.map(|srq| srq.0.clone()),
         groups: Default::default(),

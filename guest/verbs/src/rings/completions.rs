@@ -7,11 +7,12 @@ use core::sync::atomic::Ordering::Relaxed;
 use verbring_abi::Errno;
 use verbring_abi::entry::Completion;
 use verbring_abi::handshake::Board;
-use verbring_abi::ports::ring_kind;
+use verbring_abi::ports::{arming, ring_kind};
 use verbring_abi::ring::Consumer;
 use verbring_abi::verbs::ibv_wc;
 
 use super::ledger::Directory;
+use crate::direct::Direct;
 use crate::handle::Handle;
 use crate::link::Link;
 use crate::platform::Shared;
@@ -19,11 +20,24 @@ use crate::platform::Shared;
 /// After this many empty polls each one pauses, since the worker may share this core's units.
 const EAGER_POLLS: u32 = 128;
 
+/// What stands in place of [`Completion::solicited`] in an entry that is set aside.
+mod origin {
+    pub const RING: u32 = 0;
+    pub const GUEST: u32 = 1;
+    pub const GUEST_SOLICITED: u32 = 2;
+}
+
 pub(crate) struct Completions {
     ring: Consumer,
     pub directory: Directory,
-    /// Taken from the ring to get at disowned completions behind them.
+    /// Made on the direct path, or taken from the ring to get past them. They come before the ring's.
     set_aside: VecDeque<Completion>,
+    /// Entries were added or polled there, since an event last announced those of the guest.
+    stirred: bool,
+    /// Entries were polled there, since the queue was last armed.
+    polled: bool,
+    /// How many entries earlier rings have had.
+    earlier: u32,
     empty_polls: u32,
     memory: Shared,
 }
@@ -37,7 +51,16 @@ fn attach(cq: &Handle, entries: u32) -> Result<(Shared, Consumer), Errno> {
 impl Completions {
     pub fn attach(cq: &Handle, entries: u32) -> Result<Self, Errno> {
         let ((memory, ring), (directory, set_aside)) = (attach(cq, entries)?, Default::default());
-        Ok(Self { ring, directory, set_aside, empty_polls: 0, memory })
+        Ok(Self {
+            ring,
+            directory,
+            set_aside,
+            stirred: false,
+            polled: false,
+            earlier: 0,
+            empty_polls: 0,
+            memory,
+        })
     }
 
     /// Moves to a larger ring if this one cannot hold `entries`.
@@ -45,6 +68,7 @@ impl Completions {
         if entries > self.ring.capacity() {
             let (memory, ring) = attach(cq, entries)?;
             self.compact(None);
+            self.earlier = self.earlier.wrapping_add(self.ring.position());
             (self.memory, self.ring) = (memory, ring);
         }
         Ok(())
@@ -70,7 +94,7 @@ impl Completions {
         link: &Link,
         out: &mut [MaybeUninit<T>],
     ) -> Result<usize, Errno> {
-        let mut count = if self.set_aside.is_empty() { 0 } else { self.poll_set_aside(out) };
+        let mut count = if self.set_aside.is_empty() { 0 } else { self.poll_set_aside(link, out) };
         let mut read = false;
         while let Some(place) = out.get_mut(count) {
             let Some(completion) = self.take_from_ring() else { break };
@@ -82,35 +106,87 @@ impl Completions {
         }
         if read {
             self.ring.release();
-            self.empty_polls = 0;
-            if !link.progressed.load(Relaxed) {
-                link.progressed.store(true, Relaxed);
-            }
+            self.note_progress(link);
         } else if count == 0 && self.ring.has_ended() && self.set_aside.is_empty() {
             return Err(Errno::EIO);
         }
         Ok(count)
     }
 
-    #[cold]
-    fn poll_set_aside<T: From<Completion>>(&mut self, out: &mut [MaybeUninit<T>]) -> usize {
-        let owned =
-            core::iter::from_fn(|| self.set_aside.pop_front().map(|next| self.retire(next)))
-                .flatten();
-        out.iter_mut()
-            .zip(owned)
-            .map(|(place, completion)| _ = place.write(completion.into()))
-            .count()
-    }
-
-    /// Whether unpolled completions are out of the host's sight.
-    pub fn holds_entries(&self) -> bool {
-        !self.set_aside.is_empty()
-    }
-
-    /// Counts an empty poll, and returns whether it is time for a wait exit.
     #[inline(always)]
-    pub fn has_lost_patience(&mut self, link: &Link) -> bool {
+    fn note_progress(&mut self, link: &Link) {
+        self.empty_polls = 0;
+        if !link.progressed.load(Relaxed) {
+            link.progressed.store(true, Relaxed);
+        }
+    }
+
+    #[inline(never)]
+    fn poll_set_aside<T: From<Completion>>(
+        &mut self,
+        link: &Link,
+        out: &mut [MaybeUninit<T>],
+    ) -> usize {
+        let mut count = 0;
+        while let Some(place) = out.get_mut(count) {
+            let Some(completion) = self.set_aside.pop_front() else { break };
+            if let Some(completion) = self.retire(completion) {
+                place.write(completion.into());
+                count += 1;
+            }
+        }
+        (self.stirred, self.polled) = (true, true);
+        self.note_progress(link);
+        count
+    }
+
+    #[inline(never)]
+    fn set_ring_aside(&mut self) {
+        for _ in 0..self.ring.capacity() {
+            let Some(completion) = self.take_from_ring() else { break };
+            self.set_aside.push_back(Completion { solicited: origin::RING, ..completion });
+        }
+        self.ring.release();
+    }
+
+    /// How many entries the guest may [add](Completions::add) to a queue of `capacity`: none unless
+    /// the ring has had the `barrier` entries that must come first.
+    #[inline(always)]
+    pub fn room_behind(&mut self, barrier: u32, capacity: u32) -> usize {
+        // What the program never polls must overrun the adapter's queue in the end.
+        if self.ring.peek().is_some() && self.set_aside.len() < capacity as usize {
+            self.set_ring_aside();
+        }
+        let had = self.earlier.wrapping_add(self.ring.position());
+        let reached = had.wrapping_sub(barrier) as i32 >= 0;
+        if reached { (capacity as usize).saturating_sub(self.set_aside.len()) } else { 0 }
+    }
+
+    /// Adds a completion of the direct path. Its `wr_id` is a cookie, as in the ring.
+    #[inline(always)]
+    pub fn add(&mut self, wc: ibv_wc, solicited: bool) {
+        let solicited = if solicited { origin::GUEST_SOLICITED } else { origin::GUEST };
+        self.set_aside.push_back(Completion { solicited, ..wc.into() });
+        self.stirred = true;
+    }
+
+    /// The flags with which to arm the queue, which tell of the entries that the host cannot see.
+    pub fn arming_flags(&mut self, solicited_only: bool) -> i32 {
+        let mut origins = self.set_aside.iter().map(|completion| completion.solicited);
+        let least = if solicited_only { origin::GUEST_SOLICITED } else { origin::GUEST };
+        let has_news = self.stirred && origins.clone().any(|origin| origin >= least);
+        self.stirred &= !has_news;
+        let flag = |wanted: bool, flag: i32| if wanted { flag } else { 0 };
+        flag(solicited_only, arming::SOLICITED_ONLY)
+            | flag(origins.any(|origin| origin == origin::RING), arming::HOLDS_ENTRIES)
+            | flag(has_news, arming::HOLDS_NEWS)
+            | flag(core::mem::take(&mut self.polled), arming::HAS_POLLED)
+    }
+
+    /// Counts an empty poll, and returns whether it is time for a wait exit. `polls` overrides the
+    /// board's advice.
+    #[inline(always)]
+    pub fn has_lost_patience(&mut self, link: &Link, polls: Option<u32>) -> bool {
         let patience = link.boards[0].patience();
         // Fresh receives alone are not worth an exit: MPI posts them while it still has work.
         if patience.crowded
@@ -123,22 +199,20 @@ impl Completions {
         if self.empty_polls > EAGER_POLLS {
             core::hint::spin_loop();
         }
-        if self.empty_polls < patience.polls {
+        if self.empty_polls < polls.unwrap_or(patience.polls) {
             return false;
         }
         self.empty_polls = 0;
-        // A program that polls an idle queue beside a busy one is not waiting.
-        !link.progressed.swap(false, Relaxed)
+        // On the software adapter, a guest with no peer and no sends has nothing to wait for.
+        let is_alone = |direct: &Direct| !direct.is_in_use() && !link.has_sent.load(Relaxed);
+        // A program that polls an idle queue beside a busy one is not waiting either.
+        !link.progressed.swap(false, Relaxed) && !link.direct.as_ref().is_some_and(is_alone)
     }
 
     /// Drops disowned completions, and the shared receives of the queue pair `gone`, so that they
     /// take no room from the others. Returns how many are left.
     pub fn compact(&mut self, gone: Option<u32>) -> usize {
-        for _ in 0..self.ring.capacity() {
-            let Some(completion) = self.take_from_ring() else { break };
-            self.set_aside.push_back(completion);
-        }
-        self.ring.release();
+        self.set_ring_aside();
         self.set_aside.retain(|completion| self.directory.keeps(&completion.wc, gone));
         self.set_aside.len()
     }

@@ -11,6 +11,7 @@ use verbring_abi::validate::{Rules, encode};
 
 use super::Book;
 use crate::Transport;
+use crate::direct::Turn;
 use crate::handle::Handle;
 use crate::link::Link;
 use crate::platform::Shared;
@@ -31,13 +32,15 @@ pub(crate) struct Requests<B> {
     watch: Watch,
     /// A post waits for its receipt while fewer receives than this are outstanding.
     awaited: u32,
-    layout: Ring,
+    pub layout: Ring,
+    /// The number of the queue pair, once its sends may take the direct path.
+    pub direct: Option<u32>,
     fencing: Fencing,
     /// Whether the queue's state allows posting.
     pub open: bool,
     pub book: B,
     /// The worker's board, and the ring's number on it.
-    place: (Board, u32),
+    pub place: (Board, u32),
     _memory: Shared,
 }
 
@@ -62,6 +65,7 @@ impl<B: Book> Requests<B> {
                     watch: Watch::of(ring),
                     awaited: 0,
                     layout: ring,
+                    direct: None,
                     fencing: owner.link.fencing,
                     open: false,
                     book,
@@ -92,11 +96,41 @@ impl<B: Book> Requests<B> {
         rules: &Rules,
         list: List<W>,
     ) -> Result<(), Refused<W>> {
+        if W::IS_SEND
+            && let Some(number) = self.direct
+            && list.is_message()
+        {
+            return self.post_directly(link, rules, list, number);
+        }
         let first = self.stage(rules, list).map_err(|errno| list.refuse(errno))?;
         // The worker reads in order, so nothing shows until the first entry is published.
         let outcome = list.rest().map_or(Ok(()), |rest| self.post_rest(rules, rest));
         self.ring.publish(first);
         if !self.watch.is_kept(self.fencing) {
+            self.call_worker::<W>(link).map_err(|errno| list.refuse(errno))?;
+        }
+        outcome
+    }
+
+    #[inline(never)]
+    fn post_directly<W: WorkRequest>(
+        &mut self,
+        link: &Link,
+        rules: &Rules,
+        list: List<W>,
+        number: u32,
+    ) -> Result<(), Refused<W>> {
+        let turn = link.direct.as_ref().and_then(|direct| direct.begin(link));
+        let first = match self.stage(rules, list) {
+            Ok(first) => first,
+            Err(errno) => {
+                turn.into_iter().for_each(Turn::cancel);
+                return Err(list.refuse(errno));
+            }
+        };
+        let outcome = list.rest().map_or(Ok(()), |rest| self.post_rest(rules, rest));
+        self.ring.publish(first);
+        if !turn.is_some_and(|turn| turn.send(link, number)) && !self.watch.is_kept(self.fencing) {
             self.call_worker::<W>(link).map_err(|errno| list.refuse(errno))?;
         }
         outcome
@@ -128,6 +162,7 @@ impl<B: Book> Requests<B> {
         }
         if W::IS_SEND {
             link.sends_waiting.store(true, Relaxed);
+            link.has_sent.store(true, Relaxed);
         }
         let asleep = board.mark(ring);
         if asleep {
@@ -177,6 +212,21 @@ impl<B: Book> Requests<B> {
 
     #[inline(never)]
     fn stage_any<W: WorkRequest>(&mut self, rules: &Rules, list: List<W>) -> Result<Staged, Errno> {
+        if W::IS_SEND
+            && let Some((head, [e, f, g, h])) = list.short(rules)
+        {
+            let [a, b, c, d] = self.admit::<W>(head)?.to_words();
+            return Ok(self.ring.stage([a, b, c, d, e, f, g, h], &[]));
+        }
+        self.stage_checked(rules, list)
+    }
+
+    #[inline(never)]
+    fn stage_checked<W: WorkRequest>(
+        &mut self,
+        rules: &Rules,
+        list: List<W>,
+    ) -> Result<Staged, Errno> {
         let checked = list.check(rules, Transport::Ring)?;
         let head = self.admit::<W>(checked.head)?;
         Ok(match head.extra_words() {

@@ -9,7 +9,7 @@ use verbring_abi::Errno;
 use verbring_abi::entry::Completion;
 use verbring_abi::verbs::{ibv_gid, ibv_qp_attr, ibv_qp_cap, ibv_srq_attr, ibv_wq_attr};
 
-use super::{Batch, Events, Extent, FlowRule};
+use super::{Batch, Events, Extent, FlowRule, SharedRing};
 
 /// A protection domain.
 pub trait Pd: Any + Send + Sync {}
@@ -72,6 +72,9 @@ pub trait Cq: Any + Send + Sync {
         Err(Errno::EOPNOTSUPP)
     }
 
+    /// On the direct path: whether a guest with a ring may be asleep until the next completion.
+    fn set_awaited(&self, awaited: bool) {}
+
     /// `ibv_resize_cq`.
     fn resize(&self, entries: u32) -> Result<(), Errno> {
         Err(Errno::EOPNOTSUPP)
@@ -101,6 +104,24 @@ pub trait Qp: Send + Sync {
         Err(Errno::EOPNOTSUPP)
     }
 
+    /// What names its connection, if that can take the direct path.
+    fn permit(&self) -> Option<u64> {
+        None
+    }
+
+    /// Reads its receives from `ring` from now on, in place of [`Qp::post_recv`].
+    fn share_receives(&self, ring: SharedRing) -> Result<(), Errno> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// The same for its sends. Its receive ring must be shared already.
+    fn share_sends(&self, ring: SharedRing) -> Result<(), Errno> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Takes up what is new in its shared rings.
+    fn take_requests(&self) {}
+
     /// `ibv_attach_mcast`, for a group that it is not in.
     fn join(&self, gid: ibv_gid, lid: u16) -> Result<(), Errno> {
         Err(Errno::EOPNOTSUPP)
@@ -127,6 +148,11 @@ pub trait Srq: Any + Send + Sync {
     fn set_limit(&self, limit: u32) -> Result<(), Errno>;
     /// Posts a batch of receives in one call.
     fn post_recv(&self, batch: &Batch) -> Result<(), Refused>;
+
+    /// As [`Qp::share_receives`].
+    fn share_receives(&self, ring: SharedRing) -> Result<(), Errno> {
+        Err(Errno::EOPNOTSUPP)
+    }
 }
 
 /// A work queue.

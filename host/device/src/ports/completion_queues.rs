@@ -92,6 +92,7 @@ impl Handlers {
         let entries =
             u32::try_from(call.cqe).ok().filter(|entries| *entries > 0).ok_or(Errno::EINVAL)?;
         // Whether the completions fit must not depend on when a worker last had its turn.
+        self.workers.take_over();
         self.workers.catch_up();
         let mut objects = self.after_submitting();
         let CompletionQueue { cq, bytes, .. } = objects.get_mut(call.cq)?;
@@ -112,6 +113,7 @@ impl Handlers {
             (None, Some(channel)) => cq.notify(call.solicited_only != 0, &channel.events()),
             (Some(ring), Some(_)) => {
                 ring.notify(call.solicited_only);
+                self.workers.take_over();
                 Ok(())
             }
         }

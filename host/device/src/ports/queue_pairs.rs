@@ -226,6 +226,7 @@ impl Handlers {
 
     pub(super) fn modify_qp(&self, call: ModifyQp) -> Result<(), Errno> {
         let attr: ibv_qp_attr = self.memory.read(Window(call.attr))?;
+        self.workers.take_over();
         let objects = self.after_submitting();
         // The rings were sized for the capacities of the creation.
         if call.attr_mask & qp_attr_mask::CAP != 0 {
@@ -241,6 +242,7 @@ impl Handlers {
     }
 
     pub(super) fn query_qp(&self, call: QueryQp) -> Result<(), Errno> {
+        self.workers.take_over();
         let objects = self.after_submitting();
         let pair = objects.get::<QueuePair>(call.qp)?;
         let attr = ibv_qp_attr { cap: pair.init.cap, ..pair.qp.query()? };

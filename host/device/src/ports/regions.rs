@@ -10,12 +10,14 @@ use verbring_abi::verbs::{access, ibv_mr, ibv_pd, rereg_flags};
 
 use super::Handlers;
 use super::discovery::Context;
+use crate::direct::Grant;
 use crate::hca::{self, Mr, Pd};
 use crate::limits::{Charge, Limit};
 use crate::memory::{Address, Physical, Pin, Window};
 
 /// Fields drop in order, so the adapter lets go of the memory before it is unpinned.
 pub(super) struct Region {
+    grant: Option<Grant>,
     pub mr: Box<dyn Mr>,
     pub pd: u64,
     memory: Pinned,
@@ -100,6 +102,14 @@ impl Handlers {
         Ok(Pinned { placement, access, pins })
     }
 
+    /// Lets the guest copy to and from a region itself, unless a page could go missing under it.
+    fn grant(&self, mr: &dyn Mr, memory: &Pinned) -> Option<Grant> {
+        let direct = self.workers.direct()?;
+        let mut extents = memory.pins.iter().flat_map(|pin| &pin.extents);
+        let lasts = !extents.any(hca::Extent::may_shrink);
+        lasts.then(|| direct.grant(mr.lkey(), memory.placement.parts.list.clone()))
+    }
+
     pub(super) fn reg_mr(&self, call: RegMr) -> Result<u64, Errno> {
         self.register(call.pd, self.pin(self.in_window(call.addr, call.length)?, call.access)?)
     }
@@ -121,7 +131,8 @@ impl Handlers {
             &memory.extents(),
             memory.access,
         )?;
-        let (context, region) = (objects.context_of(pd)?, Region { mr, pd, memory });
+        let grant = self.grant(&*mr, &memory);
+        let (context, region) = (objects.context_of(pd)?, Region { grant, mr, pd, memory });
         let shown = region.shown(context);
         objects.create(&self.memory, charge, &[context, pd], |_| Ok((region, shown)))
     }
@@ -165,7 +176,8 @@ impl Handlers {
         let domain = objects.get_in::<Arc<dyn Pd>>(context, pd)?.clone();
         let region = objects.get_mut::<Region>(mr)?;
         region.mr.reregister(&domain, memory.placement.iova, &memory.extents(), memory.access)?;
-        (region.pd, region.memory) = (pd, memory);
+        (region.pd, region.memory, region.grant) = (pd, memory, None);
+        region.grant = self.grant(&*region.mr, &region.memory);
         let shown = region.shown(context);
         objects.reparent(mr, old_pd, pd);
         self.memory.write(Window(mr), &shown)

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use verbring_abi::Errno;
 use verbring_abi::ports::Attached;
 
 use super::completion::Refusals;
@@ -21,6 +22,11 @@ impl Attachment {
     /// Where the guest marks this ring.
     pub fn place(&self) -> Attached {
         Attached { errno: 0, worker: self.worker as u32, ring: self.index as u32 }
+    }
+
+    /// Hands a request ring over to the adapter.
+    pub fn share(&self) -> Result<(), Errno> {
+        self.lane.queues.lock().share(self.index)
     }
 
     /// Forwards a completion ring's further entries to `lines`.

@@ -97,6 +97,7 @@ impl Forwarder {
     pub fn notify(&mut self, flags: i32) {
         if let Some(notification) = &mut self.notification {
             notification.arm(flags, &self.ring);
+            self.cq.set_awaited(notification.is_armed());
         }
     }
 
@@ -124,7 +125,11 @@ impl Forwarder {
                 .for_each(|completion| self.refusals.correct(&mut completion.wc));
             self.ring.push_each(zerocopy::transmute_ref!(&room[..count]), PREFETCH);
             if let Some(notification) = &mut self.notification {
+                let was_armed = notification.is_armed();
                 notification.published(&room[..count], &self.ring);
+                if was_armed && !notification.is_armed() {
+                    self.cq.set_awaited(false);
+                }
             }
             tally.poll.record(count);
             (any, self.used) = (true, true);

@@ -11,15 +11,22 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use verbring_abi::handshake::{Board, Patience};
 
+use super::scheduler;
+
 const SHORTEST_HOLD: Duration = Duration::from_micros(500);
 const LONGEST_HOLD: Duration = Duration::from_millis(256);
 /// A shortage this soon after the last one ended is the same shortage.
 const RELAPSE: Duration = Duration::from_millis(5);
 
+/// A yield that lasts this long has met a thread that does not yield back.
+const TIME_SLICE: Duration = Duration::from_micros(500);
+/// How long a guest then keeps its core in wait exits.
+const NO_YIELDS: Duration = Duration::from_secs(2);
+
 /// Empty polls before a wait exit. Each takes some 20 ns.
-const CROWDED_POLLS: u32 = 1 << 5;
+pub const CROWDED_POLLS: u32 = 1 << 5;
 const FEWEST_POLLS: u32 = 1 << 12;
-const MOST_POLLS: u32 = 1 << 15;
+pub const MOST_POLLS: u32 = 1 << 15;
 
 pub(super) struct Contention {
     crowded: AtomicBool,
@@ -33,12 +40,14 @@ struct State {
     hold: Duration,
     polls: u32,
     board: Option<Board>,
+    yields_from: Instant,
 }
 
 impl Contention {
     pub fn new(permanent: bool) -> Self {
         let (until, hold) = (Instant::now(), SHORTEST_HOLD);
-        let state = Mutex::new(State { until, hold, polls: FEWEST_POLLS, board: None });
+        let state =
+            Mutex::new(State { until, hold, polls: FEWEST_POLLS, board: None, yields_from: until });
         Self { crowded: AtomicBool::new(permanent), permanent, state }
     }
 
@@ -75,6 +84,24 @@ impl Contention {
             }
         }
         self.is_crowded()
+    }
+
+    /// Offers the core of a vCPU that waits, and returns whether another thread took it.
+    ///
+    /// A program may poll with a spin lock held, as UCX does. Its other threads then spin out their
+    /// time slices on that lock, so once they have taken the core the yields stop for a while.
+    pub fn yield_core(&self) -> bool {
+        let start = Instant::now();
+        if start < self.state.lock().yields_from {
+            return false;
+        }
+        let before = scheduler::process_time();
+        let taken = scheduler::yield_core();
+        let lasted = start.elapsed();
+        if lasted > TIME_SLICE && scheduler::process_time().saturating_sub(before) > lasted / 2 {
+            self.state.lock().yields_from = start + NO_YIELDS;
+        }
+        taken
     }
 
     /// Notes a wait exit that served no purpose.

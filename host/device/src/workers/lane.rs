@@ -1,8 +1,8 @@
 //! One worker's rings, and the lists that keep it from looking at idle ones.
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
 use crossbeam_utils::CachePadded;
@@ -29,6 +29,7 @@ pub(super) struct Lane {
     /// The worker holds the lock, or would if it had a core.
     pub polling: AtomicBool,
     pub sleeps: AtomicU64,
+    pub board: OnceLock<Board>,
 }
 
 impl Lane {
@@ -50,7 +51,12 @@ impl Lane {
             closed: false,
         };
         let queues = CachePadded::new(Mutex::new(queues));
-        Ok(Self { queues, alarm, polling: AtomicBool::new(false), sleeps: AtomicU64::new(0) })
+        let (polling, sleeps, board) = Default::default();
+        Ok(Self { queues, alarm, polling, sleeps, board })
+    }
+
+    pub fn has_marks(&self) -> bool {
+        self.board.get().is_some_and(Board::has_marks)
     }
 }
 
@@ -78,7 +84,7 @@ pub(super) struct Queues {
     alarm: Arc<Alarm>,
     batch: Batch,
     buffer: Buffer,
-    pub tally: Tally,
+    tally: Tally,
     /// A completion was forwarded since this was cleared.
     delivered: bool,
     /// A worker has died.
@@ -88,6 +94,13 @@ pub(super) struct Queues {
 impl Queues {
     pub fn use_board(&mut self, board: Board, fencing: Fencing, receipts: bool) {
         (self.board, self.fencing, self.receipts) = (Some(board), fencing, receipts);
+    }
+
+    pub fn tally(&mut self) -> Tally {
+        for (_, submitter) in &self.submitters {
+            submitter.count_shared(&mut self.tally);
+        }
+        self.tally
     }
 
     pub fn request_rings(&self) -> usize {
@@ -108,7 +121,12 @@ impl Queues {
 
     pub fn remove_submitter(&mut self, index: usize) {
         let submitter = self.submitters.remove(index);
+        submitter.count_shared(&mut self.tally);
         self.active[submitter.direction as usize].retain(|active| *active != index);
+    }
+
+    pub fn share(&mut self, index: usize) -> Result<(), Errno> {
+        self.submitters[index].share(self.fencing)
     }
 
     pub fn add_forwarder(&mut self, make: impl FnOnce(Waker) -> Forwarder) -> usize {
@@ -142,9 +160,7 @@ impl Queues {
             if !std::mem::replace(&mut submitter.active, true) {
                 self.active[submitter.direction as usize].push(index as usize);
             }
-            if watching && !submitter.broken && !std::mem::replace(&mut submitter.watched, true) {
-                submitter.watch.begin();
-            }
+            submitter.take_mark(watching);
             if self.receipts && submitter.direction == Direction::Receive {
                 submitter.submit_with_receipt(&mut self.batch, &mut self.tally);
             }

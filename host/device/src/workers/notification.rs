@@ -46,12 +46,16 @@ impl Notification {
         if flags & arming::HOLDS_ENTRIES == 0 {
             self.ages = self.ages.map(|age| age.filter(|age| ring.is_unread(*age)));
         }
-        if ring.unread() < self.untouched {
+        if ring.unread() < self.untouched || flags & arming::HAS_POLLED != 0 {
             self.announced = [false; 2];
         }
-        if self.is_due() {
+        if self.is_due() || flags & arming::HOLDS_NEWS != 0 {
             self.fire(ring);
         }
+    }
+
+    pub fn is_armed(&self) -> bool {
+        self.armed.is_some()
     }
 
     /// The ring is closed, which whoever waits must learn by polling.

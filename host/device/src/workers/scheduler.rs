@@ -35,6 +35,11 @@ pub(super) fn yield_core() -> bool {
     preemptions() != before
 }
 
+/// The processor time of all of this process's threads.
+pub(super) fn process_time() -> Duration {
+    CpuClock(ClockId::CLOCK_PROCESS_CPUTIME_ID).read()
+}
+
 fn preemptions() -> libc::c_long {
     getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.involuntary_context_switches())
 }

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
+use verbring_abi::Errno;
 use verbring_abi::entry::{Head, STREAMING};
-use verbring_abi::handshake::Watch;
-use verbring_abi::ring::{Consumer, Ring};
+use verbring_abi::handshake::{Fencing, Watch};
+use verbring_abi::ring::Consumer;
 use verbring_abi::verbs::{send_flags, wr_opcode};
 
 use super::completion::Refusals;
+use super::scheduler;
 use super::target::{Direction, Target};
-use crate::hca::{Batch, Refused};
+use crate::hca::{Batch, GuestLines, Hooks, Refused, SharedRing};
 use crate::log::warn_rarely;
 use crate::memory::SharedLines;
 use crate::stats::Tally;
@@ -40,7 +42,11 @@ pub(super) struct Submitter {
     pub forwarder: Option<usize>,
     pub watch: Watch,
     refusals: Option<Arc<Refusals>>,
-    _lines: SharedLines,
+    /// Present once the adapter reads the ring itself, and needs only to be told when.
+    shared: Option<SharedRing>,
+    /// A shared ring was marked since the adapter last looked.
+    marked: bool,
+    lines: GuestLines,
 }
 
 impl Submitter {
@@ -50,7 +56,8 @@ impl Submitter {
         refusals: Option<Arc<Refusals>>,
         forwarder: Option<usize>,
     ) -> Self {
-        let ring = Ring::new(lines.lines);
+        let lines = lines.share();
+        let ring = lines.ring();
         Self {
             ring: Consumer::new(ring),
             direction: target.direction(),
@@ -62,13 +69,73 @@ impl Submitter {
             forwarder,
             watch: Watch::of(ring),
             refusals,
-            _lines: lines,
+            shared: None,
+            marked: false,
+            lines,
         }
     }
 
     #[inline]
     pub fn has_requests(&self) -> bool {
-        self.ring.peek().is_some() && !self.broken
+        let any = match &self.shared {
+            None => self.ring.peek().is_some(),
+            Some(ring) => {
+                self.marked || self.direction == Direction::Send && ring.has_new_requests()
+            }
+        };
+        any && !self.broken
+    }
+
+    /// Notes the guest's mark, and with `watching` tells it that it need not mark the ring again.
+    #[inline]
+    pub fn take_mark(&mut self, watching: bool) {
+        self.marked = true;
+        // The adapter decides when a shared receive ring is to be marked.
+        let allowed = !self.broken && (self.shared.is_none() || self.direction == Direction::Send);
+        if watching && allowed && !std::mem::replace(&mut self.watched, true) {
+            self.watch.begin();
+        }
+    }
+
+    /// Hands the ring over to the adapter, unless that has happened.
+    pub fn share(&mut self, fencing: Fencing) -> Result<(), Errno> {
+        if self.broken {
+            return Err(Errno::EIO);
+        }
+        if self.shared.is_none() {
+            let (events, fatal) = (self.target.events.clone(), self.target.fatal_event());
+            let hooks = Hooks {
+                fence: Box::new(move || fencing.after_ending(scheduler::membarrier)),
+                report_failure: Box::new(move || {
+                    warn_rarely!("giving up a ring because it holds an invalid request");
+                    events.raise(fatal);
+                }),
+            };
+            let ring =
+                SharedRing::new(self.lines.clone(), self.target.rules, self.ring.position(), hooks);
+            self.target.share(ring.clone())?;
+            self.shared = Some(ring);
+            self.watched &= self.direction == Direction::Send;
+        }
+        Ok(())
+    }
+
+    /// Records the sends that the adapter has read from a shared ring, and returns their number.
+    pub fn count_shared(&self, tally: &mut Tally) -> usize {
+        let count = self.shared.as_ref().map_or(0, SharedRing::take_count);
+        for start in (0..count).step_by(Batch::CAPACITY) {
+            tally.send.record(Batch::CAPACITY.min(count - start));
+        }
+        count
+    }
+
+    #[inline(never)]
+    fn submit_shared(&mut self, tally: &mut Tally) -> Found {
+        let marked = std::mem::take(&mut self.marked);
+        self.target.take_requests();
+        let count = self.count_shared(tally);
+        self.used |= count > 0;
+        if marked || count > 0 { Found::Work } else { Found::Nothing }
     }
 
     /// Posts what is published, up to a batch, in one call.
@@ -76,6 +143,10 @@ impl Submitter {
     pub fn submit(&mut self, batch: &mut Batch, tally: &mut Tally) -> Found {
         if !self.has_requests() {
             return Found::Nothing;
+        }
+        if self.shared.is_some() {
+            batch.clear();
+            return self.submit_shared(tally);
         }
         let flags = batch.refill(&mut self.ring, &self.target.rules);
         let (full, count) = (batch.is_full(), batch.len());
@@ -160,6 +231,7 @@ impl Submitter {
     /// Stops reading the ring. A guest that finds it unwatched looks whether it is closed.
     pub fn close(&mut self) {
         self.broken = true;
+        self.shared.as_ref().inspect(|ring| ring.close());
         self.ring.close();
         self.watch.end();
     }

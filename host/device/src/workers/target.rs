@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use verbring_abi::Errno;
 use verbring_abi::validate::Rules;
 use verbring_abi::verbs::{
     event_type, ibv_qp_attr, ibv_wq_attr, qp_attr_mask, qp_state, wq_attr_mask, wq_state,
 };
 
 use crate::events::Events;
-use crate::hca::{Batch, Qp, Refused, Srq, Wq};
+use crate::hca::{Batch, Qp, Refused, SharedRing, Srq, Wq};
 use crate::stats::{Histogram, Tally};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +58,22 @@ impl Target {
         }
     }
 
+    pub fn share(&self, ring: SharedRing) -> Result<(), Errno> {
+        match &self.sink {
+            Sink::Sends(qp) => qp.share_sends(ring),
+            Sink::Receives(qp) => qp.share_receives(ring),
+            Sink::Shared(srq) => srq.share_receives(ring),
+            Sink::Work(_) => Err(Errno::EOPNOTSUPP),
+        }
+    }
+
+    /// Has the adapter look at a shared ring.
+    pub fn take_requests(&self) {
+        if let Sink::Sends(qp) | Sink::Receives(qp) = &self.sink {
+            qp.take_requests();
+        }
+    }
+
     /// The `qp_num` of the queue's completions, if they all have the same.
     pub fn number(&self) -> Option<u32> {
         match &self.sink {
@@ -86,10 +103,14 @@ impl Target {
 
     /// Tells the guest of a failure that no completion will.
     pub fn report_failure(&self) {
-        self.events.raise(match self.sink {
+        self.events.raise(self.fatal_event());
+    }
+
+    pub fn fatal_event(&self) -> u32 {
+        match self.sink {
             Sink::Sends(_) | Sink::Receives(_) => event_type::QP_FATAL,
             Sink::Shared(_) => event_type::SRQ_ERR,
             Sink::Work(_) => event_type::WQ_FATAL,
-        });
+        }
     }
 }

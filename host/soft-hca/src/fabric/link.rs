@@ -1,165 +1,325 @@
-//! Messages between adapters: one single-producer inbox for each ordered pair.
+//! The way to another adapter: this one's inbox there, and what waits for its acknowledgements.
 //!
-//! The receiver answers in place, with a count of handled messages and a verdict for those that
-//! failed. So an answer never needs room, and two full inboxes cannot block each other.
+//! Both guests may be able to write the whole inbox. So whatever would let one of them reach memory
+//! goes beside it, as a *ticket* that only the hosts see, and has its verdict there too.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
-use verbring_abi::entry::{HEAD_WORDS, Head};
-use verbring_abi::ring::{Consumer, Producer, slots_for};
-use verbring_abi::verbs::ibv_grh;
-use verbring_host::hca::Request;
-use zerocopy::IntoBytes;
+use parking_lot::Mutex;
+use verbring_abi::direct::LinkRecord;
+use verbring_abi::entry::Head;
+use verbring_abi::inbox::{Envelope, INBOX_SLOTS, Inbox, Service, opcode, slots_of};
+use verbring_abi::ring::Producer;
+use verbring_host::hca::{GuestLines, Request};
 
-use super::segment::{INBOX_SLOTS, Inbox, MAX_PEERS};
+use super::segment::{InboxArea, MAX_PEERS, TICKET_SLOTS};
 use super::{Claim, Node};
 use crate::Lock;
-use crate::attributes::MAX_DATAGRAM;
+use crate::spans::Span;
 
-const PREFETCH: u32 = 8;
 /// How long datagrams wait for a peer to make room. After that they are dropped, as on a wire.
 const DATAGRAM_PATIENCE: Duration = Duration::from_millis(250);
-
-/// The longest body of a message, which is a datagram's.
-const MAX_BODY: usize = size_of::<ibv_grh>() + MAX_DATAGRAM as usize;
-
-/// Room for the words of one message.
-pub type Words = [u64; HEAD_WORDS + MAX_BODY / 8];
+/// How long a polling guest is given to take a message, before its host is woken.
+const GUEST_PATIENCE: Duration = Duration::from_micros(200);
 
 /// Another adapter, and the way to it.
 pub struct Peer {
     pub node: Node,
+    /// Not zero, and never used for another.
+    pub number: u32,
     pub outbox: Lock<Outbox>,
-    inbox: usize,
+    /// Which of its inboxes is ours.
+    pub index: usize,
+    /// Our guest has both inboxes.
+    pub linked: AtomicBool,
+    /// The queue pairs that our guest may send to it on.
+    pub sharers: Mutex<HashSet<u32>>,
 }
 
-/// Who awaits the verdict on a message. By default nobody does.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Sender {
+/// The acknowledgement of one message.
+#[derive(Clone, Copy)]
+pub struct Ack {
     pub qp: u32,
-    pub attempt: u32,
+    pub position: u64,
+    pub verdict: u8,
+    pub for_ticket: bool,
 }
 
+/// Where the cursors of an inbox lie: in the guest while it has the link, and otherwise beside it.
+pub struct Cursors {
+    pub record: LinkRecord,
+    pub _guest: Option<GuestLines>,
+}
+
+/// Unless the caller only peeks, it must have the guest's lock too.
 pub struct Outbox {
-    ring: Producer,
-    free_slots: u32,
-    answered: u32,
-    unanswered: VecDeque<(Sender, u32)>,
-    /// Queue pairs that found the inbox full.
+    inbox: Inbox,
+    cursors: Cursors,
+    tickets: Producer,
+    free_ticket_slots: u32,
+    tickets_settled: u32,
+    /// The unsettled ones, each with its slots.
+    open_tickets: VecDeque<(Ack, u32)>,
+    /// The acknowledgement that was last dealt with.
+    seen: u64,
+    /// The peer has died or broken the protocol, so nothing more is sent or settled.
+    pub lost: bool,
+    /// Queue pairs that wait for acknowledgements, or for the room that they bring.
     blocked: Vec<u32>,
     /// When a datagram first found it full, unless half of it has been free since.
     full_since: Option<Instant>,
-    words: Box<Words>,
+    /// An acknowledgement that left the guest waiting, and when it was first seen.
+    stale: Option<(u64, Instant)>,
+    /// What was settled at the last tick, if more was acknowledged.
+    behind_at_tick: Option<u64>,
 }
 
 impl Peer {
     /// Claims one of the inboxes of `node`.
     pub fn new(own: &Node, node: Node) -> io::Result<Self> {
+        static NUMBERS: AtomicU32 = AtomicU32::new(1);
         let mut owners = node.segment.inbox_owners.iter();
-        let inbox =
+        let index =
             owners.position(|o| o.compare_exchange(0, own.identity, Acquire, Relaxed).is_ok());
         node.segment.header.changes.fetch_add(1, Release);
         node.wake();
-        let inbox = inbox.ok_or_else(|| {
-            io::Error::other(format!("it has reached its limit, peers={MAX_PEERS}"))
-        })?;
+        let full = || io::Error::other(format!("it has reached its limit, peers={MAX_PEERS}"));
+        let index = index.ok_or_else(full)?;
+        let area = &node.segment.inboxes[index];
         let outbox = Lock::new(Outbox {
-            ring: Producer::new(node.segment.inboxes[inbox].ring()),
-            free_slots: INBOX_SLOTS as u32,
-            answered: 0,
-            unanswered: VecDeque::new(),
+            inbox: area.inbox(),
+            cursors: Cursors { record: area.senders_cursors(), _guest: None },
+            tickets: Producer::new(area.tickets()),
+            free_ticket_slots: TICKET_SLOTS as u32,
+            tickets_settled: 0,
+            open_tickets: VecDeque::new(),
+            seen: 0,
+            lost: false,
             blocked: Vec::new(),
             full_since: None,
-            words: Box::new([0; _]),
+            stale: None,
+            behind_at_tick: None,
         });
-        Ok(Self { node, outbox, inbox })
+        let (number, (linked, sharers)) = (NUMBERS.fetch_add(1, Relaxed), Default::default());
+        Ok(Self { node, number, outbox, index, linked, sharers })
     }
 
-    fn inbox(&self) -> &Inbox {
-        &self.node.segment.inboxes[self.inbox]
+    fn area(&self) -> &InboxArea {
+        &self.node.segment.inboxes[self.index]
+    }
+
+    #[inline]
+    pub fn is_linked(&self) -> bool {
+        self.linked.load(Relaxed)
     }
 
     /// Announces copies to or from the peer's memory.
     #[inline]
     pub fn claim(&self) -> Option<Claim<'_>> {
-        Claim::take(&self.node.segment.claims[self.inbox])
+        Claim::take(&self.node.segment.claims[self.index])
     }
 
-    /// Whether any message is unanswered, and whether an answer is waiting.
-    pub fn expectations(&self) -> (bool, bool) {
-        let outbox = self.outbox.lock();
-        (!outbox.unanswered.is_empty(), self.inbox().handled.load(Relaxed) != outbox.answered)
+    /// Whether its guest polls for the queue pairs of `classes`.
+    #[inline]
+    pub fn polls(&self, classes: u64) -> bool {
+        self.area().inbox().hint() & classes == classes
     }
 
-    /// Moves the new verdicts to `verdicts`, and if there are any the blocked queue pairs to
-    /// `unblocked`. A dead peer answers all that is left with `last_word`.
-    pub fn collect(
-        &self,
-        last_word: u8,
-        verdicts: &mut Vec<(Sender, u8)>,
-        unblocked: &mut Vec<u32>,
-    ) {
+    /// Follows news for queue pairs of `classes`: wakes its host, unless its guest will find the
+    /// news and `urgent` is false.
+    #[inline]
+    pub fn notify(&self, classes: u64, urgent: bool) {
+        match self.area().inbox().hint_after_news() {
+            0 => self.node.wake_after_fence(),
+            hint if urgent || hint & classes != classes => self.node.urge(),
+            _ => {}
+        }
+    }
+
+    /// Moves the cursors to the guest, or back.
+    pub fn move_cursors(&self, guest: Option<Cursors>) {
         let mut outbox = self.outbox.lock();
-        if outbox.unanswered.is_empty() {
-            return;
+        self.linked.store(guest.is_some(), Relaxed);
+        let new = guest.unwrap_or(Cursors { record: self.area().senders_cursors(), _guest: None });
+        for field in
+            [LinkRecord::written, LinkRecord::settled, LinkRecord::awaited, LinkRecord::blocked]
+        {
+            field(&new.record).set(field(&outbox.cursors.record).get());
         }
-        // In this order, so that what the peer answered before it died still counts.
+        outbox.cursors = new;
+    }
+
+    /// Whether [`Peer::collect`] has work that is the host's. With `all`, the guest's counts too.
+    #[inline]
+    pub fn has_acks(&self, all: bool) -> bool {
+        let outbox = self.outbox.lock();
+        if outbox.lost || self.node.dead.load(Relaxed) {
+            !outbox.lost
+        } else if !outbox.blocked.is_empty() && outbox.inbox.acknowledged() != outbox.seen {
+            true
+        } else {
+            (all || !self.is_linked()) && outbox.has_fresh_acks()
+        }
+    }
+
+    /// Moves the new acknowledgements to `acks`, and the queue pairs that wait for them to
+    /// `unblocked`. Returns true once, when the peer is lost.
+    pub fn collect(&self, acks: &mut Vec<Ack>, unblocked: &mut Vec<u32>) -> bool {
+        let mut outbox = self.outbox.lock();
+        // In this order, so that what the peer acknowledged before it died still counts.
         let dead = self.node.dead.load(Relaxed);
-        // Pairs with the release in `Incoming::publish`: verdicts are written, and slots read.
-        let mut fresh = self.inbox().handled.load(Acquire).wrapping_sub(outbox.answered);
-        while fresh > 0 || dead {
-            let Some((sender, slots)) = outbox.unanswered.pop_front() else { break };
-            let place = &self.inbox().verdicts[outbox.answered as usize % INBOX_SLOTS];
-            let verdict = if fresh == 0 { last_word } else { place.load(Relaxed) };
-            if verdict != 0 {
-                place.store(0, Relaxed);
-            }
-            verdicts.push((sender, verdict));
-            outbox.answered = outbox.answered.wrapping_add(u32::from(fresh > 0));
-            outbox.free_slots += slots;
-            fresh = fresh.saturating_sub(1);
+        if outbox.lost || (outbox.is_idle() && outbox.blocked.is_empty() && !dead) {
+            return false;
         }
-        if !verdicts.is_empty() {
-            unblocked.append(&mut outbox.blocked);
+        let sound = outbox.settle(self.area(), acks).is_some();
+        if !sound {
+            tracing::warn!(self.node.lid, "giving up a peer whose acknowledgements are impossible");
         }
-        if outbox.free_slots >= INBOX_SLOTS as u32 / 2 {
+        outbox.lost = dead || !sound;
+        unblocked.append(&mut outbox.blocked);
+        if outbox.cursors.record.blocked().take() {
+            unblocked.extend(&*self.sharers.lock());
+        }
+        if outbox.room() >= INBOX_SLOTS / 2 {
             outbox.full_since = None;
         }
+        outbox.lost
     }
 }
 
 impl Outbox {
-    /// Sends a message whose body `write` fills in, if there is room and that succeeds. The peer
-    /// must be woken afterwards.
-    #[inline(always)]
-    #[must_use]
-    pub fn push(
-        &mut self,
-        sender: Sender,
-        head: Head,
-        write: impl FnOnce(&mut [u8]) -> bool,
-    ) -> bool {
-        let slots = slots_for(head.extra_words());
-        let Some(left) = self.free_slots.checked_sub(slots) else { return false };
-        let words = &mut *self.words;
-        words[..HEAD_WORDS].copy_from_slice(&head.to_words());
-        if !write(&mut words[HEAD_WORDS..].as_mut_bytes()[..head.body_len.into()]) {
-            return false;
-        }
-        let (first, extra) = words.split_first_chunk().expect("a message has a first slot");
-        self.ring.push(*first, &extra[..head.extra_words()]);
-        self.ring.prefetch(PREFETCH);
-        self.free_slots = left;
-        self.unanswered.push_back((sender, slots));
-        true
+    fn unsettled(&self) -> u64 {
+        let record = &self.cursors.record;
+        record.written().get().wrapping_sub(record.settled().get())
     }
 
-    /// Has a queue pair resumed when there is room again.
-    pub fn wait_for_room(&mut self, qp: u32) {
+    #[inline(always)]
+    fn room(&self) -> u64 {
+        INBOX_SLOTS.saturating_sub(self.unsettled())
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.lost || self.unsettled() == 0
+    }
+
+    pub fn has_fresh_acks(&self) -> bool {
+        !self.is_idle() && self.inbox.acknowledged() != self.settled()
+    }
+
+    /// Called once a tick: whether the guest has settled nothing of what the last call found.
+    pub fn has_old_acks(&mut self) -> bool {
+        let behind = self.has_fresh_acks().then(|| self.settled());
+        behind == std::mem::replace(&mut self.behind_at_tick, behind) && behind.is_some()
+    }
+
+    fn settled(&self) -> u64 {
+        self.cursors.record.settled().get()
+    }
+
+    /// Whether some request or program waits for an acknowledgement.
+    pub fn is_awaiting(&self) -> bool {
+        let record = &self.cursors.record;
+        !self.is_idle() && (record.awaited().get() > self.settled() || record.blocked().is_set())
+    }
+
+    /// Whether queue pairs wait for the host to go on with them.
+    pub fn has_blocked(&self) -> bool {
+        !self.blocked.is_empty()
+    }
+
+    /// Whether the peer has acknowledged nothing for a while, by the calls to this.
+    pub fn is_stale(&mut self, now: Instant) -> bool {
+        let acknowledged = self.inbox.acknowledged();
+        let known = self.stale.filter(|(seen, _)| *seen == acknowledged);
+        now > self.stale.insert(known.unwrap_or((acknowledged, now))).1 + GUEST_PATIENCE
+    }
+
+    /// Reads the heads that are acknowledged back from the inbox. `None` if they make no sense.
+    fn settle(&mut self, area: &InboxArea, acks: &mut Vec<Ack>) -> Option<()> {
+        self.seen = self.inbox.acknowledged();
+        let mut fresh = self.seen.wrapping_sub(self.settled());
+        if fresh > self.unsettled() || self.unsettled() > INBOX_SLOTS {
+            return None;
+        }
+        while fresh > 0 {
+            let position = self.seen.wrapping_sub(fresh);
+            let head = self.inbox.head(position);
+            fresh = fresh.checked_sub(slots_of(head.body_len))?;
+            let Envelope { from: qp, service, .. } = Envelope::of(head);
+            let ack = Ack { qp, position, verdict: 0, for_ticket: false };
+            match head.opcode {
+                opcode::TICKET => acks.push(self.settle_ticket(area)?),
+                opcode::NAK => acks.push(Ack { verdict: head.flags, ..ack }),
+                opcode::FAULT_NOTICE => {}
+                _ if service == Service::Datagram => {}
+                _ => acks.push(ack),
+            }
+        }
+        self.cursors.record.settled().set(self.seen);
+        Some(())
+    }
+
+    fn settle_ticket(&mut self, area: &InboxArea) -> Option<Ack> {
+        // Pairs with the release in `Incoming::publish`. Only this says that the copy is over.
+        if area.tickets_answered.load(Acquire) == self.tickets_settled {
+            return None;
+        }
+        let (ack, slots) = self.open_tickets.pop_front()?;
+        let verdict = area.verdicts[self.tickets_settled as usize % TICKET_SLOTS].load(Relaxed);
+        self.tickets_settled = self.tickets_settled.wrapping_add(1);
+        self.free_ticket_slots += slots;
+        Some(Ack { verdict, ..ack })
+    }
+
+    /// Sends a message whose body `write` fills in, and returns its position, or `None` if there is
+    /// no room. [`Peer::notify`] must follow.
+    #[inline(always)]
+    pub fn push<E>(
+        &mut self,
+        head: Head,
+        write: impl FnOnce(Span) -> Result<(), E>,
+    ) -> Result<Option<u64>, E> {
+        let (record, room) = (&self.cursors.record, self.room());
+        let Some(room) = room.checked_sub(slots_of(head.body_len)) else { return Ok(None) };
+        let position = record.written().get();
+        write(Span { start: self.inbox.body(position), len: head.body_len.into() })?;
+        let next = self.inbox.publish(position, head);
+        self.inbox.prefetch(next, room);
+        record.written().set(next);
+        if Envelope::of(head).service != Service::Datagram {
+            record.awaited().set(next);
+        }
+        Ok(Some(position))
+    }
+
+    /// The same for a message that goes as a ticket.
+    pub fn push_ticket(&mut self, message: Request) -> Option<u64> {
+        let head = message.head();
+        let left = self.free_ticket_slots.checked_sub(head.slots()).filter(|_| self.room() > 0)?;
+        let (first, extra) = message.words().split_first_chunk()?;
+        self.tickets.push(*first, extra);
+        self.free_ticket_slots = left;
+        let stand_in = Head {
+            opcode: opcode::TICKET,
+            wr_id: head.wr_id,
+            flags: head.flags,
+            ..Head::default()
+        };
+        // Only the guest's cursors can have taken the room away, and then the peer is lost anyway.
+        let position = self.push(stand_in, |_| Ok::<(), ()>(())).ok()??;
+        let ack = Ack { qp: Envelope::of(head).from, position, verdict: 0, for_ticket: true };
+        self.open_tickets.push_back((ack, head.slots()));
+        Some(position)
+    }
+
+    /// Has a queue pair resumed when there are acknowledgements.
+    pub fn wait_for_acks(&mut self, qp: u32) {
+        self.seen = self.settled();
+        self.cursors.record.blocked().set(true);
         if !self.blocked.contains(&qp) {
             self.blocked.push(qp);
         }
@@ -175,63 +335,5 @@ impl Outbox {
         if self.full_since.is_some() && self.drops_datagrams() {
             unblocked.append(&mut self.blocked);
         }
-    }
-
-    pub fn is_idle(&self) -> bool {
-        self.unanswered.is_empty()
-    }
-}
-
-/// One of this adapter's own inboxes.
-pub struct Incoming {
-    pub index: usize,
-    pub lid: u16,
-    /// Absent if the sender died before it could be reached. Its messages still count.
-    pub peer: Option<Arc<Peer>>,
-    ring: Consumer,
-    handled: u32,
-}
-
-impl Incoming {
-    pub fn new(own: &Node, index: usize, lid: u16, peer: Option<Arc<Peer>>) -> Self {
-        Self {
-            index,
-            lid,
-            peer,
-            ring: Consumer::new(own.segment.inboxes[index].ring()),
-            handled: 0,
-        }
-    }
-
-    #[inline]
-    pub fn has_mail(&self) -> bool {
-        self.ring.peek().is_some()
-    }
-
-    /// Copies the next message into `words`. It must be given to [`Incoming::answer`].
-    #[inline]
-    pub fn take<'a>(&mut self, words: &'a mut Words) -> Option<Request<'a>> {
-        let first @ [a, b, c, d, ..] = self.ring.peek()?;
-        let mut head = Head::from_words([a, b, c, d]);
-        head.body_len = head.body_len.min(MAX_BODY as u16);
-        words[..8].copy_from_slice(&first);
-        words[0] = head.to_words()[0];
-        self.ring.advance(&mut words[8..][..head.extra_words()]);
-        Request::first_in(words)
-    }
-
-    #[inline]
-    pub fn answer(&mut self, own: &Node, verdict: u8) {
-        if verdict != 0 {
-            let verdicts = &own.segment.inboxes[self.index].verdicts;
-            verdicts[self.handled as usize % INBOX_SLOTS].store(verdict, Relaxed);
-        }
-        self.handled = self.handled.wrapping_add(1);
-    }
-
-    /// Lets the sender see the answers. It must be woken afterwards.
-    pub fn publish(&self, own: &Node) {
-        // Pairs with the acquire in `Peer::collect`.
-        own.segment.inboxes[self.index].handled.store(self.handled, Release);
     }
 }

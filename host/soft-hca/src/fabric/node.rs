@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 
 use parking_lot::Mutex;
@@ -101,6 +101,28 @@ impl Node {
     pub fn wake(&self) {
         // Pairs with the fence in `announce_sleep`, or the node could sleep on the news.
         fence(SeqCst);
+        self.wake_after_fence();
+    }
+
+    /// Has the node look even at the inboxes that it leaves to its guest.
+    pub fn urge(&self) {
+        self.segment.header.urged.store(1, Release);
+        self.wake();
+    }
+
+    #[inline]
+    pub fn is_urged(&self) -> bool {
+        self.segment.header.urged.load(Relaxed) != 0
+    }
+
+    #[inline]
+    pub fn take_urge(&self) -> bool {
+        // Pairs with the release in `urge`, so that the news is seen afterwards.
+        self.is_urged() && self.segment.header.urged.swap(0, Acquire) != 0
+    }
+
+    #[inline]
+    pub fn wake_after_fence(&self) {
         let asleep = &self.segment.header.asleep;
         if asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0 {
             // A full pipe is readable already.

@@ -4,10 +4,13 @@ use std::fs::File;
 use std::io;
 use std::ops::Deref;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU32, AtomicU64};
 
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+use verbring_abi::direct::{LinkRecord, MAX_KEYS, MAX_LINKS};
+use verbring_abi::inbox::{INBOX_LINES, Inbox};
 use verbring_abi::ring::{HEADER_LINES, Ring};
 use verbring_abi::{Line, Lines};
 use vm_memory::{FileOffset, MmapRegion};
@@ -15,11 +18,13 @@ use vm_memory::{FileOffset, MmapRegion};
 use crate::attributes::{MAX_MR, MAX_QP, MAX_SRQ};
 
 /// Changes with the layout or its meaning. Adapters that differ in it refuse each other.
-const FORMAT: u64 = u64::from_le_bytes(*b"vbrsoft2");
+const FORMAT: u64 = u64::from_le_bytes(*b"vbrsoft3");
 
 pub const MAX_EXTENTS: u32 = 1 << 20;
-pub const MAX_PEERS: usize = 1024;
-pub const INBOX_SLOTS: usize = 1024;
+pub const MAX_PEERS: usize = MAX_LINKS;
+pub const TICKET_SLOTS: usize = 256;
+
+const _: () = assert!(MAX_MR as usize <= MAX_KEYS);
 
 #[repr(C)]
 pub struct Layout {
@@ -32,7 +37,7 @@ pub struct Layout {
     pub srqs: [SrqRecord; MAX_SRQ as usize],
     pub regions: [RegionRecord; MAX_MR as usize],
     pub extents: [ExtentRecord; MAX_EXTENTS as usize],
-    pub inboxes: [Inbox; MAX_PEERS],
+    pub inboxes: [InboxArea; MAX_PEERS],
 }
 
 #[repr(C, align(128))]
@@ -46,6 +51,8 @@ pub struct Header {
     pub wake_fd: AtomicI32,
     /// Whoever clears this must write to the pipe.
     pub asleep: AtomicU32,
+    /// A peer asks the owner to look even at the inboxes that it leaves to its guest.
+    pub urged: AtomicU32,
     /// Counts changes to the owner's set of peers and inboxes.
     pub changes: AtomicU32,
 }
@@ -126,20 +133,42 @@ pub struct ExtentRecord {
     pub may_shrink: AtomicU32,
 }
 
+/// An inbox, and behind it what only the two hosts see. Whoever keeps a view of a part must keep
+/// the segment beside it.
 #[repr(C, align(4096))]
-pub struct Inbox {
-    /// How many messages the owner has dealt with.
-    pub handled: Apart<AtomicU32>,
-    /// By message number. Written only for a failure, and cleared by the sender.
-    pub verdicts: [AtomicU8; INBOX_SLOTS],
-    lines: [Line; HEADER_LINES + INBOX_SLOTS],
+pub struct InboxArea {
+    inbox: [Line; INBOX_LINES],
+    /// How many tickets the owner has dealt with.
+    pub tickets_answered: Apart<AtomicU32>,
+    senders_cursors: Apart<[Line; 1]>,
+    owners_cursors: Apart<[Line; 1]>,
+    /// By the tickets' numbers.
+    pub verdicts: [AtomicU8; TICKET_SLOTS],
+    tickets: [Line; HEADER_LINES + TICKET_SLOTS],
 }
 
-impl Inbox {
-    /// The ring of messages. Its holder must keep the segment beside it.
-    pub fn ring(&self) -> Ring {
-        // SAFETY: the lines are aligned and mapped for as long as the segment is.
-        Ring::new(unsafe { Lines::new(NonNull::from(&self.lines).cast(), self.lines.len()) })
+#[inline(always)]
+fn view(lines: &[Line]) -> Lines {
+    // SAFETY: the lines are aligned and mapped for as long as the segment is.
+    unsafe { Lines::new(NonNull::from(lines).cast(), lines.len()) }
+}
+
+impl InboxArea {
+    #[inline(always)]
+    pub fn inbox(&self) -> Inbox {
+        Inbox::new(view(&self.inbox))
+    }
+
+    pub fn tickets(&self) -> Ring {
+        Ring::new(view(&self.tickets))
+    }
+
+    pub fn senders_cursors(&self) -> LinkRecord {
+        LinkRecord::new(view(&*self.senders_cursors))
+    }
+
+    pub fn owners_cursors(&self) -> LinkRecord {
+        LinkRecord::new(view(&*self.owners_cursors))
     }
 }
 
@@ -170,11 +199,17 @@ impl Segment {
         self.0.file_offset().expect("a segment is a mapped file").file()
     }
 
+    /// The file and offset of the part of an inbox that guests may map.
+    pub fn inbox_place(&self, index: usize) -> (Arc<File>, u64) {
+        let file = self.0.file_offset().expect("a segment is a mapped file").arc().clone();
+        (file, (std::mem::offset_of!(Layout, inboxes) + index * size_of::<InboxArea>()) as u64)
+    }
+
     /// Zeroes an inbox that nobody writes any more, and frees its memory.
     pub fn wipe_inbox(&self, index: usize) -> io::Result<()> {
-        let start = std::mem::offset_of!(Layout, inboxes) + index * size_of::<Inbox>();
+        let (file, start) = self.inbox_place(index);
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        Ok(rustix::fs::fallocate(self.file(), flags, start as u64, size_of::<Inbox>() as u64)?)
+        Ok(rustix::fs::fallocate(file, flags, start, size_of::<InboxArea>() as u64)?)
     }
 }
 

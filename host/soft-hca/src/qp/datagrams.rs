@@ -4,20 +4,20 @@
 use std::collections::VecDeque;
 
 use verbring_abi::entry::Head;
-use verbring_abi::verbs::{ibv_global_route, ibv_grh, send_flags};
+use verbring_abi::inbox::{Envelope, Service};
+use verbring_abi::verbs::{ibv_global_route, ibv_grh, wr_opcode};
 use verbring_host::hca::Request;
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
-use super::message::{Envelope, Service};
 use super::operations::payload;
 use super::responder::Datagram;
 use super::{End, QueuePair, Verdict};
 use crate::adapter::Adapter;
 use crate::addresses::Address;
 use crate::attributes::{self, MAX_DATAGRAM};
-use crate::fabric::link::Sender;
+use crate::fabric::incoming::Message;
 use crate::groups::{self, EVERY_QP, Group};
-use crate::spans::{Payload, Span, Spans};
+use crate::spans::{Payload, Spans};
 
 /// In a message's `remote_addr`, under the Q_Key: the body begins with a header.
 const WITH_HEADER: u64 = 1 << 16;
@@ -79,6 +79,7 @@ impl Datagrams {
         };
         let datagram = Datagram { head: envelope.around(head), from: qp.end(), header, payload };
 
+        let _session = qp.adapter.guest.enter().ok_or(Verdict::Postponed)?;
         if !groups::LIDS.contains(&address.lid) {
             return Ok(datagram.reach(qp, address.lid, receives_current)?.then_some(payload.len()));
         }
@@ -95,19 +96,19 @@ impl Datagrams {
     }
 }
 
-impl<'a> Datagram<'a> {
-    /// The datagram in a message from the adapter `lid`.
-    pub fn in_message(lid: u16, message: Request<'a>) -> Self {
-        let (head, body) = (message.head(), message.inline_data());
-        let split =
-            ibv_grh::read_from_prefix(body).ok().filter(|_| head.remote_addr & WITH_HEADER != 0);
-        let (header, data) = split.map_or((None, body), |(header, data)| (Some(header), data));
-        Self {
+impl Datagram<'_> {
+    /// The datagram in a message from the adapter `lid`, if that is one.
+    pub fn in_message(lid: u16, message: Message) -> Option<Self> {
+        let Message::Carried(head, mut body) = message else { return None };
+        let header = if head.remote_addr & WITH_HEADER == 0 { None } else { Some(body.take()?) };
+        let is_send = matches!(head.opcode.into(), wr_opcode::SEND | wr_opcode::SEND_WITH_IMM);
+        let from = End { lid, qp: Envelope::of(head).from };
+        (is_send && body.len <= MAX_DATAGRAM as usize).then_some(Self {
             head,
-            from: End { lid, qp: Envelope::of(head).from },
+            from,
             header,
-            payload: Payload::One(Span::of(data)),
-        }
+            payload: Payload::One(body),
+        })
     }
 
     fn group(&self) -> Option<Group> {
@@ -124,24 +125,22 @@ impl<'a> Datagram<'a> {
         let Some(peer) = adapter.fabric.recent_peer(&adapter.node, lid) else { return Ok(true) };
         let header = self.header.as_ref().map_or(&[][..], IntoBytes::as_bytes);
         let body_len = (header.len() + self.payload.len() as usize) as u16;
-        let head =
-            Head { body_len, flags: self.head.flags | send_flags::INLINE as u8, ..self.head };
-        let (mut outbox, mut copied) = (peer.outbox.lock(), Ok(()));
+        let mut outbox = peer.outbox.lock();
         // Looked at under the lock, so that nothing is queued after a dead peer was given up.
-        let sent = !peer.node.was_alive_lately()
-            || outbox.push(Sender::default(), head, |body| {
-                body[..header.len()].copy_from_slice(header);
-                copied = self.payload.copy_out(&mut body[header.len()..]);
-                copied.is_ok()
-            });
-        copied.map_err(|_| Verdict::LOCAL_PROTECTION)?;
+        if outbox.lost || !peer.node.was_alive_lately() {
+            return Ok(true);
+        }
+        let position = outbox.push(Head { body_len, ..self.head }, |mut body| {
+            body.put(header);
+            self.payload.copy_into(body).map_err(|_| Verdict::LOCAL_PROTECTION)
+        })?;
         // A peer that takes nothing must not hold up the datagrams to others for long.
-        let sent = sent || outbox.drops_datagrams();
+        let sent = position.is_some() || outbox.drops_datagrams();
         if !sent {
-            outbox.wait_for_room(qp.number);
+            outbox.wait_for_acks(qp.number);
         }
         drop(outbox);
-        peer.node.wake();
+        peer.notify(qp.class(), !sent);
         adapter.watch_for_death();
         Ok(sent)
     }

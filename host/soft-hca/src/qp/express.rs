@@ -126,7 +126,7 @@ fn send((qp, peer): Pair, requests: &[Plain], sequence: &mut u16, ledger: &mut L
     if !peer.accepts(qp.end()) || responder.expected != *sequence || responder.unestablished {
         return 0;
     }
-    let (from, to, receives) = (qp.end(), peer.number, responder.receives.slots());
+    let (from, to, receives) = (qp.end(), peer.number, responder.receives.backlog.slots());
     let target = |index: usize, request: &Plain| {
         let Plain { body_len, sge, .. } = receives.get(index)?;
         let fits =
@@ -152,7 +152,7 @@ fn send((qp, peer): Pair, requests: &[Plain], sequence: &mut u16, ledger: &mut L
             },
         );
     }
-    responder.receives.pop_plain(count);
+    responder.receives.backlog.pop_plain(count);
     responder.finished = first.wrapping_add(count as u32);
     *sequence = sequence.wrapping_add(count as u16);
     responder.expected = *sequence;

@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use parking_lot::Mutex;
 use verbring_abi::Errno;
 use verbring_abi::entry::{MAX_INLINE, MAX_SGE};
+use verbring_abi::inbox::Service;
 use verbring_abi::verbs::{ibv_gid, ibv_qp_attr, ibv_qp_cap, qp_attr_mask, qp_state};
-use verbring_host::hca::{Batch, Qp, QpSpec, Refused};
+use verbring_host::hca::{Batch, Qp, QpSpec, Refused, SharedRing};
 
 use super::QueuePair;
-use super::message::Service;
 use crate::adapter::Adapter;
 use crate::attributes::MAX_QP_WR;
 use crate::groups::Group;
@@ -61,6 +61,8 @@ impl Handle {
                 number,
                 state: AtomicU32::new(qp_state::RESET),
                 copies: AtomicBool::new(false),
+                deferred: AtomicBool::new(false),
+                send_ring: Mutex::default(),
                 kind: spec.kind,
                 service,
                 pd,
@@ -76,6 +78,7 @@ impl Handle {
         };
         let qp = adapter.qps.write().insert(make)?.1.clone();
         qp.record().pd.store(pd, Relaxed);
+        [&qp.send_cq, &qp.recv_cq].into_iter().flatten().for_each(|cq| cq.serve(qp.class()));
         let handle = Arc::new(Self { qp, xrcd });
         handle.xrcd.as_ref().inspect(|xrcd| xrcd.add_target(&handle));
         Ok(handle)
@@ -126,6 +129,23 @@ impl Qp for Handle {
         accepted(responder.post(&self.qp, batch), batch)
     }
 
+    fn permit(&self) -> Option<u64> {
+        self.qp.permit()
+    }
+
+    fn share_receives(&self, ring: SharedRing) -> Result<(), Errno> {
+        self.qp.share_receives(ring);
+        Ok(())
+    }
+
+    fn share_sends(&self, ring: SharedRing) -> Result<(), Errno> {
+        self.qp.share_sends(ring)
+    }
+
+    fn take_requests(&self) {
+        self.qp.take_requests();
+    }
+
     fn send_room(&self) -> Result<u32, Errno> {
         Ok(self.qp.requester.lock().room(&self.qp))
     }
@@ -146,6 +166,7 @@ impl Drop for Handle {
     fn drop(&mut self) {
         let reset = ibv_qp_attr { qp_state: qp_state::RESET, ..ibv_qp_attr::default() };
         self.qp.modify(&reset, qp_attr_mask::STATE).expect("every state may be reset");
+        self.qp.unshare();
         let QueuePair { adapter, number, .. } = &*self.qp;
         self.xrcd.as_ref().inspect(|xrcd| xrcd.remove_target(*number));
         adapter.groups.lock().leave(None, *number);

@@ -3,32 +3,48 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use verbring_abi::entry::{Head, TO_SHARED_QUEUE};
+use verbring_abi::inbox::{Envelope, Service, opcode};
 use verbring_host::hca::Request;
 
-use super::message::{Envelope, FAULT_NOTICE, PULL_PREAMBLE, Service};
+use super::operations::{PULL_PREAMBLE, is_message};
 use super::responder::{Arrival, Datagram, Responder};
 use super::{End, QueuePair, Verdict};
 use crate::adapter::Adapter;
-use crate::fabric::link::{Incoming, Words};
+use crate::fabric::incoming::{Incoming, Message, TicketWords};
 use crate::spans::{Domain, Miss, Payload, Span};
 
 /// The most messages that one inbox delivers before the sender hears back.
-const TURN: usize = 32;
+pub const TURN: usize = 32;
 
 impl Responder {
     #[inline(always)]
-    fn deliver_mail(&mut self, qp: &QueuePair, inbox: &Incoming, message: Request) -> Verdict {
+    fn deliver_mail(&mut self, qp: &QueuePair, inbox: &Incoming, message: Message) -> Verdict {
         let head = message.head();
         let from = End { lid: inbox.lid, qp: Envelope::of(head).from };
-        let payload = Payload::One(Span::of(message.inline_data()));
-        let shared_queue = message.operands().shared_queue;
-        let arrival = Arrival { head, from, shared_queue, payload, claim: None };
-        match head.opcode {
-            FAULT_NOTICE if qp.accepts(from) => self.fail(qp, Verdict::from(head.rkey as u8)),
-            FAULT_NOTICE => Verdict::Lost,
-            _ if head.is_inline() => self.deliver(qp, &arrival),
-            _ => self.pull(qp, inbox, message, arrival).unwrap_or(Verdict::Lost),
-        }
+        let verdict = match message {
+            _ if head.opcode == opcode::FAULT_NOTICE && qp.accepts(from) => {
+                Some(self.fail(qp, Verdict::from(head.rkey as u8)))
+            }
+            _ if !is_message(head) => None,
+            Message::Carried(_, body) => self.deliver_carried(qp, head, from, body),
+            Message::Ticket(ticket) => self.pull(qp, inbox, ticket, from),
+        };
+        verdict.unwrap_or(Verdict::Lost)
+    }
+
+    #[inline(always)]
+    fn deliver_carried(
+        &mut self,
+        qp: &QueuePair,
+        head: Head,
+        from: End,
+        mut body: Span,
+    ) -> Option<Verdict> {
+        let shared_queue =
+            if head.flags & TO_SHARED_QUEUE == 0 { 0 } else { body.take::<u64>()? as u32 };
+        let payload = Payload::One(body);
+        Some(self.deliver(qp, &Arrival { head, from, shared_queue, payload, claim: None }))
     }
 
     /// Delivers a message whose payload is still in the sender's memory.
@@ -37,29 +53,34 @@ impl Responder {
         &mut self,
         qp: &QueuePair,
         inbox: &Incoming,
-        message: Request,
-        arrival: Arrival,
+        ticket: Request,
+        from: End,
     ) -> Option<Verdict> {
-        let (peer, (preamble, list)) = (inbox.peer.as_ref()?, message.sges().split_first()?);
-        let (node, record) = (&peer.node, peer.node.qp(arrival.from.qp));
+        let (peer, (preamble, list)) = (inbox.peer.as_ref()?, ticket.sges().split_first()?);
+        let (head, node, record) = (ticket.head(), &peer.node, peer.node.qp(from.qp));
         let Some(claim) = peer.claim() else { return Some(Verdict::Postponed) };
         let current = u64::from(record.epoch.load(Relaxed)) == preamble.addr
             && preamble.lkey == PULL_PREAMBLE;
-        if !current || !self.awaits(qp, arrival.from, Envelope::of(arrival.head)) {
+        if !current || !self.awaits(qp, from, Envelope::of(head)) {
             return None;
         }
-        let domain = Domain { node, pd: record.pd.load(Relaxed), qp: arrival.from.qp };
+        let domain = Domain { node, pd: record.pd.load(Relaxed), qp: from.qp };
         let mut source = std::mem::take(&mut self.source);
         let verdict = match source.set_list(domain, list, preamble.length.into(), 0) {
             Ok(len) => {
-                let payload = Payload::Many(&source, len as u32);
-                self.deliver(qp, &Arrival { payload, claim: Some(&claim), ..arrival })
+                let (payload, shared_queue) =
+                    (Payload::Many(&source, len as u32), ticket.operands().shared_queue);
+                self.deliver(
+                    qp,
+                    &Arrival { head, from, shared_queue, payload, claim: Some(&claim) },
+                )
             }
             Err(Miss::Denied) if !claim.is_broken() => Verdict::LOCAL_PROTECTION,
             Err(_) => Verdict::Postponed,
         };
         source.release();
         self.source = source;
+        qp.adapter.watch_memory();
         Some(verdict)
     }
 }
@@ -68,14 +89,14 @@ impl Responder {
 pub fn receive_mail(
     adapter: &Adapter,
     inbox: &mut Incoming,
-    words: &mut Words,
+    words: &mut TicketWords,
     submit_receives: &mut dyn FnMut(),
 ) {
-    let addressee = |message: Request| {
+    let addressee = |message: Message| {
         let envelope = Envelope::of(message.head());
         (envelope.service != Service::Datagram).then_some(envelope.to)
     };
-    let mut left = TURN;
+    let (mut left, mut senders, mut refused) = (TURN, 0, false);
     let mut next = inbox.take(words);
     while let Some(mut message) = next {
         let number = addressee(message);
@@ -88,8 +109,7 @@ pub fn receive_mail(
                 (Some((qp, responder)), _) => responder.deliver_mail(qp, inbox, message),
                 (None, Some(_)) => Verdict::Lost,
                 (None, None) => Datagram::in_message(inbox.lid, message)
-                    .deliver(adapter, looked_again)
-                    .err()
+                    .and_then(|datagram| datagram.deliver(adapter, looked_again).err())
                     .unwrap_or(Verdict::Done),
             };
             if matches!(verdict, Verdict::NotReady(_)) && !looked_again {
@@ -98,7 +118,10 @@ pub fn receive_mail(
                 (responder, looked_again) = (held.map(|qp| (qp, qp.responder.lock())), true);
                 continue;
             }
-            inbox.answer(&adapter.node, verdict.into());
+            let Envelope { from, service, .. } = Envelope::of(message.head());
+            senders |= service.class(from);
+            refused |= verdict != Verdict::Done;
+            inbox.answer(&adapter.node, message, verdict.into());
             (left, looked_again) = (left - 1, false);
             match if left > 0 { inbox.take(words) } else { None } {
                 Some(following) if addressee(following) == number => message = following,
@@ -111,5 +134,5 @@ pub fn receive_mail(
             responder.commit(qp);
         }
     }
-    inbox.peer.as_ref().inspect(|peer| peer.node.wake());
+    inbox.peer.as_ref().inspect(|peer| peer.notify(senders, refused));
 }

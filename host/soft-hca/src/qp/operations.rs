@@ -3,24 +3,34 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use verbring_abi::entry::Head;
-use verbring_abi::verbs::{access, ibv_sge, qp_type, send_flags, wr_opcode};
+use verbring_abi::entry::{HEAD_WORDS, Head};
+use verbring_abi::inbox::{Envelope, MAX_PAYLOAD, Service, opcode};
+use verbring_abi::verbs::{access, ibv_sge, qp_type, wr_opcode};
 use verbring_host::hca::Request;
 use zerocopy::IntoBytes;
 
-use super::message::{Envelope, FAULT_NOTICE, PULL_PREAMBLE, Service};
 use super::responder::{Arrival, Responder};
 use super::{End, QueuePair, Verdict, connection};
 use crate::Guard;
 use crate::attributes::MAX_MESSAGE;
 use crate::copying::Fault;
 use crate::fabric::Claim;
-use crate::fabric::link::{Outbox, Peer, Sender};
+use crate::fabric::incoming::TicketWords;
+use crate::fabric::link::{Outbox, Peer};
+use crate::guest::Session;
 use crate::spans::{Domain, Miss, Payload, Span, Spans};
 
 /// Payloads up to this size travel in the message. For larger ones that costs more than the
 /// receiver's claim and lookup.
 const CARRIED_BYTES: u32 = 256;
+/// The key of the element that precedes a ticket's list, and holds the epoch and the length.
+pub const PULL_PREAMBLE: u32 = 0;
+
+/// Where a message went.
+pub struct Mailed {
+    pub position: u64,
+    pub as_ticket: bool,
+}
 
 /// Where a queue pair's peer is.
 #[derive(Default)]
@@ -96,12 +106,40 @@ pub struct Burst<'a> {
     claim: Option<Claim<'a>>,
     responder: Option<Guard<'a, Responder>>,
     outbox: Option<Guard<'a, Outbox>>,
+    /// The peer has news, and whether its host must learn of that even if its guest polls.
+    news: Option<bool>,
+    session: Option<Session<'a>>,
 }
 
 impl<'a> Burst<'a> {
     #[inline(always)]
     pub fn new(qp: &'a QueuePair, peer: End, route: &'a Route) -> Self {
-        Self { qp, peer, route, target: None, claim: None, responder: None, outbox: None }
+        let (target, claim, responder, outbox, news, session) = Default::default();
+        Self { qp, peer, route, target, claim, responder, outbox, news, session }
+    }
+
+    /// Keeps the guest off the cursors, for the rest of the burst.
+    #[inline(always)]
+    fn enter(&mut self) -> Result<(), Verdict> {
+        if self.session.is_none() {
+            self.session = Some(self.qp.adapter.guest.enter().ok_or(Verdict::Postponed)?);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn outbox(&mut self, peer: &'a Peer) -> Result<&mut Outbox, Verdict> {
+        self.enter()?;
+        let outbox = self.outbox.get_or_insert_with(|| peer.outbox.lock());
+        // Checked under the lock, so that nothing is queued after a dead peer was given up.
+        if outbox.lost || peer.node.dead.load(Relaxed) { Err(Verdict::Gone) } else { Ok(outbox) }
+    }
+
+    /// Has the queue pair resumed when the peer has acknowledged more.
+    pub fn wait_for_acks(&mut self) {
+        if let Route::Remote(peer) = self.route {
+            self.outbox.get_or_insert_with(|| peer.outbox.lock()).wait_for_acks(self.qp.number);
+        }
     }
 
     /// Whether the request must go through [`Burst::mail`].
@@ -132,6 +170,9 @@ impl<'a> Burst<'a> {
         } else if is_message(head) {
             let payload = payload(self.qp, request, &mut tools.own)?;
             let Route::Local(peer) = self.route else { return Err(Verdict::Lost) };
+            if peer.srq.is_some() {
+                self.enter()?;
+            }
             let (head, shared_queue) =
                 (self.envelope(tools.sequence).around(head), request.operands().shared_queue);
             let responder = self.responder.get_or_insert_with(|| peer.responder.lock());
@@ -299,69 +340,72 @@ impl<'a> Burst<'a> {
             Route::Remote(peer) if !peer.node.is_alive() => return Verdict::Gone,
             Route::Remote(peer) => {
                 let rkey = u8::from(verdict).into();
-                let head =
-                    self.envelope(0).around(Head { opcode: FAULT_NOTICE, rkey, ..Head::default() });
-                let outbox = self.outbox.get_or_insert_with(|| peer.outbox.lock());
+                let head = self.envelope(0).around(Head {
+                    opcode: opcode::FAULT_NOTICE,
+                    rkey,
+                    ..Head::default()
+                });
                 // Like a packet, the notice may be lost. No queue pair awaits its verdict.
-                let _ = outbox.push(Sender::default(), head, |_| true);
+                let _ = self.outbox(peer).and_then(|outbox| outbox.push(head, |_| Ok(())));
+                self.news = Some(true);
             }
             Route::Unknown => {}
         }
         verdict
     }
 
-    /// Sends a message to another process, and returns whether its inbox had room.
+    /// Sends a message to another process, unless its inbox is full.
     #[inline(always)]
-    pub fn mail(
-        &mut self,
-        request: Request,
-        attempt: u32,
-        tools: &mut Tools,
-    ) -> Result<bool, Verdict> {
+    pub fn mail(&mut self, request: Request, tools: &mut Tools) -> Result<Option<Mailed>, Verdict> {
         let (qp, Route::Remote(peer)) = (self.qp, self.route) else { return Err(Verdict::Lost) };
         let payload = payload(qp, request, &mut tools.own)?;
         let mut head = self.envelope(tools.sequence).around(request.head());
-        let (operands, carried) =
-            (head.operands_len(), head.is_inline() || payload.len() <= CARRIED_BYTES);
-        if carried {
-            head.flags |= send_flags::INLINE as u8;
-            head.body_len = (operands + payload.len() as usize) as u16;
-        } else {
-            head.body_len += size_of::<ibv_sge>() as u16;
-        }
-        let mut copied = Ok(());
-        let write = |body: &mut [u8]| {
-            let (shared_queue, body) = body.split_at_mut(operands);
-            if operands > 0 {
-                shared_queue.copy_from_slice(u64::from(request.operands().shared_queue).as_bytes());
-            }
-            if carried {
-                copied = payload.copy_out(body);
-                return copied.is_ok();
-            }
-            let addr = qp.record().epoch.load(Relaxed).into();
-            let (first, list) = body.split_at_mut(size_of::<ibv_sge>());
-            first.copy_from_slice(
-                ibv_sge { addr, length: payload.len(), lkey: PULL_PREAMBLE }.as_bytes(),
-            );
-            list.copy_from_slice(request.sges().as_bytes());
-            true
+        // A guest that polls takes even a long message without an exit, if it is in the inbox.
+        let for_guest = || {
+            let plain = matches!(head.opcode.into(), wr_opcode::SEND | wr_opcode::SEND_WITH_IMM);
+            let fits = payload.len() as usize <= MAX_PAYLOAD && qp.service == Service::Reliable;
+            plain && fits && peer.polls(qp.service.class(self.peer.qp))
         };
+        let carried = request.head().is_inline() || payload.len() <= CARRIED_BYTES || for_guest();
+        let shared_queue = u64::from(request.operands().shared_queue);
+        let operands = &shared_queue.as_bytes()[..head.operands_len()];
 
-        let outbox = self.outbox.get_or_insert_with(|| peer.outbox.lock());
-        // Checked under the lock, so that nothing is queued after a dead peer was given up.
-        if peer.node.dead.load(Relaxed) {
-            return Err(Verdict::Gone);
-        }
-        let sent = outbox.push(Sender { qp: qp.number, attempt }, head, write);
-        copied.map_err(|_| Verdict::LOCAL_PROTECTION)?;
-        if sent {
+        let outbox = self.outbox(peer)?;
+        let position = if carried {
+            head.body_len = (operands.len() + payload.len() as usize) as u16;
+            outbox.push(head, |mut body| {
+                body.put(operands);
+                payload.copy_into(body).map_err(|_| Verdict::LOCAL_PROTECTION)
+            })?
+        } else {
+            let addr = qp.record().epoch.load(Relaxed).into();
+            let preamble = ibv_sge { addr, length: payload.len(), lkey: PULL_PREAMBLE };
+            let mut words = [0; _];
+            outbox.push_ticket(ticket(
+                &mut words,
+                head,
+                [operands, preamble.as_bytes(), request.sges().as_bytes()],
+            ))
+        };
+        if position.is_some() {
             tools.sequence = tools.sequence.wrapping_add(1);
         } else {
-            outbox.wait_for_room(qp.number);
+            outbox.wait_for_acks(qp.number);
         }
-        Ok(sent)
+        self.news.get_or_insert(false);
+        Ok(position.map(|position| Mailed { position, as_ticket: !carried }))
     }
+}
+
+/// The message whose body is `parts`.
+fn ticket<'a>(words: &'a mut TicketWords, head: Head, parts: [&[u8]; 3]) -> Request<'a> {
+    let (body, mut len) = (words[HEAD_WORDS..].as_mut_bytes(), 0);
+    for part in parts {
+        body[len..][..part.len()].copy_from_slice(part);
+        len += part.len();
+    }
+    words[..HEAD_WORDS].copy_from_slice(&Head { body_len: len as u16, ..head }.to_words());
+    Request::first_in(words).expect("the words hold the longest list")
 }
 
 impl Drop for Burst<'_> {
@@ -369,12 +413,20 @@ impl Drop for Burst<'_> {
     fn drop(&mut self) {
         match self.route {
             Route::Local(peer) => self.responder.iter_mut().for_each(|held| held.commit(peer)),
-            Route::Remote(peer) if self.outbox.take().is_some() => {
-                peer.node.wake();
+            Route::Remote(peer) if self.news.is_some() => {
+                self.outbox = None;
+                // A guest that polls for the answer has its host urge the peer when it is late.
+                let watched = peer.is_linked() && self.qp.adapter.guest.polls(self.qp.class());
+                peer.notify(
+                    self.qp.service.class(self.peer.qp),
+                    self.news == Some(true) || !watched,
+                );
                 self.qp.adapter.watch_for_death();
             }
-            Route::Remote(_) if self.claim.take().is_some() => self.qp.adapter.watch_memory(),
             _ => {}
+        }
+        if self.claim.take().is_some() {
+            self.qp.adapter.watch_memory();
         }
     }
 }

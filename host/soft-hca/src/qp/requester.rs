@@ -1,36 +1,44 @@
 //! The sending half of a queue pair: keeps requests in order, retries them and completes them.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use verbring_abi::entry::Head;
+use verbring_abi::inbox::Service;
 use verbring_abi::verbs::{RETRY_FOR_EVER, event_type, ibv_qp_attr, qp_state, wc_status};
 use verbring_host::hca::{Batch, Request};
 
 use super::datagrams::Datagrams;
 use super::express;
 use super::ledger::Ledger;
-use super::message::Service;
-use super::operations::{Burst, Route, Tools};
+use super::operations::{Burst, Mailed, Route, Tools};
+use super::sharing::SharedSends;
 use super::verdict::{retry_delay, rnr_delay};
 use super::{End, QueuePair, Verdict};
 use crate::backlog::{self, Backlog};
+use crate::fabric::link::{Ack, Peer};
 
 /// When a postponed request is tried again.
-const POSTPONEMENT: Duration = Duration::from_millis(1);
+pub const POSTPONEMENT: Duration = Duration::from_micros(100);
 
 #[derive(Default)]
 pub struct Requester {
-    /// Unfinished requests. The first `in_flight` of them are messages that await a verdict.
-    backlog: Backlog,
-    in_flight: u16,
-    in_flight_words: usize,
+    /// Unfinished requests. The first of them are in flight.
+    pub(super) backlog: Backlog,
+    pub(super) in_flight: InFlight,
+    /// Acknowledgements before this position are for messages that were taken back.
+    pub(super) oldest: u64,
+    /// The sequence numbers of the messages in flight that went as tickets.
+    pub(super) tickets: VecDeque<u16>,
     posted: u32,
     ledger: Ledger,
-    peer: End,
-    route: Route,
-    tools: Tools,
-    retries: Retries,
+    pub(super) peer: End,
+    pub(super) route: Route,
+    pub(super) tools: Tools,
+    pub(super) retries: Retries,
+    pub(super) shared: Option<SharedSends>,
     datagrams: Option<Box<Datagrams>>,
     /// The oldest request has revoked a key, and waits for the copies that may use it.
     revoking: bool,
@@ -38,8 +46,38 @@ pub struct Requester {
     pub reports_drain: bool,
 }
 
+/// The messages that await a verdict, and what their requests take in the backlog and in a ring.
+#[derive(Clone, Copy, Default)]
+pub struct InFlight {
+    pub count: u32,
+    pub words: usize,
+    pub slots: u32,
+}
+
+impl InFlight {
+    #[inline(always)]
+    pub fn add(&mut self, head: Head) {
+        let Self { count, words, slots } = *self;
+        *self = Self {
+            count: count + 1,
+            words: words + backlog::size(head),
+            slots: slots + head.slots(),
+        };
+    }
+
+    #[inline(always)]
+    fn remove(&mut self, head: Head) {
+        let Self { count, words, slots } = *self;
+        *self = Self {
+            count: count - 1,
+            words: words - backlog::size(head),
+            slots: slots - head.slots(),
+        };
+    }
+}
+
 #[derive(Default)]
-struct Retries {
+pub struct Retries {
     timeout: u8,
     lost_limit: u8,
     rnr_limit: u8,
@@ -47,8 +85,14 @@ struct Retries {
     spent: (u8, u8),
     /// When to try it again.
     due: Option<Instant>,
-    /// Tells the verdicts that still matter from those on messages that were taken back.
-    attempt: u32,
+}
+
+impl Retries {
+    /// Gives the next request all its retries.
+    #[inline(always)]
+    pub fn forgive(&mut self) {
+        self.spent = (0, 0);
+    }
 }
 
 fn payload_len(request: Request) -> u32 {
@@ -65,12 +109,11 @@ impl Requester {
         retries.rnr_limit = attr.rnr_retry;
         if new_sequence {
             self.tools.sequence = attr.sq_psn as u16;
-            // A reset forgets the count, and verdicts from before it may still arrive.
-            retries.attempt = qp.record().epoch.load(Relaxed) << 16;
         }
         if qp.service == Service::Datagram {
             self.datagrams.get_or_insert_default().qkey = attr.qkey;
         } else if std::mem::replace(&mut self.peer, peer) != peer {
+            self.route = Route::Unknown;
             self.find_route(qp);
         }
     }
@@ -82,11 +125,23 @@ impl Requester {
         } else {
             adapter.fabric.peer(&adapter.node, self.peer.lid).map(Route::Remote)
         };
-        self.route = route.unwrap_or_default();
+        // A peer that has died stays the route, so that requests to it fail at once.
+        if route.is_some() || !matches!(self.route, Route::Remote(_)) {
+            self.route = route.unwrap_or_default();
+        }
     }
 
     pub fn has_sends_in_flight(&self) -> bool {
-        self.in_flight > 0
+        self.in_flight.count > 0
+    }
+
+    /// Whether something is under way that the guest cannot carry on with.
+    pub fn needs_host(&self) -> bool {
+        self.retries.due.is_some() || self.revoking || !self.tickets.is_empty()
+    }
+
+    fn is_routed_to(&self, peer: &Peer) -> bool {
+        matches!(&self.route, Route::Remote(own) if own.number == peer.number)
     }
 
     pub fn room(&self, qp: &QueuePair) -> u32 {
@@ -97,7 +152,7 @@ impl Requester {
     #[inline(always)]
     fn finish_oldest(&mut self, qp: &QueuePair, byte_len: u32, status: u32) -> Option<()> {
         self.ledger.finish(qp, self.backlog.pop()?, byte_len, status);
-        self.retries.spent = (0, 0);
+        self.retries.forgive();
         if let Some(datagrams) = &mut self.datagrams {
             datagrams.addresses.pop_front();
             datagrams.remaining = None;
@@ -178,11 +233,11 @@ impl Requester {
             };
             self.tools.release();
             // A failure behind messages in flight comes up again when its turn has come.
-            let (Err(verdict), 0) = (outcome, self.in_flight) else { break };
+            let (Err(verdict), 0) = (outcome, self.in_flight.count) else { break };
             self.suffer(qp, verdict, current(self));
         }
         self.ledger.commit(qp);
-        if self.in_flight == 0 && self.reports_drain {
+        if self.in_flight.count == 0 && self.reports_drain {
             self.reports_drain = false;
             qp.events.raise(event_type::SQ_DRAINED);
         }
@@ -205,20 +260,26 @@ impl Requester {
 
     fn start_requests(&mut self, qp: &QueuePair) -> Result<(), Verdict> {
         let mut burst = Burst::new(qp, self.peer, &self.route);
-        while let Some(request) = self.backlog.at(self.in_flight_words) {
+        while let Some(request) = self.backlog.at(self.in_flight.words) {
             let head = request.head();
             if burst.needs_mail(head) {
-                if !burst.mail(request, self.retries.attempt, &mut self.tools)? {
+                let sequence = self.tools.sequence;
+                let Some(Mailed { position, as_ticket }) = burst.mail(request, &mut self.tools)?
+                else {
                     break;
+                };
+                if self.in_flight.count == 0 {
+                    self.oldest = position;
                 }
-                self.in_flight += 1;
-                self.in_flight_words += backlog::size(head);
-            } else if self.in_flight == 0 {
+                self.tickets.extend(as_ticket.then_some(sequence));
+                self.in_flight.add(head);
+            } else if self.in_flight.count == 0 {
                 let len = burst.execute(request, &mut self.tools)?;
                 self.ledger.finish(qp, head, len, wc_status::SUCCESS);
                 self.backlog.pop();
-                self.retries.spent = (0, 0);
+                self.retries.forgive();
             } else {
+                burst.wait_for_acks();
                 break;
             }
         }
@@ -228,7 +289,7 @@ impl Requester {
     /// Deals with the oldest request's failure.
     #[cold]
     fn suffer(&mut self, qp: &QueuePair, verdict: Verdict, receives_current: bool) {
-        self.take_back();
+        self.take_back(qp);
         let Retries { timeout, lost_limit, rnr_limit, spent: (lost, rnr), .. } = &mut self.retries;
         let delay = match verdict {
             // Progress has the receives submitted and then tries again, which does not count.
@@ -282,10 +343,43 @@ impl Requester {
     }
 
     /// Forgets the messages in flight. The peer drops them, since they are out of sequence.
-    fn take_back(&mut self) {
-        self.tools.sequence = self.tools.sequence.wrapping_sub(self.in_flight);
-        (self.in_flight, self.in_flight_words) = (0, 0);
-        self.retries.attempt = self.retries.attempt.wrapping_add(1);
+    fn take_back(&mut self, qp: &QueuePair) {
+        self.tools.sequence = self.oldest_sequence();
+        self.in_flight = InFlight::default();
+        if !self.tickets.is_empty() {
+            // A peer that lies about its sequence must not use them once their requests are over.
+            self.tickets.clear();
+            qp.withdraw_sends();
+            self.wait_out_peer(qp);
+        }
+    }
+
+    /// Takes the verdict on the oldest message in flight.
+    #[inline(always)]
+    fn settle_oldest(&mut self, qp: &QueuePair, verdict: Verdict) {
+        let Some(request) = self.backlog.at(0) else { return };
+        if verdict == Verdict::Done || !(qp.service.is_acknowledged() || verdict.is_local()) {
+            let (head, len) = (request.head(), payload_len(request));
+            if self.is_oldest_a_ticket() {
+                self.tickets.pop_front();
+            }
+            self.finish_oldest(qp, len, wc_status::SUCCESS);
+            self.in_flight.remove(head);
+        } else if qp.state() == qp_state::ERR {
+            self.take_back(qp);
+        } else {
+            self.suffer(qp, verdict, true);
+        }
+    }
+
+    #[inline(always)]
+    fn is_oldest_a_ticket(&self) -> bool {
+        self.tickets.front() == Some(&self.oldest_sequence())
+    }
+
+    #[inline(always)]
+    fn oldest_sequence(&self) -> u16 {
+        self.tools.sequence.wrapping_sub(self.in_flight.count as u16)
     }
 
     /// Completes every request of both queues as flushed. The queue pair must be disconnected.
@@ -296,7 +390,7 @@ impl Requester {
     }
 
     fn flush_sends(&mut self, qp: &QueuePair) {
-        self.take_back();
+        self.take_back(qp);
         while self.finish_oldest(qp, 0, wc_status::WR_FLUSH_ERR).is_some() {}
         self.ledger.commit(qp);
     }
@@ -310,33 +404,44 @@ impl Requester {
 }
 
 impl QueuePair {
-    /// Takes the verdicts on the oldest messages in flight.
-    pub fn settle(&self, attempt: u32, verdicts: impl Iterator<Item = Verdict>) {
-        let requester = &mut *self.requester.lock();
-        for verdict in verdicts {
-            let awaited = attempt == requester.retries.attempt && requester.in_flight > 0;
-            let Some(request) = requester.backlog.at(0).filter(|_| awaited) else { break };
-            if verdict != Verdict::Done && (self.service.is_acknowledged() || verdict.is_local()) {
-                if self.state() != qp_state::ERR {
-                    requester.suffer(self, verdict, true);
-                }
-                break;
+    /// Takes acknowledgements from `peer`, which may have made any of them up.
+    pub fn settle(&self, peer: &Peer, acks: &[Ack]) {
+        let mut requester = self.current_requester();
+        if !requester.is_routed_to(peer) {
+            return;
+        }
+        for ack in acks {
+            let awaited = requester.has_sends_in_flight() && ack.position >= requester.oldest;
+            if awaited && ack.for_ticket == requester.is_oldest_a_ticket() {
+                requester.settle_oldest(self, ack.verdict.into());
             }
-            let (size, len) = (backlog::size(request.head()), payload_len(request));
-            requester.finish_oldest(self, len, wc_status::SUCCESS);
-            requester.in_flight -= 1;
-            requester.in_flight_words -= size;
         }
         requester.pump(self, false);
     }
 
+    /// Fails what is in flight to a peer that will acknowledge nothing more.
+    pub fn lose(&self, peer: &Peer) {
+        let mut requester = self.current_requester();
+        if requester.is_routed_to(peer) {
+            // A peer that lives must not start a copy for a request that has completed.
+            self.withdraw_sends();
+            requester.wait_out_peer(self);
+            while requester.has_sends_in_flight() {
+                requester.settle_oldest(self, Verdict::Gone);
+            }
+            requester.retries.due = None;
+            requester.pump(self, false);
+        }
+    }
+
     /// Goes on after a timer, a failure or a full inbox. Published receives have been posted.
     pub fn resume(&self) {
-        let mut requester = self.requester.lock();
+        self.deferred.store(false, Relaxed);
+        let mut requester = self.current_requester();
         while std::mem::take(&mut requester.revoking) {
             drop(requester);
             self.adapter.wait_out_copies();
-            requester = self.requester.lock();
+            requester = self.current_requester();
         }
         let due = requester.retries.due.take_if(|due| *due <= Instant::now()).is_some();
         if due && requester.retries.spent.0 > 0 {

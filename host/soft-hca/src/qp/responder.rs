@@ -5,19 +5,19 @@ use std::sync::{Arc, Once};
 use std::time::Instant;
 
 use verbring_abi::entry::Head;
+use verbring_abi::inbox::{Envelope, Service};
 use verbring_abi::verbs::{
     access, event_type, ibv_grh, ibv_qp_attr, qp_state, send_flags, wc_flags, wc_opcode, wc_status,
     wr_opcode,
 };
-use verbring_host::hca::{Batch, Request};
+use verbring_host::hca::{Batch, Request, SharedRing};
 use zerocopy::IntoBytes;
 
-use super::message::{Envelope, Service};
 use super::{End, QueuePair, Verdict};
-use crate::backlog::Backlog;
 use crate::copying::Fault;
 use crate::cq::Entry;
 use crate::fabric::Claim;
+use crate::receives::ReceiveQueue;
 use crate::spans::{Domain, Payload, Spans};
 use crate::srq::SharedQueue;
 
@@ -67,10 +67,10 @@ impl Failure {
 
 #[derive(Default)]
 pub struct Responder {
-    pub(super) receives: Backlog,
+    pub(super) receives: ReceiveQueue,
     posted: u32,
     pub(super) finished: u32,
-    /// The low bits of the next message's sequence number.
+    /// The low bits of the next message's sequence number, unless the guest shares the work.
     pub(super) expected: u16,
     rnr_timer: u8,
     qkey: u32,
@@ -83,6 +83,12 @@ pub struct Responder {
     pub source: Spans,
     /// The XRC queue that the last message was for.
     named: Option<Arc<SharedQueue>>,
+    /// Has the queue pair's record, once the guest shares the work.
+    send_ring: Option<SharedRing>,
+    /// What names the connection, or zero if the guest cannot serve it.
+    pub permit: u64,
+    /// The guest marks its shared ring for every receive, since each must be flushed.
+    asked_for_marks: bool,
 }
 
 /// The completion of a message, as far as the message decides it.
@@ -202,15 +208,62 @@ impl Responder {
         (self.rnr_timer, self.qkey) = (attr.min_rnr_timer, attr.qkey);
         self.unestablished = attr.qp_state == qp_state::RTR;
         if new_sequence {
-            self.expected = attr.rq_psn as u16;
+            self.expect(attr.rq_psn as u16);
         }
+    }
+
+    #[inline(always)]
+    fn expected(&self) -> u16 {
+        self.send_ring
+            .as_ref()
+            .map_or(self.expected, |ring| ring.qp_record().expected().get() as u16)
+    }
+
+    #[inline(always)]
+    fn expect(&mut self, sequence: u16) {
+        self.expected = sequence;
+        self.send_ring.as_ref().inspect(|ring| ring.qp_record().expected().set(sequence));
+    }
+
+    pub fn share(&mut self, qp: &QueuePair, send_ring: SharedRing) {
+        self.send_ring = Some(send_ring);
+        self.expect(self.expected);
+        self.publish_barrier(qp);
+        self.publish_permit(qp);
+    }
+
+    /// Tells the guest whether it may deliver.
+    pub fn publish_permit(&self, qp: &QueuePair) {
+        let open = qp.record().connection.load(Relaxed) != 0 && !self.unestablished;
+        if let Some(ring) = &self.send_ring {
+            ring.qp_record().receive_permit().set(if open { self.permit } else { 0 });
+        }
+    }
+
+    #[inline(always)]
+    fn publish_barrier(&self, qp: &QueuePair) {
+        if let (Some(ring), Some(cq)) = (&self.send_ring, &qp.recv_cq) {
+            ring.qp_record().receive_barrier().set(cq.total());
+        }
+    }
+
+    /// Forgets everything but the rings, in which it skips the receives that it had.
+    pub fn reset(&mut self, qp: &QueuePair) {
+        let mut receives = ReceiveQueue::default();
+        if let Some(ring) = self.receives.ring() {
+            ring.stop_marks();
+            self.receives.drain(|_| ());
+            std::mem::swap(&mut receives, &mut self.receives);
+        }
+        *self = Self { receives, send_ring: self.send_ring.take(), ..Self::default() };
+        self.publish_permit(qp);
     }
 
     /// Queues as much of `batch` as fits, and returns how much that is.
     #[inline]
     pub fn post(&mut self, qp: &QueuePair, batch: &Batch) -> usize {
         let count = qp.admit(true, qp.cap.max_recv_wr, &mut self.posted, batch);
-        self.receives.extend(batch, count);
+        self.receives.backlog.extend(batch, count);
         if qp.state() == qp_state::ERR {
             self.flush(qp);
         }
@@ -220,7 +273,7 @@ impl Responder {
     /// Whether this is the message that the connection is waiting for.
     #[inline(always)]
     pub fn awaits(&self, qp: &QueuePair, from: End, envelope: Envelope) -> bool {
-        let in_order = envelope.sequence == self.expected || qp.service == Service::Unreliable;
+        let in_order = envelope.sequence == self.expected() || qp.service == Service::Unreliable;
         qp.accepts(from) && envelope.service == qp.service && in_order
     }
 
@@ -232,6 +285,7 @@ impl Responder {
         }
         if self.unestablished {
             self.unestablished = false;
+            self.publish_permit(qp);
             qp.events.raise(event_type::COMM_EST);
         }
         let verdict = if qp.service == Service::Extended {
@@ -245,7 +299,7 @@ impl Responder {
             )
         };
         if verdict == Verdict::Done {
-            self.expected = self.expected.wrapping_add(1);
+            self.expect(self.expected().wrapping_add(1));
         }
         verdict
     }
@@ -295,10 +349,16 @@ impl Responder {
         qp.note_copying();
         let mut held = shared.map(|queue| (queue, queue.receives.lock()));
         let (receives, pd, srq) = match &mut held {
-            Some((queue, receives)) => (&mut receives.backlog, queue.pd, queue.number),
+            Some((queue, receives)) => (&mut receives.queue, queue.pd, queue.number),
             None => (&mut self.receives, qp.pd, 0),
         };
-        let Some(receive) = receives.at(0) else { return Verdict::NotReady(self.rnr_timer) };
+        let Some(receive) = receives.oldest() else {
+            if srq == 0 && self.receives.ring().is_some_and(SharedRing::is_broken) {
+                qp.disconnect(qp_state::ERR);
+                self.flush_both(qp);
+            }
+            return Verdict::NotReady(self.rnr_timer);
+        };
         let (entry, verdict) = match place(Domain { pd, ..qp.domain() }, receive, &mut self.target)
         {
             Ok(entry) => (entry, Verdict::Done),
@@ -331,18 +391,20 @@ impl Responder {
         if let Some(cq) = &qp.recv_cq {
             cq.append(&mut self.staged);
         }
+        self.publish_barrier(qp);
     }
 
     pub fn flush(&mut self, qp: &QueuePair) {
-        while let Some(Head { wr_id, .. }) = self.receives.pop() {
-            self.finished = self.finished.wrapping_add(1);
-            self.staged.push(Entry {
-                wr_id,
-                finished: self.finished,
-                qp: qp.number,
-                ..failed(wc_status::WR_FLUSH_ERR)
-            });
+        self.publish_permit(qp);
+        if let Some(ring) = self.receives.ring().filter(|_| !self.asked_for_marks) {
+            ring.ask_for_marks();
+            self.asked_for_marks = true;
         }
+        self.receives.drain(|wr_id| {
+            self.finished = self.finished.wrapping_add(1);
+            let entry = failed(wc_status::WR_FLUSH_ERR);
+            self.staged.push(Entry { wr_id, finished: self.finished, qp: qp.number, ..entry });
+        });
         self.commit(qp);
         if qp.srq.is_some() && !std::mem::replace(&mut self.reported_last_receive, true) {
             qp.events.raise(event_type::QP_LAST_WQE_REACHED);

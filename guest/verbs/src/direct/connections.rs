@@ -1,0 +1,76 @@
+//! The queue pairs that the guest may serve itself.
+
+use alloc::boxed::Box;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use verbring_abi::direct::QpRecord;
+use verbring_abi::handshake::Board;
+use verbring_abi::ring::Ring;
+
+use crate::raw::CqState;
+
+/// The software adapter's queue pairs differ in these bits of their numbers. Of two that did not,
+/// one would be left to the host.
+const PLACES: usize = 1 << 15;
+
+/// It is removed before its rings are freed.
+pub(crate) struct Connection {
+    pub number: u32,
+    /// What the record must show while the guest may act.
+    pub permit: u64,
+    /// Where its peer is among the peers, if that is mapped.
+    pub peer: Option<usize>,
+    pub sends: Ring,
+    /// The worker's board, and the send ring's number on it.
+    pub place: (Board, u32),
+    /// Its own, or that of its shared queue.
+    pub receives: Ring,
+    pub signal_all: bool,
+    /// The protection domains of its sends and of its receives, by their handles.
+    pub domains: [u64; 2],
+    pub send_cq: Arc<CqState>,
+    pub recv_cq: Arc<CqState>,
+}
+
+impl Connection {
+    #[inline(always)]
+    pub fn record(&self) -> QpRecord {
+        QpRecord::of(self.sends)
+    }
+
+    #[inline(always)]
+    pub fn peer_number(&self) -> u32 {
+        (self.permit >> 32) as u32
+    }
+
+    /// The number of the queue pair at the other end.
+    #[inline(always)]
+    pub fn remote(&self) -> u32 {
+        self.permit as u32
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Connections(Vec<Option<Box<Connection>>>);
+
+impl Connections {
+    #[inline(always)]
+    pub fn get(&self, number: u32) -> Option<&Connection> {
+        self.0.get(number as usize % PLACES)?.as_deref().filter(|found| found.number == number)
+    }
+
+    pub fn insert(&mut self, connection: Connection) -> &mut Connection {
+        let place = connection.number as usize % PLACES;
+        self.0.resize_with(self.0.len().max(place + 1), || None);
+        self.0[place].insert(Box::new(connection))
+    }
+
+    pub fn remove(&mut self, number: u32) -> Option<Box<Connection>> {
+        self.0.get_mut(number as usize % PLACES)?.take_if(|found| found.number == number)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Connection> {
+        self.0.iter_mut().flatten().map(|connection| &mut **connection)
+    }
+}

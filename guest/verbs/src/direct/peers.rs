@@ -1,0 +1,198 @@
+//! The peers whose inboxes are mapped, and the order in which polls look at them.
+//!
+//! No bitmap says which have news, because one peer could then erase another's mark.
+
+use alloc::vec::Vec;
+
+use verbring_abi::Line;
+use verbring_abi::direct::{Control, LinkRecord};
+use verbring_abi::inbox::{INBOX_LINES, Inbox};
+use verbring_abi::ports::{MapPeer, Mapped, UnmapPeer};
+
+use super::connections::{Connection, Connections};
+use crate::link::Link;
+use crate::platform::Shared;
+
+/// A poll looks at this many peers that were busy lately, and at this many others.
+const HOT: usize = 8;
+const COLD: usize = 2;
+const PAGE: usize = 4096;
+/// Both inboxes, wherever the first page boundary falls.
+const MEMORY: usize = 2 * INBOX_LINES * size_of::<Line>() + PAGE;
+
+pub(super) struct Peer {
+    pub index: usize,
+    pub number: u32,
+    pub lid: u16,
+    pub record: LinkRecord,
+    pub inbox: Inbox,
+    pub outbox: Inbox,
+    /// The queue pairs that are connected to it.
+    pub connections: Vec<u32>,
+    /// It had news at the last look.
+    pub is_streaming: bool,
+    is_hot: bool,
+    memory: Shared,
+}
+
+#[derive(Default)]
+pub(super) struct Peers {
+    /// The host's count of news, when it was last followed.
+    pub news: u64,
+    all: Vec<Peer>,
+    /// Indices of `all`.
+    hot: Vec<usize>,
+    next_to_cool: usize,
+    next_cold: usize,
+    /// Left from the try that found no further peer.
+    spare: Option<Shared>,
+}
+
+impl Peer {
+    /// Whether somebody waits for its acknowledgements.
+    #[inline(always)]
+    pub fn awaits(&self) -> bool {
+        self.record.awaited().get() > self.record.settled().get() || self.record.blocked().is_set()
+    }
+
+    /// Acknowledgements are read only when needed, since each read takes their line from the peer.
+    #[inline(always)]
+    pub fn has_wanted_acks(&self) -> bool {
+        self.awaits() && self.outbox.acknowledged() != self.record.settled().get()
+    }
+
+    #[inline(always)]
+    pub fn has_news(&self) -> bool {
+        self.inbox.has_message(self.record.read().get()) | self.has_wanted_acks()
+    }
+
+    /// Whether the host still leaves the link to the guest.
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        self.record.peer().get() == u64::from(self.number)
+    }
+}
+
+impl Peers {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn of(&self, connection: &Connection) -> Option<&Peer> {
+        self.all.get(connection.peer?)
+    }
+
+    /// How many turns a poll takes.
+    #[inline(always)]
+    pub fn turns(&self) -> usize {
+        self.hot.len() + COLD.min(self.all.len() - self.hot.len())
+    }
+
+    #[inline(always)]
+    pub fn at_turn(&self, turn: usize) -> Option<&Peer> {
+        match self.hot.get(turn) {
+            Some(index) => self.all.get(*index),
+            None => {
+                self.all.get(self.next_cold + turn - self.hot.len()).filter(|peer| !peer.is_hot)
+            }
+        }
+    }
+
+    /// Moves on to the next cold peers.
+    #[inline(always)]
+    pub fn rotate(&mut self) {
+        let next = self.next_cold + self.turns() - self.hot.len();
+        self.next_cold = if next < self.all.len() { next } else { 0 };
+    }
+
+    #[inline(always)]
+    pub fn note_look(&mut self, index: usize, had_news: bool) {
+        let peer = &mut self.all[index];
+        // One that is seldom looked at may have many messages waiting.
+        peer.is_streaming = had_news || !peer.is_hot;
+    }
+
+    /// Has every poll look at a peer, for a while.
+    #[inline(always)]
+    pub fn warm(&mut self, index: usize) {
+        if !core::mem::replace(&mut self.all[index].is_hot, true) {
+            self.make_room_for(index);
+        }
+    }
+
+    #[cold]
+    fn make_room_for(&mut self, index: usize) {
+        if self.hot.len() < HOT {
+            return self.hot.push(index);
+        }
+        self.next_to_cool = (self.next_to_cool + 1) % HOT;
+        let cooled = core::mem::replace(&mut self.hot[self.next_to_cool], index);
+        self.all[cooled].is_hot = false;
+    }
+
+    pub fn introduce(&mut self, connection: &mut Connection) {
+        connection.peer = self.all.iter().position(|peer| peer.number == connection.peer_number());
+        if let Some(index) = connection.peer {
+            self.all[index].connections.push(connection.number);
+        }
+    }
+
+    pub fn forget(&mut self, connection: &Connection) {
+        if let Some(index) = connection.peer {
+            self.all[index].connections.retain(|number| *number != connection.number);
+        }
+    }
+
+    /// Unmaps the peers that the host has taken back, and maps those that are new.
+    #[cold]
+    pub fn follow_news(&mut self, link: &Link, control: Control, connections: &mut Connections) {
+        self.news = control.news().get();
+        for mut closed in self.all.extract_if(.., |peer| !peer.is_open()) {
+            if link.call(UnmapPeer { peer: closed.number }) != Ok(0) {
+                closed.memory.keep_for_good();
+            }
+        }
+        // Without memory a peer stays with the host, until the next news.
+        while let Some(memory) = self.spare.take().or_else(|| link.allocate(MEMORY).ok()) {
+            let skipped = memory.physical.next_multiple_of(PAGE as u64) - memory.physical;
+            let Ok(Mapped { errno: 0, peer: number, link: index, lid }) =
+                link.call(MapPeer { address: memory.physical + skipped })
+            else {
+                self.spare = Some(memory);
+                break;
+            };
+            let (inbox, rest) = memory
+                .lines()
+                .split_at(skipped as usize / size_of::<Line>())
+                .1
+                .split_at(INBOX_LINES);
+            self.all.push(Peer {
+                index: 0,
+                number,
+                lid: lid as u16,
+                record: control.link(index as usize),
+                inbox: Inbox::new(inbox),
+                outbox: Inbox::new(rest.split_at(INBOX_LINES).0),
+                connections: Vec::new(),
+                is_streaming: false,
+                is_hot: false,
+                memory,
+            });
+        }
+        self.hot.clear();
+        for (index, peer) in self.all.iter_mut().enumerate() {
+            (peer.index, peer.is_hot) = (index, false);
+            peer.connections.clear();
+        }
+        connections.iter_mut().for_each(|connection| self.introduce(connection));
+    }
+}
+
+impl Drop for Peers {
+    /// The host keeps what it has mapped for as long as the device lives.
+    fn drop(&mut self) {
+        self.all.iter_mut().for_each(|peer| peer.memory.keep_for_good());
+    }
+}

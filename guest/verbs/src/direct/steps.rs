@@ -1,0 +1,416 @@
+//! What the guest does with one peer while it holds the lock: it *starts* sends by copying them to
+//! the peer's inbox, *delivers* from its own, and *settles* acknowledgements into completions.
+//!
+//! The peer can write both inboxes at any time. So a head is copied once, and the copy is checked
+//! against what the guest's own rings and records say.
+
+use core::slice;
+use core::sync::atomic::Ordering::Relaxed;
+
+use verbring_abi::direct::{Control, Field, ReceiveRecord};
+use verbring_abi::entry::{HEAD_WORDS, Head};
+use verbring_abi::inbox::{Envelope, INBOX_SLOTS, MAX_PAYLOAD, Service, opcode, slots_of};
+use verbring_abi::ports::DOORBELL;
+use verbring_abi::ring::{Consumer, Ring};
+use verbring_abi::verbs::{ibv_sge, ibv_wc, send_flags, wc_flags, wc_opcode, wr_opcode};
+
+use super::{Connection, Peer, Tables};
+use crate::link::Link;
+use crate::raw::CqState;
+use crate::rings::Completions;
+
+/// Why a step ended before it was done.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stop {
+    /// Only the host can go on.
+    Host,
+    /// Another thread has a completion queue locked, or the program has yet to poll one.
+    Later,
+}
+
+/// Why the next send cannot start.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Hindrance {
+    /// The inbox is full.
+    Room,
+    /// It is the host's, and must wait for the messages before it.
+    Order,
+    Host,
+}
+
+/// The completion queue that is being polled, which is locked already.
+pub(crate) struct Polled<'a>(pub Option<(&'a CqState, &'a mut Completions)>);
+
+pub(super) struct Steps<'a> {
+    link: &'a Link,
+    control: Control,
+    tables: &'a Tables,
+    peer: &'a Peer,
+    /// The classes of the peer's queue pairs that have had messages or acknowledgements.
+    pub news: u64,
+}
+
+#[inline(always)]
+fn class(number: u32) -> u64 {
+    Service::Reliable.class(number)
+}
+
+#[inline(always)]
+fn is_plain_send(head: Head) -> bool {
+    matches!(head.opcode.into(), wr_opcode::SEND | wr_opcode::SEND_WITH_IMM)
+}
+
+/// The head of the request at `position`, and the start of its body.
+#[inline(always)]
+fn request_at(ring: Ring, position: u32) -> Option<(Head, [u64; 8 - HEAD_WORDS])> {
+    let [a, b, c, d, body @ ..] = Consumer::at(ring, position).peek()?;
+    Some((Head::from_words([a, b, c, d]), body))
+}
+
+impl<'a> Steps<'a> {
+    #[inline(always)]
+    pub fn new(link: &'a Link, control: Control, tables: &'a Tables, peer: &'a Peer) -> Self {
+        Self { link, control, tables, peer, news: 0 }
+    }
+
+    /// Whether the host leaves the half of a connection that has `permit` to the guest.
+    #[inline(always)]
+    fn may_serve(&self, connection: &Connection, permit: Field) -> bool {
+        permit.get() == connection.permit
+            && connection.peer_number() == self.peer.number
+            && self.control.hint().get() & class(connection.number) != 0
+    }
+
+    /// Runs `job` on a completion queue whose ring has been read up to `barrier`.
+    #[inline(always)]
+    fn with_queue<T>(
+        &self,
+        polled: &mut Polled,
+        (cq, barrier): (&CqState, Field),
+        job: impl FnOnce(&mut Completions, usize) -> Result<T, Stop>,
+    ) -> Result<T, Stop> {
+        let mut guard;
+        let completions = match &mut polled.0 {
+            Some((own, completions)) if core::ptr::eq(*own, cq) => &mut **completions,
+            _ => {
+                guard =
+                    self.link.try_lock(cq.ring.as_ref().ok_or(Stop::Host)?).ok_or(Stop::Later)?;
+                &mut *guard
+            }
+        };
+        match completions.room_behind(barrier.position(), cq.capacity.load(Relaxed)) {
+            0 => Err(Stop::Host),
+            room => job(completions, room),
+        }
+    }
+
+    /// After a post. Returns false if the host must be told of the send ring.
+    #[inline(always)]
+    pub fn start(&mut self, connection: &Connection) -> bool {
+        match self.peer.is_open().then(|| self.start_sends(connection)) {
+            Some(Ok(())) => true,
+            None | Some(Err(Hindrance::Host)) => false,
+            Some(Err(_)) => self.start_after_settling(connection),
+        }
+    }
+
+    #[cold]
+    fn start_after_settling(&mut self, connection: &Connection) -> bool {
+        let settled = self.settle(&mut Polled(None));
+        let Err(hindrance) = self.start_sends(connection) else { return true };
+        if hindrance != Hindrance::Host {
+            self.peer.record.blocked().set(true);
+        }
+        // Polls go on with a send that waits for room, and so does the host if there are none.
+        hindrance == Hindrance::Room && settled != Err(Stop::Host)
+    }
+
+    #[inline(always)]
+    fn start_sends(&mut self, connection: &Connection) -> Result<(), Hindrance> {
+        let (record, Peer { record: cursors, outbox, .. }) = (connection.record(), self.peer);
+        let remote_class = class(connection.remote());
+        while let Some((request, body)) = request_at(connection.sends, record.started().position())
+        {
+            // A peer that does not poll must be woken, which the host does once for many sends.
+            if !self.may_serve(connection, record.send_permit())
+                || outbox.hint() & remote_class == 0
+            {
+                return Err(Hindrance::Host);
+            }
+            let (started, written) = (record.started().position(), cursors.written().get());
+            let is_first = started == record.finished().position();
+            if !is_plain_send(request) {
+                return Err(if is_first { Hindrance::Host } else { Hindrance::Order });
+            }
+            let buffer = if request.is_inline() {
+                None
+            } else {
+                let (domain, list) = ((connection.domains[0], false), (&body, request.body_len));
+                Some(
+                    self.tables
+                        .keys
+                        .resolve(self.control, domain, list, usize::MAX)
+                        .ok_or(Hindrance::Host)?,
+                )
+            };
+            let len = buffer.as_ref().map_or(request.body_len.into(), |buffer| buffer.len());
+            if len > MAX_PAYLOAD {
+                return Err(Hindrance::Host);
+            }
+            let unsettled = written.wrapping_sub(cursors.settled().get()) + slots_of(len as u16);
+            let room = INBOX_SLOTS.checked_sub(unsettled).ok_or(Hindrance::Room)?;
+
+            let target = outbox.body(written);
+            // SAFETY: the body has room for the payload, in whole words and for at least one slot.
+            unsafe {
+                match buffer {
+                    Some(buffer) => buffer.copy_to(target),
+                    None => {
+                        target.cast::<[u64; 4]>().write(body);
+                        let rest = slice::from_raw_parts_mut(
+                            target.cast::<u64>().add(4),
+                            request.extra_words(),
+                        );
+                        Consumer::at(connection.sends, started).advance(rest);
+                    }
+                }
+            }
+            let sequence = record.sequence().get() as u16;
+            let envelope = Envelope {
+                to: connection.remote(),
+                from: connection.number,
+                sequence,
+                service: Service::Reliable,
+            };
+            let Head { opcode, flags, imm_data, .. } = request;
+            let head = Head { opcode, flags, imm_data, body_len: len as u16, ..Head::default() };
+            let next = outbox.publish(written, envelope.around(head));
+            outbox.prefetch(next, room);
+
+            cursors.written().set(next);
+            if connection.signal_all || u32::from(flags) & send_flags::SIGNALED != 0 {
+                cursors.awaited().set(next);
+            }
+            if is_first {
+                record.oldest().set(written);
+            }
+            record.sequence().set(sequence.wrapping_add(1));
+            record.started().set(started.wrapping_add(request.slots()));
+            // The host may have read it already, and left it for want of room.
+            if record.offered().position() == started {
+                record.offered().set(record.started().get());
+                self.control.sent().add(1);
+            }
+            self.news |= remote_class;
+        }
+        Ok(())
+    }
+
+    /// After a poll has seen news. It delivers at `most` so many messages.
+    #[inline(always)]
+    pub fn serve(&mut self, polled: &mut Polled, most: usize) -> Result<(), Stop> {
+        if !self.peer.is_open() {
+            return Err(Stop::Later);
+        }
+        if self.peer.has_wanted_acks() {
+            let settled = self.settle(polled);
+            if self.peer.record.blocked().is_set() && settled.is_ok() {
+                self.unblock();
+            }
+            settled?;
+        }
+        self.deliver(polled, most)
+    }
+
+    /// Goes on with every queue pair that may have waited for acknowledgements.
+    #[inline(never)]
+    fn unblock(&mut self) {
+        let (Peer { record, connections, .. }, tables) = (self.peer, self.tables);
+        record.blocked().set(false);
+        // A different one goes first each time, since the first may take all the room.
+        let first = (record.settled().get() as usize).wrapping_mul(0x9e37_79b9) >> 8;
+        let (later, earlier) = connections.split_at(first % connections.len().max(1));
+        for connection in
+            earlier.iter().chain(later).filter_map(|number| tables.connections.get(*number))
+        {
+            match self.start_sends(connection) {
+                Ok(()) => {}
+                Err(Hindrance::Room | Hindrance::Order) => record.blocked().set(true),
+                Err(Hindrance::Host) => {
+                    let (board, ring) = connection.place;
+                    self.link.sends_waiting.store(true, Relaxed);
+                    if board.mark(ring) {
+                        self.link.write_port(DOORBELL, 0);
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn settle(&self, polled: &mut Polled) -> Result<(), Stop> {
+        let Peer { record: cursors, outbox, .. } = self.peer;
+        let (acknowledged, mut position) = (outbox.acknowledged(), cursors.settled().get());
+        if !(position..=cursors.written().get()).contains(&acknowledged) {
+            return Err(Stop::Host);
+        }
+        while position < acknowledged {
+            let head = outbox.head(position);
+            let (Envelope { from, service, .. }, next) =
+                (Envelope::of(head), position + slots_of(head.body_len));
+            if head.opcode >= opcode::TICKET || next > acknowledged {
+                return Err(Stop::Host);
+            }
+            if service != Service::Datagram {
+                self.finish(
+                    self.tables.connections.get(from).ok_or(Stop::Host)?,
+                    position,
+                    polled,
+                )?;
+            }
+            position = next;
+            cursors.settled().set(position);
+        }
+        Ok(())
+    }
+
+    /// Completes the request whose message at `position` has arrived.
+    #[inline(always)]
+    fn finish(
+        &self,
+        connection: &Connection,
+        position: u64,
+        polled: &mut Polled,
+    ) -> Result<(), Stop> {
+        let record = connection.record();
+        if !self.may_serve(connection, record.send_permit()) {
+            return Err(Stop::Host);
+        }
+        let finished = record.finished().position();
+        if finished == record.started().position() || position < record.oldest().get() {
+            return Ok(());
+        }
+        let (request, body) = request_at(connection.sends, finished).ok_or(Stop::Host)?;
+        if connection.signal_all || u32::from(request.flags) & send_flags::SIGNALED != 0 {
+            let list: [ibv_sge; 2] = zerocopy::transmute!(body);
+            let byte_len = match list.get(..usize::from(request.body_len) / size_of::<ibv_sge>()) {
+                _ if request.is_inline() => request.body_len.into(),
+                Some(list) => list.iter().map(|sge| sge.length).sum(),
+                None => return Err(Stop::Host),
+            };
+            // The host also puts short writes with immediate data into the inbox.
+            let opcode = match request.opcode.into() {
+                wr_opcode::RDMA_WRITE_WITH_IMM => wc_opcode::RDMA_WRITE,
+                _ => wc_opcode::SEND,
+            };
+            let wc = ibv_wc {
+                wr_id: request.wr_id,
+                opcode,
+                byte_len,
+                qp_num: connection.number,
+                ..ibv_wc::default()
+            };
+            self.with_queue(polled, (&connection.send_cq, record.send_barrier()), |queue, _| {
+                queue.add(wc, false);
+                Ok(())
+            })?;
+        }
+        record.finished().set(finished.wrapping_add(request.slots()));
+        Ok(())
+    }
+
+    /// A copy of the next message's head, unless it must wait.
+    #[inline(always)]
+    fn next_message(&self) -> Option<Head> {
+        let (inbox, position) = (&self.peer.inbox, self.peer.record.read().get());
+        // As on a wire, a send completes before the reply to it arrives.
+        (inbox.has_message(position) && !self.peer.has_wanted_acks()).then(|| inbox.head(position))
+    }
+
+    #[inline(always)]
+    fn deliver(&mut self, polled: &mut Polled, most: usize) -> Result<(), Stop> {
+        let (mut next, mut count) = (self.next_message(), 0);
+        let mut outcome = Ok(());
+        while let (Some(head), Ok(())) = (next, outcome) {
+            let connection = self.tables.connections.get(Envelope::of(head).to);
+            let connection =
+                connection.filter(|its| self.may_serve(its, its.record().receive_permit()));
+            let Some(connection) = connection else {
+                outcome = Err(Stop::Host);
+                break;
+            };
+            let (record, before) = (connection.record(), count);
+            // One lock serves a run of messages to the same queue pair.
+            outcome = self.with_queue(
+                polled,
+                (&connection.recv_cq, record.receive_barrier()),
+                |queue, room| {
+                    let mut outcome = Ok(());
+                    while let Some(head) =
+                        next.filter(|head| Envelope::of(*head).to == connection.number)
+                    {
+                        let Some(wc) = self.place(connection, head) else {
+                            outcome = Err(Stop::Host);
+                            break;
+                        };
+                        queue.add(wc, u32::from(head.flags) & send_flags::SOLICITED != 0);
+                        count += 1;
+                        next = if count < most && count - before < room {
+                            self.next_message()
+                        } else {
+                            None
+                        };
+                    }
+                    // Before the program can see the messages, so that no reply overtakes this.
+                    self.peer.inbox.acknowledge(self.peer.record.read().get());
+                    outcome
+                },
+            );
+            self.news |= if count > before { class(connection.remote()) } else { 0 };
+        }
+        self.control.received().add(count as u64);
+        // What the program does with these may help the next, as when it posts receives.
+        if count > 0 { Ok(()) } else { outcome }
+    }
+
+    /// Copies the message with this head to the oldest receive, if nothing is unusual about either.
+    #[inline(always)]
+    fn place(&self, connection: &Connection, head: Head) -> Option<ibv_wc> {
+        let (record, queue) = (connection.record(), ReceiveRecord::of(connection.receives));
+        let Envelope { from, sequence, service, .. } = Envelope::of(head);
+        let due = service == Service::Reliable
+            && from == connection.remote()
+            && sequence == record.expected().get() as u16;
+        let taken = queue.taken().position();
+        let (receive, list) =
+            request_at(connection.receives, taken).filter(|_| due && is_plain_send(head))?;
+        let (len, reserve) = (usize::from(head.body_len), queue.reserve().position());
+        let domain = (connection.domains[1], true);
+        let buffer =
+            self.tables.keys.resolve(self.control, domain, (&list, receive.body_len), len)?;
+        if buffer.len() < len
+            || (reserve > 0 && !connection.receives.is_published(taken.wrapping_add(reserve)))
+        {
+            return None;
+        }
+        let position = self.peer.record.read().get();
+        // SAFETY: the inbox has room for any head's body, and the keys grant writing.
+        unsafe { buffer.fill_from(self.peer.inbox.body(position)) };
+        // A list of two elements fits in one slot.
+        queue.taken().set(taken.wrapping_add(1));
+        record.expected().set(sequence.wrapping_add(1));
+        self.peer.record.read().set(position + slots_of(head.body_len));
+        let with_immediate = u32::from(head.opcode) == wr_opcode::SEND_WITH_IMM;
+        Some(ibv_wc {
+            wr_id: receive.wr_id,
+            opcode: wc_opcode::RECV,
+            byte_len: len as u32,
+            imm_data: if with_immediate { head.imm_data } else { 0 },
+            qp_num: connection.number,
+            src_qp: from,
+            wc_flags: if with_immediate { wc_flags::WITH_IMM } else { 0 },
+            slid: self.peer.lid,
+            ..ibv_wc::default()
+        })
+    }
+}

@@ -1,0 +1,82 @@
+//! The device's part in the direct path: the guest's control block, its keys and its mappings.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use verbring_abi::direct::Control;
+use verbring_abi::ports::Extent;
+
+use crate::hca::{DirectPath, GuestLines};
+
+/// How long a change to registered memory waits for a guest thread that may be copying.
+const LONGEST_COPY: Duration = Duration::from_secs(1);
+
+/// Maps parts of host files into the guest. A VMM that has one gives its guest the direct path.
+pub trait Mapper: Send + Sync {
+    /// Shows the `len` bytes at `offset` of `file` at the physical `address`, in place of the
+    /// guest's memory, until the result is dropped. All three numbers are multiples of 4096. It must
+    /// fail unless the guest has memory there.
+    fn map(&self, address: u64, len: u64, file: &Arc<File>, offset: u64) -> io::Result<Mapping>;
+}
+
+/// Undoes a [`Mapper::map`] when it is dropped.
+pub type Mapping = Box<dyn Send + Sync>;
+
+pub(crate) struct Direct {
+    pub path: Arc<dyn DirectPath>,
+    pub control: Control,
+    /// The guest's memory behind each local key that it may copy with.
+    keys: Mutex<HashMap<u32, Vec<Extent>>>,
+    /// The two inboxes of each peer.
+    pub mappings: Mutex<HashMap<u32, [Mapping; 2]>>,
+    _lines: GuestLines,
+}
+
+/// Lets the guest copy with a key, until this is dropped.
+pub(crate) struct Grant(Arc<Direct>, u32);
+
+impl Direct {
+    pub fn new(path: Arc<dyn DirectPath>, lines: GuestLines) -> Self {
+        let (keys, mappings) = Default::default();
+        Self { path, control: lines.control(), keys, mappings, _lines: lines }
+    }
+
+    pub fn grant(self: &Arc<Self>, key: u32, memory: Vec<Extent>) -> Grant {
+        let mut keys = self.keys.lock();
+        keys.insert(key, memory);
+        self.control.set_key(key, true);
+        Grant(self.clone(), key)
+    }
+
+    /// Leaves the keys to memory in `range` to the host, whose pins still lead to the same pages.
+    pub fn revoke_within(&self, range: Range<u64>) {
+        let overlaps =
+            |part: &Extent| part.address < range.end && range.start < part.address + part.len;
+        let mut keys = self.keys.lock();
+        let revoked = keys.extract_if(|_, memory| memory.iter().any(overlaps));
+        let count = revoked.map(|(key, _)| self.control.set_key(key, false)).count();
+        drop(keys);
+        let deadline = Instant::now() + LONGEST_COPY;
+        while count > 0 && self.control.is_held_by_guest() && Instant::now() < deadline {
+            std::thread::yield_now();
+        }
+    }
+
+    /// Whether the guest finds all that concerns it by polling, so that it needs no prompt exits.
+    pub fn is_quiet(&self) -> bool {
+        !self.control.busy().is_set() && !self.mappings.lock().is_empty()
+    }
+}
+
+impl Drop for Grant {
+    fn drop(&mut self) {
+        let mut keys = self.0.keys.lock();
+        keys.remove(&self.1);
+        self.0.control.set_key(self.1, false);
+    }
+}

@@ -1,0 +1,48 @@
+//! Showing a peer's inboxes in guest memory.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use verbring_host::{Mapper, Mapping};
+use vm_memory::{Address, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+
+/// Guest memory whose regions are shared mappings of files.
+#[derive(Clone)]
+pub struct Overlay(pub GuestMemoryMmap);
+
+struct Undo(Overlay, u64, u64);
+
+impl Overlay {
+    /// Maps a file over guest memory, or else that memory's own file again.
+    fn replace(&self, address: u64, len: u64, with: Option<(&File, u64)>) -> io::Result<()> {
+        let region =
+            self.0.find_region(GuestAddress(address)).ok_or(io::ErrorKind::InvalidInput)?;
+        let within = address - region.start_addr().raw_value();
+        let own = region.file_offset().filter(|_| len <= region.len() - within);
+        let own = own.ok_or(io::ErrorKind::InvalidInput)?;
+        let (file, offset) = with.unwrap_or((own.file(), own.start() + within));
+        let start = region.as_ptr().wrapping_add(within as usize).cast();
+        let (rights, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
+        // SAFETY: the range is guest memory, which nothing refers to but by raw pointers and atomics.
+        let mapped = unsafe {
+            libc::mmap(start, len as usize, rights, flags, file.as_raw_fd(), offset as i64)
+        };
+        if mapped == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(()) }
+    }
+}
+
+impl Mapper for Overlay {
+    fn map(&self, address: u64, len: u64, file: &Arc<File>, offset: u64) -> io::Result<Mapping> {
+        self.replace(address, len, Some((file, offset)))?;
+        Ok(Box::new(Undo(self.clone(), address, len)))
+    }
+}
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        self.0.replace(self.1, self.2, None).expect("the range was mapped before");
+    }
+}

@@ -1,0 +1,240 @@
+//! The adapter's side of the direct path: handing inboxes to the guest, and stepping in for it.
+//!
+//! While the guest polls, the host leaves the linked inboxes to it. The host looks when the guest
+//! calls, when a peer's host urges it, and once a tick. A guest that has stopped polling is *away*:
+//! its peers are told so, and the host does everything.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use verbring_abi::Errno;
+use verbring_host::hca::{DirectPath, GuestLines, PeerOffer};
+
+use super::State;
+use crate::adapter::Adapter;
+use crate::fabric::incoming::Incoming;
+use crate::fabric::link::Cursors;
+
+/// How often the host makes sure that the guest still polls. This alone guarantees progress. It is
+/// long because a worker's wake-up takes tens of microseconds from a guest on the same core.
+const TICK: Duration = Duration::from_millis(10);
+
+pub struct Watch {
+    control: GuestLines,
+    links: usize,
+    away: bool,
+    next_tick: Instant,
+    polled_since_tick: bool,
+    /// A peer has urged the host, and the guest has not polled since.
+    urged_in_vain: bool,
+}
+
+impl Watch {
+    pub fn is_away(&self) -> bool {
+        self.away
+    }
+
+    pub fn is_called(&self) -> bool {
+        self.control.control().call().is_set()
+    }
+
+    /// Makes the host look at everything.
+    fn call(&self) {
+        self.control.control().call().set(true);
+    }
+
+    /// Returns whether there was a call.
+    pub fn answer_call(&self) -> bool {
+        self.control.control().call().take()
+    }
+
+    /// The time until the next tick, if there is to be one.
+    pub fn sleep_limit(&self) -> Option<Duration> {
+        (self.links > 0 && !self.away)
+            .then(|| self.next_tick.saturating_duration_since(Instant::now()))
+    }
+
+    fn announce_news(&self) {
+        self.control.control().news().add(1);
+    }
+
+    pub fn set_busy(&self, busy: bool) {
+        let control = self.control.control();
+        if control.busy().is_set() != busy {
+            control.busy().set(busy);
+        }
+    }
+}
+
+impl State {
+    /// Tells the guest if there are peers to map.
+    pub(super) fn announce_peers(&self) {
+        let is_new = |inbox: &Incoming| !inbox.offered && inbox.peer.is_some();
+        if let Some(watch) = self.watch.as_ref().filter(|_| self.inboxes.iter().any(is_new)) {
+            watch.announce_news();
+        }
+    }
+
+    fn inbox_of(&mut self, peer: u32) -> Option<&mut Incoming> {
+        self.inboxes
+            .iter_mut()
+            .find(|inbox| inbox.peer.as_ref().is_some_and(|its| its.number == peer))
+    }
+
+    /// Whether a linked inbox holds the message that it held at the last tick, or an acknowledgement
+    /// is unsettled although the guest waits for none.
+    fn has_leftovers(&mut self) -> bool {
+        let mut any = false;
+        for inbox in self.inboxes.iter_mut().filter(|inbox| inbox.is_linked()) {
+            let waiting = inbox.has_mail().then(|| inbox.position());
+            any |= waiting.is_some() && waiting == inbox.waiting_at_tick;
+            inbox.waiting_at_tick = waiting;
+        }
+        for peer in self.peers.iter().filter(|peer| peer.is_linked()) {
+            any |= peer.outbox.lock().has_old_acks();
+        }
+        any
+    }
+}
+
+impl Adapter {
+    /// Notes whether the guest polls, and decides whether the host must look at the linked inboxes.
+    #[inline]
+    pub(super) fn watch_guest(&self, state: &mut State) {
+        let Some(watch) = state.watch.as_mut().filter(|watch| watch.links > 0) else { return };
+        let (control, now) = (watch.control.control(), Instant::now());
+        let (urged, ticks) = (self.node.take_urge(), now >= watch.next_tick);
+        if !(urged || ticks || watch.away) {
+            return;
+        }
+        let polled = control.polling().take();
+        watch.polled_since_tick |= polled;
+        watch.urged_in_vain &= !polled;
+        let mut away = watch.away && !polled;
+        if urged {
+            away |= std::mem::replace(&mut watch.urged_in_vain, !polled);
+        }
+        if ticks {
+            away |= !std::mem::take(&mut watch.polled_since_tick);
+            watch.next_tick = now + TICK;
+        }
+        let changed = away != std::mem::replace(&mut watch.away, away);
+        if changed {
+            self.guest.set_away(away);
+            watch.next_tick = now + TICK;
+            // A worker that sleeps must learn of the tick.
+            self.node.wake();
+        }
+        if changed || urged || (ticks && !away && state.has_leftovers()) {
+            control.call().set(true);
+        }
+    }
+
+    /// Takes a link back from the guest, whose lock the caller must hold.
+    pub(super) fn take_link_back(&self, state: &mut State, peer: u32) {
+        let Some(inbox) = state.inbox_of(peer).filter(|inbox| inbox.is_linked()) else { return };
+        let index = inbox.index;
+        self.guest.remove_inbox(index);
+        inbox.move_cursors(&self.node, None);
+        inbox.peer.as_ref().inspect(|peer| peer.move_cursors(None));
+        if let Some(watch) = &mut state.watch {
+            watch.control.control().link(index).peer().set(0_u64);
+            watch.links -= 1;
+            watch.announce_news();
+            watch.call();
+        }
+    }
+}
+
+impl DirectPath for Adapter {
+    fn enable(&self, control: GuestLines) -> Result<(), Errno> {
+        let mut state = self.progress.state.lock();
+        if state.watch.is_some() {
+            return Err(Errno::EBUSY);
+        }
+        self.guest.set_control(Some(control.clone()));
+        let (links, away, polled_since_tick, urged_in_vain) = Default::default();
+        let next_tick = Instant::now();
+        let watch = Watch { control, links, away, next_tick, polled_since_tick, urged_in_vain };
+        state.watch = Some(watch);
+        state.announce_peers();
+        Ok(())
+    }
+
+    fn disable(&self) {
+        let state = &mut *self.progress.state.lock();
+        for peer in state.peers.clone() {
+            self.take_link_back(state, peer.number);
+        }
+        state.inboxes.iter_mut().for_each(|inbox| inbox.offered = false);
+        state.watch = None;
+        self.guest.set_control(None);
+    }
+
+    fn next_offer(&self) -> Option<PeerOffer> {
+        let mut state = self.progress.state.lock();
+        if self.has_changes() {
+            self.meet_peers(&mut state);
+        }
+        state.inboxes.iter_mut().filter(|inbox| !inbox.offered).find_map(|inbox| {
+            let peer = inbox.peer.as_ref().filter(|peer| !peer.node.dead.load(Relaxed))?;
+            inbox.offered = true;
+            Some(PeerOffer {
+                peer: peer.number,
+                link: inbox.index as u32,
+                lid: inbox.lid,
+                inboxes: [
+                    self.node.segment.inbox_place(inbox.index),
+                    peer.node.segment.inbox_place(peer.index),
+                ],
+            })
+        })
+    }
+
+    fn link(&self, peer: u32) {
+        let state = &mut *self.progress.state.lock();
+        let Some(lines) = state.watch.as_ref().map(|watch| watch.control.clone()) else { return };
+        let Some(inbox) = state.inbox_of(peer).filter(|inbox| !inbox.is_linked()) else { return };
+        let Some(peer) = inbox.peer.clone().filter(|peer| !peer.outbox.lock().lost) else { return };
+        let record = lines.control().link(inbox.index);
+        let cursors = || Some(Cursors { record, _guest: Some(lines.clone()) });
+        inbox.move_cursors(&self.node, cursors());
+        peer.move_cursors(cursors());
+        record.peer().set(peer.number);
+        self.guest.add_inbox(inbox.index, self.node.segment.inboxes[inbox.index].inbox());
+        if let Some(watch) = &mut state.watch {
+            if watch.links == 0 {
+                (watch.next_tick, watch.polled_since_tick) = (Instant::now() + TICK, true);
+            }
+            watch.links += 1;
+            watch.call();
+        }
+        self.node.wake();
+    }
+
+    fn unlink(&self, peer: u32) {
+        self.take_link_back(&mut self.progress.state.lock(), peer);
+    }
+
+    fn wake_peer(&self, peer: u32) {
+        let state = self.progress.state.lock();
+        state.peers.iter().filter(|known| known.number == peer).for_each(|peer| peer.node.urge());
+    }
+
+    fn attend(&self, waited_long: bool) -> bool {
+        let Some(state) = self.progress.state.try_lock() else { return false };
+        let mut has_news = state.inboxes.iter().any(|inbox| inbox.is_linked() && inbox.has_mail());
+        for peer in state.peers.iter().filter(|peer| peer.is_linked()) {
+            let mut outbox = peer.outbox.lock();
+            if !outbox.is_awaiting() {
+                continue;
+            }
+            if outbox.has_fresh_acks() {
+                has_news = true;
+            } else if outbox.is_stale(Instant::now()) || waited_long {
+                peer.node.urge();
+            }
+        }
+        has_news
+    }
+}

@@ -1,0 +1,208 @@
+//! A queue pair whose guest sends and delivers too.
+//!
+//! The requester's backlog is then a copy of the send ring's unfinished part. Whoever locks the
+//! requester catches up with what the guest has done, and leaves the cursors for it afterwards.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use verbring_abi::Errno;
+use verbring_abi::direct::permit;
+use verbring_abi::entry::MAX_REQUEST_WORDS;
+use verbring_abi::inbox::{INBOX_SLOTS, Service};
+use verbring_abi::verbs::qp_state;
+use verbring_host::hca::SharedRing;
+
+use super::QueuePair;
+use super::operations::Route;
+use super::requester::{InFlight, POSTPONEMENT, Requester};
+use crate::{Guard, backlog};
+
+pub struct SharedSends {
+    ring: SharedRing,
+    /// The position behind the newest request in the backlog, whose own position is the oldest's.
+    end: u32,
+}
+
+/// A locked requester that is up to date. A shared one needs the guest's lock as well.
+pub struct Current<'a> {
+    qp: &'a QueuePair,
+    requester: Guard<'a, Requester>,
+}
+
+impl Deref for Current<'_> {
+    type Target = Requester;
+
+    #[inline(always)]
+    fn deref(&self) -> &Requester {
+        &self.requester
+    }
+}
+
+impl DerefMut for Current<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Requester {
+        &mut self.requester
+    }
+}
+
+impl Drop for Current<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.requester.leave_cursors(self.qp);
+    }
+}
+
+impl Requester {
+    /// What names the connection, if the guest can serve it.
+    pub fn permit(&self, qp: &QueuePair) -> Option<u64> {
+        let Route::Remote(peer) = &self.route else { return None };
+        let plain =
+            [&qp.send_cq, &qp.recv_cq].iter().all(|cq| cq.as_ref().is_some_and(|cq| !cq.stamps));
+        (qp.service == Service::Reliable && plain).then(|| permit(peer.number, self.peer.qp))
+    }
+
+    fn catch_up(&mut self, qp: &QueuePair) {
+        let Some(SharedSends { ring, end }) = &mut self.shared else { return };
+        let (record, backlog) = (ring.qp_record(), &mut self.backlog);
+        let (finished, started) = (record.finished().position(), record.started().position());
+        let moved =
+            finished != backlog.position || started != finished.wrapping_add(self.in_flight.slots);
+        while backlog.position != finished {
+            self.retries.forgive();
+            if backlog.pop().is_none() {
+                (backlog.position, *end) = (finished, finished);
+            }
+        }
+        ring.defer(false);
+        let (mut words, most) = ([0; MAX_REQUEST_WORDS], ring.slots_for(qp.cap.max_send_wr));
+        let mut new = 0;
+        while end.wrapping_sub(finished) < most
+            && let Some(request) = ring.read(*end, &mut words)
+        {
+            new += usize::from(end.wrapping_sub(finished) >= started.wrapping_sub(finished));
+            *end = end.wrapping_add(request.head().slots());
+            backlog.push(request);
+        }
+        if new > 0 {
+            ring.count(new);
+        }
+        if moved {
+            // Only a guest without a permit can have moved while there were any.
+            self.tickets.clear();
+            let mut in_flight = InFlight::default();
+            while in_flight.slots < started.wrapping_sub(finished)
+                && u64::from(in_flight.count) < INBOX_SLOTS
+                && let Some(request) = backlog.at(in_flight.words)
+            {
+                in_flight.add(request.head());
+            }
+            (self.in_flight, self.oldest) = (in_flight, record.oldest().get());
+            self.tools.sequence = record.sequence().get() as u16;
+        }
+        if ring.is_broken() && !matches!(qp.state(), qp_state::RESET | qp_state::ERR) {
+            qp.disconnect(qp_state::ERR);
+        }
+    }
+
+    #[inline]
+    fn leave_cursors(&self, qp: &QueuePair) {
+        let Some(SharedSends { ring, end }) = &self.shared else { return };
+        let record = ring.qp_record();
+        record.finished().set(self.backlog.position);
+        record.started().set(self.backlog.position.wrapping_add(self.in_flight.slots));
+        record.offered().set(*end);
+        record.sequence().set(self.tools.sequence);
+        record.oldest().set(self.oldest);
+        record.send_barrier().set(qp.send_cq.as_ref().map_or(0, |cq| cq.total()));
+        let calm = qp.state() == qp_state::RTS && !self.needs_host();
+        record.send_permit().set(self.permit(qp).filter(|_| calm).unwrap_or(0));
+        // A guest that posts more than the queue holds must not keep a worker looking at it.
+        ring.defer(
+            end.wrapping_sub(self.backlog.position) >= ring.slots_for(qp.cap.max_send_wr)
+                && ring.has_slot(*end),
+        );
+    }
+
+    /// Forgets everything but the ring, in which it skips the requests that it had.
+    pub fn reset(&mut self, qp: &QueuePair) {
+        if let Route::Remote(peer) = &self.route {
+            peer.sharers.lock().remove(&qp.number);
+        }
+        let shared = self.shared.take();
+        *self = Self::default();
+        self.backlog =
+            backlog::Backlog::starting_at(shared.as_ref().map_or(0, |shared| shared.end));
+        self.shared = shared;
+    }
+}
+
+impl QueuePair {
+    #[inline]
+    pub(super) fn current_requester(&self) -> Current<'_> {
+        let mut requester = self.requester.lock();
+        if requester.shared.is_some() {
+            requester.catch_up(self);
+        }
+        Current { qp: self, requester }
+    }
+
+    pub(super) fn permit(&self) -> Option<u64> {
+        let requester = self.requester.lock();
+        let permit = requester.permit(self)?;
+        if let Route::Remote(peer) = &requester.route {
+            peer.sharers.lock().insert(self.number);
+        }
+        Some(permit)
+    }
+
+    pub(super) fn share_receives(&self, ring: SharedRing) {
+        let mut responder = self.responder.lock();
+        responder.receives.share(ring);
+        if self.state() == qp_state::ERR {
+            responder.flush(self);
+        }
+    }
+
+    pub(super) fn share_sends(&self, ring: SharedRing) -> Result<(), Errno> {
+        let mut requester = self.requester.lock();
+        if !requester.backlog.is_empty() {
+            return Err(Errno::EBUSY);
+        }
+        let end = ring.first_position();
+        requester.backlog = backlog::Backlog::starting_at(end);
+        requester.shared = Some(SharedSends { ring: ring.clone(), end });
+        *self.send_ring.lock() = Some(ring.clone());
+        requester.leave_cursors(self);
+        self.responder.lock().share(self, ring);
+        Ok(())
+    }
+
+    /// Lets go of the guest's memory. The queue pair must have been reset.
+    pub(super) fn unshare(&self) {
+        self.requester.lock().shared = None;
+        *self.responder.lock() = Default::default();
+        *self.send_ring.lock() = None;
+    }
+
+    /// Keeps the guest off a queue pair that has left its connection.
+    pub(super) fn revoke_permits(&self) {
+        if let Some(record) = self.send_ring.lock().as_ref().map(SharedRing::qp_record) {
+            record.send_permit().set(0_u64);
+            record.receive_permit().set(0_u64);
+        }
+    }
+
+    /// Starts what is new in the rings.
+    pub(super) fn take_requests(&self) {
+        let Some(_session) = self.adapter.guest.enter() else {
+            self.send_ring.lock().as_ref().inspect(|ring| ring.defer(true));
+            if !self.deferred.swap(true, Relaxed) {
+                self.adapter.schedule(self.number, Instant::now() + POSTPONEMENT);
+            }
+            return;
+        };
+        self.current_requester().pump(self, false);
+    }
+}

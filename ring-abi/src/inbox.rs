@@ -1,0 +1,251 @@
+//! The ring that carries messages from one software adapter to another.
+//!
+//! On the direct path both guests map it, so each side checks all that it reads here. A message is a
+//! [`Head`] and its body, in one piece. The responder acknowledges by position, in place, so an
+//! acknowledgement never needs room and two full inboxes cannot block each other.
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use crate::entry::{HEAD_WORDS, Head, TO_SHARED_QUEUE};
+use crate::memory::{Line, Lines};
+use crate::sync::{AtomicU64, fence};
+use crate::verbs::{qp_type, send_flags};
+
+/// How many slots may be unsettled.
+pub const INBOX_SLOTS: u64 = 1024;
+/// The longest payload of a message.
+pub const MAX_PAYLOAD: usize = 16 << 10;
+/// The size of an inbox, which is a whole number of pages.
+pub const INBOX_LINES: usize = HEADER_LINES + INBOX_SLOTS as usize + OVERFLOW_LINES;
+
+/// Opcodes that only messages have.
+pub mod opcode {
+    /// Stands for a message whose element list only the two hosts can see.
+    pub const TICKET: u8 = 0xfd;
+    /// What a responder's host makes of a message that failed. The flags are then its verdict.
+    pub const NAK: u8 = 0xfe;
+    /// Tells a responder of a one-sided request that broke its rules. The verdict is in `rkey`.
+    pub const FAULT_NOTICE: u8 = 0xff;
+}
+
+const HEADER_LINES: usize = 64;
+/// A message that begins near the last slot runs on into these, and not into the first.
+const OVERFLOW_LINES: usize = 256;
+const HEAD_LEN: usize = 8 * HEAD_WORDS;
+/// A payload behind the number of an XRC queue.
+const MAX_BODY: u16 = MAX_PAYLOAD as u16 + 8;
+const _: () = assert!(slots_of(MAX_BODY) <= 1 + OVERFLOW_LINES as u64);
+/// How many slots ahead of its writes a requester claims cache lines.
+const PREFETCH: u64 = 8;
+
+/// The slots that a message with a body of this length takes.
+#[inline(always)]
+pub const fn slots_of(body_len: u16) -> u64 {
+    (HEAD_LEN + body_len as usize).div_ceil(size_of::<Line>()) as u64
+}
+
+/// Only queue pairs of the same service reach each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    /// RC.
+    Reliable,
+    /// UC.
+    Unreliable,
+    /// UD.
+    Datagram,
+    /// XRC.
+    Extended,
+}
+
+impl Service {
+    /// The service of an `IBV_QPT_*` type.
+    pub fn of_type(kind: u32) -> Option<Self> {
+        match kind {
+            qp_type::RC => Some(Self::Reliable),
+            qp_type::UC => Some(Self::Unreliable),
+            qp_type::UD => Some(Self::Datagram),
+            qp_type::XRC_SEND | qp_type::XRC_RECV => Some(Self::Extended),
+            _ => None,
+        }
+    }
+
+    /// Whether a requester learns of what happens at the responder.
+    #[inline(always)]
+    pub fn is_acknowledged(self) -> bool {
+        matches!(self, Self::Reliable | Self::Extended)
+    }
+
+    /// The bit that stands for the queue pair `number` in a [hint](Inbox::hint).
+    #[inline(always)]
+    pub fn class(self, number: u32) -> u64 {
+        1 << if self == Self::Datagram { 32 } else { number % 32 }
+    }
+}
+
+/// The two ends of a message. It travels in place of the head's `wr_id`.
+#[derive(Clone, Copy)]
+pub struct Envelope {
+    /// The responder's queue pair.
+    pub to: u32,
+    /// The requester's.
+    pub from: u32,
+    /// The low bits of the PSN. For a datagram, the service level.
+    pub sequence: u16,
+    /// Travels in the two lowest flags, which mean nothing to a responder.
+    pub service: Service,
+}
+
+impl Envelope {
+    /// The envelope of the message with this head.
+    #[inline(always)]
+    pub fn of(Head { wr_id: word, flags, .. }: Head) -> Self {
+        use Service::{Datagram, Extended, Reliable, Unreliable};
+        Self {
+            to: (word >> 40) as u32,
+            from: (word >> 16) as u32 & 0xff_ffff,
+            sequence: word as u16,
+            service: [Reliable, Unreliable, Datagram, Extended][usize::from(flags & 3)],
+        }
+    }
+
+    /// The head of the message for the request `head`.
+    #[inline(always)]
+    pub fn around(self, head: Head) -> Head {
+        let kept = send_flags::SOLICITED as u8 | TO_SHARED_QUEUE;
+        let wr_id =
+            u64::from(self.to) << 40 | u64::from(self.from) << 16 | u64::from(self.sequence);
+        Head { wr_id, flags: head.flags & kept | self.service as u8, ..head }
+    }
+}
+
+/// An inbox, which starts out zeroed. Positions count slots, and never wrap.
+#[derive(Clone, Copy)]
+pub struct Inbox {
+    header: Lines,
+    slots: Lines,
+}
+
+impl Inbox {
+    /// Lays an inbox over [`INBOX_LINES`] lines. Panics if their number differs.
+    pub fn new(lines: Lines) -> Self {
+        assert_eq!(lines.len(), INBOX_LINES);
+        let (header, slots) = lines.split_at(HEADER_LINES);
+        Self { header, slots }
+    }
+
+    #[inline(always)]
+    fn slot(&self, position: u64) -> &Line {
+        &self.slots[(position % INBOX_SLOTS) as usize]
+    }
+
+    #[inline(always)]
+    fn acknowledgement_word(&self) -> &AtomicU64 {
+        &self.header[0].0[0]
+    }
+
+    #[inline(always)]
+    fn hint_word(&self) -> &AtomicU64 {
+        &self.header[2].0[0]
+    }
+
+    /// Where the body of the message at `position` lies. There is room for any head's `body_len`.
+    #[inline(always)]
+    pub fn body(&self, position: u64) -> *mut u8 {
+        let slot = self.slots.as_ptr().wrapping_add((position % INBOX_SLOTS) as usize);
+        slot.cast::<u8>().cast_mut().wrapping_add(HEAD_LEN)
+    }
+
+    /// Requester: publishes a message whose body is written, and returns the position behind it.
+    #[inline(always)]
+    pub fn publish(&self, position: u64, head: Head) -> u64 {
+        let (words, next) = (head.to_words(), position.wrapping_add(slots_of(head.body_len)));
+        let slot = &self.slot(position).0;
+        (1..HEAD_WORDS).for_each(|index| slot[index].store(words[index], Relaxed));
+        // Only heads are stamped, so an old body could pass for the next message.
+        let following = &self.slot(next).0[0];
+        if following.load(Relaxed) as u32 == stamp(next) {
+            following.store((!stamp(next)).into(), Relaxed);
+        }
+        // Pairs with `has_message`, which would otherwise let a half-written message through.
+        slot[0].store(words[0] | u64::from(stamp(position)), Release);
+        next
+    }
+
+    /// Requester: takes ownership of a slot that it will soon write, if `room` slots are free.
+    #[inline(always)]
+    pub fn prefetch(&self, position: u64, room: u64) {
+        if room > PREFETCH {
+            self.slot(position.wrapping_add(PREFETCH)).prefetch_for_write();
+        }
+    }
+
+    /// Responder: whether the message at `position` is published.
+    #[inline(always)]
+    pub fn has_message(&self, position: u64) -> bool {
+        self.slot(position).0[0].load(Acquire) as u32 == stamp(position)
+    }
+
+    /// A copy of the head at `position`, with a length that the inbox can hold.
+    #[inline(always)]
+    pub fn head(&self, position: u64) -> Head {
+        let slot = &self.slot(position).0;
+        let head = Head::from_words(core::array::from_fn(|index| slot[index].load(Relaxed)));
+        Head { body_len: head.body_len.min(MAX_BODY), ..head }
+    }
+
+    /// Responder's host: notes that the message at `position` failed, before it acknowledges that.
+    pub fn refuse(&self, position: u64, head: Head, verdict: u8) {
+        let word = Head { opcode: opcode::NAK, flags: verdict, ..head }.to_words()[0];
+        self.slot(position).0[0].store(word | u64::from(stamp(position)), Relaxed);
+    }
+
+    /// Responder: says that it is done with every message before `position`.
+    #[inline(always)]
+    pub fn acknowledge(&self, position: u64) {
+        // Pairs with `acknowledged`: the verdicts are written, and the bodies have been read.
+        self.acknowledgement_word().store(position, Release);
+    }
+
+    /// Requester: how far the responder says that it has got.
+    #[inline(always)]
+    pub fn acknowledged(&self) -> u64 {
+        self.acknowledgement_word().load(Acquire)
+    }
+
+    /// The [classes](Service::class) of queue pairs that the owner's guest serves by polling. News
+    /// for any other must be brought to its host.
+    #[inline(always)]
+    pub fn hint(&self) -> u64 {
+        self.hint_word().load(Relaxed)
+    }
+
+    /// The same, for one who has just published news: in this inbox, or as an acknowledgement in the
+    /// opposite one.
+    #[inline(always)]
+    pub fn hint_after_news(&self) -> u64 {
+        // Pairs with `set_hint`: either the host sees the news, or we see that it wants waking.
+        fence(SeqCst);
+        self.hint()
+    }
+
+    /// The owner's host: changes the hint. It must look for news afterwards.
+    pub fn set_hint(&self, classes: u64) {
+        self.hint_word().store(classes, Relaxed);
+        fence(SeqCst);
+    }
+}
+
+#[inline(always)]
+fn stamp(position: u64) -> u32 {
+    (position as u32).wrapping_add(1)
+}
+
+#[cfg(test)]
+impl Inbox {
+    /// An inbox of which only the first few positions may be used.
+    #[allow(dead_code, reason = "only the loom models call it")]
+    pub fn small(lines: Lines) -> Self {
+        let (header, slots) = lines.split_at(3);
+        Self { header, slots }
+    }
+}
