@@ -118,13 +118,18 @@ impl Board {
     /// ring the doorbell. One caller per sleep gets true.
     #[must_use]
     pub fn mark(&self, ring: u32) -> bool {
+        self.mark_quietly(ring);
+        // Pairs with the fence in `announce_sleep`, or the worker could sleep on this mark.
+        fence(SeqCst);
+        self.asleep().load(Relaxed) != 0 && self.asleep().swap(0, Relaxed) != 0
+    }
+
+    /// Guest: marks a ring and wakes nobody, because an exit follows that will take the mark.
+    pub fn mark_quietly(&self, ring: u32) {
         let word = ring as usize / 64;
         // Both pair with the swaps in `take_marks`: whoever takes a bit sees what lies behind it.
         self.marks(word).fetch_or(1 << (ring % 64), Release);
         self.summary().fetch_or(1 << (word / GROUP_WORDS), Release);
-        // Pairs with the fence in `announce_sleep`, or the worker could sleep on this mark.
-        fence(SeqCst);
-        self.asleep().load(Relaxed) != 0 && self.asleep().swap(0, Relaxed) != 0
     }
 
     /// Whether any ring is marked.

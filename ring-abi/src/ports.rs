@@ -78,7 +78,9 @@ pub struct Offer {
     pub window_base: u64,
     /// [`PortMap::early`], or zero.
     pub early_ports: u16,
-    pub reserved: [u16; 3],
+    /// The `IBV_WR_*` opcodes that the adapter lacks, one bit each.
+    pub missing_opcodes: u16,
+    pub reserved: [u16; 2],
 }
 
 /// The answer to [`AttachRing`]: where to mark a submission ring.

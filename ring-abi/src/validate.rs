@@ -81,6 +81,16 @@ impl Rules {
         }
     }
 
+    /// The same without these opcodes, one bit each.
+    #[must_use]
+    pub fn without(self, opcodes: u32) -> Self {
+        Self {
+            opcodes: self.opcodes & !opcodes,
+            plain_opcodes: self.plain_opcodes & !opcodes,
+            ..self
+        }
+    }
+
     /// The rules of a receive queue, whose requests all have opcode zero.
     pub fn for_receives(max_sge: u32) -> Self {
         let (plain_opcodes, max_sge) = (u32::from(max_sge > 0), max_sge.min(MAX_SGE) as usize);

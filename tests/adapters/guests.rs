@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use verbring_testing::{compile_once, has_verbs_header, in_repository, is_prebuilt};
 
-const NAMES: [&str; 3] = ["memory", "removal", "sequences"];
+const NAMES: [&str; 4] = ["memory", "placing", "removal", "sequences"];
 
 /// The compiled program, unless the test is skipped. The lab takes what [`every_guest_compiles`]
 /// has left.

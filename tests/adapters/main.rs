@@ -1,4 +1,4 @@
-//! Real adapters. Most of this needs Soft-RoCE, and runs only in the lab: `.ci/run lab`.
+//! Real adapters. What needs Soft-RoCE runs only in the lab: `.ci/run lab`.
 
 mod choice;
 mod devices;
@@ -6,6 +6,7 @@ mod failures;
 mod guests;
 mod memory;
 mod peers;
+mod providers;
 mod receipts;
 mod sequences;
 

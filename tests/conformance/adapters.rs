@@ -1,14 +1,13 @@
 //! The adapter that the suite runs on, and the cases that it cannot pass.
 
-use std::env;
+use std::process::Command;
+use std::{env, fs};
 
-use verbring_guest::Transport;
-use verbring_testing::{run, verbring_run};
+use verbring_ibverbs::ENVIRONMENT;
+use verbring_testing::{StandIn, run};
 
-use crate::cases::{self, Case};
-use crate::mode::{Mode, Place, Worker};
+use crate::cases::Case;
 
-pub const NESTED_ROLE: &str = "--nested";
 /// Names an adapter of libibverbs, to use in place of the software adapter.
 const VARIABLE: &str = "VERBRING_TEST_HCA";
 
@@ -19,11 +18,9 @@ type Gaps = &'static [(&'static str, &'static str)];
 const THROUGH_LIBIBVERBS: Gaps = &[
     ("an_atomic_write", "ibv_post_send has no atomic write"),
     ("takes_nothing_from_a_stranger", "a packet does not name the queue pair that sent it"),
-    ("outgrows_its_receive", "hardware fails the receiver, as Soft-RoCE does before Linux 6.12"),
-    ("sleeps_through_plain_receives", "a completion does not say whether it was solicited"),
 ];
 
-/// What Soft-RoCE lacks, in Linux 6.1.
+/// What Soft-RoCE lacks.
 const SOFT_ROCE: Gaps = &[
     ("xrc::", "it has no XRC"),
     ("a_timestamp_lies", "it has no timestamps"),
@@ -36,7 +33,6 @@ const SOFT_ROCE: Gaps = &[
     ("an_error_does_not_overtake", "it raises no event for a refused request"),
     ("the_notifier_counts_events", "it raises no event for a refused request"),
     ("the_first_message_in_rtr", "it raises no IBV_EVENT_COMM_EST"),
-    ("the_last_receive_is_reported", "it raises no IBV_EVENT_QP_LAST_WQE_REACHED"),
     ("a_drain_is_reported_on_request", "it reports a drain unasked"),
     ("a_misaligned_word", "its provider refuses the post, which tests/adapters covers"),
     ("more_than_the_mtu", "it drops such a datagram and reports success"),
@@ -45,6 +41,54 @@ const SOFT_ROCE: Gaps = &[
     ("a_peer_that_starts_receiving_late", "with a timeout of zero it never sends again"),
     ("windows::bounds_and_rights", "it checks the region's bounds, not the window's"),
     ("a_send_invalidates_nothing", "it acknowledges an invalidation that it does not make"),
+];
+
+/// What it also lacks in Linux 6.1.
+const SOFT_ROCE_6_1: Gaps = &[
+    ("the_last_receive_is_reported", "it raises no IBV_EVENT_QP_LAST_WQE_REACHED"),
+    ("outgrows_its_receive", "it fails the receiver"),
+];
+
+const AS_FLUSHED: &str = "it completes a request that has a local error as flushed";
+
+/// What it also lacks in Linux 6.12.
+const SOFT_ROCE_6_12: Gaps = &[
+    ("a_handle_of_another_domain", AS_FLUSHED),
+    ("a_waiting_send_fails_when", AS_FLUSHED),
+    ("a_bad_local_key_fails", AS_FLUSHED),
+    ("local_bounds_are_exact", AS_FLUSHED),
+    ("a_local_key_of_another_domain", AS_FLUSHED),
+    ("a_change_comes_after_earlier_posts", AS_FLUSHED),
+    ("a_failure_comes_first", AS_FLUSHED),
+    ("reset_revives_a_failed", AS_FLUSHED),
+    ("must_be_invalidated_before", AS_FLUSHED),
+    ("a_window_cannot_exceed", AS_FLUSHED),
+    ("a_window_is_no_local_key", AS_FLUSHED),
+    ("a_window_stays_in_its_domain", AS_FLUSHED),
+];
+
+const WITH_RAW_PACKETS: Gaps = &[("what_is_not_reported", "it has raw packets")];
+
+const WITHOUT_WINDOWS_OR_TIMESTAMPS: Gaps = &[
+    ("windows::", "it binds no windows"),
+    ("window_invalidation::", "it binds no windows"),
+    ("a_bind_from_another_thread", "it binds no windows"),
+    ("a_timestamp_lies", "it has no timestamps"),
+    ("both_polls_serve", "it has no timestamps"),
+];
+
+const RDMAVT: Gaps = &[
+    ("a_remote_address_cannot_wrap", "it needs an IOVA that can be a host address"),
+    ("a_region_is_addressed_by_its_iova", "it needs an IOVA that can be a host address"),
+];
+
+/// By the start of the device's name.
+const BY_DEVICE: &[(&str, Gaps)] = &[
+    ("rxe", SOFT_ROCE),
+    ("mlx", WITH_RAW_PACKETS),
+    ("bnxt_re", WITHOUT_WINDOWS_OR_TIMESTAMPS),
+    ("hfi1", WITHOUT_WINDOWS_OR_TIMESTAMPS),
+    ("hfi1", RDMAVT),
 ];
 
 /// The name for [`verbring_fixture::hca::open`].
@@ -67,25 +111,24 @@ fn find(gaps: Gaps, case: Case) -> Option<&'static str> {
 
 /// Why the chosen adapter cannot pass `case`, if it cannot.
 pub fn gap(case: Case) -> Option<&'static str> {
-    let of_soft_roce = || find(SOFT_ROCE, case).filter(|_| chosen().starts_with("rxe"));
-    find(THROUGH_LIBIBVERBS, case).filter(|_| is_real()).or_else(of_soft_roce)
+    let is_chosen = |(start, _): &&(&str, Gaps)| chosen().starts_with(start);
+    let mut lists = BY_DEVICE.iter().filter(is_chosen).map(|(_, gaps)| *gaps).collect::<Vec<_>>();
+    if chosen().starts_with("rxe") {
+        let release = fs::read_to_string("/proc/sys/kernel/osrelease").expect("a release");
+        lists.push(if release.starts_with("6.1.") { SOFT_ROCE_6_1 } else { SOFT_ROCE_6_12 });
+    }
+    if is_real() {
+        lists.push(THROUGH_LIBIBVERBS);
+    }
+    lists.into_iter().find_map(|gaps| find(gaps, case))
 }
 
-/// The back end for real adapters can also drive a guest's `libibverbs.so.1`, and so the software
-/// adapter. That is how the cases that Soft-RoCE lacks get to try it.
-pub fn back_end_passes_what_soft_roce_lacks() {
-    let mut command = verbring_run!("soft");
-    command.arg(env::current_exe().unwrap()).arg(NESTED_ROLE);
-    assert_eq!(run(command.env(VARIABLE, "soft0")).success(), "Ring passed\nExit passed\n");
-}
-
-/// The guest of that test.
-pub fn nested() {
-    let is_left = |case: &Case| find(SOFT_ROCE, *case).is_some() && gap(*case).is_none();
-    for transport in [Transport::Ring, Transport::Exit] {
-        let mode = Mode { place: Place::Process, transport, worker: Worker::Normal };
-        let (rig, _machine) = mode.start_in_process();
-        cases::all().filter(is_left).for_each(|case| (case.run)(&rig));
-        println!("{transport:?} passed");
+/// Runs the suite in another process, on the stand-in for a vendor's provider.
+pub fn suite_passes_on(provider: &'static str, device: &str) {
+    let stand_in = StandIn::new(provider);
+    for filter in ["process::ring::asleep::", "process::exit::normal::", "kvm::ring::normal::"] {
+        let mut suite = Command::new(env::current_exe().expect("a path"));
+        suite.arg(filter).env(VARIABLE, device).envs(ENVIRONMENT.iter().copied());
+        run(stand_in.serve(&mut suite)).success();
     }
 }

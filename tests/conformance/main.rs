@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::{env, thread};
 
 use libtest_mimic::{Arguments, FormatSetting, Trial};
-use verbring_testing::{has_kvm, with_time_limit_as};
+use verbring_testing::{PROFILES, has_kvm, with_time_limit_as};
 
 use coverage::every_verb_is_exercised;
 use mode::{Mode, Place};
@@ -24,7 +24,6 @@ fn main() {
     match &env::args().collect::<Vec<_>>()[1..] {
         [role, mode] if role == kvm::VMM_ROLE => kvm::vmm(Mode::named(mode)),
         [role, mode] if role == kvm::GUEST_ROLE => kvm::guest(Mode::named(mode)),
-        [role] if role == adapters::NESTED_ROLE => adapters::nested(),
         _ => {
             let mut arguments = Arguments::from_args();
             if !arguments.quiet {
@@ -41,9 +40,9 @@ fn trials() -> Vec<Trial> {
     let has_kvm = asking.unwrap().join().unwrap();
     let coverage = trial("every_verb_is_exercised".into(), every_verb_is_exercised);
     let mut trials = vec![coverage.with_ignored_flag(adapters::is_real())];
-    if has_kvm && !adapters::is_real() {
-        let name = "kvm::back_end_passes_what_soft_roce_lacks".into();
-        trials.push(trial(name, adapters::back_end_passes_what_soft_roce_lacks));
+    for (provider, device) in PROFILES.into_iter().filter(|_| !adapters::is_real()) {
+        let name = format!("stand_in::{provider}");
+        trials.push(trial(name, move || adapters::suite_passes_on(provider, device)));
     }
     for (case, reason) in cases::all().filter_map(|case| Some((case, adapters::gap(case)?))) {
         eprintln!("SKIPPED {case} on {}: {reason}", adapters::name());

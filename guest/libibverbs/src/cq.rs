@@ -82,8 +82,12 @@ pub unsafe extern "C" fn create_extended(context: &Context, init: &ibv_cq_init_a
         let mut spec = CqInit::default();
         // SAFETY: the verb's contract.
         spec.channel = unsafe { Channel::at(channel) }.ok().map(|channel| &channel.0);
-        (spec.entries, spec.fields) = (init.cqe, init.wc_flags & !u64::from(wc_fields::STANDARD));
+        spec.entries = init.cqe;
         spec.ignore_overrun = flags & cq_flags::IGNORE_OVERRUN != 0;
+        // A plain queue has every standard field, on any adapter.
+        if spec.ignore_overrun || init.wc_flags & !u64::from(wc_fields::STANDARD) != 0 {
+            spec.fields = init.wc_flags;
+        }
         let raw = context.raw.create_cq_with(&spec)?;
         let cq = ibv_cq {
             context: context.address(),

@@ -3,7 +3,6 @@
 use core::{ptr, slice};
 
 use verbring_abi::Errno;
-use verbring_abi::validate::Rules;
 use verbring_abi::verbs::{
     ibv_qp, ibv_qp_init_attr, ibv_qp_init_attr_ex, ibv_qp_open_attr, qp_init_mask, qp_open_mask,
     qp_type, wr_opcode,
@@ -117,7 +116,7 @@ pub unsafe extern "C" fn create_extended(
         let extended = attr.comp_mask & qp_init_mask::SEND_OPS_FLAGS != 0;
         // SAFETY: with that flag, `send_ops_flags` follows the fields of older programs.
         let flags = if extended { unsafe { *ptr::from_mut(attr).add(1).cast() } } else { 0 };
-        if opcodes(flags) & !u64::from(Rules::for_sends(attr.qp_type, &attr.cap).opcodes()) != 0 {
+        if opcodes(flags) & !u64::from(context.raw.send_opcodes(attr.qp_type)) != 0 {
             return Err(Errno::EOPNOTSUPP);
         }
         // SAFETY: the verb's contract.

@@ -66,6 +66,8 @@ pub(crate) struct Link {
     pub fencing: Fencing,
     /// The features that were agreed on.
     pub features: u64,
+    /// The opcodes that the adapter lacks, one bit each.
+    pub missing_opcodes: u32,
     /// One per worker, and none without rings.
     pub boards: Vec<Board>,
     /// Present if the guest may carry messages itself.
@@ -97,6 +99,7 @@ impl Link {
             window_base: 0,
             fencing: Fencing::Guest,
             features: 0,
+            missing_opcodes: 0,
             boards: Vec::new(),
             direct: None,
             progressed: AtomicBool::new(false),
@@ -134,6 +137,7 @@ impl Link {
         })?)?;
 
         self.ports.early = Some(offer.early_ports).filter(|first| *first != 0);
+        self.missing_opcodes = offer.missing_opcodes.into();
         (self.window_base, self.features) = (offer.window_base, features);
         if features & feature::HOST_FENCING != 0 {
             self.fencing = Fencing::Host;

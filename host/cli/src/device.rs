@@ -78,16 +78,20 @@ fn errno(error: io::Error) -> Errno {
     error.raw_os_error().map_or(Errno::EIO, Errno)
 }
 
-fn as_pin(pinned: Pinned) -> Result<Pin, Errno> {
-    let extents = (pinned.pieces().iter())
-        .map(|(mapping, offset, len)| Extent::new(mapping.clone(), *offset, *len))
-        .collect::<Option<Vec<Extent>>>();
-    Ok(Pin::new(extents.ok_or(Errno::EFAULT)?, pinned))
+/// `pinned` starts at `address`.
+fn as_pin(pinned: Pinned, mut address: u64) -> Result<Pin, Errno> {
+    let mut extents = Vec::new();
+    for (mapping, offset, len) in pinned.pieces() {
+        let extent = Extent::new(mapping.clone(), *offset, *len).ok_or(Errno::EFAULT)?;
+        extents.push(extent.with_guest_view(address));
+        address += *len as u64;
+    }
+    Ok(Pin::new(extents, pinned))
 }
 
 impl Pinner for Runner {
     fn pin(&self, address: u64, len: u64, writable: bool) -> Result<Pin, Errno> {
-        as_pin(self.0.pin(address, len, writable).map_err(errno)?)
+        as_pin(self.0.pin(address, len, writable).map_err(errno)?, address)
     }
 }
 
@@ -105,7 +109,7 @@ impl AddressSpace for Runner {
     }
 
     fn share(&self, address: u64, len: u64) -> Result<Pin, Errno> {
-        as_pin(self.0.share(address, len).map_err(errno)?)
+        as_pin(self.0.share(address, len).map_err(errno)?, address)
     }
 }
 

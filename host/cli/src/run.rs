@@ -35,8 +35,10 @@ pub struct Options {
     /// Have the host carry every message between guests, as on a real adapter
     #[arg(long)]
     no_direct: bool,
-    /// Make every post of a receive wait until the real adapter has it
-    #[arg(long)]
+    /// Make every post of a receive wait until the real adapter has it. With `=false` a message can
+    /// come before its receive, unless a send of this guest's has asked for it
+    #[arg(long, value_name = "BOOL", default_value = "true", default_missing_value = "true")]
+    #[arg(num_args = 0..=1, require_equals = true, action = clap::ArgAction::Set)]
     strict_receives: bool,
     /// The number of host threads that serve the rings
     #[arg(long, value_name = "N", default_value_t = 1)]

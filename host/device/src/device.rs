@@ -53,8 +53,8 @@ impl Vmm for NoServices {}
 pub struct Config {
     /// Whether to offer rings. Without them every post and poll is an exit. Default: true.
     pub rings: bool,
-    /// Whether posting a receive to a ring always waits until a real adapter has it, and not only
-    /// where a message would likely be lost. Default: false.
+    /// Whether posting a receive to a ring always waits until a real adapter has it. Without that a
+    /// message can come before its receive. It takes one worker to turn it off. Default: true.
     pub strict_receives: bool,
     /// The number of worker threads, from 1 to [`MAX_WORKERS`]. Default: 1.
     pub workers: usize,
@@ -86,7 +86,7 @@ impl Default for Config {
         let ((worker_cpus, pool, pinner, limits), vmm) = (Default::default(), Arc::new(NoServices));
         Self {
             rings: true,
-            strict_receives: false,
+            strict_receives: true,
             direct: true,
             mapper: None,
             workers: 1,
@@ -122,7 +122,9 @@ impl Device {
         }
         let workers = Workers::start(hca.clone(), config.workers, &config.worker_cpus)?;
         let memory = Memory::new(memory, &config);
-        let receipts = match (hca.asks_for_receives(), config.strict_receives) {
+        // Only one worker can keep every send behind the receives that were posted before it.
+        let strict = config.strict_receives || config.workers > 1;
+        let receipts = match (hca.asks_for_receives(), strict) {
             (true, _) => 0,
             (false, false) => feature::RECEIPTS,
             (false, true) => feature::RECEIPTS | feature::STRICT_RECEIVES,

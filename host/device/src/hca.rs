@@ -82,6 +82,11 @@ pub trait Hca: Send + Sync {
         None
     }
 
+    /// The `IBV_WR_*` opcodes that it refuses, one bit each. Guests refuse them in the call.
+    fn missing_opcodes(&self) -> u32 {
+        0
+    }
+
     /// What it opens from now on, and whether for writing too. A folder stands for all below it.
     fn host_paths(&self) -> Vec<(PathBuf, bool)> {
         Vec::new()

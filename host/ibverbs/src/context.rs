@@ -7,13 +7,14 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use verbring_abi::Errno;
-use verbring_abi::verbs::{ibv_context, ibv_device_attr, ibv_gid, ibv_port_attr};
+use verbring_abi::verbs::{ibv_context, ibv_device_attr, ibv_gid, ibv_port_attr, wr_opcode};
 
 use crate::addresses::Addresses;
 use crate::events::Listener;
 use crate::library::{Created, Functions, Grown, Object, created, done};
 use crate::memory::{Keys, locked};
 use crate::operations::{self, Basic, Destroy, Extended};
+use crate::providers::Provider;
 
 /// The library's context, which is closed when this is dropped.
 pub struct Device {
@@ -50,8 +51,6 @@ impl Drop for Device {
     }
 }
 
-const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
-
 pub struct Context {
     pub verbs: &'static Functions,
     pub basic: Basic,
@@ -60,8 +59,9 @@ pub struct Context {
     pub addresses: Addresses,
     /// Whether the adapter raises `IBV_EVENT_QP_LAST_WQE_REACHED`, once that is known.
     pub tells_last_receive: OnceLock<bool>,
-    /// A peer's request can fail a queue pair with no event, and later receives are then not flushed.
-    pub fails_silently: bool,
+    pub provider: &'static Provider,
+    /// The opcodes that no request may have, one bit each.
+    pub missing_opcodes: u32,
     /// What the adapter refused to destroy, children first. A bound window keeps its region, on
     /// some adapters its queue pair too, and they keep their parents.
     survivors: Mutex<Vec<(Object<c_void>, Destroy<c_void>)>>,
@@ -71,7 +71,13 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(device: Device) -> Result<Self, Errno> {
+    pub fn new(device: Device, provider: &'static Provider) -> Result<Self, Errno> {
+        use wr_opcode::{ATOMIC_CMP_AND_SWP, ATOMIC_FETCH_AND_ADD, ATOMIC_WRITE};
+        // No provider's `ibv_post_send` has atomic write.
+        let mut missing_opcodes = provider.missing_opcodes | 1 << ATOMIC_WRITE;
+        if device.query()?.atomic_cap == 0 {
+            missing_opcodes |= 1 << ATOMIC_CMP_AND_SWP | 1 << ATOMIC_FETCH_AND_ADD;
+        }
         // SAFETY: the context is open.
         let (basic, extended) = unsafe { operations::of(device.raw) };
         let (keys, addresses, tells_last_receive, survivors) = Default::default();
@@ -83,7 +89,8 @@ impl Context {
             keys,
             addresses,
             tells_last_receive,
-            fails_silently: device.query()?.vendor_id == SOFT_ROCE_VENDOR,
+            provider,
+            missing_opcodes,
             survivors,
             listener,
             device,

@@ -1,14 +1,12 @@
-//! Completion queues.
-//!
-//! The adapter is only ever asked to interrupt on the next completion of any kind. Whether that
-//! wakes a worker or is a guest's event is decided here.
+//! Completion queues. Whether a completion wakes a worker or is a guest's event is decided here.
 
+mod interrupts;
 mod source;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 use parking_lot::Mutex;
@@ -22,6 +20,7 @@ use crate::events::{Listed, Subject};
 use crate::ledger::{Ledger, SharedLedger, tag_of};
 use crate::library::Object;
 use crate::qp::Status;
+use interrupts::Interrupts;
 use source::Source;
 
 /// The most orphans that wait. Only a guest that has no use for them lets them pile up.
@@ -39,10 +38,27 @@ pub struct Alert {
     waker: Mutex<Option<Waker>>,
     has_waker: AtomicBool,
     overrun: AtomicBool,
+    /// Some queue pair may have receives that its provider will never flush.
+    has_stranded: AtomicBool,
     events: Events,
 }
 
 impl Alert {
+    fn set_waker(&self, waker: &Waker) {
+        *self.waker.lock() = Some(waker.clone());
+        self.has_waker.store(true, SeqCst);
+    }
+
+    fn has_waker(&self) -> bool {
+        self.has_waker.load(SeqCst)
+    }
+
+    /// Has the next poll flush the receives of failed queue pairs.
+    pub fn flush_stranded(&self) {
+        self.has_stranded.store(true, SeqCst);
+        self.wake();
+    }
+
     /// Has the worker that armed the queue poll it again.
     #[inline]
     pub fn wake(&self) {
@@ -66,8 +82,7 @@ impl Subject for Alert {
 pub struct CompletionQueue {
     _listed: Listed,
     pub alert: Arc<Alert>,
-    /// The adapter has been asked for an interrupt, and its event has not been read.
-    requested: AtomicBool,
+    this: Weak<Self>,
     context: Arc<Context>,
     pub raw: Object<ibv_cq>,
     state: Mutex<State>,
@@ -85,38 +100,58 @@ struct State {
     /// Where a guest that polls by exit wants an event, and whether only for solicited entries.
     notice: Option<(Events, bool)>,
     flushed: bool,
+    interrupts: Interrupts,
+    alert: Arc<Alert>,
 }
 
 impl State {
     /// Takes everything from the adapter. That is bounded, since no slot comes back meanwhile.
     fn collect(&mut self) {
+        // Asked first: what the adapter completed before the failure must come before the flushes.
+        let stranded =
+            if self.alert.has_stranded.swap(false, SeqCst) { self.stranded() } else { Vec::new() };
         let mut buffer = [Completion::default(); Batch::CAPACITY];
         while let Ok(count @ 1..) = self.source.poll(&mut buffer) {
             self.held.extend(&buffer[..count]);
         }
+        stranded.iter().for_each(|ledger| flush(ledger, &mut self.held));
         if self.source.is_gone() && !std::mem::replace(&mut self.flushed, true) {
-            self.flush();
+            for member in self.members.values() {
+                if let Member::Own(ledger, _) = member {
+                    flush(ledger, &mut self.held);
+                }
+            }
         }
+        self.announce();
+    }
+
+    /// The receive queues of the queue pairs that are in the error state.
+    #[cold]
+    fn stranded(&self) -> Vec<Arc<Ledger>> {
+        let mut ledgers = Vec::new();
+        for member in self.members.values() {
+            if let Member::Own(ledger, Some(status)) = member
+                && ledger.is_for_receives
+                && status.is_in_error()
+            {
+                ledgers.push(ledger.clone());
+            }
+        }
+        ledgers
+    }
+
+    /// Raises the event of a guest that polls by exit, if it is due.
+    fn announce(&mut self) {
         let mut news = self.held.range(self.announced..);
         let urgent = |entry: &Completion| entry.solicited != 0 || !succeeded(entry);
         let due = |(_, only): &mut (Events, bool)| {
-            news.any(|entry| !*only || urgent(entry)) || self.source.has_ended()
+            news.any(|entry| !*only || urgent(entry))
+                || self.interrupts.solicited
+                || self.source.has_ended()
         };
         if let Some((channel, _)) = self.notice.take_if(due) {
             self.announced = self.held.len();
             channel.raise(0);
-        }
-    }
-
-    /// Fails every outstanding request. One that has a completion already is retired by that, and
-    /// its flush then finds nothing.
-    #[cold]
-    fn flush(&mut self) {
-        for member in self.members.values() {
-            let Member::Own(ledger, _) = member else { continue };
-            let (status, qp_num) = (wc_status::WR_FLUSH_ERR, ledger.number);
-            let flush = |wr_id| ibv_wc { wr_id, status, qp_num, ..ibv_wc::default() };
-            self.held.extend(ledger.outstanding().map(flush).map(Completion::from));
         }
     }
 
@@ -160,6 +195,15 @@ impl State {
     }
 }
 
+/// Fails every outstanding request. One that has a completion already is retired by that, and its
+/// flush then finds nothing.
+#[cold]
+fn flush(ledger: &Ledger, held: &mut VecDeque<Completion>) {
+    let (status, qp_num) = (wc_status::WR_FLUSH_ERR, ledger.number);
+    let flushed = |wr_id| ibv_wc { wr_id, status, qp_num, ..ibv_wc::default() };
+    held.extend(ledger.give_up().map(flushed).map(Completion::from));
+}
+
 fn copied<'a>((tag, member): (&u32, &'a Member)) -> (u32, &'a Member) {
     (*tag, member)
 }
@@ -171,20 +215,32 @@ fn succeeded(entry: &Completion) -> bool {
 
 impl CompletionQueue {
     pub fn new(context: &Arc<Context>, spec: &CqSpec) -> Result<Arc<Self>, Errno> {
-        let (waker, has_waker, overrun) = Default::default();
-        let alert = Arc::new(Alert { waker, has_waker, overrun, events: spec.events.clone() });
+        let (waker, has_waker, overrun, has_stranded) = Default::default();
+        let events = spec.events.clone();
+        let alert = Arc::new(Alert { waker, has_waker, overrun, has_stranded, events });
         let source = Source::new(context, spec, alert.clone())?;
-        let (raw, (members, held, announced, orphans, notice, flushed)) =
-            (source.raw(), Default::default());
-        let queue = Arc::new(Self {
+        let raw = source.raw();
+        let state = State {
+            members: BTreeMap::new(),
+            source,
+            held: VecDeque::new(),
+            announced: 0,
+            orphans: VecDeque::new(),
+            notice: None,
+            flushed: false,
+            interrupts: Interrupts::default(),
+            alert: alert.clone(),
+        };
+        let queue = Arc::new_cyclic(|this| Self {
             _listed: Listed::new(context, raw, alert.clone()),
             alert,
-            requested: false.into(),
+            this: this.clone(),
             context: context.clone(),
             raw,
-            state: Mutex::new(State { members, source, held, announced, orphans, notice, flushed }),
+            state: Mutex::new(state),
         });
         context.listener.queues.lock().insert(raw.address(), Arc::downgrade(&queue));
+        queue.select(&mut queue.state.lock(), spec.has_channel);
         Ok(queue)
     }
 
@@ -230,33 +286,6 @@ impl CompletionQueue {
         });
         self.alert.wake();
     }
-
-    fn request_interrupt(&self) {
-        if !self.requested.swap(true, SeqCst) {
-            // SAFETY: the queue exists. The call fails only with the device, which is reported.
-            unsafe { (self.context.basic.req_notify_cq)(self.raw, 0) };
-        }
-    }
-
-    /// After an event from the channel, or the loss of the device.
-    pub fn interrupt(&self) {
-        // The mirror image of `arm`: either that asks again, or its waker is seen here.
-        self.requested.store(false, SeqCst);
-        self.alert.wake();
-        let mut state = self.state.lock();
-        if state.notice.is_some() {
-            self.watch(&mut state);
-        }
-    }
-
-    /// Raises the guest's event if it is due, or else makes sure of an interrupt.
-    fn watch(&self, state: &mut State) {
-        state.collect();
-        if state.notice.is_some() {
-            self.request_interrupt();
-            state.collect();
-        }
-    }
 }
 
 impl Cq for CompletionQueue {
@@ -267,7 +296,8 @@ impl Cq for CompletionQueue {
     #[inline]
     fn poll(&self, out: &mut [Completion]) -> Result<usize, Errno> {
         let state = &mut *self.state.lock();
-        if state.notice.is_some() || state.source.is_gone() {
+        if state.notice.is_some() || state.source.is_gone() || self.alert.has_stranded.load(SeqCst)
+        {
             state.collect();
         }
         let waiting = !(state.held.is_empty() && state.orphans.is_empty());
@@ -287,14 +317,29 @@ impl Cq for CompletionQueue {
     }
 
     fn arm(&self, waker: &Waker) {
-        *self.alert.waker.lock() = Some(waker.clone());
-        self.alert.has_waker.store(true, SeqCst);
-        self.request_interrupt();
+        self.wake_for_next(waker);
+    }
+
+    fn expect_events(&self, solicited_only: bool) {
+        if solicited_only {
+            // An interrupt for what the guest has polled already must not count for this arming.
+            self.context.listener.attend();
+        }
+        self.select(&mut self.state.lock(), solicited_only);
+    }
+
+    fn take_solicited(&self) -> bool {
+        std::mem::take(&mut self.state.lock().interrupts.solicited)
     }
 
     fn notify(&self, solicited_only: bool, channel: &Events) -> Result<(), Errno> {
+        if solicited_only {
+            self.context.listener.attend();
+        }
         let state = &mut *self.state.lock();
         let only = solicited_only && state.notice.as_ref().is_none_or(|(_, only)| *only);
+        state.interrupts.solicited = false;
+        self.select(state, only);
         state.notice = Some((channel.clone(), only));
         self.watch(state);
         Ok(())

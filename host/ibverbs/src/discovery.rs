@@ -1,7 +1,7 @@
 //! Finding the machine's adapters, and telling which of them can serve a guest.
 
 use std::ffi::CStr;
-use std::path::Path;
+use std::path::PathBuf;
 use std::{env, fs, slice};
 
 use verbring_abi::Errno;
@@ -9,6 +9,8 @@ use verbring_abi::verbs::{ibv_device, port_state};
 
 use crate::context::Device;
 use crate::library::{Functions, Object, created, functions};
+use crate::operations;
+use crate::providers::{self, Provider};
 
 /// The variables that must be set in this process before an adapter is opened.
 ///
@@ -18,8 +20,6 @@ pub const ENVIRONMENT: &[(&str, &str)] = &[("MLX5_SCATTER_TO_CQE", "0")];
 
 /// `IBV_TRANSPORT_IB`, which RoCE has too.
 const INFINIBAND: i32 = 0;
-const MELLANOX: [u32; 2] = [0x02c9, 0x15b3];
-const HISILICON: u32 = 0x19e5;
 
 /// Why an adapter cannot be opened.
 #[derive(Debug, thiserror::Error)]
@@ -75,8 +75,8 @@ impl List {
         names
     }
 
-    /// Opens a device, and tells its folder in sysfs.
-    pub fn open(&self, name: &str) -> Result<(Device, String), Error> {
+    /// Opens a device, and tells its provider and its folder in sysfs.
+    pub fn open(&self, name: &str) -> Result<(Device, &'static Provider, String), Error> {
         let found = self.entries().find(|(_, shown)| text(&shown.name) == name);
         let (device, shown) = found.ok_or_else(|| Error::NotFound(self.names()))?;
         if shown.transport_type != INFINIBAND {
@@ -87,8 +87,17 @@ impl List {
         let raw = raw.map_err(|errno| Error::Verb("ibv_open_device", errno))?;
         let device = Device { verbs: self.verbs, raw };
         let attr = device.query().map_err(|errno| Error::Verb("ibv_query_device", errno))?;
-        check_vendor(attr.vendor_id, |name| env::var(name).ok())?;
-        Ok((device, text(&shown.dev_path)))
+        // SAFETY: the context is open.
+        let post_send = unsafe { operations::of(raw) }.0.post_send;
+        let provider = providers::find(&providers::name_of(post_send as _), attr.vendor_id);
+        let provider = provider.map_err(Error::Unfit)?;
+        let is_set = |(name, value): &(&str, &str)| env::var(name).is_ok_and(|set| set == *value);
+        if let Some((name, value)) = ENVIRONMENT.iter().find(|setting| !is_set(setting))
+            && provider.name == providers::MLX5
+        {
+            return Err(Error::Environment(name, value));
+        }
+        Ok((device, provider, text(&shown.dev_path)))
     }
 }
 
@@ -103,21 +112,11 @@ fn text(field: &[u8]) -> String {
     CStr::from_bytes_until_nul(field).unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// Refuses a provider that would take a guest's address for a pointer.
-fn check_vendor(vendor: u32, variable: impl Fn(&str) -> Option<String>) -> Result<(), Error> {
-    let unset = ENVIRONMENT.iter().find(|(name, value)| variable(name).as_deref() != Some(value));
-    match unset {
-        Some((name, value)) if MELLANOX.contains(&vendor) => Err(Error::Environment(name, value)),
-        _ if vendor == HISILICON => Err(Error::Unfit(
-            "its provider copies small messages to the address in a request, which is the guest's",
-        )),
-        _ => Ok(()),
-    }
-}
-
 /// Whether the kernel shows any verbs device. Asking costs far less than loading the library.
 pub fn kernel_has_devices() -> bool {
-    let entries = fs::read_dir(Path::new("/sys/class/infiniband_verbs")).into_iter().flatten();
+    // libibverbs heeds this variable too.
+    let sysfs = PathBuf::from(env::var_os("SYSFS_PATH").unwrap_or("/sys".into()));
+    let entries = fs::read_dir(sysfs.join("class/infiniband_verbs")).into_iter().flatten();
     entries.flatten().any(|entry| entry.file_name().as_encoded_bytes().starts_with(b"uverbs"))
 }
 
@@ -125,21 +124,4 @@ pub fn has_active_port(device: &Device) -> bool {
     let ports = device.query().map_or(0, |attr| attr.phys_port_cnt);
     (1..=ports)
         .any(|port| device.query_port(port).is_ok_and(|attr| attr.state == port_state::ACTIVE))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_provider_that_would_follow_guest_addresses_is_refused() {
-        let verdict = |vendor, value: Option<&str>| {
-            check_vendor(vendor, |_| value.map(String::from)).map_err(|error| error.to_string())
-        };
-        for value in [None, Some("1"), Some("")] {
-            assert!(verdict(0x02c9, value).unwrap_err().contains("MLX5_SCATTER_TO_CQE=0"));
-        }
-        assert!(verdict(HISILICON, Some("0")).is_err());
-        assert_eq!([verdict(0x02c9, Some("0")), verdict(0xff_ffff, None)], [Ok(()), Ok(())]);
-    }
 }

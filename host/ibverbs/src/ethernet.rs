@@ -55,7 +55,7 @@ impl WorkQueue {
             let post = transmute::<u64, Option<Post<ibv_wq, ibv_recv_wr>>>((*shown).post_recv);
             (provided(post)?, (*shown).wq_num, wq)
         };
-        let receives = OwnQueue::new(cq, Ledger::new(number, init.max_wr), None);
+        let receives = OwnQueue::new(cq, Ledger::new(number, init.max_wr, true), None);
         let _listed = Listed::new(context, wq.raw, Arc::new(spec.events.clone()));
         Ok(Self { _listed, wq, post, number, cap: (init.max_wr, init.max_sge), receives, _pd: pd })
     }

@@ -1,8 +1,9 @@
 //! The adapter's two descriptors: one channel for every completion queue, and asynchronous events.
+//! Beside them is a timer for the queues that no interrupt covers.
 //!
 //! Each event is acknowledged as soon as it is passed on, so destroying an object never waits.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
@@ -15,6 +16,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
+};
 use verbring_abi::Errno;
 use verbring_abi::verbs::{event_type, ibv_async_event, ibv_comp_channel, ibv_context};
 use verbring_host::hca::DeviceEvents;
@@ -27,12 +31,19 @@ use crate::library::{Functions, Object, created, done};
 const BUSY_PERIOD: Duration = Duration::from_micros(10);
 /// How often to look whether the device is still there.
 pub const PRESENCE_PERIOD: Duration = Duration::from_millis(500);
+/// How often every queue that no interrupt covers is polled, and how many are on other occasions.
+const POLLING_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+const POLLED_IN_PASSING: usize = 16;
+/// How long the adapter may take to flush a failed queue pair, with the true cause first.
+const SETTLING: Duration = Duration::from_millis(100);
 /// The most events to take from one descriptor at a time, since they need never end.
 const TURN: usize = 1 << 10;
 
 /// What asynchronous events can be about. Its methods take no lock that polling holds.
 pub trait Subject: Send + Sync {
     fn report(&self, event_type: u32);
+    /// The adapter has had time to report all that follows from its failure.
+    fn settle(&self) {}
     /// Makes it leave memory alone, since the device is going.
     fn stop(&self) {}
 }
@@ -65,11 +76,17 @@ pub struct Listener {
     verbs: &'static Functions,
     context: Object<ibv_context>,
     pub channel: Object<ibv_comp_channel>,
-    both: OwnedFd,
+    /// Readable when one of the three descriptors is.
+    any: OwnedFd,
+    /// Runs while `polled` has a queue.
+    timer: OwnedFd,
+    polled: Mutex<VecDeque<Weak<CompletionQueue>>>,
     /// Held while events are taken from the channel.
     schedule: Mutex<Schedule>,
     /// Held while asynchronous events are taken, which keeps them in order.
     subjects: Mutex<HashMap<u64, Arc<dyn Subject>>>,
+    /// Subjects that have failed, each with the time when it has settled.
+    settling: Mutex<VecDeque<(Instant, u64)>>,
     pub queues: Mutex<HashMap<u64, Weak<CompletionQueue>>>,
     pub devices: Mutex<Vec<DeviceEvents>>,
     /// A file in the device's folder in sysfs. Soft-RoCE's removal raises no event and waits for
@@ -89,11 +106,15 @@ impl Listener {
         let listener = Self {
             verbs,
             context,
-            both: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(errno)?,
+            any: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(errno)?,
+            timer: timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)
+                .map_err(errno)?,
+            polled: Mutex::default(),
             // SAFETY: the context is open.
             channel: created(|| unsafe { (verbs.ibv_create_comp_channel)(context) })?,
             schedule: Mutex::new(Schedule { events: now, presence: now }),
             subjects: Mutex::default(),
+            settling: Mutex::default(),
             queues: Mutex::default(),
             devices: Mutex::default(),
             presence: OnceLock::new(),
@@ -105,7 +126,7 @@ impl Listener {
             let (data, flags) = (epoll::EventData::new_u64(0), epoll::EventFlags::IN);
             fcntl_getfl(source)
                 .and_then(|old| fcntl_setfl(source, old | OFlags::NONBLOCK))
-                .and_then(|()| epoll::add(&listener.both, source, data, flags))
+                .and_then(|()| epoll::add(&listener.any, source, data, flags))
                 .map_err(errno)?;
         }
         Ok(listener)
@@ -117,17 +138,61 @@ impl Listener {
         }
     }
 
-    /// The channel's, and that of asynchronous events.
-    fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+    /// The channel's, that of asynchronous events, and the timer.
+    fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
         // SAFETY: the channel and the context outlive `self`, and keep their descriptors.
-        unsafe {
+        let [channel, events] = unsafe {
             [(*self.channel.as_ptr()).fd, (*self.context.as_ptr()).async_fd]
                 .map(|descriptor| BorrowedFd::borrow_raw(descriptor))
+        };
+        [channel, events, self.timer.as_fd()]
+    }
+
+    pub fn settle_later(&self, subject: u64) {
+        self.settling.lock().push_back((Instant::now() + SETTLING, subject));
+    }
+
+    fn settle_due(&self, now: Instant) {
+        loop {
+            let due = self.settling.lock().pop_front_if(|(time, _)| *time <= now);
+            let Some((_, subject)) = due else { return };
+            self.subjects.lock().get(&subject).inspect(|subject| subject.settle());
+        }
+    }
+
+    /// Polls `queue` for as long as it asks for that.
+    pub fn poll_meanwhile(&self, queue: Weak<CompletionQueue>) {
+        let mut polled = self.polled.lock();
+        if polled.is_empty() {
+            self.set_timer(POLLING_PERIOD);
+        }
+        polled.push_back(queue);
+    }
+
+    fn set_timer(&self, period: Timespec) {
+        let setting = Itimerspec { it_interval: period, it_value: period };
+        timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting).expect("a valid period");
+    }
+
+    /// Gives up to `most` queues their poll, in turn. The schedule is locked.
+    fn poll_queues(&self, most: usize) {
+        let count = self.polled.lock().len().min(most);
+        for _ in 0..count {
+            // It stays in the list meanwhile, so that an empty list means a stopped timer.
+            let queue = self.polled.lock()[0].clone();
+            let stays = queue.upgrade().is_some_and(CompletionQueue::poll_for_sleeper);
+            let mut polled = self.polled.lock();
+            polled.pop_front();
+            if stays {
+                polled.push_back(queue);
+            } else if polled.is_empty() {
+                self.set_timer(Timespec::default());
+            }
         }
     }
 
     pub fn wake_fd(&self) -> BorrowedFd<'_> {
-        self.both.as_fd()
+        self.any.as_fd()
     }
 
     #[inline]
@@ -154,10 +219,14 @@ impl Listener {
         }
         let mut sources = self.descriptors().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         let unknown = poll(&mut sources, Some(&Timespec::default())).is_err();
-        let [completions, others] = sources.map(|source| unknown || !source.revents().is_empty());
+        let [completions, others, timer] =
+            sources.map(|source| unknown || !source.revents().is_empty());
         let any = (completions && self.take_completion_events())
             | (others && self.take_asynchronous_events());
+        let expired = timer && rustix::io::read(&self.timer, &mut [0; 8]).is_ok();
+        self.poll_queues(if expired { usize::MAX } else { POLLED_IN_PASSING });
         let now = Instant::now();
+        self.settle_due(now);
         schedule.events = now + BUSY_PERIOD;
         if now >= schedule.presence {
             schedule.presence = now + PRESENCE_PERIOD;

@@ -44,25 +44,37 @@ pub struct Ledger {
     pub tag: u32,
     /// The `qp_num` of its completions.
     pub number: u32,
+    pub is_for_receives: bool,
     depth: u32,
     ids: Box<[AtomicU64]>,
     posted: AtomicU32,
     retired: AtomicU32,
+    /// Where the last [`Ledger::give_up`] has ended.
+    given_up: AtomicU32,
     /// By the sequence number of the last request that needs it.
     kept: Mutex<VecDeque<(u32, Kept)>>,
     has_kept: AtomicBool,
 }
 
 impl Ledger {
-    pub fn new(number: u32, depth: u32) -> Arc<Self> {
-        let ids = (0..depth.next_power_of_two()).map(|_| AtomicU64::new(0)).collect();
-        let (posted, retired, kept, has_kept) = Default::default();
-        Arc::new(Self { tag: new_tag(), number, depth, ids, posted, retired, kept, has_kept })
+    pub fn new(number: u32, depth: u32, is_for_receives: bool) -> Arc<Self> {
+        Arc::new(Self {
+            tag: new_tag(),
+            number,
+            is_for_receives,
+            depth,
+            ids: (0..depth.next_power_of_two()).map(|_| AtomicU64::new(0)).collect(),
+            posted: 0.into(),
+            retired: 0.into(),
+            given_up: 0.into(),
+            kept: Mutex::default(),
+            has_kept: false.into(),
+        })
     }
 
     /// An empty ledger for the same queue.
     pub fn successor(&self) -> Arc<Self> {
-        Self::new(self.number, self.depth)
+        Self::new(self.number, self.depth, self.is_for_receives)
     }
 
     #[inline]
@@ -133,11 +145,12 @@ impl Ledger {
         }
     }
 
-    /// The cookies of the outstanding requests, in order.
-    pub fn outstanding(&self) -> impl Iterator<Item = u64> {
-        let first = self.retired.load(Relaxed);
-        let count = self.posted.load(Acquire).wrapping_sub(first);
-        (0..count).map(move |index| cookie(self.tag, first.wrapping_add(index)))
+    /// The cookies of the outstanding requests, in order, but for those that an earlier call gave.
+    pub fn give_up(&self) -> impl Iterator<Item = u64> {
+        let end = self.posted.load(Acquire);
+        let outstanding = end.wrapping_sub(self.retired.load(Relaxed));
+        let count = outstanding.min(end.wrapping_sub(self.given_up.swap(end, Relaxed)));
+        (1..=count).rev().map(move |back| cookie(self.tag, end.wrapping_sub(back)))
     }
 }
 
@@ -171,12 +184,14 @@ mod tests {
 
     #[test]
     fn slots_come_back_in_order_across_the_wrap_of_the_sequence() {
-        let ledger = Ledger::new(1, 3);
+        let ledger = Ledger::new(1, 3, false);
         ledger.posted.store(u32::MAX - 1, Relaxed);
         ledger.retired.store(u32::MAX - 1, Relaxed);
+        ledger.given_up.store(u32::MAX - 1, Relaxed);
         let cookies = [7, 8, 9].map(|wr_id| ledger.enter(wr_id).unwrap());
         assert_eq!(ledger.enter(10), Err(Errno::ENOMEM));
-        assert_eq!(Vec::from_iter(ledger.outstanding()), cookies);
+        assert_eq!(Vec::from_iter(ledger.give_up()), cookies);
+        assert_eq!(ledger.give_up().count(), 0);
         assert_eq!((ledger.retire(cookies[1], true), ledger.room()), (Some(8), 2));
         assert_eq!(ledger.retire(cookies[0], true), None);
         ledger.withdraw_from(cookies[2]);

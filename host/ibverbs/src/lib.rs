@@ -16,6 +16,7 @@ mod library;
 mod memory;
 mod operations;
 mod posting;
+mod providers;
 mod qp;
 mod srq;
 
@@ -58,26 +59,32 @@ impl RealHca {
         Self::open_in(&List::get()?, name)
     }
 
-    /// Opens the first adapter by name that can serve a guest and has an active port. On a machine
-    /// with no adapter this does not even load the library.
+    /// Opens the first adapter by name that can serve a guest and has an active port. If there are
+    /// adapters but none such, it warns of each. With no adapter it does not even load the library.
     pub fn first_active() -> Option<Self> {
-        let passed_over = |error: &Error| tracing::warn!("a real adapter is passed over: {error}");
         let list = discovery::kernel_has_devices().then(List::get)?;
-        let list = list.inspect_err(passed_over).ok()?;
-        let open = |name: String| match Self::open_in(&list, &name) {
-            Err(error @ Error::Unfit(_)) => {
-                tracing::debug!(name, "a real adapter is passed over: {error}");
-                None
+        let list =
+            list.inspect_err(|error| tracing::warn!("no real adapter is used: {error}")).ok()?;
+        let mut reasons = Vec::new();
+        for name in list.names() {
+            match Self::open_in(&list, &name) {
+                Ok(hca) if discovery::has_active_port(&hca.context.device) => return Some(hca),
+                Ok(_) => reasons.push(format!("{name}: it has no active port")),
+                Err(error) => reasons.push(format!("{name}: {error}")),
             }
-            opened => opened.inspect_err(passed_over).ok(),
-        };
-        let mut adapters = list.names().into_iter().filter_map(open);
-        adapters.find(|hca| discovery::has_active_port(&hca.context.device))
+        }
+        if !reasons.is_empty() {
+            let reasons = reasons.join("; ");
+            tracing::warn!(
+                "no real adapter can be used, so no other machine is in reach ({reasons})"
+            );
+        }
+        None
     }
 
     fn open_in(list: &List, name: &str) -> Result<Self, Error> {
-        let (device, folder) = list.open(name)?;
-        let context = Context::new(device);
+        let (device, provider, folder) = list.open(name)?;
+        let context = Context::new(device, provider);
         let context = context.map_err(|errno| Error::Verb("ibv_create_comp_channel", errno))?;
         context.listener.watch_presence(&folder);
         Ok(Self { name: name.into(), context: Arc::new(context) })
@@ -94,6 +101,10 @@ impl Hca for RealHca {
         let readable =
             ["/sys/class", "/sys/devices", "/proc/self/status"].map(|path| (path.into(), false));
         readable.into_iter().chain([("/dev/infiniband".into(), true)]).collect()
+    }
+
+    fn missing_opcodes(&self) -> u32 {
+        self.context.missing_opcodes
     }
 
     fn query_device(&self) -> Result<ibv_device_attr, Errno> {

@@ -1,14 +1,18 @@
 //! Queue pairs: their creation, their states, and their end.
 
 mod creation;
+mod inline;
 mod sends;
 mod status;
 
+use std::ffi::c_int;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use verbring_abi::Errno;
-use verbring_abi::verbs::{ibv_gid, ibv_qp, ibv_qp_attr, ibv_qp_cap, qp_attr_mask, qp_state};
+use verbring_abi::verbs::{
+    ibv_gid, ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_recv_wr, qp_attr_mask, qp_state,
+};
 use verbring_host::hca::{Batch, Flow, FlowRule, Qp, Refused};
 
 use crate::addresses::Address;
@@ -17,9 +21,10 @@ use crate::cq::{CompletionQueue, Member};
 use crate::ethernet::Rule;
 use crate::events::Listed;
 use crate::ledger::Ledger;
-use crate::library::done;
+use crate::library::{Object, done};
 use crate::posting::post_receives;
 use creation::Parts;
+use inline::InlineCopies;
 pub use status::Status;
 
 /// A queue's ledger, which is locked for as long as a post lasts, and where it completes.
@@ -62,6 +67,7 @@ pub struct QueuePair {
     groups: Mutex<Vec<(ibv_gid, u16)>>,
     /// For datagrams that are only to be flushed, and have no address of their own.
     nowhere: OnceLock<Result<Arc<Address>, Errno>>,
+    inline_copies: Option<InlineCopies>,
     parts: Parts,
 }
 
@@ -84,6 +90,12 @@ impl QueuePair {
         }
     }
 
+    fn look_for_flushes(&self) {
+        if self.status.may_have_failed() {
+            self.own_queues().for_each(|queue| queue.cq.look_again());
+        }
+    }
+
     fn check_open(&self, from_state: u32) -> Result<(), Refused> {
         let errno = match self.status.state() {
             _ if self.qp.context.listener.is_gone() => Errno::EIO,
@@ -93,6 +105,14 @@ impl QueuePair {
         };
         Err(Refused { index: 0, errno })
     }
+}
+
+extern "C" fn post_nothing(
+    _: Object<ibv_qp>,
+    _: *mut ibv_recv_wr,
+    _: &mut *mut ibv_recv_wr,
+) -> c_int {
+    0
 }
 
 const NO_QUEUE: Refused = Refused { index: 0, errno: Errno::EINVAL };
@@ -116,6 +136,7 @@ impl Qp for QueuePair {
             self.return_shared_receives();
         }
         self.status.modify(attr, mask)?;
+        self.look_for_flushes();
         if resets {
             for (queue, ledger) in self.own_queues().zip(&mut ledgers) {
                 queue.forget_requests(ledger);
@@ -133,8 +154,10 @@ impl Qp for QueuePair {
         let queue = self.sends.as_ref().ok_or(NO_QUEUE)?;
         let ledger = queue.ledger.lock();
         self.check_open(qp_state::RTS)?;
+        self.status.learn_of_failure();
         let outcome = self.send(&ledger, batch);
         self.status.flush_late_requests();
+        self.look_for_flushes();
         // The completion, and often a reply, will come sooner than an interrupt could tell.
         self.status.wake_queues();
         outcome
@@ -143,12 +166,15 @@ impl Qp for QueuePair {
     fn post_recv(&self, batch: &Batch) -> Result<(), Refused> {
         let ledger = self.receives.as_ref().ok_or(NO_QUEUE)?.ledger.lock();
         self.check_open(qp_state::INIT)?;
-        let target = (self.qp.context.basic.post_recv, self.qp.raw);
+        let strands = self.status.learn_of_failure();
+        let post = if strands { post_nothing } else { self.qp.context.basic.post_recv };
+        let target = (post, self.qp.raw);
         // SAFETY: the queue pair exists.
         let outcome = unsafe {
             post_receives(target, batch, |id| ledger.enter(id), |its| ledger.withdraw_from(its))
         };
         self.status.flush_late_receives();
+        self.look_for_flushes();
         outcome
     }
 

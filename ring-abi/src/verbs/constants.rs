@@ -50,7 +50,10 @@ enumerations! {
     srq_init_mask { TYPE = 1 << 0, PD = 1 << 1, XRCD = 1 << 2, CQ = 1 << 3 }
     srq_type { BASIC = 0, XRC = 1 }
     values_mask { RAW_CLOCK = 1 << 0 }
-    wc_fields { STANDARD = 0x7f, TIMESTAMP = 1 << 7, CVLAN = 1 << 8, FLOW_TAG = 1 << 9 }
+    wc_fields {
+        STANDARD = 0x7f, SLID = 1 << 4, SL = 1 << 5, DLID_PATH_BITS = 1 << 6, TIMESTAMP = 1 << 7,
+        CVLAN = 1 << 8, FLOW_TAG = 1 << 9,
+    }
     wc_flags { GRH = 1 << 0, WITH_IMM = 1 << 1, WITH_INV = 1 << 3 }
     wc_opcode {
         SEND = 0, RDMA_WRITE = 1, RDMA_READ = 2, COMP_SWAP = 3, FETCH_ADD = 4, BIND_MW = 5,

@@ -98,6 +98,7 @@ fn an_overrun_is_reported_and_leaves_no_gap(rig: &Rig) {
         a.post(ids.map(|id| Wr::write(id, [a.slot(0)], b.slot(0))));
     }
     a.qp.query().unwrap();
+    a.give_time();
     let mut ids = 0..512;
     while let Ok(wc) = wait_for("the overrun", || a.sends.poll().transpose()) {
         assert_eq!((Some(wc.wr_id), wc.status), (ids.next(), SUCCESS));
@@ -118,5 +119,10 @@ fn a_full_queue_stops_neither_control_verbs_nor_other_queues(rig: &Rig) {
     c.post([Wr::write(1, [c.slot(0)], d.slot(0))]);
     c.sends.expect(1, SUCCESS);
     a.enter(ERR);
-    a.sends.expect_all(0..1024, SUCCESS);
+    for id in 0..1024 {
+        // A real adapter may still have been at work.
+        let wc = a.sends.take();
+        let was_cut_short = wc.status == WR_FLUSH_ERR && crate::adapters::is_real();
+        assert!(wc.wr_id == id && (wc.status == SUCCESS || was_cut_short), "{wc:?}");
+    }
 }

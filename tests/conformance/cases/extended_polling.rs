@@ -14,7 +14,7 @@ cases![
 ];
 
 fn stamped() -> Setup {
-    Setup { fields: wc_fields::STANDARD | wc_fields::TIMESTAMP, ..Setup::default() }
+    Setup { fields: wc_fields::TIMESTAMP, ..Setup::default() }
 }
 
 fn clock(end: &End) -> u64 {

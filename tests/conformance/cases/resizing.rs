@@ -36,6 +36,7 @@ fn shrinking_stops_at_the_unpolled_entries(rig: &Rig) {
     let (cq, before) = (&a.sends.cq, a.sends.cq.capacity());
     let too_many = a.context.query_device().unwrap().max_cqe as u32 + 1;
     complete(&a, &b, 0..10);
+    a.give_time();
     assert_eq!([9, 0, too_many].map(|entries| cq.resize(entries)), [Err(Errno::EINVAL); 3]);
     assert_eq!(cq.capacity(), before);
     a.sends.expect(0, SUCCESS);

@@ -50,6 +50,7 @@ fn an_illegal_transition_changes_nothing(rig: &Rig) {
 fn a_query_comes_after_earlier_posts(rig: &Rig) {
     let (a, _b) = rig.pair();
     a.post([Wr::send(1, [a.slot(0).with_bad_keys()])]);
+    a.give_time();
     assert_eq!(a.state(), ERR);
 }
 

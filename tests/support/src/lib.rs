@@ -6,6 +6,7 @@ mod needs;
 mod pairs;
 mod process;
 mod seeds;
+mod stand_in;
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
@@ -19,6 +20,7 @@ pub use needs::{
 pub use pairs::run_server_and_client;
 pub use process::{Finished, Running, run};
 pub use seeds::seeded_inputs;
+pub use stand_in::{PROFILES, StandIn};
 
 /// How long anything in a test may take. Generous, because the lab emulates its processor.
 pub const TIME_LIMIT: Duration = Duration::from_secs(300);

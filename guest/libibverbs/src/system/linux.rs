@@ -8,15 +8,19 @@ use core::panic::PanicInfo;
 use core::ptr;
 
 use verbring_abi::Errno;
-use verbring_guest::{Options, raw};
+use verbring_guest::{Options, Platform, raw};
 
 use super::runner::Runner;
+use crate::mutex::Mutex;
+
+/// Makes the platform. A library that holds the device too, in an ordinary process, has its own.
+pub static PLATFORM: Mutex<fn() -> Arc<dyn Platform>> = Mutex::new(|| Arc::new(Runner));
 
 pub(crate) fn connect() -> Result<raw::Device, Errno> {
     let mut options = Options::default();
     // Room for a hundred thousand queue pairs. Pages that are not used cost nothing.
     options.pool_len = 32 << 20;
-    raw::Device::connect(Arc::new(Runner), options)
+    raw::Device::connect(PLATFORM.lock()(), options)
 }
 
 pub(crate) fn errno() -> *mut c_int {

@@ -11,7 +11,7 @@ use verbring_abi::verbs::{
 };
 
 use super::qp::QpState;
-use super::{Cq, IndirectionTable, Offsets, Pd, Qp, Srq, Xrcd};
+use super::{Context, Cq, IndirectionTable, Offsets, Pd, Qp, Srq, Xrcd};
 use crate::handle::Handle;
 use crate::queue::Queue;
 use crate::request::Pointers;
@@ -59,6 +59,15 @@ impl<'a> QpInit<'a> {
     /// An ordinary queue pair whose sends are signalled only on request.
     pub fn new(send_cq: &'a Cq, recv_cq: &'a Cq, kind: u32, cap: ibv_qp_cap) -> Self {
         Self { send_cq: Some(send_cq), recv_cq: Some(recv_cq), kind, cap, ..Self::default() }
+    }
+}
+
+impl Context {
+    /// The `IBV_WR_*` opcodes that a queue pair of this type accepts on this adapter, one bit each.
+    pub fn send_opcodes(&self, kind: u32) -> u32 {
+        Rules::for_sends(kind, &ibv_qp_cap::default())
+            .without(self.0.link.missing_opcodes)
+            .opcodes()
     }
 }
 
@@ -146,7 +155,9 @@ fn adopt(domain: &Arc<Handle>, qp: u64, init: &QpInit, cap: ibv_qp_cap) -> Resul
     let srq = init.srq.filter(|_| shown.srq != 0);
     srq.zip(recv_cq.as_ref()).inspect(|(srq, cq)| srq.0.complete_to(cq));
 
-    let send_rules = send_cq.as_ref().map(|_| Rules::for_sends(init.kind, &cap));
+    let send_rules = send_cq
+        .as_ref()
+        .map(|_| Rules::for_sends(init.kind, &cap).without(domain.link.missing_opcodes));
     let receive_rules =
         (recv_cq.is_some() && srq.is_none()).then(|| Rules::for_receives(cap.max_recv_sge));
     let mut state = QpState {

@@ -156,29 +156,49 @@ impl<B: Book> Requests<B> {
         if self.ring.is_closed() {
             return Err(Errno::EIO);
         }
-        let awaits = self.awaited > 0 && !self.book.holds(self.awaited);
-        if self.awaited > 0 && !awaits && Watch::of(self.layout).is_kept(self.fencing) {
-            return Ok(());
+        if self.awaited > 0 {
+            let watched = Watch::of(self.layout).is_kept(self.fencing);
+            if !self.book.holds(self.awaited) {
+                self.await_receipt(link, watched);
+                return Ok(());
+            }
+            if watched {
+                return Ok(());
+            }
         }
         if W::IS_SEND {
             link.sends_waiting.store(true, Relaxed);
             link.has_sent.store(true, Relaxed);
         }
-        let asleep = board.mark(ring);
-        if asleep {
+        if board.mark(ring) {
             link.write_port(DOORBELL, 0);
         }
-        let received = |_| {
+        Ok(())
+    }
+
+    /// Returns once the adapter has every receive. A worker that has a core of its own is quickest.
+    /// Otherwise one exit does its job, with neither a spin nor a doorbell before it.
+    fn await_receipt(&self, link: &Link, watched: bool) {
+        let (board, ring) = self.place;
+        let mut spins = RECEIPT_SPINS;
+        if link.boards[0].patience().crowded {
+            board.mark_quietly(ring);
+            spins = 0;
+        } else if !watched && board.mark(ring) {
+            // For the posts after this one.
+            link.write_port(DOORBELL, 0);
+            spins = 0;
+        }
+        for _ in 0..spins {
             core::hint::spin_loop();
-            self.ring.has_receipt()
-        };
-        if awaits && (asleep || !(0..RECEIPT_SPINS).any(received)) {
-            // The request is posted, so this must not fail. A mailbox comes free in time.
-            while link.call(Submit {}).is_err() && !self.ring.has_receipt() {
-                link.platform.relax();
+            if self.ring.has_receipt() {
+                return;
             }
         }
-        Ok(())
+        // The request is posted, so this must not fail. A mailbox comes free in time.
+        while link.call(Submit {}).is_err() && !self.ring.has_receipt() {
+            link.platform.relax();
+        }
     }
 
     /// The slots of a ring that the host has given up never come back.

@@ -10,16 +10,18 @@ use verbring_vm::{Placeholder, Vm};
 pub const SPIN_LIBRARY: &str = "libverbring-spin.so";
 pub const YIELD_LIBRARY: &str = "libverbring-yield.so";
 
-/// The software adapter's entry in Open MPI's table of devices, without which every job begins with
-/// a warning. Eager RDMA needs the last byte of a write to arrive last, which a copy does not promise.
+/// Open MPI's entry for the vendor that every adapter shows. Without one, each job begins with a
+/// warning and runs at an MTU of 1024. The port's MTU still applies if it is lower.
 const OPEN_MPI_PROFILE: &str = "\
-[verbring software adapter]
+[verbring]
 vendor_id = 0xffffff
 vendor_part_id = 0
-use_eager_rdma = 0
 mtu = 4096
-max_inline_data = 128
 ";
+const ON_SOFT_HCA: &str = "use_eager_rdma = 0\nmax_inline_data = 128\n";
+/// Eager RDMA needs the last byte of a write to arrive last, which verbs do not promise. Open MPI
+/// finds the inline size by trying.
+const ON_REAL_HCA: &str = "use_eager_rdma = 0\n";
 
 pub fn announce(vm: &mut Vm, hca: &dyn Hca) -> anyhow::Result<()> {
     // Some programs pass the second name to `dlopen`.
@@ -32,8 +34,10 @@ pub fn announce(vm: &mut Vm, hca: &dyn Hca) -> anyhow::Result<()> {
     // that the library gives.
     vm.add_placeholder("/sys/class/infiniband".as_ref(), Placeholder::Folder);
     vm.add_placeholder("/dev/infiniband/verbring0".as_ref(), Placeholder::Device);
-    if hca.name() == SoftHca::NAME {
-        vm.substitute_file("mca-btl-openib-device-params.ini", OPEN_MPI_PROFILE.as_bytes())?;
-    }
+    let rest = if hca.name() == SoftHca::NAME { ON_SOFT_HCA } else { ON_REAL_HCA };
+    vm.substitute_file(
+        "mca-btl-openib-device-params.ini",
+        [OPEN_MPI_PROFILE, rest].concat().as_bytes(),
+    )?;
     Ok(())
 }

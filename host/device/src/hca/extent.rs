@@ -17,12 +17,29 @@ pub struct Extent {
     mapping: Arc<MmapRegion>,
     offset: usize,
     size: usize,
+    guest_view: Option<u64>,
 }
 
 impl Extent {
     /// The `size` bytes at `offset`, if `mapping` has them.
     pub fn new(mapping: Arc<MmapRegion>, offset: usize, size: usize) -> Option<Self> {
-        (offset.checked_add(size)? <= mapping.size()).then_some(Self { mapping, offset, size })
+        (offset.checked_add(size)? <= mapping.size()).then_some(Self {
+            mapping,
+            offset,
+            size,
+            guest_view: None,
+        })
+    }
+
+    /// Notes that the guest's addresses are this process's, and that it has these bytes at `address`.
+    #[must_use]
+    pub fn with_guest_view(self, address: u64) -> Self {
+        Self { guest_view: Some(address), ..self }
+    }
+
+    /// That address. The guest may map something else there at any time, so only the kernel may use it.
+    pub fn guest_view(&self) -> Option<u64> {
+        self.guest_view
     }
 
     /// The host address of the first byte.

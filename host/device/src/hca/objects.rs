@@ -61,11 +61,18 @@ pub trait Ah: Send + Sync {
 pub trait Cq: Any + Send + Sync {
     /// How many completions it holds.
     fn capacity(&self) -> u32;
-    /// Moves completions to the start of `out` and counts them. An error is final. An adapter that
-    /// cannot tell which receives were solicited says so of all.
+    /// Moves completions to the start of `out` and counts them. An error is final.
     fn poll(&self, out: &mut [Completion]) -> Result<usize, Errno>;
     /// Wakes `waker` once, when the next completion arrives or sooner. Poll afterwards for earlier ones.
     fn arm(&self, waker: &Waker);
+
+    /// Comes before each arming by a guest with a ring, whose events the device raises.
+    fn expect_events(&self, solicited_only: bool) {}
+
+    /// Whether a receive that was polled without its mark has since turned out to be solicited.
+    fn take_solicited(&self) -> bool {
+        false
+    }
 
     /// `ibv_req_notify_cq`, for a guest that polls by exit. The event goes to `channel` as type 0.
     fn notify(&self, solicited_only: bool, channel: &Events) -> Result<(), Errno> {

@@ -14,6 +14,10 @@ pub struct CqSpec {
     pub entries: u32,
     /// The `IBV_WC_EX_WITH_*` fields to report beyond the standard ones.
     pub fields: u32,
+    /// The standard fields that were asked for by name. The others may be left out if they must.
+    pub standard_fields: u32,
+    /// Whether the guest can ask for events.
+    pub has_channel: bool,
     /// Whether completions that do not fit are just dropped.
     pub ignore_overrun: bool,
     /// For its overrun.

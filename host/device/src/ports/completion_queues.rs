@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use verbring_abi::Errno;
 use verbring_abi::entry::Completion;
-use verbring_abi::ports::{CreateCq, CreateCqEx, DestroyCq, ReqNotifyCq, ResizeCq};
+use verbring_abi::ports::{CreateCq, CreateCqEx, DestroyCq, ReqNotifyCq, ResizeCq, arming};
 use verbring_abi::verbs::{cq_flags, cq_init_mask, ibv_cq, ibv_cq_init_attr_ex, wc_fields};
 
 use super::Handlers;
@@ -77,6 +77,8 @@ impl Handlers {
             let cq = self.hca.create_cq(&CqSpec {
                 entries: cqe,
                 fields: init.wc_flags as u32 & !STANDARD,
+                standard_fields: init.wc_flags as u32 & STANDARD,
+                has_channel: queue.is_some(),
                 ignore_overrun: flags & cq_flags::IGNORE_OVERRUN != 0,
                 events: events.events(),
             })?;
@@ -112,6 +114,7 @@ impl Handlers {
             (_, None) => Ok(()),
             (None, Some(channel)) => cq.notify(call.solicited_only != 0, &channel.events()),
             (Some(ring), Some(_)) => {
+                cq.expect_events(call.solicited_only & arming::SOLICITED_ONLY != 0);
                 ring.notify(call.solicited_only);
                 self.workers.take_over();
                 Ok(())

@@ -61,6 +61,7 @@ impl Handlers {
             features: self.features(),
             window_base: self.memory.window_base,
             early_ports: self.ports.early.unwrap_or(0),
+            missing_opcodes: self.hca.missing_opcodes() as u16,
             reserved: [0; _],
         }
     }

@@ -137,6 +137,11 @@ impl Forwarder {
                 break;
             }
         }
+        if let Some(notification) = &mut self.notification
+            && self.cq.take_solicited()
+        {
+            notification.solicited(&self.ring);
+        }
         any
     }
 

@@ -45,6 +45,7 @@ impl Lane {
             receipts: false,
             alarm: alarm.clone(),
             batch: Batch::default(),
+            held_sends: Box::default(),
             buffer: Buffer::default(),
             tally: Tally::default(),
             delivered: false,
@@ -79,10 +80,12 @@ pub(super) struct Queues {
     active_forwarders: Vec<usize>,
     board: Option<Board>,
     fencing: Fencing,
-    /// A mark on a receive ring asks for a receipt.
+    /// The adapter does not see the receives in a ring.
     receipts: bool,
     alarm: Arc<Alarm>,
     batch: Batch,
+    /// Sends that wait for the receives before them.
+    held_sends: Box<Batch>,
     buffer: Buffer,
     tally: Tally,
     /// A completion was forwarded since this was cleared.
@@ -161,9 +164,6 @@ impl Queues {
                 self.active[submitter.direction as usize].push(index as usize);
             }
             submitter.take_mark(watching);
-            if self.receipts && submitter.direction == Direction::Receive {
-                submitter.submit_with_receipt(&mut self.batch, &mut self.tally);
-            }
         });
     }
 
@@ -177,20 +177,44 @@ impl Queues {
         });
     }
 
-    /// Gives every active ring one turn: its receives, a batch of sends, or its completions.
-    /// Receives go first, since a send may be what tells a peer that they are posted.
+    /// Posts every receive that is published.
     #[inline]
-    pub fn round(&mut self, watching: bool) -> Found {
+    fn post_receives(&mut self, watching: bool) -> Found {
         self.admit_marked(watching);
         let mut found = Found::Nothing;
         for &index in &self.active[Direction::Receive as usize] {
-            found = found.max(self.submitters[index].submit_all(&mut self.batch, &mut self.tally));
-        }
-        for &index in &self.active[Direction::Send as usize] {
             let submitter = &mut self.submitters[index];
-            let here = submitter.submit(&mut self.batch, &mut self.tally);
+            let here = submitter.submit_all(&mut self.batch, &mut self.tally);
+            if self.receipts && here != Found::Nothing {
+                submitter.give_receipt();
+            }
             found = found.max(here);
-            if let (true, Some(own)) = (here != Found::Nothing, submitter.forwarder) {
+        }
+        found
+    }
+
+    /// Posts a batch of one ring's sends. A send may be what tells a peer that a receive is posted,
+    /// so it must not overtake one: having seen the sends, this sees every receive before them.
+    #[inline]
+    fn post_sends(&mut self, index: usize, watching: bool) -> Found {
+        let submitter = &mut self.submitters[index];
+        if !(self.receipts && submitter.has_requests()) {
+            return submitter.submit(&mut self.batch, &mut self.tally);
+        }
+        let flags = submitter.fetch(&mut self.held_sends);
+        self.post_receives(watching);
+        self.submitters[index].post(&mut self.held_sends, flags, &mut self.tally)
+    }
+
+    /// Gives every active ring one turn: its receives, a batch of sends, or its completions.
+    #[inline]
+    pub fn round(&mut self, watching: bool) -> Found {
+        let mut found = self.post_receives(watching);
+        for place in 0..self.active[Direction::Send as usize].len() {
+            let index = self.active[Direction::Send as usize][place];
+            let here = self.post_sends(index, watching);
+            found = found.max(here);
+            if let (true, Some(own)) = (here != Found::Nothing, self.submitters[index].forwarder) {
                 self.delivered |= self.forwarders[own].forward(&mut self.buffer, &mut self.tally);
             }
         }
@@ -218,21 +242,22 @@ impl Queues {
         self.delivered
     }
 
-    fn submit_published(&mut self, direction: Direction) {
-        self.admit_marked(false);
-        for &index in &self.active[direction as usize] {
-            self.submitters[index].submit_all(&mut self.batch, &mut self.tally);
-        }
-    }
-
     pub fn submit_receives(&mut self) {
-        self.submit_published(Direction::Receive);
+        self.post_receives(false);
     }
 
     /// Submits every published request, and forwards what has completed.
     pub fn submit_all(&mut self) {
-        self.submit_published(Direction::Receive);
-        self.submit_published(Direction::Send);
+        self.post_receives(false);
+        for place in 0..self.active[Direction::Send as usize].len() {
+            let index = self.active[Direction::Send as usize][place];
+            // A guest that keeps posting cannot prolong this.
+            for _ in 0..self.submitters[index].most_batches() {
+                if self.post_sends(index, false) == Found::Nothing {
+                    break;
+                }
+            }
+        }
         (0..MAX_SLOTS as usize / Batch::CAPACITY).find(|_| !self.forward());
     }
 

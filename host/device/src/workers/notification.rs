@@ -39,6 +39,15 @@ impl Notification {
         }
     }
 
+    /// The adapter has found out that a published entry was solicited. The newest stands in for it.
+    pub fn solicited(&mut self, ring: &Producer) {
+        self.ages[1] = Some(0);
+        self.announced[1] = false;
+        if self.is_due() {
+            self.fire(ring);
+        }
+    }
+
     /// An unpolled entry fires at once if no event has announced it, or if a poll has left it behind
     /// since. Programs that poll once and only then arm depend on that.
     pub fn arm(&mut self, flags: i32, ring: &Producer) {

@@ -148,7 +148,23 @@ impl Submitter {
             batch.clear();
             return self.submit_shared(tally);
         }
-        let flags = batch.refill(&mut self.ring, &self.target.rules);
+        let flags = self.fetch(batch);
+        self.post(batch, flags, tally)
+    }
+
+    /// Moves what is published, up to a batch, to `batch`. [`Submitter::post`] must follow.
+    #[inline]
+    pub fn fetch(&mut self, batch: &mut Batch) -> Result<u8, Errno> {
+        batch.refill(&mut self.ring, &self.target.rules)
+    }
+
+    #[inline]
+    pub fn post(
+        &mut self,
+        batch: &mut Batch,
+        flags: Result<u8, Errno>,
+        tally: &mut Tally,
+    ) -> Found {
         let (full, count) = (batch.is_full(), batch.len());
         self.used = true;
         if count > 0 {
@@ -164,11 +180,16 @@ impl Submitter {
         }
     }
 
+    /// How many batches a full ring makes.
+    pub fn most_batches(&self) -> usize {
+        self.ring.capacity() as usize / Batch::CAPACITY + 1
+    }
+
     /// Posts all that was published before the call. A guest that keeps posting cannot prolong it.
     #[inline]
     pub fn submit_all(&mut self, batch: &mut Batch, tally: &mut Tally) -> Found {
         let mut found = Found::Nothing;
-        for _ in 0..=self.ring.capacity() as usize / Batch::CAPACITY {
+        for _ in 0..self.most_batches() {
             let here = self.submit(batch, tally);
             found = found.max(here);
             if here == Found::Nothing || !batch.is_full() {
@@ -178,9 +199,9 @@ impl Submitter {
         found
     }
 
-    #[inline(never)]
-    pub fn submit_with_receipt(&mut self, batch: &mut Batch, tally: &mut Tally) {
-        self.submit_all(batch, tally);
+    /// Tells the guest that the adapter has all that has been taken from the ring.
+    #[inline]
+    pub fn give_receipt(&self) {
         self.ring.give_receipt();
     }
 

@@ -19,7 +19,7 @@ use crate::operations::Polling;
 
 pub struct Source {
     queue: Owned<ibv_cq>,
-    /// For an extended queue, its functions and the fields to read beyond the standard ones.
+    /// For an extended queue, its functions and the fields that it reports.
     extended: Option<(Polling, u32)>,
     /// A provider writes only the fields that are valid, so this is zero between polls: the others
     /// would show the guest what lay there before.
@@ -28,6 +28,10 @@ pub struct Source {
     /// How many entries have been taken since it was last known that none had been dropped.
     streak: usize,
     ended: bool,
+    /// Whether an interrupt will tell of a solicited receive. Otherwise every receive counts as one.
+    pub interrupt_tells: bool,
+    /// A receive has been taken that an interrupt may yet show to be solicited.
+    pub has_unmarked_receives: bool,
 }
 
 impl Source {
@@ -41,10 +45,15 @@ impl Source {
             (unsafe { context.create(verbs.ibv_destroy_cq, create) }?, None)
         } else {
             let create = provided(context.extended.create_cq_ex)?;
+            let (always, with_timestamps) = context.provider.missing_fields;
+            let missing =
+                if spec.fields & wc_fields::TIMESTAMP == 0 { always } else { with_timestamps };
+            // A guest may poll for all standard fields, so it gets those that the provider can give.
+            let fields = wc_fields::STANDARD & !missing | spec.standard_fields | spec.fields;
             let init = ibv_cq_init_attr_ex {
                 cqe: spec.entries,
                 channel: channel.address(),
-                wc_flags: (wc_fields::STANDARD | spec.fields).into(),
+                wc_flags: fields.into(),
                 comp_mask: if spec.ignore_overrun { cq_init_mask::FLAGS } else { 0 },
                 flags: if spec.ignore_overrun { cq_flags::IGNORE_OVERRUN } else { 0 },
                 ..Default::default()
@@ -54,11 +63,20 @@ impl Source {
                 let queue =
                     context.create(verbs.ibv_destroy_cq, || create(raw, &mut init.into()))?;
                 let functions = queue.raw.cast::<ibv_cq_ex>().as_ptr().add(1).cast::<Polling>();
-                (queue, Some((functions.read(), spec.fields)))
+                (queue, Some((functions.read(), fields)))
             }
         };
         let buffer = vec![ibv_wc::default(); Batch::CAPACITY];
-        Ok(Self { queue, extended, buffer, alert, streak: 0, ended: false })
+        Ok(Self {
+            queue,
+            extended,
+            buffer,
+            alert,
+            streak: 0,
+            ended: false,
+            interrupt_tells: false,
+            has_unmarked_receives: false,
+        })
     }
 
     pub fn raw(&self) -> Object<ibv_cq> {
@@ -108,8 +126,9 @@ impl Source {
         for entry in &mut out[..count] {
             let ibv_wc { wr_id, status, vendor_err, qp_num, opcode, .. } = entry.wc;
             if status == wc_status::SUCCESS {
-                // A completion does not say whether it was solicited.
-                entry.solicited = opcode & wc_opcode::RECV;
+                let is_receive = opcode & wc_opcode::RECV != 0;
+                entry.solicited = (is_receive && !self.interrupt_tells).into();
+                self.has_unmarked_receives |= is_receive && self.interrupt_tells;
             } else {
                 *entry = ibv_wc { wr_id, status, vendor_err, qp_num, ..ibv_wc::default() }.into();
             }
@@ -207,9 +226,9 @@ unsafe fn read_current(raw: Object<ibv_cq>, functions: &Polling, fields: u32) ->
         imm_data: read!(read_imm_data),
         src_qp: read!(read_src_qp),
         wc_flags: read!(read_wc_flags),
-        slid: read!(read_slid) as u16,
-        sl: read!(read_sl),
-        dlid_path_bits: read!(read_dlid_path_bits),
+        slid: read!(read_slid if SLID) as u16,
+        sl: read!(read_sl if SL),
+        dlid_path_bits: read!(read_dlid_path_bits if DLID_PATH_BITS),
         cvlan: read!(read_cvlan if CVLAN),
         ..wc
     };

@@ -1,37 +1,56 @@
 //! One contiguous range of host addresses for a buffer, which is all that an adapter registers.
 
-use std::ptr::null_mut;
+use std::ffi::c_void;
+use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Once;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::mm::{MapFlags, ProtFlags, mmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use verbring_abi::Errno;
 use verbring_host::hca::Extent;
-use vm_memory::MmapRegion;
+
+use crate::providers::Placing;
 
 const PAGE: usize = 4 << 10;
+/// The largest page that a driver chooses by the host's address.
+const LARGEST_PAGE: usize = 1 << 31;
+/// Nothing is mapped below this, so that the host's null pointers still fault.
+const LOWEST_ALIAS: usize = 64 << 10;
 /// Half of what Linux usually allows a process. With none left, the host could not allocate.
 const MOST_MAPPINGS: usize = 1 << 15;
 
 static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
 
-/// A share of [`MOST_MAPPINGS`].
-struct Mappings(usize);
+/// Addresses that are set aside for this many mappings.
+struct Reservation {
+    start: usize,
+    len: usize,
+    mappings: usize,
+}
 
-impl Mappings {
-    fn take(count: usize) -> Result<Self, Errno> {
-        let more = |used: usize| Some(used + count).filter(|total| *total <= MOST_MAPPINGS);
-        MAPPINGS
-            .fetch_update(Relaxed, Relaxed, more)
-            .map(|_| Self(count))
-            .map_err(|_| Errno::ENOMEM)
+impl Reservation {
+    /// Takes the addresses from `start` on if they are free, or any if that is zero.
+    fn new(start: usize, len: usize, mappings: usize) -> Result<Self, Errno> {
+        let more = |used: usize| Some(used + mappings).filter(|total| *total <= MOST_MAPPINGS);
+        MAPPINGS.fetch_update(Relaxed, Relaxed, more).map_err(|_| Errno::ENOMEM)?;
+        let mut reservation = Self { start: 0, len: 0, mappings };
+        let mut flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        flags.set(MapFlags::FIXED_NOREPLACE, start != 0);
+        // SAFETY: the call replaces nothing.
+        let mapped =
+            unsafe { mmap_anonymous(start as *mut c_void, len, ProtFlags::empty(), flags) };
+        reservation.start = mapped.map_err(|_| Errno::ENOMEM)?.expose_provenance();
+        reservation.len = len;
+        Ok(reservation)
     }
 }
 
-impl Drop for Mappings {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        MAPPINGS.fetch_sub(self.0, Relaxed);
+        // SAFETY: the addresses are this value's own. With no length the call does nothing.
+        let _ = unsafe { munmap(with_exposed_provenance_mut(self.start), self.len) };
+        MAPPINGS.fetch_sub(self.mappings, Relaxed);
     }
 }
 
@@ -43,66 +62,142 @@ macro_rules! warn_once {
     }};
 }
 
-/// Keeps its bytes mapped.
+/// Host addresses that show a buffer for as long as its extents and this value live. The kernel
+/// keeps the pages that it has registered, so a region needs them only while it is made.
 pub struct Contiguous {
     start: usize,
     pub len: usize,
-    _extents: Vec<Extent>,
-    _alias: Option<(MmapRegion, Mappings)>,
+    _alias: Option<Reservation>,
+}
+
+/// Where the extents start, if by `address` each begins where the one before it ends.
+fn start_of(extents: &[Extent], address: impl Fn(&Extent) -> Option<usize>) -> Option<usize> {
+    let start = address(extents.first()?)?;
+    let mut end = start;
+    for extent in extents {
+        end = address(extent).filter(|address| *address == end)? + extent.size();
+    }
+    Some(start)
+}
+
+fn in_place(extents: &[Extent]) -> Option<usize> {
+    start_of(extents, |extent| Some(extent.as_ptr().expose_provenance()))
 }
 
 impl Contiguous {
-    /// The extents where they are if they adjoin, and otherwise mapped once more, side by side.
-    pub fn new(extents: &[Extent]) -> Result<Self, Errno> {
-        let len = extents.iter().map(Extent::size).sum();
-        let first = extents.first().map_or(null_mut(), Extent::as_ptr);
-        let end = |extent: &Extent| extent.as_ptr().addr() + extent.size();
-        let pairs = || extents.iter().zip(extents.iter().skip(1));
-        if pairs().all(|(one, next)| end(one) == next.as_ptr().addr()) {
-            let start = first.expose_provenance();
-            return Ok(Self { start, len, _extents: extents.to_vec(), _alias: None });
+    fn at(start: usize, extents: &[Extent]) -> Self {
+        Self { start, len: extents.iter().map(Extent::size).sum(), _alias: None }
+    }
+
+    /// The guest's own view of the extents, if this process has that at `iova`. The guest can change
+    /// it at any time, so it is only for the kernel.
+    pub fn guest_view(extents: &[Extent], iova: u64) -> Option<Self> {
+        let start = start_of(extents, |extent| extent.guest_view().map(|address| address as usize));
+        start.filter(|start| *start as u64 == iova).map(|start| Self::at(start, extents))
+    }
+
+    /// The extents at `iova` itself if that can be done, and otherwise at an address that is the
+    /// same modulo [`LARGEST_PAGE`]. Where neither can, they stay in place if `placing` allows that.
+    pub fn for_iova(extents: &[Extent], iova: u64, placing: Placing) -> Result<Self, Errno> {
+        let iova = iova as usize;
+        let in_place = in_place(extents);
+        if extents.is_empty() || in_place == Some(iova) {
+            return Ok(Self::at(iova, extents));
         }
-        if !pairs().all(|(one, next)| (end(one) | next.as_ptr().addr()).is_multiple_of(PAGE)) {
-            warn_once!("a real adapter cannot register a buffer that is split within a page");
+        if extents[0].as_ptr().addr() % PAGE != iova % PAGE {
             return Err(Errno::EINVAL);
         }
-        let (lead, mappings) = (first.addr() % PAGE, Mappings::take(extents.len())?);
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-        let alias = MmapRegion::build(None, (lead + len).next_multiple_of(PAGE), 0, flags);
-        let alias = alias.map_err(|_| Errno::ENOMEM)?;
-        let mut place = alias.as_ptr();
-        for extent in extents {
-            // SAFETY: the extents' pages add up to the alias, which nothing else uses.
-            place = unsafe { map_again(extent, place) }?;
+        // A process that has the guest's view has given the guest those addresses.
+        let is_ours = extents.iter().all(|extent| extent.guest_view().is_none());
+        let mut alias = Err(Errno::EOPNOTSUPP);
+        if is_ours && iova >= LOWEST_ALIAS {
+            alias = Self::alias(extents, Some(iova), 0);
         }
-        let start = alias.as_ptr().expose_provenance() + lead;
-        Ok(Self { start, len, _extents: Vec::new(), _alias: Some((alias, mappings)) })
+        if alias.is_err() && placing != Placing::Equal {
+            alias = Self::alias(extents, None, iova);
+        }
+        let fits = |start: &usize| match placing {
+            Placing::Anywhere => true,
+            Placing::Congruent => (start ^ iova).is_multiple_of(LARGEST_PAGE),
+            Placing::Equal => false,
+        };
+        match (alias, in_place.filter(fits)) {
+            (Ok(alias), _) => Ok(alias),
+            (Err(_), Some(start)) => Ok(Self::at(start, extents)),
+            (Err(_), None) if placing == Placing::Equal => {
+                warn_once!(
+                    "this adapter needs a region's IOVA as a host address, and it is not free"
+                );
+                Err(Errno::EOPNOTSUPP)
+            }
+            (Err(errno), None) => Err(explained(errno)),
+        }
+    }
+
+    /// The extents at any address that the host itself may use.
+    pub fn anywhere(extents: &[Extent]) -> Result<Self, Errno> {
+        match in_place(extents) {
+            Some(start) => Ok(Self::at(start, extents)),
+            None => Self::alias(extents, None, 0).map_err(explained),
+        }
+    }
+
+    /// Maps the extents once more, side by side. The first page is that of `exact`, or else is
+    /// congruent to that of `near`.
+    fn alias(extents: &[Extent], exact: Option<usize>, near: usize) -> Result<Self, Errno> {
+        let end = |extent: &Extent| extent.as_ptr().addr() + extent.size();
+        if !extents
+            .array_windows()
+            .all(|[one, next]| (end(one) | next.as_ptr().addr()).is_multiple_of(PAGE))
+        {
+            return Err(Errno::EINVAL);
+        }
+        let files: Option<Vec<_>> = extents.iter().map(Extent::shared_file).collect();
+        let files = files.ok_or(Errno::EOPNOTSUPP)?;
+        let lead = extents.first().map_or(null_mut(), Extent::as_ptr).addr() % PAGE;
+        let len = Self::at(0, extents).len;
+        let pages = (lead + len).next_multiple_of(PAGE);
+        let reservation = match exact {
+            Some(start) => Reservation::new(start - lead, pages, extents.len())?,
+            None => Reservation::new(0, pages + LARGEST_PAGE, extents.len())?,
+        };
+        let wanted = exact.unwrap_or(near) / PAGE * PAGE;
+        let first = reservation.start + wanted.wrapping_sub(reservation.start) % LARGEST_PAGE;
+        let mut place = first;
+        for (extent, file) in extents.iter().zip(files) {
+            let lead = extent.as_ptr().addr() % PAGE;
+            let len = (lead + extent.size()).next_multiple_of(PAGE);
+            let mut rights = ProtFlags::READ;
+            rights.set(ProtFlags::WRITE, extent.is_writable());
+            let flags = MapFlags::SHARED | MapFlags::FIXED;
+            let address = with_exposed_provenance_mut(place);
+            // SAFETY: the extents' pages lie within the reservation, which nothing else uses.
+            let mapped = unsafe {
+                mmap(address, len, rights, flags, file.file(), file.start() - lead as u64)
+            };
+            mapped.map_err(|error| Errno(error.raw_os_error()))?;
+            place += len;
+        }
+        Ok(Self { start: first + lead, len, _alias: Some(reservation) })
     }
 
     pub fn as_ptr(&self) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(self.start)
+        with_exposed_provenance_mut(self.start)
     }
 }
 
-/// Maps the pages of `extent` at `place`, and returns where they end.
-///
-/// # Safety
-///
-/// Whatever is mapped there must be the caller's to replace.
-unsafe fn map_again(extent: &Extent, place: *mut u8) -> Result<*mut u8, Errno> {
-    let Some(file) = extent.shared_file() else {
-        warn_once!(
-            "a real adapter can register a scattered buffer only if guest memory is a shared file"
-        );
-        return Err(Errno::EOPNOTSUPP);
-    };
-    let lead = extent.as_ptr().addr() % PAGE;
-    let (len, offset) = ((lead + extent.size()).next_multiple_of(PAGE), file.start() - lead as u64);
-    let write = if extent.is_writable() { ProtFlags::WRITE } else { ProtFlags::empty() };
-    let (rights, flags) = (ProtFlags::READ | write, MapFlags::SHARED | MapFlags::FIXED);
-    // SAFETY: the caller's promise.
-    let mapped = unsafe { mmap(place.cast(), len, rights, flags, file.file(), offset) };
-    mapped.map(|_| place.wrapping_add(len)).map_err(|error| Errno(error.raw_os_error()))
+/// Says why [`Contiguous::alias`] has failed.
+fn explained(errno: Errno) -> Errno {
+    match errno {
+        Errno::EINVAL => {
+            warn_once!("a real adapter cannot register a buffer that is split within a page")
+        }
+        Errno::EOPNOTSUPP => warn_once!(
+            "the adapter needs this buffer mapped again, which takes guest memory in a shared file"
+        ),
+        _ => {}
+    }
+    errno
 }
 
 #[cfg(test)]
@@ -112,37 +207,68 @@ mod tests {
     use std::sync::Arc;
 
     use rustix::fs::{MemfdFlags, memfd_create};
-    use vm_memory::FileOffset;
+    use vm_memory::{FileOffset, MmapRegion};
 
     use super::*;
 
-    fn join(mapping: &Arc<MmapRegion>, parts: &[(usize, usize)]) -> Result<Contiguous, Errno> {
-        let extent = |&(offset, size)| Extent::new(mapping.clone(), offset, size).unwrap();
-        Contiguous::new(&Vec::from_iter(parts.iter().map(extent)))
+    fn parts(mapping: &Arc<MmapRegion>, parts: &[(usize, usize)]) -> Vec<Extent> {
+        parts
+            .iter()
+            .map(|&(offset, size)| Extent::new(mapping.clone(), offset, size).unwrap())
+            .collect()
+    }
+
+    fn shared_ram() -> (Arc<File>, Arc<MmapRegion>) {
+        let file = Arc::new(File::from(memfd_create("pages", MemfdFlags::CLOEXEC).unwrap()));
+        file.set_len(4 * PAGE as u64).unwrap();
+        let ram = MmapRegion::from_file(FileOffset::from_arc(file.clone(), 0), 4 * PAGE);
+        (file, Arc::new(ram.unwrap()))
     }
 
     #[test]
     fn scattered_pages_of_a_file_are_joined_without_a_copy() {
-        let file = Arc::new(File::from(memfd_create("pages", MemfdFlags::CLOEXEC).unwrap()));
-        file.set_len(4 * PAGE as u64).unwrap();
-        let ram = MmapRegion::from_file(FileOffset::from_arc(file.clone(), 0), 4 * PAGE);
-        let ram = Arc::new(ram.unwrap());
-        let joined = join(&ram, &[(4 * PAGE - 2, 2), (0, PAGE), (2 * PAGE, 1)]).unwrap();
+        let (file, ram) = shared_ram();
+        let join = |list: &[(usize, usize)]| Contiguous::anywhere(&parts(&ram, list));
+        let joined = join(&[(4 * PAGE - 2, 2), (0, PAGE), (2 * PAGE, 1)]).unwrap();
         let content = Vec::from_iter((0..4 * PAGE).map(|index| (index % 251) as u8));
         file.write_all_at(&content, 0).unwrap();
         // SAFETY: `joined` keeps these bytes mapped, and nothing writes them any more.
         let found = unsafe { std::slice::from_raw_parts(joined.as_ptr(), joined.len) };
         let parts = [&content[4 * PAGE - 2..], &content[..PAGE], &content[2 * PAGE..][..1]];
         assert_eq!(found, parts.concat());
-        assert_eq!(join(&ram, &[(0, 100), (PAGE, 1)]).err(), Some(Errno::EINVAL));
-        assert_eq!(join(&ram, &vec![(0, PAGE); MOST_MAPPINGS + 1]).err(), Some(Errno::ENOMEM));
+        assert_eq!(join(&[(0, 100), (PAGE, 1)]).err(), Some(Errno::EINVAL));
+        assert_eq!(join(&vec![(0, PAGE); MOST_MAPPINGS + 1]).err(), Some(Errno::ENOMEM));
     }
 
     #[test]
-    fn private_memory_serves_only_where_it_adjoins() {
+    fn shared_memory_lies_at_its_iova_or_else_congruent_to_it() {
+        let (_, ram) = shared_ram();
+        let extents = parts(&ram, &[(PAGE + 5, PAGE)]);
+        let place = |iova, placing| Contiguous::for_iova(&extents, iova, placing);
+        let free = 0x4000_0000_3005;
+        let first = place(free, Placing::Equal).unwrap();
+        assert_eq!(first.start as u64, free);
+        for taken in [free, 5, 0xffff_8000_0000_0005] {
+            let start = place(taken, Placing::Congruent).unwrap().start as u64;
+            assert!(start != taken && (start ^ taken).trailing_zeros() >= 31, "{start:#x}");
+            assert_eq!(place(taken, Placing::Equal).err(), Some(Errno::EOPNOTSUPP));
+        }
+        assert_eq!(place(free + 1, Placing::Anywhere).err(), Some(Errno::EINVAL));
+    }
+
+    #[test]
+    fn private_memory_serves_only_where_it_adjoins_and_the_driver_allows() {
         let ram = Arc::new(MmapRegion::new(4 * PAGE).unwrap());
-        let joined = join(&ram, &[(5, 10), (15, PAGE)]).unwrap();
-        assert_eq!((joined.as_ptr(), joined.len), (ram.as_ptr().wrapping_add(5), PAGE + 10));
-        assert_eq!(join(&ram, &[(PAGE, PAGE), (0, 1)]).err(), Some(Errno::EOPNOTSUPP));
+        let extents = parts(&ram, &[(5, 10), (15, PAGE)]);
+        let address = ram.as_ptr() as u64 + 5;
+        let place =
+            |iova, placing| Contiguous::for_iova(&extents, iova, placing).map(|at| at.start as u64);
+        assert_eq!(place(address, Placing::Equal), Ok(address));
+        assert_eq!(place(address ^ 1 << 31, Placing::Congruent), Ok(address));
+        assert_eq!(place(address ^ 1 << 30, Placing::Anywhere), Ok(address));
+        assert!(place(address ^ 1 << 30, Placing::Congruent).is_err());
+        assert!(place(address ^ 1 << 31, Placing::Equal).is_err());
+        let scattered = parts(&ram, &[(PAGE, PAGE), (0, 1)]);
+        assert_eq!(Contiguous::anywhere(&scattered).err(), Some(Errno::EOPNOTSUPP));
     }
 }

@@ -13,11 +13,11 @@ use crate::library::Object;
 
 /// Fields drop in order, so the adapter lets go of the memory before it is unmapped.
 pub struct Registration {
-    /// The same bytes under the host's address.
-    twin: OnceLock<Result<Owned<ibv_mr>, Errno>>,
+    /// The same bytes under an address that the host can read.
+    twin: OnceLock<Result<(Owned<ibv_mr>, Contiguous), Errno>>,
     mr: Owned<ibv_mr>,
-    memory: Contiguous,
-    iova: u64,
+    extents: Vec<Extent>,
+    pub iova: u64,
     pd: Arc<Domain>,
 }
 
@@ -28,7 +28,7 @@ fn register(
     access: u32,
 ) -> Result<Owned<ibv_mr>, Errno> {
     let (context, verbs) = (&pd.0.context, pd.0.context.verbs);
-    // SAFETY: the domain exists, the caller keeps the memory mapped, and the verbs belong together.
+    // SAFETY: the domain exists, the memory is mapped for the call, and the verbs belong together.
     let created = unsafe {
         context.create(verbs.ibv_dereg_mr, || {
             (verbs.ibv_reg_mr_iova2)(pd.0.raw, memory.as_ptr(), memory.len, iova, access)
@@ -45,9 +45,20 @@ fn keys(mr: &Owned<ibv_mr>) -> (u32, u32) {
 
 impl Registration {
     pub fn new(pd: Arc<Domain>, iova: u64, extents: &[Extent], access: u32) -> Result<Self, Errno> {
-        let memory = Contiguous::new(extents)?;
-        let mr = register(&pd, &memory, iova, access)?;
-        Ok(Self { twin: OnceLock::new(), mr, memory, iova, pd })
+        let mut mr = Err(Errno::EFAULT);
+        if let Some(view) = Contiguous::guest_view(extents, iova) {
+            mr = register(&pd, &view, iova, access);
+        }
+        // Before Linux 6.2 the kernel asks for the right to write even what it will only read.
+        if matches!(mr, Err(Errno::EFAULT)) {
+            let memory = Contiguous::for_iova(extents, iova, pd.0.context.provider.placing)?;
+            mr = register(&pd, &memory, iova, access);
+        }
+        Ok(Self { twin: OnceLock::new(), mr: mr?, extents: extents.to_vec(), iova, pd })
+    }
+
+    pub fn lkey(&self) -> u32 {
+        keys(&self.mr).0
     }
 
     pub fn raw(&self) -> Object<ibv_mr> {
@@ -60,10 +71,15 @@ impl Registration {
         if !Arc::ptr_eq(pd, &self.pd) {
             return Err(Errno::EINVAL);
         }
-        let start = self.memory.as_ptr().expose_provenance() as u64;
-        let addr = start + offset_within(self.iova, self.memory.len, sge).ok_or(Errno::EINVAL)?;
-        let twin = self.twin.get_or_init(|| register(&self.pd, &self.memory, start, 0));
-        Ok(ibv_sge { addr, length: sge.length, lkey: keys(twin.as_ref().map_err(|e| *e)?).0 })
+        let twin = self.twin.get_or_init(|| {
+            let memory = Contiguous::anywhere(&self.extents)?;
+            let start = memory.as_ptr().expose_provenance() as u64;
+            Ok((register(&self.pd, &memory, start, 0)?, memory))
+        });
+        let (twin, memory) = twin.as_ref().map_err(|errno| *errno)?;
+        let offset = offset_within(self.iova, memory.len, sge).ok_or(Errno::EINVAL)?;
+        let addr = memory.as_ptr().expose_provenance() as u64 + offset;
+        Ok(ibv_sge { addr, length: sge.length, lkey: keys(twin).0 })
     }
 }
 

@@ -49,7 +49,8 @@ impl Binder {
     fn blank(&self) -> Result<&Registration, Errno> {
         let register = || {
             let page = MmapRegion::new(1).ok().and_then(|page| Extent::new(Arc::new(page), 0, 1));
-            Registration::new(self.pd.clone(), 0, &[page.ok_or(Errno::ENOMEM)?], access::MW_BIND)
+            let page = page.ok_or(Errno::ENOMEM)?;
+            Registration::new(self.pd.clone(), page.as_ptr() as u64, &[page], access::MW_BIND)
         };
         self.blank.get_or_init(register).as_ref().map_err(|errno| *errno)
     }
@@ -70,7 +71,7 @@ impl Binder {
             Some(region) if wr.bind_info.length != 0 => region,
             None if wr.bind_info.length != 0 => return Err(Errno::EINVAL),
             _ => {
-                wr.bind_info.addr = 0;
+                wr.bind_info.addr = self.blank()?.iova;
                 self.blank()?
             }
         };

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use verbring_abi::Errno;
+use verbring_abi::entry::MAX_INLINE;
 use verbring_abi::verbs::{
     ibv_qp, ibv_qp_cap, ibv_qp_init_attr_ex, ibv_qp_open_attr, ibv_rx_hash_conf, qp_init_mask,
     qp_open_mask, qp_type,
 };
 use verbring_host::hca::QpSpec;
 
-use super::{OwnQueue, QueuePair, Status};
+use super::{InlineCopies, OwnQueue, QueuePair, Status};
 use crate::context::{Context, Owned, own, provided};
 use crate::cq::{CompletionQueue, Member};
 use crate::ethernet::Table;
@@ -86,7 +87,14 @@ impl QueuePair {
             return Err(Errno::EOPNOTSUPP);
         }
         let (parts, verbs) = (Parts::of(spec)?, context.verbs);
-        let init = parts.attributes(spec);
+        let mut init = parts.attributes(spec);
+        let most_inline = spec.cap.max_inline_data;
+        if !context.provider.copies_inline_data {
+            if most_inline > MAX_INLINE {
+                return Err(Errno::EINVAL);
+            }
+            init.cap.max_inline_data = 0;
+        }
         let (mut basic, mut extended) = (init.to_basic(), Grown::from(init));
         // SAFETY: `parts` and `spec` hold all that the attributes point to, and the verbs belong
         // together.
@@ -103,7 +111,14 @@ impl QueuePair {
                 }
             }
         };
-        Ok(Self::around(qp, spec, cap, parts))
+        let mut pair = Self::around(qp, spec, cap, parts);
+        if !context.provider.copies_inline_data {
+            pair.cap.max_inline_data = most_inline;
+            let pd = pair.parts.pd.clone().filter(|_| most_inline > 0);
+            let copies = pd.map(|pd| InlineCopies::new(pd, cap.max_send_wr, most_inline));
+            pair.inline_copies = copies.transpose()?;
+        }
+        Ok(pair)
     }
 
     pub fn open(xrcd: Arc<XrcDomain>, qp_num: u32) -> Result<Self, Errno> {
@@ -133,10 +148,12 @@ impl QueuePair {
         let alerts = queues.map(|cq| cq.alert.clone()).collect();
         let origin = (qp.context.clone(), qp.raw);
         let status = Arc::new(Status::new(origin, alerts, spec.events.clone()));
-        let queue = |cq, depth| OwnQueue::new(cq, Ledger::new(number, depth), Some(status.clone()));
-        let sends = parts.send_cq.clone().map(|cq| queue(cq, cap.max_send_wr));
+        let queue = |cq, depth, is_for_receives| {
+            OwnQueue::new(cq, Ledger::new(number, depth, is_for_receives), Some(status.clone()))
+        };
+        let sends = parts.send_cq.clone().map(|cq| queue(cq, cap.max_send_wr, false));
         let receives = parts.recv_cq.clone().filter(|_| parts.srq.is_none());
-        let receives = receives.map(|cq| queue(cq, cap.max_recv_wr));
+        let receives = receives.map(|cq| queue(cq, cap.max_recv_wr, true));
         if let (Some(srq), Some(cq)) = (&parts.srq, &parts.recv_cq) {
             cq.admit(Member::Shared(srq.ledger.clone(), 0));
         }
@@ -145,6 +162,19 @@ impl QueuePair {
         }
         let listed = Some(Listed::new(&qp.context, qp.raw, status.clone()));
         let (kind, (groups, nowhere)) = (spec.kind, Default::default());
-        Self { listed, qp, status, kind, number, cap, sends, receives, groups, nowhere, parts }
+        Self {
+            listed,
+            qp,
+            status,
+            kind,
+            number,
+            cap,
+            sends,
+            receives,
+            groups,
+            nowhere,
+            inline_copies: None,
+            parts,
+        }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use verbring_abi::Errno;
 use verbring_abi::entry::{Head, MAX_SGE};
-use verbring_abi::verbs::wr_opcode::{ATOMIC_WRITE, BIND_MW};
+use verbring_abi::verbs::wr_opcode::BIND_MW;
 use verbring_abi::verbs::{ibv_mw_bind_info, ibv_send_wr, ibv_sge, qp_state, qp_type, send_flags};
 use verbring_host::hca::{Batch, Refused, Request};
 
@@ -56,25 +56,47 @@ impl QueuePair {
         let (mut list, mut start) = (List::default(), 0);
         for (index, request) in batch.iter().enumerate() {
             let head = request.head();
-            let alone = matches!(head.opcode.into(), BIND_MW | ATOMIC_WRITE)
+            let alone = u32::from(head.opcode) == BIND_MW
                 || self.kind == qp_type::RAW_PACKET && !head.is_inline();
             if alone {
                 self.post(ledger, &mut list, start)?;
                 start = index + 1;
             }
-            let outcome = ledger.enter(head.wr_id).and_then(|cookie| {
-                let wr = outline(&request, cookie);
-                match alone {
-                    true => self.post_alone(ledger, &request, wr),
-                    false => self.append(ledger, &request, wr, &mut list),
-                }
-                .inspect_err(|_| ledger.withdraw_from(cookie))
-            });
+            let outcome =
+                self.check(&request).and_then(|()| ledger.enter(head.wr_id)).and_then(|cookie| {
+                    let wr = outline(&request, cookie);
+                    match alone {
+                        true => self.post_alone(ledger, &request, wr),
+                        false => self.append(ledger, &request, wr, &mut list),
+                    }
+                    .inspect_err(|_| ledger.withdraw_from(cookie))
+                });
             if let Err(errno) = outcome {
                 return self.post(ledger, &mut list, start).and(Err(Refused { index, errno }));
             }
         }
         self.post(ledger, &mut list, start)
+    }
+
+    /// Refuses what the provider would garble, or would read beyond.
+    #[inline]
+    fn check(&self, request: &Request) -> Result<(), Errno> {
+        let context = &self.qp.context;
+        if context.missing_opcodes >> request.head().opcode & 1 != 0 {
+            return Err(Errno::EINVAL);
+        }
+        if self.kind == qp_type::RAW_PACKET {
+            let first = match request.head().is_inline() {
+                true => request.inline_data().len() as u32,
+                false => {
+                    request.sges().iter().map(|sge| sge.length).find(|len| *len != 0).unwrap_or(0)
+                }
+            };
+            if first < context.provider.packet_header.max(1) {
+                return Err(Errno::EINVAL);
+            }
+        }
+        Ok(())
     }
 
     #[inline]
@@ -90,14 +112,16 @@ impl QueuePair {
             _ if !head.is_inline() => request.sges(),
             [] => &[],
             data => {
-                list.inline.push(ibv_sge {
-                    addr: address_of(data),
-                    length: data.len() as u32,
-                    lkey: 0,
+                list.inline.push(match &self.inline_copies {
+                    Some(copies) => copies.keep(wr.wr_id as u32, data)?,
+                    None => ibv_sge { addr: address_of(data), length: data.len() as u32, lkey: 0 },
                 });
                 &list.inline[list.inline.len() - 1..]
             }
         };
+        if !self.qp.context.provider.copies_inline_data {
+            wr.send_flags &= !send_flags::INLINE;
+        }
         (wr.sg_list, wr.num_sge) = (address_of(sges), sges.len() as i32);
         if self.kind == qp_type::UD {
             let address = self.address(head.remote_addr as u32)?;
@@ -140,7 +164,6 @@ impl QueuePair {
     fn post_alone(&self, ledger: &Ledger, request: &Request, wr: ibv_send_wr) -> Result<(), Errno> {
         let (head, tables) = (request.head(), self.qp.context.keys.0.read());
         match wr.opcode {
-            ATOMIC_WRITE => Err(Errno::EOPNOTSUPP),
             BIND_MW => {
                 let [length, key_and_rights] = request.operands().values;
                 let window = tables.windows.get(&((key_and_rights >> 40) as u32));

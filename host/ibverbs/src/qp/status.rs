@@ -14,6 +14,7 @@ use crate::context::Context;
 use crate::cq::Alert;
 use crate::events::Subject;
 use crate::library::{Object, done};
+use crate::providers::LateFlush;
 
 /// How long the adapter may take to say that a queue pair has taken its last shared receive.
 const LAST_RECEIVE_PATIENCE: Duration = Duration::from_millis(500);
@@ -28,6 +29,8 @@ pub struct Status {
     changing: Mutex<()>,
     /// It is, or may be, in an error state.
     failed: AtomicBool,
+    /// The adapter will flush no more receives, so the back end must.
+    strands_receives: AtomicBool,
     /// The event for the last shared receive is not the guest's to see: it has had one, or it did
     /// not ask for the error state.
     last_receive_muted: AtomicBool,
@@ -45,6 +48,7 @@ impl Status {
         let (changing, failed, last_receive_muted, last_receive_taken) = Default::default();
         let state = qp_state::RESET.into();
         Self {
+            strands_receives: (context.provider.late_flush == LateFlush::Never).into(),
             context,
             raw,
             state,
@@ -98,6 +102,10 @@ impl Status {
         if mask & qp_attr_mask::STATE == 0 {
             return Ok(());
         }
+        // A datagram queue pair may recover from a failed send.
+        if attr.qp_state == qp_state::RTS {
+            self.failed.store(false, SeqCst);
+        }
         self.follow(attr.qp_state);
         drop(changing);
         if attr.qp_state == qp_state::RESET {
@@ -106,6 +114,8 @@ impl Status {
             for flag in [&self.failed, &self.last_receive_muted, &self.last_receive_taken] {
                 flag.store(false, SeqCst);
             }
+            let never_flushes = self.context.provider.late_flush == LateFlush::Never;
+            self.strands_receives.store(never_flushes, SeqCst);
         }
         Ok(())
     }
@@ -120,35 +130,63 @@ impl Status {
         let _ = self.ask_to_modify(&in_state(qp_state), qp_attr_mask::STATE);
     }
 
-    /// One of its requests has failed.
+    /// One of its requests has failed, or an event says that it has.
     #[cold]
     pub fn note_failure(&self) {
         if !self.failed.swap(true, SeqCst) {
             self.flush_late_requests();
-        }
-    }
-
-    /// Soft-RoCE may learn of a request that is posted in the error state only when it is sent there
-    /// again. Either the poster sees `failed` here, or `note_failure` comes after the post.
-    #[inline]
-    pub fn flush_late_requests(&self) {
-        if self.failed.load(SeqCst) {
-            let _changing = self.changing.lock();
-            match self.ask(qp_attr_mask::STATE).map(|attr| attr.qp_state) {
-                Ok(qp_state::ERR) => self.enter(qp_state::ERR),
-                // A datagram queue pair may recover from a failed send.
-                Ok(qp_state::RTS) => self.failed.store(false, SeqCst),
-                _ => {}
+            // A receive may have been posted before the provider knew.
+            if self.context.provider.late_flush == LateFlush::OnceQueried {
+                self.context.listener.settle_later(self.raw.address());
             }
         }
     }
 
-    /// A queue pair that had nothing outstanding may have failed with no sign, so its state is asked for.
+    #[inline]
+    pub fn may_have_failed(&self) -> bool {
+        self.failed.load(SeqCst)
+    }
+
+    /// Whether it is in the error state. Asking the adapter also brings the provider up to date.
+    pub fn is_in_error(&self) -> bool {
+        self.state() == qp_state::ERR
+            || self.may_have_failed()
+                && self.query().is_ok_and(|attr| attr.qp_state == qp_state::ERR)
+    }
+
+    /// Before a post, which some providers treat by the state that they last heard of. Returns
+    /// whether a receive would now stay in the provider's queue for ever.
+    #[inline]
+    pub fn learn_of_failure(&self) -> bool {
+        let matters =
+            matches!(self.context.provider.late_flush, LateFlush::OnceQueried | LateFlush::Never);
+        matters && self.is_in_error() && self.strands_receives.load(SeqCst)
+    }
+
+    /// Sees to it that what was posted in the error state is flushed. Either the poster sees
+    /// `failed` here, or whoever sets it comes here after the post.
+    #[inline]
+    pub fn flush_late_requests(&self) {
+        if !self.may_have_failed() {
+            return;
+        }
+        if self.strands_receives.load(SeqCst) {
+            self.alerts.iter().for_each(|alert| alert.flush_stranded());
+        } else if self.context.provider.late_flush == LateFlush::OnceModified {
+            self.enter_error_again();
+        }
+    }
+
     #[inline]
     pub fn flush_late_receives(&self) {
-        if !self.context.fails_silently {
-            return self.flush_late_requests();
+        match self.context.provider.late_flush {
+            // A queue pair that had nothing outstanding may have failed with no sign.
+            LateFlush::OnceModified => self.enter_error_again(),
+            _ => self.flush_late_requests(),
         }
+    }
+
+    fn enter_error_again(&self) {
         let _changing = self.changing.lock();
         if self.ask(qp_attr_mask::STATE).is_ok_and(|attr| attr.qp_state == qp_state::ERR) {
             self.enter(qp_state::ERR);
@@ -186,6 +224,9 @@ fn in_state(qp_state: u32) -> ibv_qp_attr {
 impl Subject for Status {
     fn report(&self, event_type: u32) {
         // So that the completions before the event are forwarded before the guest has it.
+        if matches!(event_type, event_type::QP_FATAL..=event_type::QP_ACCESS_ERR) {
+            self.note_failure();
+        }
         self.wake_queues();
         if event_type == event_type::QP_LAST_WQE_REACHED {
             self.context.tells_last_receive.get_or_init(|| true);
@@ -195,6 +236,13 @@ impl Subject for Status {
             }
         }
         self.events.raise(event_type);
+    }
+
+    fn settle(&self) {
+        if self.may_have_failed() {
+            self.strands_receives.store(true, SeqCst);
+            self.flush_late_requests();
+        }
     }
 
     fn stop(&self) {
