@@ -19,6 +19,9 @@ const ROUNDS: &str = "VERBRING_ROUNDS";
 const COARSER_IN_SOFT_ROCE: &[(&str, &str)] = &[
     ("local protection error", "local QP operation error"),
     ("local length error", "local QP operation error"),
+    // Linux 6.12.
+    ("local protection error", "Work Request Flushed Error"),
+    ("local length error", "Work Request Flushed Error"),
     ("remote invalid request error", "remote operation error"),
 ];
 

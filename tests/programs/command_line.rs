@@ -6,7 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 
 use rustix::process::{Pid, Signal, kill_process};
-use verbring_testing::{Running, compile_c, has_kvm, has_programs, in_repository, run};
+use verbring_testing::{Running, compile_c, has_kvm, has_memory, has_programs, in_repository, run};
 
 use crate::verbring_run;
 
@@ -133,7 +133,7 @@ fn a_fork_is_refused_with_one_warning() {
 
 #[test]
 fn a_program_that_is_linked_low_can_have_static_data_past_4_gib() {
-    if !has_kvm() {
+    if !(has_kvm() && has_memory(6)) {
         return;
     }
     let folder = tempfile::tempdir().unwrap();

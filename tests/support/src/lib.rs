@@ -14,8 +14,8 @@ use std::time::Duration;
 
 pub use compiling::{compile_c, compile_once, in_repository, is_prebuilt};
 pub use needs::{
-    conda_prefix, has_file, has_kvm, has_namespaces, has_no_real_adapter, has_programs, has_ring_0,
-    has_verbs_header, is_in_lab, is_root,
+    conda_prefix, has_file, has_kvm, has_memory, has_namespaces, has_no_real_adapter, has_programs,
+    has_ring_0, has_verbs_header, is_in_lab, is_root,
 };
 pub use pairs::run_server_and_client;
 pub use process::{Finished, Running, run};

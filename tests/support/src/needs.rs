@@ -72,6 +72,13 @@ pub fn has_namespaces() -> bool {
     trial.is_ok_and(|trial| trial.status.success()) || announce_skip("unshare is not allowed")
 }
 
+/// Whether the machine has this many GiB, without which Linux refuses a mapping of that size.
+pub fn has_memory(gib: u64) -> bool {
+    let list = std::fs::read_to_string("/proc/meminfo").expect("a list of memory");
+    let total = list.split_whitespace().nth(1).and_then(|kib| kib.parse::<u64>().ok());
+    total >= Some(gib << 20) || announce_skip(&format!("the machine has less than {gib} GiB"))
+}
+
 fn skip(reason: &str, fatal_under: &str) -> bool {
     assert!(env::var_os(fatal_under).is_none(), "{reason}");
     announce_skip(reason)

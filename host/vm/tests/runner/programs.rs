@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::mpsc;
 
 use libtest_mimic::Trial;
-use verbring_testing::{has_file, run};
+use verbring_testing::{has_file, has_memory, run};
 
 use crate::launcher::{MEMORY, guest};
 use crate::{guests, kvm_test, kvm_tests};
@@ -71,6 +71,9 @@ fn wrappers_and_scripts_reach_their_program() {
 }
 
 fn static_data_can_pass_4_gib() {
+    if !has_memory(6) {
+        return;
+    }
     let end = run(&mut guest(guests::array(&["-mcmodel=medium"])));
     assert_eq!(end.status.code(), Some(7), "{end:?}");
 }
