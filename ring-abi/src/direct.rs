@@ -104,10 +104,12 @@ fields!(Control {
     hint = 4, 0;
     /// Changes when there is a peer to map or to unmap.
     news = 4, 1;
-    /// Empty polls before a wait exit, in place of the board's advice while the host is not busy.
+    /// Empty polls before a wait exit, in place of the board's advice while the host is quiet.
     patience = 4, 2;
     /// Set while the host has work that a wait exit would speed up.
     busy = 4, 3;
+    /// How many workers are awake. While any is, it may have lost its core to the guest.
+    awake = 4, 4;
 });
 
 impl Control {
@@ -138,6 +140,12 @@ impl Control {
     /// Host, after [`Control::set_key`] has taken a key away: whether the guest may be using it.
     pub fn is_held_by_guest(&self) -> bool {
         self.lock_word().load(Relaxed) == Holder::Guest as u64
+    }
+
+    /// Whether the host has nothing under way, so that the guest finds all its news by polling.
+    #[inline(always)]
+    pub fn is_quiet(&self) -> bool {
+        self.busy().get() | self.awake().get() == 0
     }
 
     /// The record of the link with this index. Panics unless that is below [`MAX_LINKS`].

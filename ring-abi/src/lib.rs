@@ -16,7 +16,7 @@ pub mod validate;
 pub mod verbs;
 
 pub use errno::Errno;
-pub use memory::{Line, Lines};
+pub use memory::{Line, Lines, prefetch_for_write};
 
 /// The newest version of the ring and port ABI. A host serves every version up to its own.
 pub const VERSION: u32 = 1;

@@ -14,11 +14,17 @@ impl Line {
     /// Starts fetching this line for writing, so that a later store does not wait for the peer.
     #[inline(always)]
     pub(crate) fn prefetch_for_write(&self) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch has no effect that a program can observe.
-        unsafe {
-            core::arch::asm!("prefetchw [{}]", in(reg) self, options(nostack, preserves_flags, readonly));
-        }
+        prefetch_for_write(core::ptr::from_ref(self).addr());
+    }
+}
+
+/// The same for the line at any address, which need not be mapped.
+#[inline(always)]
+pub fn prefetch_for_write(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch has no effect that a program can observe.
+    unsafe {
+        core::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
     }
 }
 

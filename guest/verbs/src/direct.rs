@@ -45,6 +45,8 @@ pub(crate) struct Tables {
 /// What an empty poll has learnt.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Progress {
+    /// Some peer had news.
+    pub served: bool,
     /// The host has work, and no core to do it on.
     pub needs_exit: bool,
     /// Empty polls before a wait exit, if the board's advice does not apply.
@@ -91,19 +93,20 @@ impl Direct {
     }
 
     /// Looks at the peers that were busy lately, and at some of the others in turn.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&self, link: &Link, mut polled: Polled) -> Progress {
         let control = self.control;
         if !control.polling().is_set() {
             control.polling().set(true);
         }
         let Some(mut tables) = self.try_tables(link) else { return Progress::default() };
-        let (mut needs_host, mut awaits) = (false, false);
+        let (mut served, mut needs_host, mut awaits) = (false, false, false);
         for turn in 0..tables.peers.turns() {
             let Some(peer) = tables.peers.at_turn(turn) else { continue };
             awaits |= peer.awaits();
             let (index, has_news) = (peer.index, peer.has_news());
             if has_news {
+                served = true;
                 needs_host |= self.serve(link, &tables, peer, &mut polled) == Err(Stop::Host);
                 tables.peers.warm(index);
             }
@@ -111,10 +114,10 @@ impl Direct {
         }
         tables.peers.rotate();
         let patience = control.patience().position();
-        let quiet = !tables.peers.is_empty() && !control.busy().is_set();
+        let quiet = !tables.peers.is_empty() && control.is_quiet();
         let patience =
             quiet.then_some(if awaits { patience.min(AWAITING_POLLS) } else { patience });
-        Progress { needs_exit: needs_host && self.call_host(link), patience }
+        Progress { served, needs_exit: needs_host && self.call_host(link), patience }
     }
 
     #[inline(never)]
@@ -133,7 +136,7 @@ impl Direct {
         // Looking for a second message costs a cache miss, which a lone one should not wait for.
         let outcome = steps.serve(polled, if peer.is_streaming { TURN } else { 1 });
         self.control.unlock();
-        notify(link, peer, steps.news);
+        notify(link, peer, &steps);
         outcome
     }
 
@@ -183,7 +186,7 @@ impl Turn<'_> {
         let mut steps = Steps::new(link, *control, &tables, peer);
         let started = steps.start(connection);
         control.unlock();
-        notify(link, peer, steps.news);
+        notify(link, peer, &steps);
         let index = peer.index;
         tables.peers.warm(index);
         started
@@ -195,10 +198,13 @@ impl Turn<'_> {
     }
 }
 
-/// Wakes the peer's host, unless its guest polls for the queue pairs of the classes that have `news`.
+/// Wakes the peer's host, unless its guest polls for all the queue pairs that have news.
 #[inline(always)]
-fn notify(link: &Link, peer: &Peer, news: u64) {
-    if news != 0 && peer.outbox.hint_after_news() & news != news {
+fn notify(link: &Link, peer: &Peer, steps: &Steps) {
+    // A fence would keep every delivery waiting for the acknowledgement's line. A host that awaits
+    // acknowledgements looks again by itself, so missing its hint by nanoseconds only delays it.
+    let hint = if steps.sent_to == 0 { peer.outbox.hint() } else { peer.outbox.hint_after_news() };
+    if (steps.sent_to | steps.acknowledged) & !hint != 0 {
         wake(link, peer);
     }
 }

@@ -20,6 +20,9 @@ const DEFAULTS: &[Setting] = &[
     ("MPIR_CVAR_CH4_CMA_ENABLE", "0", &["MPICH_CH4_CMA_ENABLE", "MPIR_PARAM_CH4_CMA_ENABLE"]),
     // Not through `UCX_TLS`, for which UCX 1.13 warns where it has no such transport to leave out.
     ("UCX_MODULES", "^cma", &["UCX_TLS"]),
+    // A long message over openib is a read, and one exit carries all the reads that are allowed at once.
+    ("OMPI_MCA_btl_openib_ib_qp_ous_rd_atom", "16", &["OMPI_MCA_btl_openib_ib_max_rdma_dst_ops"]),
+    ("OMPI_MCA_btl_openib_ib_max_rdma_dst_ops", "16", &[]),
     // On seeing a verbs device, Open MPI 5 gives all traffic to libfabric, which polls the device
     // even for a neighbour. These are the lists that Debian's Open MPI has anyway.
     ("OMPI_MCA_mtl", "^ofi", &["OMPI_MCA_pml", "FI_PROVIDER"]),
@@ -31,6 +34,8 @@ const DEFAULTS: &[Setting] = &[
 /// UCX on verbs, which is the one route that Open MPI 4, Open MPI 5 and MPICH all have.
 const ONLY_VERBS: &[Setting] = &[
     ("UCX_TLS", "rc_verbs,ud_verbs,self", &[]),
+    // From this size on, one copy by the host is worth its exit. UCX would stay eager for longer.
+    ("UCX_RNDV_THRESH", "65536", &[]),
     ("OMPI_MCA_pml", "ucx", &[]),
     ("OMPI_MCA_btl", "self", &[]),
     // In Open MPI 4 only `sm` can make a shared window. At its priority of 100 it would take those

@@ -34,6 +34,7 @@ pub(crate) struct Direct {
     keys: Mutex<HashMap<u32, Vec<Extent>>>,
     /// The two inboxes of each peer.
     pub mappings: Mutex<HashMap<u32, [Mapping; 2]>>,
+    awake: Mutex<u64>,
     _lines: GuestLines,
 }
 
@@ -42,8 +43,8 @@ pub(crate) struct Grant(Arc<Direct>, u32);
 
 impl Direct {
     pub fn new(path: Arc<dyn DirectPath>, lines: GuestLines) -> Self {
-        let (keys, mappings) = Default::default();
-        Self { path, control: lines.control(), keys, mappings, _lines: lines }
+        let (keys, mappings, awake) = Default::default();
+        Self { path, control: lines.control(), keys, mappings, awake, _lines: lines }
     }
 
     pub fn grant(self: &Arc<Self>, key: u32, memory: Vec<Extent>) -> Grant {
@@ -67,9 +68,22 @@ impl Direct {
         }
     }
 
+    /// Tells the guest that a worker is awake for as long as `work` takes.
+    pub fn while_awake<T>(&self, work: impl FnOnce() -> T) -> T {
+        let count = |step: i64| {
+            let mut awake = self.awake.lock();
+            *awake = awake.wrapping_add_signed(step);
+            self.control.awake().set(*awake);
+        };
+        count(1);
+        let outcome = work();
+        count(-1);
+        outcome
+    }
+
     /// Whether the guest finds all that concerns it by polling, so that it needs no prompt exits.
     pub fn is_quiet(&self) -> bool {
-        !self.control.busy().is_set() && !self.mappings.lock().is_empty()
+        self.control.is_quiet() && !self.mappings.lock().is_empty()
     }
 }
 

@@ -59,6 +59,8 @@ struct Shared {
     contention: Contention,
     /// Set whenever a vCPU does the workers' job, and cleared by the first worker.
     helped: CachePadded<AtomicBool>,
+    /// The first worker's last rest was a nap that the adapter cannot end.
+    deaf: AtomicBool,
     stopping: AtomicBool,
     failed: AtomicBool,
     boards: OnceLock<SharedLines>,
@@ -98,6 +100,7 @@ impl Workers {
             doorbell: EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?,
             contention: Contention::new(scheduler::has_one_core(cpus)?),
             helped: CachePadded::default(),
+            deaf: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
             failed: AtomicBool::new(false),
             boards: OnceLock::new(),
@@ -173,6 +176,15 @@ impl Workers {
     #[inline]
     pub fn direct(&self) -> Option<&Arc<Direct>> {
         self.shared.direct.get()
+    }
+
+    /// Notes that the guest may go to sleep, and then make no exits that drive the adapter.
+    pub fn expect_no_help(&self) {
+        self.shared.helped.store(false, Relaxed);
+        // A race with the start of a nap costs no more than that nap.
+        if self.shared.deaf.swap(false, Relaxed) {
+            self.shared.lanes[0].alarm.sound();
+        }
     }
 
     /// Deals with the messages and acknowledgements that were left for the guest to find, before a
@@ -260,7 +272,11 @@ impl Workers {
     pub fn lend_thread(&self, asked_to_yield: bool) {
         let (shared, start) = (&*self.shared, Instant::now());
         let yield_core = || {
-            if asked_to_yield { scheduler::yield_core() } else { shared.contention.yield_core() }
+            if asked_to_yield || shared.lanes.iter().any(|lane| lane.polling.load(Relaxed)) {
+                scheduler::yield_core()
+            } else {
+                shared.contention.yield_core()
+            }
         };
         let direct = self.direct().filter(|direct| direct.is_quiet());
         let marked = shared.lanes.iter().any(|lane| lane.has_marks());
@@ -269,6 +285,7 @@ impl Workers {
         if marked || direct.is_none() {
             shared.helped.store(true, Relaxed);
         }
+        let mut submits = marked;
         let mut watching = !shared.contention.review(start);
         loop {
             let (mut delivered, mut attended) = (false, false);
@@ -291,13 +308,11 @@ impl Workers {
             }
             if let Some(direct) = direct {
                 // What was just submitted may wait for acknowledgements that are there already.
-                if !shared.progress(None)
-                    && !self.stand_by(
-                        direct,
-                        std::mem::take(&mut idle) && !asked_to_yield,
-                        yield_core,
-                    )
-                {
+                if std::mem::take(&mut submits) {
+                    continue;
+                }
+                let timed_out = std::mem::take(&mut idle) && !asked_to_yield;
+                if !incoming && !self.stand_by(direct, timed_out, yield_core) {
                     return;
                 }
             } else if !incoming && yield_core() {

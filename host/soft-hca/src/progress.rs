@@ -23,6 +23,8 @@ use direct::Watch;
 const DEATH_WATCH: Duration = Duration::from_millis(50);
 /// How soon it frees the memory of one that died while all was quiet.
 const MEMORY_WATCH: Duration = Duration::from_secs(1);
+/// How soon it looks again when another thread is making progress. That may need this core.
+const BUSY_WATCH: Duration = Duration::from_micros(400);
 /// How soon it looks again at a queue pair that waits for a peer, if the guest should have.
 const BLOCKED_WATCH: Duration = Duration::from_millis(1);
 /// Bounds on how long it waits for the guest to let go of its lock, before it tries again.
@@ -312,7 +314,12 @@ impl Adapter {
         self.progress.watches_memory.store(false, Relaxed);
         self.node.announce_sleep();
         // Whoever is making progress right now may be about to leave work behind.
-        let Some(mut state) = self.progress.state.try_lock() else { return Some(Duration::ZERO) };
+        let Some(mut state) = self.progress.state.try_lock() else {
+            // This sleep is short enough for both, and a wake-up would only find the lock held again.
+            self.progress.sleeps_unbounded.store(false, Relaxed);
+            self.progress.watches_memory.store(true, Relaxed);
+            return Some(BUSY_WATCH);
+        };
         state.calls_to_check = 0;
         let mut limit = self
             .progress

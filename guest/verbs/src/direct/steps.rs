@@ -11,6 +11,7 @@ use verbring_abi::direct::{Control, Field, ReceiveRecord};
 use verbring_abi::entry::{HEAD_WORDS, Head};
 use verbring_abi::inbox::{Envelope, INBOX_SLOTS, MAX_PAYLOAD, Service, opcode, slots_of};
 use verbring_abi::ports::DOORBELL;
+use verbring_abi::prefetch_for_write;
 use verbring_abi::ring::{Consumer, Ring};
 use verbring_abi::verbs::{ibv_sge, ibv_wc, send_flags, wc_flags, wc_opcode, wr_opcode};
 
@@ -46,8 +47,9 @@ pub(super) struct Steps<'a> {
     control: Control,
     tables: &'a Tables,
     peer: &'a Peer,
-    /// The classes of the peer's queue pairs that have had messages or acknowledgements.
-    pub news: u64,
+    /// The classes of the peer's queue pairs that have had messages, and acknowledgements.
+    pub sent_to: u64,
+    pub acknowledged: u64,
 }
 
 #[inline(always)]
@@ -70,7 +72,7 @@ fn request_at(ring: Ring, position: u32) -> Option<(Head, [u64; 8 - HEAD_WORDS])
 impl<'a> Steps<'a> {
     #[inline(always)]
     pub fn new(link: &'a Link, control: Control, tables: &'a Tables, peer: &'a Peer) -> Self {
-        Self { link, control, tables, peer, news: 0 }
+        Self { link, control, tables, peer, sent_to: 0, acknowledged: 0 }
     }
 
     /// Whether the host leaves the half of a connection that has `permit` to the guest.
@@ -201,7 +203,7 @@ impl<'a> Steps<'a> {
                 record.offered().set(record.started().get());
                 self.control.sent().add(1);
             }
-            self.news |= remote_class;
+            self.sent_to |= remote_class;
         }
         Ok(())
     }
@@ -366,7 +368,7 @@ impl<'a> Steps<'a> {
                     outcome
                 },
             );
-            self.news |= if count > before { class(connection.remote()) } else { 0 };
+            self.acknowledged |= if count > before { class(connection.remote()) } else { 0 };
         }
         self.control.received().add(count as u64);
         // What the program does with these may help the next, as when it posts receives.
@@ -398,6 +400,10 @@ impl<'a> Steps<'a> {
         unsafe { buffer.fill_from(self.peer.inbox.body(position)) };
         // A list of two elements fits in one slot.
         queue.taken().set(taken.wrapping_add(1));
+        if let Some((_, [address, ..])) = request_at(connection.receives, taken.wrapping_add(1)) {
+            // Requests mostly name memory by its own address.
+            prefetch_for_write(address as usize);
+        }
         record.expected().set(sequence.wrapping_add(1));
         self.peer.record.read().set(position + slots_of(head.body_len));
         let with_immediate = u32::from(head.opcode) == wr_opcode::SEND_WITH_IMM;

@@ -181,7 +181,7 @@ impl Cq {
     ) -> Option<Result<usize, Errno>> {
         let link = &self.0.handle.link;
         let progress = direct.progress(link, Polled(Some((&self.0, completions))));
-        let found = completions.poll(link, out);
+        let found = if progress.served { completions.poll(link, out) } else { Ok(0) };
         let exits = found == Ok(0)
             && (progress.needs_exit || completions.has_lost_patience(link, progress.patience));
         (!exits).then_some(found)

@@ -196,7 +196,7 @@ impl Completions {
             return true;
         }
         self.empty_polls += 1;
-        if self.empty_polls > EAGER_POLLS {
+        if self.empty_polls > EAGER_POLLS && polls.is_none() {
             core::hint::spin_loop();
         }
         if self.empty_polls < polls.unwrap_or(patience.polls) {

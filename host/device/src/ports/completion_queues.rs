@@ -117,6 +117,7 @@ impl Handlers {
                 cq.expect_events(call.solicited_only & arming::SOLICITED_ONLY != 0);
                 ring.notify(call.solicited_only);
                 self.workers.take_over();
+                self.workers.expect_no_help();
                 Ok(())
             }
         }

@@ -64,7 +64,10 @@ impl Worker<'_> {
     fn run(mut self) -> std::io::Result<()> {
         while !self.shared.stopping.load(Relaxed) {
             self.lane.polling.store(true, Relaxed);
-            let worked = self.poll();
+            let worked = match self.shared.direct.get() {
+                Some(direct) => direct.while_awake(|| self.poll()),
+                None => self.poll(),
+            };
             let helped = self.first && self.shared.helped.swap(false, Relaxed);
             if self.shared.contention.is_crowded() && (worked || helped) {
                 self.nap(helped)?;
@@ -129,13 +132,21 @@ impl Worker<'_> {
     fn nap(&mut self, helped: bool) -> std::io::Result<()> {
         self.queues.release(Release::Requests);
         self.nap = if helped { LONGEST_NAP.min(self.nap * 2) } else { SHORTEST_NAP };
-        // A vCPU that makes exits drives the adapter too.
-        self.wait(Some(self.nap), !helped)
+        // A vCPU that makes exits drives the adapter too. One on the direct path may make none, but
+        // then its peers wake the adapter only when they must.
+        let is_deaf = self.first && helped && self.shared.direct.get().is_none();
+        if self.first {
+            self.shared.deaf.store(is_deaf, Relaxed);
+        }
+        self.wait(Some(self.nap), !is_deaf)
     }
 
     fn sleep(&mut self) -> std::io::Result<()> {
         self.queues.release(Release::All);
         self.nap = SHORTEST_NAP;
+        if self.first {
+            self.shared.deaf.store(false, Relaxed);
+        }
         if self.queues.announce_sleep() {
             let start = Instant::now();
             self.wait(self.queues.is_stalled().then_some(STALLED_SLEEP), true)?;
