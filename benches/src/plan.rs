@@ -7,7 +7,7 @@ use crate::protocol::Task;
 use crate::reference::bare_ring::Traffic;
 use crate::reference::ucx;
 use crate::results::Metric::{self, *};
-use crate::subject::Route::{self, Exit, Native, Ring};
+use crate::subject::Route::{self, Exit, Native, Ring, Worker};
 use crate::subject::Setting::{self, AmongIdle, OneCore, Plain};
 
 /// Names of the series that are no route.
@@ -65,7 +65,11 @@ impl Row {
     }
 
     fn among_ranks(self, task: Task) -> Self {
-        self.routes(&Route::ALL, |route| Probe::Ranks(route, task))
+        self.routes(&[Native, Ring, Exit, Worker], |route| Probe::Ranks(route, task))
+    }
+
+    fn in_pairs(self, routes: &[Route], tasks: [Task; 2]) -> Self {
+        self.routes(routes, |route| Probe::Pair(route, tasks))
     }
 
     fn beside(mut self, name: &'static str, probe: Probe) -> Self {
@@ -91,8 +95,15 @@ pub fn rows(options: &Options, kvm: bool, ucx: bool) -> Vec<Row> {
     let mut rows = all_rows(options);
     for row in &mut rows {
         row.series.retain(|(_, probe)| match *probe {
-            Probe::Ranks(route, _) => options.guest.is_none() && (kvm || route != Exit),
-            Probe::Job(Exit, ..) | Probe::Pair(Exit, _) | Probe::Job(_, _, Task::Doorbell) => kvm,
+            Probe::Ranks(route, _) => {
+                options.guest.is_none() && (kvm || matches!(route, Native | Ring))
+            }
+            Probe::Pair(_, [_, Task::Absent | Task::Doze | Task::Swap { .. }]) => {
+                options.guest.is_none() && kvm
+            }
+            Probe::Job(Exit, ..)
+            | Probe::Pair(Exit | Worker, _)
+            | Probe::Job(_, _, Task::Doorbell) => kvm,
             Probe::Start(route) => kvm || route == Native,
             Probe::Ucx(_) => ucx,
             _ => true,
@@ -155,9 +166,17 @@ fn all_rows(options: &Options) -> Vec<Row> {
         row("one-core-rate", "One core, 8 B writes", &[Rate]).all(OneCore, writes),
         row("one-core-latency", "One core, post to completion", &[P50, P99]).all(OneCore, latency),
         row("two-vms-rate", "Two VMs, 8 B sends", &[Rate])
-            .routes(&Route::ALL, |route| Probe::Pair(route, [Task::Stream, Task::Sink])),
+            .in_pairs(&[Native, Ring, Exit, Worker], [Task::Stream, Task::Sink]),
         row("two-vms-latency", "Two VMs, round trip", &[P50, P99])
-            .routes(&Route::ALL, |route| Probe::Pair(route, [Task::Ping, Task::Pong])),
+            .in_pairs(&[Native, Ring, Exit, Worker], [Task::Ping, Task::Pong]),
+        row("two-vms-absent", "Two VMs, receiver never polls", &[P50, P99])
+            .in_pairs(&[Ring, Worker], [Task::Lone, Task::Absent]),
+        row("two-vms-asleep", "Two VMs, receiver sleeps", &[P50, P99])
+            .in_pairs(&[Ring, Worker], [Task::Ping, Task::Doze]),
+        row("two-vms-unbalanced", "Two VMs, unbalanced steps", &[Mean]).in_pairs(
+            &[Ring, Worker],
+            [Task::Swap { work: 50, leads: 1 }, Task::Swap { work: 200, leads: 0 }],
+        ),
         row("ranks-rate", "4 ranks, windows of 8 B sends", &[Rate]).among_ranks(Task::Windows),
         row("ranks-allreduce", "4 ranks, allreduce of 8 B", &[Mean]).among_ranks(Task::Allreduce),
         row("ranks-all-to-all", "4 ranks, all-to-all of 1 KiB", &[Mean])

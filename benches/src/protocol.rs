@@ -1,4 +1,5 @@
-//! The lines that drive a subject, which `c/workload.c` speaks too, apart from the jobs of ranks.
+//! The lines that drive a subject, which `c/workload.c` speaks too, apart from the jobs of
+//! ranks and of peers that do not just poll.
 //!
 //! A job is `NAME MICROSECONDS [NUMBER...]`, and its reply is `ok [NUMBER...]`. A subject also says
 //! `ok` once it has opened the device. It ends when its input does, or with a message on failure.
@@ -15,6 +16,8 @@ pub const WINDOW: u64 = 128;
 pub const RECEIVES: u64 = 512;
 /// Messages that a rank sends before it waits for an acknowledgement.
 pub const RANK_WINDOW: u64 = 64;
+/// Sends to a receiver that does not poll, and so posts no further receives.
+pub const LONE_SENDS: u64 = 400;
 /// Completions asked for in one poll.
 pub const POLL: usize = 32;
 
@@ -69,6 +72,15 @@ tasks! {
     "ping" => Ping,
     /// Answers until the other's last ping.
     "pong" => Pong,
+    /// Answers likewise, but sleeps on a completion channel in between.
+    "doze" => Doze,
+    /// Times [`LONE_SENDS`] sends, each until it completes.
+    "lone" => Lone,
+    /// Polls only once it sees the last of those in its memory.
+    "absent" => Absent,
+    /// Computes for `work` thousand steps and swaps a message with the other subject, again and again.
+    /// The one that `leads` says when to end.
+    "swap" => Swap { work, leads },
     /// Becomes a rank, and replies with its LID and its queue pair for each rank.
     "join" => Join { rank, ranks, cores },
     /// Connects the queue pair for another rank.

@@ -23,6 +23,8 @@ pub enum Route {
     Native,
     Ring,
     Exit,
+    /// Rings without the direct path, as on a real adapter. It is measured beside the three.
+    Worker,
 }
 
 impl Route {
@@ -33,6 +35,7 @@ impl Route {
             Self::Native => "native",
             Self::Ring => "ring",
             Self::Exit => "exit",
+            Self::Worker => "ring, --no-direct",
         }
     }
 }
@@ -85,7 +88,11 @@ impl Launcher {
         let mut command = Command::new(&program);
         let stats = (self.kvm && route != Route::Native).then(Channel::pair).transpose()?;
         if let Some((_, socket)) = &stats {
-            command.args(["run", "--transport", route.name(), "--worker-cpus", &worker_cpus]);
+            command.args(["run", "--worker-cpus", &worker_cpus]);
+            match route {
+                Route::Worker => command.arg("--no-direct"),
+                _ => command.args(["--transport", route.name()]),
+            };
             command.args(["--hca", &self.hca, "--workers", &workers.len().to_string()]);
             command.args(["--stats-socket", &socket.as_raw_fd().to_string(), "--"]);
             match &self.guest {

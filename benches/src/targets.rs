@@ -8,6 +8,7 @@ use crate::plan::{BARE_RING, CACHE_LINE, MEMCPY, ONE_QP, UCX_MESSAGE, UCX_PUT};
 use crate::results::Metric::*;
 use crate::results::{Results, Round};
 use crate::statistics::Summary;
+use crate::subject::Route;
 use Bound::*;
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -53,6 +54,13 @@ const TO_MEMCPY: Measure = ("native / memcpy", |round| round.ratio("native", MEM
 const TO_PUT: Measure = ("native / UCX put_bw", |round| round.ratio("native", UCX_PUT, Rate));
 const TO_MESSAGE: Measure = ("ring / UCX am_bw", |round| round.ratio("ring", UCX_MESSAGE, Rate));
 const P50_TO_EXIT: Measure = ("p50, ring / exit", |round| round.ratio("ring", "exit", P50));
+const P50_TO_NATIVE: Measure = ("p50, ring / native", |round| round.ratio("ring", "native", P50));
+const TO_WORKER: Measure =
+    ("ring / --no-direct", |round| round.ratio("ring", Route::Worker.name(), Rate));
+const P50_TO_WORKER: Measure =
+    ("p50, ring / --no-direct", |round| round.ratio("ring", Route::Worker.name(), P50));
+const MEAN_TO_WORKER: Measure =
+    ("mean, ring / --no-direct", |round| round.ratio("ring", Route::Worker.name(), Mean));
 const ADDED_TRIPS: Measure = ("p50, (ring - native) / round trip", |round| {
     Some((round.get("ring", P50)? - round.get("native", P50)?) / round.get(CACHE_LINE, P50)?)
 });
@@ -84,8 +92,17 @@ const TARGETS: &[(&str, Measure, Bound)] = &[
     ("busy-qps", SHARE, AtLeast(0.5)),
     ("one-core-rate", TO_EXIT, AtLeast(20.0)),
     ("one-core-latency", P50_TO_EXIT, AtMost(1.0)),
-    ("two-vms-rate", TO_EXIT, AtLeast(20.0)),
-    ("two-vms-latency", P50_TO_EXIT, AtMost(1.0)),
+    ("two-vms-rate", TO_NATIVE, AtLeast(0.8)),
+    ("two-vms-rate", EXITS, Under(100.0)),
+    ("two-vms-latency", P50_TO_NATIVE, AtMost(1.5)),
+    ("two-vms-latency", EXITS, Under(200.0)),
+    ("two-vms-absent", P50_TO_WORKER, AtMost(1.25)),
+    ("two-vms-asleep", P50_TO_WORKER, AtMost(1.25)),
+    ("two-vms-unbalanced", MEAN_TO_WORKER, AtMost(1.25)),
+    ("ranks-rate", TO_WORKER, AtLeast(1.0)),
+    ("ranks-allreduce", MEAN_TO_WORKER, AtMost(0.5)),
+    ("ranks-all-to-all", MEAN_TO_WORKER, AtMost(1.0)),
+    ("ranks-halo", MEAN_TO_WORKER, AtMost(1.0)),
     ("paced", LOAD, Under(10.0)),
     ("start", MILLISECONDS, Under(50.0)),
 ];
@@ -114,18 +131,17 @@ pub fn judge(results: &Results) -> Vec<Verdict> {
         let Some(measured) = results.row(row) else { continue };
         verdicts.push(Verdict::new(row, measure.into(), target, measured.over_rounds(value)));
         if row == "idle-qps" {
-            verdicts.extend(memory_follows_depth(results));
+            verdicts.extend(memory_per_idle_qp(results));
         }
     }
     verdicts
 }
 
-fn memory_follows_depth(results: &Results) -> Option<Verdict> {
-    let mut footprints = results.footprints.iter().filter(|footprint| footprint.series == "ring");
-    let (shallow, deep) = (footprints.next()?, footprints.next()?);
-    let measure = format!("memory per QP, depth {} / {}", shallow.depth, deep.depth);
-    let ratio = Summary::of([shallow.bytes_per_qp as f64 / deep.bytes_per_qp as f64]);
-    Some(Verdict::new("idle-qps", measure, AtMost(0.5), ratio))
+fn memory_per_idle_qp(results: &Results) -> Option<Verdict> {
+    let deepest = results.footprints.iter().rfind(|footprint| footprint.series == "ring")?;
+    let measure = format!("KiB per QP of depth {}", deepest.depth);
+    let kib = Summary::of([deepest.bytes_per_qp as f64 / 1024.0]);
+    Some(Verdict::new("idle-qps", measure, Under(48.0), kib))
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ mod library;
 mod native;
 mod port;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use verbring_abi::Errno;
 use verbring_abi::verbs::{
     access, ibv_gid_entry, ibv_port_attr, ibv_qp_attr, ibv_qp_cap, ibv_recv_wr, ibv_send_wr,
@@ -34,6 +34,14 @@ pub trait Verbs: Clone + Send {
     /// Allocates `len` bytes on a page boundary, and registers them under their own address.
     fn register(&self, len: usize) -> Result<(Self::Memory, Region)>;
     fn create_cq(&self, entries: u32) -> Result<Self::Cq>;
+    /// The same for a queue that can be slept on, if any can.
+    fn create_cq_with_channel(&self, entries: u32) -> Result<Self::Cq> {
+        self.create_cq(entries)
+    }
+    /// Arms such a queue, and waits for its event.
+    fn sleep(&mut self, _: &mut Self::Cq) -> Result<()> {
+        bail!("only a subject with libibverbs can sleep")
+    }
     /// Returns a reliably connected queue pair and its number.
     fn create_qp(&self, cq: &Self::Cq, cap: ibv_qp_cap) -> Result<(Self::Qp, u32)>;
     fn modify_qp(&self, qp: &mut Self::Qp, attr: &ibv_qp_attr, mask: u32) -> Result<(), Errno>;

@@ -71,7 +71,13 @@ impl<V: Verbs> Workload<V> {
             Task::Stream => self.remote()?.stream(duration),
             Task::Sink => self.remote()?.sink(),
             Task::Ping => self.remote()?.ping(duration),
-            Task::Pong => self.remote()?.pong(),
+            Task::Pong => self.remote()?.pong(false),
+            Task::Doze => self.remote()?.pong(true),
+            Task::Lone => self.remote()?.send_one_by_one(),
+            Task::Absent => self.remote()?.stay_away(),
+            Task::Swap { work, leads } => {
+                self.remote()?.swap(work, (leads != 0).then_some(duration))
+            }
             Task::Windows => self.rank()?.windows(duration),
             Task::Allreduce => self.rank()?.allreduce(duration),
             Task::AllToAll => self.rank()?.all_to_all(duration),

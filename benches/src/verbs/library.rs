@@ -6,7 +6,7 @@ use std::mem::transmute;
 use std::ptr::{NonNull, null_mut};
 use std::{io, slice};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use verbring_abi::Errno;
 use verbring_abi::ports::DOORBELL;
 use verbring_abi::verbs::{
@@ -19,10 +19,12 @@ use super::{ACCESS, Region, Sends, Verbs, receive_request};
 
 /// Places in [`ibv_context::ops`].
 const POLL_CQ: usize = 11;
+const REQ_NOTIFY_CQ: usize = 12;
 const POST_SEND: usize = 25;
 const POST_RECV: usize = 26;
 
 type Poll = unsafe extern "C" fn(Object<ibv_cq>, c_int, *mut ibv_wc) -> c_int;
+type Notify = unsafe extern "C" fn(Object<ibv_cq>, c_int) -> c_int;
 type Post<W> = unsafe extern "C" fn(Object<ibv_qp>, &W, &mut *mut W) -> c_int;
 
 /// Something that the library returned, and that is never destroyed.
@@ -65,6 +67,9 @@ functions! {
     ibv_alloc_pd(Object<ibv_context>) -> *mut ibv_pd;
     ibv_reg_mr(Object<ibv_pd>, *mut u8, usize, u32) -> *mut ibv_mr;
     ibv_create_cq(Object<ibv_context>, u32, *mut c_void, *mut c_void, c_int) -> *mut ibv_cq;
+    ibv_create_comp_channel(Object<ibv_context>) -> *mut c_void;
+    ibv_get_cq_event(u64, &mut *mut ibv_cq, &mut *mut c_void) -> c_int;
+    ibv_ack_cq_events(Object<ibv_cq>, u32) -> ();
     ibv_create_qp(Object<ibv_pd>, &mut ibv_qp_init_attr) -> *mut ibv_qp;
     ibv_modify_qp(Object<ibv_qp>, &mut ibv_qp_attr, u32) -> c_int;
 }
@@ -142,6 +147,35 @@ impl Verbs for Library {
         created("ibv_create_cq", unsafe {
             create(self.context, entries, null_mut(), null_mut(), 0)
         })
+    }
+
+    fn create_cq_with_channel(&self, entries: u32) -> Result<Self::Cq> {
+        let Functions { ibv_create_comp_channel, ibv_create_cq, .. } = self.functions;
+        // SAFETY: the context is open, and the null argument is optional.
+        unsafe {
+            let channel =
+                created("ibv_create_comp_channel", ibv_create_comp_channel(self.context))?;
+            created(
+                "ibv_create_cq",
+                ibv_create_cq(self.context, entries, null_mut(), channel.0.as_ptr(), 0),
+            )
+        }
+    }
+
+    fn sleep(&mut self, cq: &mut Self::Cq) -> Result<()> {
+        let Functions { ibv_get_cq_event, ibv_ack_cq_events, .. } = self.functions;
+        // SAFETY: that place holds such a function, and the queue is the only one on its channel.
+        unsafe {
+            let notify = transmute::<u64, Notify>(self.operation(REQ_NOTIFY_CQ));
+            Errno::check(notify(*cq, 0)).context("ibv_req_notify_cq")?;
+            let channel = (*cq.0.as_ptr()).channel;
+            ensure!(
+                ibv_get_cq_event(channel, &mut null_mut(), &mut null_mut()) == 0,
+                "ibv_get_cq_event"
+            );
+            ibv_ack_cq_events(*cq, 1);
+        }
+        Ok(())
     }
 
     fn create_qp(&self, cq: &Self::Cq, cap: ibv_qp_cap) -> Result<(Self::Qp, u32)> {

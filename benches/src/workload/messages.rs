@@ -9,7 +9,7 @@ use super::connection::{capacity, connect, pair};
 use super::expect;
 use super::histogram::Histogram;
 use super::payload::Payload;
-use crate::protocol::{Outcome, POLL, RECEIVES, WINDOW};
+use crate::protocol::{LONE_SENDS, Outcome, POLL, RECEIVES, WINDOW};
 use crate::verbs::{Port, Sends, Verbs};
 
 const SIZE: u64 = 8;
@@ -35,6 +35,12 @@ pub struct Messenger<V: Verbs> {
 
 type Completions<V> = [<V as Verbs>::Completion; POLL];
 
+/// A fixed amount of work, so that whatever takes the core away shows in the time.
+fn compute(thousands: u64) {
+    let step = |state: u64, _| std::hint::black_box(state).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    std::hint::black_box((0..1000 * thousands).fold(1, step));
+}
+
 impl<V: Verbs> Messenger<V> {
     pub fn to_itself(verbs: V) -> Result<Self> {
         let cq = verbs.create_cq((WINDOW + RECEIVES) as u32)?;
@@ -46,7 +52,7 @@ impl<V: Verbs> Messenger<V> {
 
     /// Also returns the number of the queue pair, for the other side to connect to.
     pub fn unconnected(verbs: V) -> Result<(Self, u32)> {
-        let cq = verbs.create_cq((WINDOW + RECEIVES) as u32)?;
+        let cq = verbs.create_cq_with_channel((WINDOW + RECEIVES) as u32)?;
         let (qp, number) = verbs.create_qp(&cq, capacity(WINDOW, RECEIVES))?;
         Ok((Self::new(verbs, cq, qp, None)?, number))
     }
@@ -119,17 +125,62 @@ impl<V: Verbs> Messenger<V> {
         Ok(Outcome { latency: self.latencies.take(), ..outcome })
     }
 
-    pub fn pong(&mut self) -> Result<Outcome> {
+    pub fn pong(&mut self, sleeps: bool) -> Result<Outcome> {
         let mut completions = [Default::default(); POLL];
         let (first, start) = (self.sent, Instant::now());
         while !self.ended {
             let received = self.received;
             while self.received == received {
                 self.poll(&mut completions, false)?;
+                if sleeps && self.received == received {
+                    // Arming fires at once for what has come since the poll.
+                    self.verbs.sleep(&mut self.cq)?;
+                }
             }
             self.send(self.ended)?;
         }
         self.finish(self.sent - first, start, true)
+    }
+
+    pub fn send_one_by_one(&mut self) -> Result<Outcome> {
+        let (mut completions, start) = ([Default::default(); POLL], Instant::now());
+        for left in (0..LONE_SENDS).rev() {
+            let posted = Instant::now();
+            self.send(left == 0)?;
+            while self.acknowledged < self.sent {
+                self.poll(&mut completions, false)?;
+            }
+            self.latencies.record(posted.elapsed());
+        }
+        let outcome = self.finish(LONE_SENDS, start, false)?;
+        Ok(Outcome { latency: self.latencies.take(), ..outcome })
+    }
+
+    /// Keeps its core busy, as a rank does that computes.
+    pub fn stay_away(&mut self) -> Result<Outcome> {
+        let (last, start) = (self.received + LONE_SENDS - 1, Instant::now());
+        while self.payload.check(last, last % RECEIVES, SIZE).is_err() {
+            compute(1);
+        }
+        self.finish(LONE_SENDS, start, true)
+    }
+
+    pub fn swap(&mut self, work: u64, duration: Option<Duration>) -> Result<Outcome> {
+        let mut completions = [Default::default(); POLL];
+        let (first, received, start) = (self.sent, self.received, Instant::now());
+        loop {
+            compute(work);
+            let is_last = duration.is_some_and(|duration| start.elapsed() >= duration);
+            self.send(is_last)?;
+            let steps = self.sent - first;
+            while self.acknowledged < self.sent || self.received - received < steps {
+                self.poll(&mut completions, false)?;
+            }
+            // The leader's last message may come while the other is a step behind.
+            if is_last || (self.ended && self.received - received == steps) {
+                return self.finish(steps, start, false);
+            }
+        }
     }
 
     /// Waits for all that is outstanding, and checks the messages that are still in their slots.
