@@ -12,7 +12,7 @@ use verbring_guest::raw::{CqInit, QpInit};
 use verbring_guest::verbs::qp_state::{ERR, RTS};
 use verbring_guest::verbs::send_flags::SOLICITED;
 use verbring_guest::verbs::wc_fields::{DLID_PATH_BITS, SLID, TIMESTAMP};
-use verbring_guest::verbs::wc_status::{REM_ACCESS_ERR, SUCCESS, WR_FLUSH_ERR};
+use verbring_guest::verbs::wc_status::{LOC_QP_OP_ERR, REM_ACCESS_ERR, SUCCESS, WR_FLUSH_ERR};
 use verbring_guest::verbs::{access, ibv_qp_attr, ibv_qp_cap, qp_attr_mask, qp_type, wr_opcode};
 use verbring_guest::{Errno, Transport};
 use verbring_ibverbs::ENVIRONMENT;
@@ -102,6 +102,24 @@ fn a_receive_that_is_posted_in_the_error_state_is_flushed() {
 }
 
 #[test]
+fn a_receive_that_is_posted_before_the_failure_is_known_is_flushed_with_an_event() {
+    on(&all(), |rig, _| {
+        for round in 0..12 {
+            let (a, b) = rig.pair_with(Setup { channel: true, ..Setup::default() });
+            b.receives.cq.notify(false).unwrap();
+            a.post([Wr::write(1, [a.slot(0)], Span::elsewhere(8, 0))]);
+            b.receive(1, []);
+            if round % 2 == 1 {
+                b.qp.query().unwrap();
+            }
+            a.sends.expect(1, REM_ACCESS_ERR);
+            b.expect_notice(&b.receives);
+            b.receives.expect(1, WR_FLUSH_ERR);
+        }
+    });
+}
+
+#[test]
 fn an_opcode_that_the_adapter_lacks_is_refused_in_the_call() {
     on(&all(), |rig, _| {
         let (a, b) = rig.pair();
@@ -169,6 +187,11 @@ fn a_raw_packet_without_a_whole_address_never_reaches_the_provider() {
             let outcome = a.try_post([Wr::send(1, len.map(|len| a.at(0..len)))]);
             let is_refused = transport == Transport::Exit && len != Some(60);
             assert_eq!(outcome, if is_refused { Err((0, Errno::EINVAL)) } else { Ok(()) });
+            if transport == Transport::Ring && len != Some(60) {
+                a.sends.expect(1, LOC_QP_OP_ERR);
+                a.post([Wr::send(2, [a.at(0..60)])]);
+                a.sends.expect(2, WR_FLUSH_ERR);
+            }
             // A control verb comes after the post.
             a.qp.query().unwrap();
         }

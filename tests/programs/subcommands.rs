@@ -53,10 +53,8 @@ fn the_manual_has_every_option_and_the_help_has_examples() {
         for option in
             options.split_whitespace().filter(|word| word.starts_with("--") && *word != "--help")
         {
-            assert!(
-                manual.contains(&format!("`{}", option.trim_end_matches([']', ',']))),
-                "{option}"
-            );
+            let name = option.split(['[', ']', ',']).next().unwrap();
+            assert!(manual.contains(&format!("`{name}")), "{option}");
         }
     }
 }

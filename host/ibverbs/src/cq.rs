@@ -6,7 +6,7 @@ mod source;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
 use parking_lot::Mutex;
@@ -16,7 +16,7 @@ use verbring_abi::verbs::{event_type, ibv_cq, ibv_wc, wc_status};
 use verbring_host::hca::{Batch, Cq, CqSpec, Events};
 
 use crate::context::Context;
-use crate::events::{Listed, Subject};
+use crate::events::{Listed, Listener, Subject};
 use crate::ledger::{Ledger, SharedLedger, tag_of};
 use crate::library::Object;
 use crate::qp::Status;
@@ -40,6 +40,9 @@ pub struct Alert {
     overrun: AtomicBool,
     /// Some queue pair may have receives that its provider will never flush.
     has_stranded: AtomicBool,
+    /// The listener has the queue among those that it polls.
+    listed: AtomicBool,
+    queue: OnceLock<Weak<CompletionQueue>>,
     events: Events,
 }
 
@@ -57,6 +60,13 @@ impl Alert {
     pub fn flush_stranded(&self) {
         self.has_stranded.store(true, SeqCst);
         self.wake();
+    }
+
+    /// Has the listener poll the queue, at least once.
+    pub fn poll_soon(&self, listener: &Listener) {
+        if !self.listed.swap(true, SeqCst) {
+            listener.poll_meanwhile(self.queue.get().cloned().unwrap_or_default());
+        }
     }
 
     /// Has the worker that armed the queue poll it again.
@@ -82,7 +92,6 @@ impl Subject for Alert {
 pub struct CompletionQueue {
     _listed: Listed,
     pub alert: Arc<Alert>,
-    this: Weak<Self>,
     context: Arc<Context>,
     pub raw: Object<ibv_cq>,
     state: Mutex<State>,
@@ -189,7 +198,10 @@ impl State {
         while count < out.len() {
             let Some(entry) = self.held.pop_front() else { break };
             (out[count], self.announced) = (entry, 0);
-            count += self.retire(&mut out[count..=count]);
+            let kept = self.retire(&mut out[count..=count]);
+            // Its mark may stand for another queue pair's receive.
+            self.interrupts.solicited |= kept == 0 && entry.solicited != 0;
+            count += kept;
         }
         count
     }
@@ -215,9 +227,10 @@ fn succeeded(entry: &Completion) -> bool {
 
 impl CompletionQueue {
     pub fn new(context: &Arc<Context>, spec: &CqSpec) -> Result<Arc<Self>, Errno> {
-        let (waker, has_waker, overrun, has_stranded) = Default::default();
+        let (waker, has_waker, overrun, has_stranded, listed, queue) = Default::default();
         let events = spec.events.clone();
-        let alert = Arc::new(Alert { waker, has_waker, overrun, has_stranded, events });
+        let alert =
+            Arc::new(Alert { waker, has_waker, overrun, has_stranded, listed, queue, events });
         let source = Source::new(context, spec, alert.clone())?;
         let raw = source.raw();
         let state = State {
@@ -231,14 +244,14 @@ impl CompletionQueue {
             interrupts: Interrupts::default(),
             alert: alert.clone(),
         };
-        let queue = Arc::new_cyclic(|this| Self {
+        let queue = Arc::new(Self {
             _listed: Listed::new(context, raw, alert.clone()),
             alert,
-            this: this.clone(),
             context: context.clone(),
             raw,
             state: Mutex::new(state),
         });
+        queue.alert.queue.get_or_init(|| Arc::downgrade(&queue));
         context.listener.queues.lock().insert(raw.address(), Arc::downgrade(&queue));
         queue.select(&mut queue.state.lock(), spec.has_channel);
         Ok(queue)
@@ -269,7 +282,7 @@ impl CompletionQueue {
     pub fn purge(&self, gone: Option<u32>) {
         let state = &mut *self.state.lock();
         state.collect();
-        let State { members, held, announced, orphans, .. } = state;
+        let State { members, held, announced, orphans, interrupts, .. } = state;
         let mut kept = 0;
         held.retain(|entry| {
             let keep = match members.get(&tag_of(entry.wc.wr_id)) {
@@ -280,6 +293,8 @@ impl CompletionQueue {
                 }
                 member => member.is_some(),
             };
+            // Its mark may stand for another queue pair's receive.
+            interrupts.solicited |= !keep && entry.solicited != 0;
             kept += usize::from(keep);
             *announced -= usize::from(!keep && kept < *announced);
             keep

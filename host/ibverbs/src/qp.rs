@@ -67,6 +67,8 @@ pub struct QueuePair {
     groups: Mutex<Vec<(ibv_gid, u16)>>,
     /// For datagrams that are only to be flushed, and have no address of their own.
     nowhere: OnceLock<Result<Arc<Address>, Errno>>,
+    /// The same for raw packets that have no content.
+    blank: OnceLock<Result<InlineCopies, Errno>>,
     inline_copies: Option<InlineCopies>,
     parts: Parts,
 }

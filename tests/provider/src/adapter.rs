@@ -101,16 +101,14 @@ impl Hca for Adapter {
                 format_args!("{switch} is on"),
             );
         }
-        if let (qp_type::RAW_PACKET, Some(header)) = (spec.kind, self.profile.packet_header) {
-            return Ok(Arc::new(PacketQueue {
-                cap: spec.cap,
-                header,
-                readable: self.readable.clone(),
-            }));
-        }
         let mut plain = spec.clone();
         plain.send_cq = spec.send_cq.as_ref().map(|cq| CompletionQueue::of(cq).soft.clone());
         plain.recv_cq = spec.recv_cq.as_ref().map(|cq| CompletionQueue::of(cq).soft.clone());
+        if let (qp_type::RAW_PACKET, Some(header)) = (spec.kind, self.profile.packet_header) {
+            plain.kind = qp_type::RC;
+            let (soft, readable) = (self.soft.create_qp(&plain)?, self.readable.clone());
+            return Ok(Arc::new(PacketQueue { soft, header, readable }));
+        }
         let receives = spec.recv_cq.as_ref().map(CompletionQueue::of);
         Ok(QueuePair::around(self.soft.create_qp(&plain)?, self.profile, receives))
     }

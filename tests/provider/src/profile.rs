@@ -10,7 +10,8 @@ pub enum LateReceive {
     FlushedByHardware,
     /// `bnxt_re_poll_cq` makes the completion, and nothing interrupts.
     FlushedInPoll,
-    /// `irdma_upost_recv` asks for a flush if the state that libibverbs has cached is the error state.
+    /// `irdma_upost_recv` asks for a flush if the queue was empty, and the state that libibverbs has
+    /// cached is the error state.
     FlushedIfKnown,
     /// hfi1's `post_recv` only writes to a ring that the kernel no longer reads.
     Stranded,

@@ -134,7 +134,7 @@ impl Qp for QueuePair {
         let mut state = self.state.lock().unwrap();
         let is_flushed = match self.profile.late_receive {
             LateReceive::FlushedByHardware => true,
-            LateReceive::FlushedIfKnown => state.cached == qp_state::ERR,
+            LateReceive::FlushedIfKnown => state.cached == qp_state::ERR && state.late.is_empty(),
             LateReceive::FlushedInPoll | LateReceive::Stranded => false,
         };
         if is_flushed || self.soft.query().is_ok_and(|attr| attr.qp_state != qp_state::ERR) {
@@ -159,26 +159,42 @@ impl Qp for QueuePair {
 
 /// A queue pair for raw packets, which checks them and sends them nowhere.
 pub struct PacketQueue {
-    pub cap: ibv_qp_cap,
+    /// Flushes them in the error state.
+    pub soft: Arc<dyn Qp>,
     pub header: u32,
     pub readable: Readable,
 }
 
+impl PacketQueue {
+    fn has_failed(&self) -> bool {
+        self.soft.query().is_ok_and(|attr| attr.qp_state == qp_state::ERR)
+    }
+}
+
 impl Qp for PacketQueue {
     fn number(&self) -> u32 {
-        0xff_fffd
+        self.soft.number()
     }
 
     fn cap(&self) -> ibv_qp_cap {
-        self.cap
+        self.soft.cap()
     }
 
-    fn modify(&self, _: &ibv_qp_attr, _: u32) -> Result<(), Errno> {
-        Ok(())
+    fn modify(&self, attr: &ibv_qp_attr, mask: u32) -> Result<(), Errno> {
+        if attr.qp_state != qp_state::ERR {
+            return Ok(());
+        }
+        if !self.has_failed() {
+            use qp_attr_mask::{ACCESS_FLAGS, PKEY_INDEX, PORT, STATE};
+            let init = ibv_qp_attr { qp_state: qp_state::INIT, port_num: 1, ..Default::default() };
+            self.soft.modify(&init, STATE | PKEY_INDEX | PORT | ACCESS_FLAGS)?;
+        }
+        self.soft.modify(attr, mask)
     }
 
     fn query(&self) -> Result<ibv_qp_attr, Errno> {
-        Ok(ibv_qp_attr { qp_state: qp_state::RTS, ..Default::default() })
+        let qp_state = if self.has_failed() { qp_state::ERR } else { qp_state::RTS };
+        Ok(ibv_qp_attr { qp_state, ..Default::default() })
     }
 
     fn post_send(&self, batch: &Batch) -> Result<(), Refused> {
@@ -195,7 +211,7 @@ impl Qp for PacketQueue {
                 format_args!("it reads beyond {first} bytes of a raw packet"),
             );
         }
-        Ok(())
+        if self.has_failed() { self.soft.post_send(batch) } else { Ok(()) }
     }
 
     fn post_recv(&self, _: &Batch) -> Result<(), Refused> {

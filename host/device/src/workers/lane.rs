@@ -198,8 +198,11 @@ impl Queues {
     #[inline]
     fn post_sends(&mut self, index: usize, watching: bool) -> Found {
         let submitter = &mut self.submitters[index];
-        if !(self.receipts && submitter.has_requests()) {
+        if !self.receipts {
             return submitter.submit(&mut self.batch, &mut self.tally);
+        }
+        if !submitter.has_requests() {
+            return Found::Nothing;
         }
         let flags = submitter.fetch(&mut self.held_sends);
         self.post_receives(watching);

@@ -5,6 +5,7 @@
 //! stays armed so, and the listener polls for the other completions in place of a sleeping worker.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::task::Waker;
 
 use verbring_abi::verbs::wc_opcode;
@@ -27,8 +28,6 @@ pub struct Interrupts {
     selective: bool,
     /// A solicited receive is among those that have been polled.
     pub solicited: bool,
-    /// The listener polls the queue.
-    listed: bool,
 }
 
 impl CompletionQueue {
@@ -68,21 +67,21 @@ impl CompletionQueue {
         let interrupts = &mut self.state.lock().interrupts;
         self.alert.set_waker(waker);
         self.request_interrupt(interrupts);
-        if interrupts.armed == Arming::Solicited && !std::mem::replace(&mut interrupts.listed, true)
-        {
-            self.context.listener.poll_meanwhile(self.this.clone());
+        if interrupts.armed == Arming::Solicited {
+            self.alert.poll_soon(&self.context.listener);
         }
     }
 
     /// The listener's poll. Returns whether the queue needs further ones.
     pub fn poll_for_sleeper(self: Arc<Self>) -> bool {
         let state = &mut *self.state.lock();
+        self.alert.listed.store(false, SeqCst);
         state.collect();
         if !state.held.is_empty() {
             self.alert.wake();
         }
-        state.interrupts.listed = self.alert.has_waker() && state.interrupts.armed != Arming::Any;
-        state.interrupts.listed
+        let is_uncovered = self.alert.has_waker() && state.interrupts.armed != Arming::Any;
+        is_uncovered && !self.alert.listed.swap(true, SeqCst)
     }
 
     /// After an event from the channel, or the loss of the device.

@@ -1,11 +1,13 @@
 //! One contiguous range of host addresses for a buffer, which is all that an adapter registers.
 
 use std::ffi::c_void;
-use std::ptr::{null_mut, with_exposed_provenance_mut};
-use std::sync::Once;
+use std::fs::File;
+use std::ptr::with_exposed_provenance_mut;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Once};
 
+use rustix::fs::fstatfs;
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use verbring_abi::Errno;
 use verbring_host::hca::Extent;
@@ -51,6 +53,33 @@ impl Drop for Reservation {
         // SAFETY: the addresses are this value's own. With no length the call does nothing.
         let _ = unsafe { munmap(with_exposed_provenance_mut(self.start), self.len) };
         MAPPINGS.fetch_sub(self.mappings, Relaxed);
+    }
+}
+
+/// The whole pages of a shared file that an extent lies in.
+struct Pages {
+    file: Arc<File>,
+    offset: u64,
+    len: usize,
+    /// The bytes before and after the extent.
+    lead: usize,
+    tail: usize,
+    rights: ProtFlags,
+}
+
+impl Pages {
+    fn around(extent: &Extent) -> Result<Self, Errno> {
+        let place = extent.shared_file().ok_or(Errno::EOPNOTSUPP)?;
+        let (file, start) = (place.arc().clone(), place.start());
+        let system = fstatfs(&file).map_err(|error| Errno(error.raw_os_error()))?;
+        let page =
+            if system.f_type == libc::HUGETLBFS_MAGIC { system.f_bsize as usize } else { PAGE };
+        let lead = start as usize % page;
+        let len = (lead + extent.size()).next_multiple_of(page);
+        let tail = len - lead - extent.size();
+        let mut rights = ProtFlags::READ;
+        rights.set(ProtFlags::WRITE, extent.is_writable());
+        Ok(Self { file, offset: start - lead as u64, len, lead, tail, rights })
     }
 }
 
@@ -110,7 +139,7 @@ impl Contiguous {
         // A process that has the guest's view has given the guest those addresses.
         let is_ours = extents.iter().all(|extent| extent.guest_view().is_none());
         let mut alias = Err(Errno::EOPNOTSUPP);
-        if is_ours && iova >= LOWEST_ALIAS {
+        if is_ours {
             alias = Self::alias(extents, Some(iova), 0);
         }
         if alias.is_err() && placing != Placing::Equal {
@@ -138,46 +167,41 @@ impl Contiguous {
     pub fn anywhere(extents: &[Extent]) -> Result<Self, Errno> {
         match in_place(extents) {
             Some(start) => Ok(Self::at(start, extents)),
-            None => Self::alias(extents, None, 0).map_err(explained),
+            None => {
+                let near = extents.first().map_or(0, |first| first.as_ptr().addr());
+                Self::alias(extents, None, near).map_err(explained)
+            }
         }
     }
 
-    /// Maps the extents once more, side by side. The first page is that of `exact`, or else is
-    /// congruent to that of `near`.
+    /// Maps the extents once more, side by side. The first byte is at `exact`, or else at an address
+    /// that is congruent to `near`.
     fn alias(extents: &[Extent], exact: Option<usize>, near: usize) -> Result<Self, Errno> {
-        let end = |extent: &Extent| extent.as_ptr().addr() + extent.size();
-        if !extents
-            .array_windows()
-            .all(|[one, next]| (end(one) | next.as_ptr().addr()).is_multiple_of(PAGE))
-        {
+        let pieces: Vec<Pages> = extents.iter().map(Pages::around).collect::<Result<_, _>>()?;
+        if !pieces.array_windows().all(|[one, next]| one.tail == 0 && next.lead == 0) {
             return Err(Errno::EINVAL);
         }
-        let files: Option<Vec<_>> = extents.iter().map(Extent::shared_file).collect();
-        let files = files.ok_or(Errno::EOPNOTSUPP)?;
-        let lead = extents.first().map_or(null_mut(), Extent::as_ptr).addr() % PAGE;
-        let len = Self::at(0, extents).len;
-        let pages = (lead + len).next_multiple_of(PAGE);
+        let lead = pieces.first().map_or(0, |first| first.lead);
+        let wanted = exact.unwrap_or(near).wrapping_sub(lead);
+        let pages = pieces.iter().map(|piece| piece.len).sum();
         let reservation = match exact {
-            Some(start) => Reservation::new(start - lead, pages, extents.len())?,
+            Some(_) if wanted < LOWEST_ALIAS => return Err(Errno::ENOMEM),
+            Some(_) => Reservation::new(wanted, pages, extents.len())?,
             None => Reservation::new(0, pages + LARGEST_PAGE, extents.len())?,
         };
-        let wanted = exact.unwrap_or(near) / PAGE * PAGE;
         let first = reservation.start + wanted.wrapping_sub(reservation.start) % LARGEST_PAGE;
         let mut place = first;
-        for (extent, file) in extents.iter().zip(files) {
-            let lead = extent.as_ptr().addr() % PAGE;
-            let len = (lead + extent.size()).next_multiple_of(PAGE);
-            let mut rights = ProtFlags::READ;
-            rights.set(ProtFlags::WRITE, extent.is_writable());
-            let flags = MapFlags::SHARED | MapFlags::FIXED;
+        for piece in pieces {
+            let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE;
             let address = with_exposed_provenance_mut(place);
-            // SAFETY: the extents' pages lie within the reservation, which nothing else uses.
-            let mapped = unsafe {
-                mmap(address, len, rights, flags, file.file(), file.start() - lead as u64)
-            };
+            // SAFETY: the reservation, which nothing else uses, has room for every piece. A piece is
+            // whole pages of its file, so the kernel does not round it up.
+            let mapped =
+                unsafe { mmap(address, piece.len, piece.rights, flags, piece.file, piece.offset) };
             mapped.map_err(|error| Errno(error.raw_os_error()))?;
-            place += len;
+            place += piece.len;
         }
+        let len = Self::at(0, extents).len;
         Ok(Self { start: first + lead, len, _alias: Some(reservation) })
     }
 
@@ -202,9 +226,7 @@ fn explained(errno: Errno) -> Errno {
 
 #[cfg(test)]
 mod tests {
-    use std::fs::File;
     use std::os::unix::fs::FileExt;
-    use std::sync::Arc;
 
     use rustix::fs::{MemfdFlags, memfd_create};
     use vm_memory::{FileOffset, MmapRegion};
@@ -254,6 +276,22 @@ mod tests {
             assert_eq!(place(taken, Placing::Equal).err(), Some(Errno::EOPNOTSUPP));
         }
         assert_eq!(place(free + 1, Placing::Anywhere).err(), Some(Errno::EINVAL));
+    }
+
+    #[test]
+    fn a_huge_page_is_mapped_only_where_all_of_it_is_free() {
+        const HUGE: usize = 2 << 20;
+        let file = memfd_create("huge", MemfdFlags::CLOEXEC | MemfdFlags::HUGETLB).unwrap();
+        rustix::fs::ftruncate(&file, HUGE as u64).unwrap();
+        let ram = Arc::new(MmapRegion::from_file(FileOffset::new(file.into(), 0), HUGE).unwrap());
+        let place = |offset, base: usize| {
+            let extents = parts(&ram, &[(offset, PAGE)]);
+            Contiguous::for_iova(&extents, (base + offset) as u64, Placing::Equal)
+        };
+        let base = 0x4100_0000_0000;
+        assert_eq!(place(3 * PAGE + 5, base).unwrap().start, base + 3 * PAGE + 5);
+        let _hosts_own = Reservation::new(base + HUGE - PAGE, PAGE, 1).unwrap();
+        assert_eq!(place(0, base).err(), Some(Errno::EOPNOTSUPP));
     }
 
     #[test]

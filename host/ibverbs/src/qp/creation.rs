@@ -161,7 +161,7 @@ impl QueuePair {
             (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);
         }
         let listed = Some(Listed::new(&qp.context, qp.raw, status.clone()));
-        let (kind, (groups, nowhere)) = (spec.kind, Default::default());
+        let (kind, (groups, nowhere, blank)) = (spec.kind, Default::default());
         Self {
             listed,
             qp,
@@ -173,6 +173,7 @@ impl QueuePair {
             receives,
             groups,
             nowhere,
+            blank,
             inline_copies: None,
             parts,
         }

@@ -12,7 +12,7 @@ use verbring_abi::verbs::wr_opcode::BIND_MW;
 use verbring_abi::verbs::{ibv_mw_bind_info, ibv_send_wr, ibv_sge, qp_state, qp_type, send_flags};
 use verbring_host::hca::{Batch, Refused, Request};
 
-use super::QueuePair;
+use super::{InlineCopies, QueuePair};
 use crate::addresses::Address;
 use crate::ledger::{Kept, Ledger};
 use crate::library::address_of;
@@ -92,7 +92,9 @@ impl QueuePair {
                     request.sges().iter().map(|sge| sge.length).find(|len| *len != 0).unwrap_or(0)
                 }
             };
-            if first < context.provider.packet_header.max(1) {
+            let is_only_flushed =
+                first == 0 && !request.head().is_inline() && self.status.state() == qp_state::ERR;
+            if first < context.provider.packet_header.max(1) && !is_only_flushed {
                 return Err(Errno::EINVAL);
             }
         }
@@ -159,6 +161,14 @@ impl QueuePair {
         }
     }
 
+    /// What the provider may read in place of an empty raw packet that is only to be flushed.
+    fn blank_packet(&self) -> Result<ibv_sge, Errno> {
+        const BLANK: [u8; 64] = [0; 64];
+        let pd = self.parts.pd.clone().ok_or(Errno::EINVAL)?;
+        let place = self.blank.get_or_init(|| InlineCopies::new(pd, 1, BLANK.len() as u32));
+        place.as_ref().map_err(|errno| *errno)?.keep(0, &BLANK)
+    }
+
     /// Posts a request that names something by its key, which must not go meanwhile.
     #[cold]
     fn post_alone(&self, ledger: &Ledger, request: &Request, wr: ibv_send_wr) -> Result<(), Errno> {
@@ -188,8 +198,11 @@ impl QueuePair {
                         .and_then(|(region, pd)| region.by_host_address(pd, sge))
                 };
                 let used = request.sges().iter().filter(|sge| sge.length != 0);
-                let sges: ArrayVec<ibv_sge, { MAX_SGE as usize }> =
+                let mut sges: ArrayVec<ibv_sge, { MAX_SGE as usize }> =
                     used.map(translate).collect::<Result<_, _>>()?;
+                if sges.is_empty() {
+                    sges.push(self.blank_packet()?);
+                }
                 let (sg_list, num_sge) = (address_of(&sges[..]), sges.len() as i32);
                 let (post, wr) =
                     (self.qp.context.basic.post_send, ibv_send_wr { sg_list, num_sge, ..wr });

@@ -29,6 +29,8 @@ pub struct Status {
     changing: Mutex<()>,
     /// It is, or may be, in an error state.
     failed: AtomicBool,
+    /// Receives that were posted before the failure was known have been seen to.
+    failure_noted: AtomicBool,
     /// The adapter will flush no more receives, so the back end must.
     strands_receives: AtomicBool,
     /// The event for the last shared receive is not the guest's to see: it has had one, or it did
@@ -45,7 +47,8 @@ impl Status {
         alerts: Vec<Arc<Alert>>,
         events: Events,
     ) -> Self {
-        let (changing, failed, last_receive_muted, last_receive_taken) = Default::default();
+        let (changing, failed, failure_noted) = Default::default();
+        let (last_receive_muted, last_receive_taken) = Default::default();
         let state = qp_state::RESET.into();
         Self {
             strands_receives: (context.provider.late_flush == LateFlush::Never).into(),
@@ -54,6 +57,7 @@ impl Status {
             state,
             changing,
             failed,
+            failure_noted,
             last_receive_muted,
             last_receive_taken,
             alerts,
@@ -105,15 +109,20 @@ impl Status {
         // A datagram queue pair may recover from a failed send.
         if attr.qp_state == qp_state::RTS {
             self.failed.store(false, SeqCst);
+            self.failure_noted.store(false, SeqCst);
         }
         self.follow(attr.qp_state);
         drop(changing);
+        if attr.qp_state == qp_state::ERR {
+            self.settle_later();
+        }
         if attr.qp_state == qp_state::RESET {
             // Events from before the reset must not count for after it.
             self.context.listener.take_asynchronous_events();
-            for flag in [&self.failed, &self.last_receive_muted, &self.last_receive_taken] {
-                flag.store(false, SeqCst);
-            }
+            self.failed.store(false, SeqCst);
+            self.failure_noted.store(false, SeqCst);
+            self.last_receive_muted.store(false, SeqCst);
+            self.last_receive_taken.store(false, SeqCst);
             let never_flushes = self.context.provider.late_flush == LateFlush::Never;
             self.strands_receives.store(never_flushes, SeqCst);
         }
@@ -133,12 +142,23 @@ impl Status {
     /// One of its requests has failed, or an event says that it has.
     #[cold]
     pub fn note_failure(&self) {
-        if !self.failed.swap(true, SeqCst) {
+        if !self.failure_noted.swap(true, SeqCst) {
+            self.failed.store(true, SeqCst);
             self.flush_late_requests();
-            // A receive may have been posted before the provider knew.
-            if self.context.provider.late_flush == LateFlush::OnceQueried {
-                self.context.listener.settle_later(self.raw.address());
-            }
+            self.poll_queues_soon();
+            self.settle_later();
+        }
+    }
+
+    /// For flushes that appear only in a poll, while a guest may be waiting for their event.
+    fn poll_queues_soon(&self) {
+        self.alerts.iter().for_each(|alert| alert.poll_soon(&self.context.listener));
+    }
+
+    /// Takes over the flushing from a provider that may have missed a receive.
+    fn settle_later(&self) {
+        if self.context.provider.late_flush == LateFlush::OnceQueried {
+            self.context.listener.settle_later(self.raw.address());
         }
     }
 
@@ -242,6 +262,7 @@ impl Subject for Status {
         if self.may_have_failed() {
             self.strands_receives.store(true, SeqCst);
             self.flush_late_requests();
+            self.poll_queues_soon();
         }
     }
 
