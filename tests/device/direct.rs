@@ -3,13 +3,16 @@
 use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::{env, io, ptr};
+use std::time::Duration;
+use std::{env, fs, io, ptr, thread};
 
+use verbring_abi::inbox::INBOX_LINES;
 use verbring_fixture::adversary::Spy;
 use verbring_fixture::{End, Guest, Notifier, Receive, Setup, Wr, pattern, wait_for};
-use verbring_guest::Transport;
 use verbring_guest::verbs::qp_state::ERR;
+use verbring_guest::verbs::qp_type::{RC, UD};
 use verbring_guest::verbs::wc_status::{SUCCESS, WR_FLUSH_ERR};
+use verbring_guest::{Errno, Transport};
 use verbring_inproc::Machine;
 use verbring_testing::{Running, has_kvm, verbring_run};
 
@@ -17,6 +20,9 @@ tests![
     polling_guests_carry_every_size_themselves,
     a_receiver_that_stops_polling_still_gets_its_message,
     sends_that_wait_for_room_go_on_without_a_poll,
+    a_send_that_waits_for_room_survives_a_neighbours_failure,
+    an_overrun_queue_stays_in_error,
+    datagrams_wait_for_room_however_long_ago_the_inbox_was_last_full,
     a_receiver_that_goes_to_sleep_is_woken,
     arming_fires_for_an_entry_that_a_poll_left_behind,
     a_sender_that_sleeps_is_woken_by_its_receiver,
@@ -107,6 +113,61 @@ fn sends_that_wait_for_room_go_on_without_a_poll() {
     (1..=COUNT).for_each(|id| a.post([Wr::send(id as u64, [a.at(0..LONGEST)])]));
     (1..=COUNT).for_each(|id| place(id).watch_for(&sent));
     a.sends.expect_all(1..=COUNT as u64, SUCCESS);
+}
+
+fn a_send_that_waits_for_room_survives_a_neighbours_failure() {
+    for _ in 0..100 {
+        let (a, b) = polling_pair(Setup::default());
+        let (failing, its_peer) = (a.end.cousin(RC), b.end.cousin(RC));
+        End::join(&failing, &its_peer);
+        pass(&failing, &its_peer, 8);
+        pass_directly(&a, &b, 8);
+        its_peer.receive(9, [its_peer.slot(0)]);
+        b.end.receive_all((0..4).map(|id| Receive::new(id, [b.end.at(0..LONGEST)])));
+        failing.post([Wr::send(9, [failing.slot(0)])]);
+        a.end.post((0..4).map(|id| Wr::send(id, [a.end.at(0..LONGEST)])));
+        its_peer.receives.expect(9, SUCCESS);
+        b.end.receives.expect_all(0..3, SUCCESS);
+        failing.post([Wr::write(10, [failing.slot(0).with_bad_keys()], its_peer.slot(0))]);
+        failing.post([Wr::send(11, [failing.slot(0)])]);
+        a.end.sends.expect_all(0..4, SUCCESS);
+    }
+}
+
+fn an_overrun_queue_stays_in_error() {
+    let (a, b) = polling_pair(Setup { depth: 1024, cq_entries: 16, ..Setup::default() });
+    let (sender, receiver) = (&a.end, &b.end);
+    receiver.receive_all((0..600).map(|id| Receive::new(id, [])));
+    let send = |count| {
+        for _ in 0..count {
+            sender.post([Wr::send(1, [])]);
+            wait_for("a completion", || {
+                assert_eq!(receiver.sends.poll(), Ok(None));
+                sender.sends.poll().unwrap()
+            });
+        }
+    };
+    send(500);
+    wait_for("the overrun", || receiver.receives.poll().err());
+    send(50);
+    assert_eq!(receiver.receives.poll(), Err(Errno::EIO));
+}
+
+fn datagrams_wait_for_room_however_long_ago_the_inbox_was_last_full() {
+    const COUNT: u64 = 40;
+    let (a, b) = polling_pair(Setup::default());
+    let (sender, receiver) = (a.end.cousin(UD), b.end.cousin(UD));
+    End::join(&sender, &receiver);
+    let path = sender.path_to(&receiver);
+    for _ in 0..4 {
+        receiver.receive_all((0..COUNT).map(|id| Receive::new(id, [receiver.at(4096..8192)])));
+        sender.post((0..COUNT).map(|id| Wr::send(id, [sender.at(0..2048)]).along(&path)));
+        pass_directly(&a, &b, 8);
+        receiver.receives.expect_all(0..COUNT, SUCCESS);
+        sender.sends.expect_all(0..COUNT, SUCCESS);
+        // Longer than a datagram waits.
+        thread::sleep(Duration::from_millis(300));
+    }
 }
 
 fn with_notifier(end: &End) -> Notifier {
@@ -223,6 +284,26 @@ pub fn guest() {
     }
     protect(libc::PROT_READ);
     end.slot(0).expect(&pattern(ROUNDS, 8));
+    expect_inboxes_to_keep_their_size();
+}
+
+/// Their file goes on with other guests' messages.
+fn expect_inboxes_to_keep_their_size() {
+    let mut inboxes = 0;
+    for line in fs::read_to_string("/proc/self/maps").unwrap().lines() {
+        let bounds: Vec<&str> = line.split(['-', ' ']).collect();
+        let [start, end] = [0, 1].map(|index| usize::from_str_radix(bounds[index], 16).unwrap());
+        if !line.contains("rw-s") || end - start != INBOX_LINES * 64 {
+            continue;
+        }
+        for old_len in [0, end - start] {
+            // SAFETY: the call replaces nothing, and the test ends if it moves the inbox.
+            let wider = unsafe { libc::mremap(start as _, old_len, 1 << 20, libc::MREMAP_MAYMOVE) };
+            assert_eq!(wider, libc::MAP_FAILED);
+        }
+        inboxes += 1;
+    }
+    assert_eq!(inboxes, 2);
 }
 
 fn protected_memory_is_left_to_the_host_under_kvm() {

@@ -118,7 +118,13 @@ impl<'a> Steps<'a> {
 
     #[cold]
     fn start_after_settling(&mut self, connection: &Connection) -> bool {
+        let record = &self.peer.record;
+        let before = record.settled().get();
         let settled = self.settle(&mut Polled(None));
+        // No poll will find these acknowledgements, which other queue pairs may have waited for.
+        if record.blocked().is_set() && record.settled().get() != before {
+            self.unblock();
+        }
         let Err(hindrance) = self.start_sends(connection) else { return true };
         if hindrance != Hindrance::Host {
             self.peer.record.blocked().set(true);

@@ -150,7 +150,7 @@ impl Completions {
     }
 
     /// How many entries the guest may [add](Completions::add) to a queue of `capacity`: none unless
-    /// the ring has had the `barrier` entries that must come first.
+    /// the ring has had the `barrier` entries that must come first, and none after an overrun.
     #[inline(always)]
     pub fn room_behind(&mut self, barrier: u32, capacity: u32) -> usize {
         // What the program never polls must overrun the adapter's queue in the end.
@@ -159,7 +159,10 @@ impl Completions {
         }
         let had = self.earlier.wrapping_add(self.ring.position());
         let reached = had.wrapping_sub(barrier) as i32 >= 0;
-        if reached { (capacity as usize).saturating_sub(self.set_aside.len()) } else { 0 }
+        if !reached || self.ring.has_ended() {
+            return 0;
+        }
+        (capacity as usize).saturating_sub(self.set_aside.len())
     }
 
     /// Adds a completion of the direct path. Its `wr_id` is a cookie, as in the ring.

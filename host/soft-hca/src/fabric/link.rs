@@ -284,6 +284,10 @@ impl Outbox {
         write: impl FnOnce(Span) -> Result<(), E>,
     ) -> Result<Option<u64>, E> {
         let (record, room) = (&self.cursors.record, self.room());
+        // The guest may have made the room, which `collect` then never saw.
+        if room >= INBOX_SLOTS / 2 {
+            self.full_since = None;
+        }
         let Some(room) = room.checked_sub(slots_of(head.body_len)) else { return Ok(None) };
         let position = record.written().get();
         write(Span { start: self.inbox.body(position), len: head.body_len.into() })?;

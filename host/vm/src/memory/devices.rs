@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::fstat;
 use rustix::io::{Errno, Result};
@@ -64,6 +65,8 @@ impl Memory {
             file: Some((file.as_fd(), offset)),
             ..Mapping::anonymous(Place::Replace(range.start), length(range), READ_WRITE)
         };
+        let entry = space.files.enter(file.as_fd(), &fstat(file)?);
+        entry.is_lent.store(true, Relaxed);
         self.map_locked(&mut space, mapping)?;
         self.populate(range, true);
         Ok(())

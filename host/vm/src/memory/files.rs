@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -22,6 +23,8 @@ pub struct MappedFile {
     /// The file as pins have needed it, for reading and for writing. Closing these drops the
     /// program's record locks on the file, so a descriptor that has taken one keeps this value.
     opened: Mutex<[Option<Arc<File>>; 2]>,
+    /// A device has shown the program a part of it, and the rest is not the program's to see.
+    pub is_lent: AtomicBool,
     _counted: Arc<()>,
 }
 
@@ -83,6 +86,7 @@ impl Files {
             inode: status.st_ino,
             handle,
             opened: Mutex::default(),
+            is_lent: false.into(),
             _counted: self.count.clone(),
         });
         self.by_inode.insert(key, Arc::downgrade(&file));

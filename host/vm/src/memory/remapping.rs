@@ -31,6 +31,9 @@ impl Memory {
             return Err(Errno::INVAL);
         }
         let (whole, area) = space.area(address).ok_or(Errno::FAULT)?;
+        if area.is_lent() {
+            return Err(Errno::INVAL);
+        }
         let kept = address..old.end.min(address.saturating_add(new_len));
         let dropped = kept.end..old.end;
         if target.is_none() && new_len <= length(&old) {

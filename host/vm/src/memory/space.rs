@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rangemap::{RangeMap, RangeSet};
 use rustix::io::{Errno, Result};
@@ -71,6 +72,10 @@ pub enum Origin {
 impl Area {
     pub fn is_shared(&self) -> bool {
         matches!(self.origin, Origin::File { shared: true, .. })
+    }
+
+    pub fn is_lent(&self) -> bool {
+        matches!(&self.origin, Origin::File { file, .. } if file.is_lent.load(Relaxed))
     }
 
     pub fn is_writable(&self) -> bool {
