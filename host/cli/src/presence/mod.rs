@@ -18,6 +18,7 @@ vendor_id = 0xffffff
 vendor_part_id = 0
 mtu = 4096
 ";
+/// Eager RDMA would turn short sends, which guests carry themselves, into writes, which cost an exit.
 const ON_SOFT_HCA: &str = "use_eager_rdma = 0\nmax_inline_data = 128\n";
 /// Eager RDMA needs the last byte of a write to arrive last, which verbs do not promise. Open MPI
 /// finds the inline size by trying.
