@@ -3,9 +3,10 @@
 //! `docs/adapters.md` lists what the program leaves out of its account, and why.
 
 use std::collections::BTreeSet;
-use std::env;
+use std::io::{self, Write};
 use std::path::Path;
 use std::process::Command;
+use std::{env, fs};
 
 use verbring_testing::{has_kvm, is_in_lab, run, verbring_run};
 
@@ -19,9 +20,6 @@ const ROUNDS: &str = "VERBRING_ROUNDS";
 const COARSER_IN_SOFT_ROCE: &[(&str, &str)] = &[
     ("local protection error", "local QP operation error"),
     ("local length error", "local QP operation error"),
-    // Linux 6.12.
-    ("local protection error", "Work Request Flushed Error"),
-    ("local length error", "Work Request Flushed Error"),
     ("remote invalid request error", "remote operation error"),
 ];
 
@@ -76,6 +74,10 @@ fn native_and_ring_agree_on_soft_roce_and_the_software_adapter_with_them() {
     let Some(program) = guests::program("sequences").filter(|_| is_in_lab() && has_kvm()) else {
         return;
     };
+    if !fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().starts_with("6.1.") {
+        let reason = "after a local error this Soft-RoCE flushes whatever is still under way";
+        return writeln!(io::stderr(), "SKIPPED sequences on Soft-RoCE: {reason}").unwrap();
+    }
     let native = account(&mut Command::new("env"), &program, "rxe0");
     expect_same(&through("rxe0", "ring", &program), &native, &[]);
     expect_same(&through("soft0", "ring", &program), &native, COARSER_IN_SOFT_ROCE);

@@ -65,6 +65,7 @@ const SOFT_ROCE_6_12: Gaps = &[
     ("a_window_cannot_exceed", AS_FLUSHED),
     ("a_window_is_no_local_key", AS_FLUSHED),
     ("a_window_stays_in_its_domain", AS_FLUSHED),
+    ("deregistration_comes_after_earlier", "it looks a key up after the post has returned"),
 ];
 
 const WITH_RAW_PACKETS: Gaps = &[("what_is_not_reported", "it has raw packets")];

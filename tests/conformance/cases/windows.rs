@@ -152,6 +152,7 @@ fn a_window_is_no_local_key(rig: &Rig) {
 fn a_bound_region_is_busy(rig: &Rig) {
     for_both_types(rig, |a, b, window| {
         let open = b.slot(0).keyed(window.post_bind(b.slot(0), REMOTE));
+        b.give_time();
         let mut change = Rereg::default();
         change.access = Some(0);
         assert_eq!(window.region.destroy(), Err(Errno::EBUSY));
