@@ -41,6 +41,7 @@ fn a_send_with_no_receive_is_dropped_and_not_retried(rig: &Rig) {
     let (a, b) = rig.pair_with(Setup::of(UC));
     a.post([Wr::send(1, [a.slot(0)]), Wr::send(2, [a.at(0..5000)])]);
     a.sends.expect_all([1, 2], SUCCESS);
+    b.give_time();
     b.receive(3, [b.at(0..5000)]);
     b.expect_no_completion();
     a.post([Wr::send(4, [a.at(0..3)])]);
