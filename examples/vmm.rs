@@ -1,8 +1,8 @@
 //! A whole VMM around the verbring device: `vmm [--ring-0] GUEST`.
 //!
-//! Like uhyve, it has one private anonymous mapping for RAM, at a non-zero base, and other uses for
-//! the legacy ports. The guest is a static ELF with no kernel under it. It starts with the device's
-//! first port in `rdi`, and in `rsi` its interrupt, or -1 in ring 3. `layout.rs` has the rest.
+//! It has one private anonymous mapping for RAM, and no legacy ports. The guest is a static ELF with
+//! no kernel under it. It starts with the device's first port in `rdi`, its interrupt in `rsi`, or -1
+//! in ring 3, and the physical address of its RAM in `rdx`. `layout.rs` has the rest.
 
 #[allow(dead_code, reason = "some of it is the guests' concern")]
 #[path = "rust-guest/src/layout.rs"]
@@ -21,11 +21,12 @@ use object::{Object, ObjectSegment};
 use verbring_host::stats::Stats;
 use verbring_host::{Config, Device, Vmm};
 use verbring_soft_hca::SoftHca;
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
-use layout::{END, EXIT_PORT, HEAP, PAGE, RAM_BASE, TEXT_PORT, physical};
+use layout::{END, EXIT_PORT, HEAP, PAGE, TEXT_PORT, physical};
 
+const RAM_BASE: u64 = 1 << 30;
 const INTERRUPT: u32 = 5;
 
 // Virtual addresses below any program.
@@ -47,7 +48,7 @@ fn main() -> Result<()> {
     let image = std::fs::read(&path).with_context(|| format!("cannot read {path}"))?;
     let mut config = Config::default();
     (config.ports.early, config.ports.late, config.ports.extensions) = (None, None, 0x7a0);
-    let stats = run(&image, ring, config, &mut io::stdout())?;
+    let stats = run(&image, ring, RAM_BASE, config, &mut io::stdout())?;
     println!("{} requests and {} completions", stats.requests, stats.completions);
     Ok(())
 }
@@ -65,15 +66,21 @@ impl Vmm for Interrupt {
     }
 }
 
-/// Runs the guest to its end in this `ring`, and returns what the device did.
-pub fn run(image: &[u8], ring: u8, mut config: Config, console: &mut dyn Write) -> Result<Stats> {
-    let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(RAM_BASE), END as usize)])?;
+/// Runs the guest to its end in this `ring`, with its RAM at `base`, and returns what the device did.
+pub fn run(
+    image: &[u8],
+    ring: u8,
+    base: u64,
+    mut config: Config,
+    console: &mut dyn Write,
+) -> Result<Stats> {
+    let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(base), END as usize)])?;
     let kvm = Kvm::new().context("cannot open /dev/kvm")?;
     let vm = kvm.create_vm()?;
     let slot = kvm_userspace_memory_region {
-        guest_phys_addr: RAM_BASE,
+        guest_phys_addr: base,
         memory_size: END,
-        userspace_addr: memory.get_host_address(GuestAddress(RAM_BASE))? as u64,
+        userspace_addr: memory.get_host_address(GuestAddress(base))? as u64,
         ..Default::default()
     };
     // SAFETY: the mapping has that size, and outlives the VM.
@@ -97,7 +104,15 @@ pub fn run(image: &[u8], ring: u8, mut config: Config, console: &mut dyn Write) 
     map_pages(&memory);
     enter_long_mode(&vcpu, &memory, ring)?;
     let (rip, rsp) = (load(image, &memory)?, STACK_TOP - 8);
-    vcpu.set_regs(&kvm_regs { rip, rsp, rdi, rsi, rflags: FLAGS, ..Default::default() })?;
+    vcpu.set_regs(&kvm_regs {
+        rip,
+        rsp,
+        rdi,
+        rsi,
+        rdx: base,
+        rflags: FLAGS,
+        ..Default::default()
+    })?;
     serve(&mut vcpu, &device, console)?;
     let stats = device.stats();
     device.shut_down()?;
@@ -105,7 +120,6 @@ pub fn run(image: &[u8], ring: u8, mut config: Config, console: &mut dyn Write) 
 }
 
 fn serve(vcpu: &mut VcpuFd, device: &Device, console: &mut dyn Write) -> Result<()> {
-    let ports = device.ports();
     loop {
         let (port, value) = match vcpu.run() {
             Ok(VcpuExit::IoOut(port, &[a, b, c, d])) => (port, u32::from_le_bytes([a, b, c, d])),
@@ -120,14 +134,18 @@ fn serve(vcpu: &mut VcpuFd, device: &Device, console: &mut dyn Write) -> Result<
             TEXT_PORT => console.write_all(&[value as u8])?,
             EXIT_PORT if value == 0 => return Ok(()),
             EXIT_PORT => bail!("the guest failed"),
-            _ if ports.contains(&port) => device.write(port, value),
-            _ => bail!("no device has port {port:#x}"),
+            _ => ensure!(device.write(port, value), "no device has port {port:#x}"),
         }
     }
 }
 
+/// Where a virtual address lies in `memory`.
+fn place(memory: &GuestMemoryMmap, address: u64) -> GuestAddress {
+    GuestAddress(physical(memory.iter().next().expect("one region").start_addr().0, address))
+}
+
 fn write(memory: &GuestMemoryMmap, address: u64, word: u64) {
-    memory.write_obj(word, GuestAddress(physical(address))).expect("an address in RAM");
+    memory.write_obj(word, place(memory, address)).expect("an address in RAM");
 }
 
 /// Returns the entry point.
@@ -137,7 +155,7 @@ fn load(image: &[u8], memory: &GuestMemoryMmap) -> Result<u64> {
         let fits = segment.address() >= STACK_TOP
             && segment.address().saturating_add(segment.size()) <= HEAP;
         ensure!(fits, "link the guest statically, from {STACK_TOP:#x} to {HEAP:#x}");
-        memory.write_slice(segment.data()?, GuestAddress(physical(segment.address())))?;
+        memory.write_slice(segment.data()?, place(memory, segment.address()))?;
     }
     Ok(file.entry())
 }
@@ -146,7 +164,8 @@ fn load(image: &[u8], memory: &GuestMemoryMmap) -> Result<u64> {
 fn map_pages(memory: &GuestMemoryMmap) {
     const PRESENT_WRITABLE_USER_ACCESSED: u64 = 0x27;
     let table = |index: u64| PAGE_TABLES + index * PAGE;
-    let point = |entry, to| write(memory, entry, physical(to) | PRESENT_WRITABLE_USER_ACCESSED);
+    let point =
+        |entry, to| write(memory, entry, place(memory, to).0 | PRESENT_WRITABLE_USER_ACCESSED);
     point(table(0), table(1));
     point(table(1), table(2));
     (0..END.div_ceil(512 * PAGE)).for_each(|leaf| point(table(2) + 8 * leaf, table(3 + leaf)));
@@ -172,7 +191,7 @@ fn enter_long_mode(vcpu: &VcpuFd, memory: &GuestMemoryMmap, ring: u8) -> Result<
     registers.gdt = kvm_dtable { base: GDT, limit: 0x37, ..Default::default() };
     registers.idt = kvm_dtable::default();
     registers.cr0 = 0x8005_0033; // PG, AM, WP, NE, ET, MP, PE
-    registers.cr3 = physical(PAGE_TABLES);
+    registers.cr3 = place(memory, PAGE_TABLES).0;
     registers.cr4 = 0x620; // OSXMMEXCPT, OSFXSR, PAE
     registers.efer = 0xd00; // NXE, LMA, LME, but no system calls
     Ok(vcpu.set_sregs(&registers)?)

@@ -2,8 +2,11 @@
    of the example VMM. */
 #include "kernel.h"
 
-enum { PAGE = 4096, RAM_BASE = 0x40000000, HEAP = 8 << 20, END = 16 << 20 };
+enum { PAGE = 4096, HEAP = 8 << 20, END = 16 << 20 };
 enum { TEXT_PORT = 0xe9, EXIT_PORT = 0xf4 };
+
+/* The physical address of the first byte of memory. */
+static uint64_t ram_base;
 
 static void out(uint16_t port, uint32_t value)
 {
@@ -39,7 +42,7 @@ size_t verbring_translate(const void *start, size_t length, uint64_t *physical)
 
 	if (address >= END)
 		return 0;
-	*physical = RAM_BASE + address % PAGE + (address < SCATTERED ? page : END - PAGE - (page - SCATTERED));
+	*physical = ram_base + address % PAGE + (address < SCATTERED ? page : END - PAGE - (page - SCATTERED));
 	return contiguous < length ? contiguous : length;
 }
 
@@ -63,8 +66,10 @@ void verbring_abort(const char *reason)
 		out(EXIT_PORT, 1);
 }
 
-void _start(uint16_t first_port)
+void _start(uint16_t first_port, int interrupt, uint64_t base)
 {
+	(void)interrupt;
+	ram_base = base;
 	verbring_configure(first_port, -1);
 	out(EXIT_PORT, main());
 }

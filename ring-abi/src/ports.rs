@@ -22,6 +22,11 @@ pub const WAIT: u16 = 0x6a1;
 /// Calls any verb, also one whose map is off. The value is the address of a word that holds the
 /// verb's usual port, and its block follows that.
 pub const ANY_VERB: u16 = 0x6bf;
+/// [`ANY_VERB`] for memory above 4 GiB: the value is the word's address in units of [`PAGE`]. One
+/// write says all, so vCPUs and threads cannot mix each other's calls up.
+pub const ANY_VERB_BY_PAGE: u16 = 0x6be;
+/// The unit of [`ANY_VERB_BY_PAGE`], which thus reaches the first 16 TiB.
+pub const PAGE: u64 = 4 << 10;
 
 /// Put in the result of a verb that returns a pointer, this asks for a negated error number on
 /// failure. Without it the result is null, as legacy guests expect.

@@ -147,6 +147,7 @@ macro_rules! blocks {
 #[test]
 fn extension_ports() {
     assert_eq!((verbring_abi::VERSION, DOORBELL, WAIT, ANY_VERB), (1, 0x6a0, 0x6a1, 0x6bf));
+    assert_eq!((ANY_VERB_BY_PAGE, PAGE), (0x6be, 4096));
     assert_eq!(hex(WANT_ERRNO.as_bytes()), "6572726e6f3f00a5");
     assert_eq!(
         blocks! {

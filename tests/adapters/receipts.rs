@@ -61,7 +61,7 @@ fn expect_awaited(strict: bool, setup: Setup, awaited: usize) {
         a.receive(0, []);
         assert_eq!(slow.received.load(SeqCst), posted);
     }
-    let exits = || machine.device().stats().verbs.remove("submit");
+    let exits = || machine.stats().verbs.remove("submit");
     let before = exits();
     (awaited..setup.depth as usize).for_each(|_| a.receive(0, []));
     assert_eq!(exits(), before);

@@ -37,7 +37,7 @@ pub fn every_verb_is_exercised() {
             let mode = Mode { place: Place::Process, transport, worker: Worker::Normal };
             let (rig, machine) = mode.start_in_process();
             cases::all().for_each(|case| (case.run)(&rig));
-            called.extend(machine.device().stats().verbs.into_keys());
+            called.extend(machine.stats().verbs.into_keys());
         }
         let left = [LEFT_TO_THE_LEGACY_GUEST, LEFT_TO_THE_DIRECT_PATH].concat();
         let is_wrong = |verb: &&Verb| called.contains(verb.name()) == left.contains(verb);

@@ -101,7 +101,8 @@ pub fn guest(mode: Mode) {
     let mut guest = Guest::in_runner(mode.transport);
     if mode.worker == Worker::Asleep {
         let platform = guest.platform.clone();
-        guest = guest.paced_by(move || platform.write_port(WAIT_FOR_SLEEP, 0));
+        // SAFETY: this port's value names no memory.
+        guest = guest.paced_by(move || unsafe { platform.write_port(WAIT_FOR_SLEEP, 0) });
     }
     let rig = match (mode.place, mode.worker) {
         (Place::Twins, Worker::Idle) => {

@@ -49,7 +49,7 @@ fn a_list_of_32_becomes_one_post_call() {
     a.sends.expect_all(0..32, SUCCESS);
     assert_eq!([Queue::Send, Queue::Receive].map(|queue| counter.sizes(queue)), [[32], [32]]);
 
-    let stats = machine.device().stats();
+    let stats = machine.stats();
     assert_eq!((stats.requests, stats.completions), (64, 64));
     for batches in [stats.batches.send, stats.batches.recv] {
         assert_eq!((batches.calls, batches.mean, batches.sizes), (1, 32.0, [(32, 1)].into()));
@@ -88,6 +88,6 @@ fn two_workers_both_serve_queues() {
     let posters: HashSet<_> = counter.calls.lock().unwrap().iter().map(|call| call.2).collect();
     assert_eq!(posters.len(), 2);
     assert!(!posters.contains(&thread::current().id()));
-    let workers = machine.device().stats().workers;
+    let workers = machine.stats().workers;
     assert_eq!(Vec::from_iter(workers.iter().map(|worker| worker.requests)), [1, 1]);
 }

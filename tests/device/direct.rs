@@ -50,12 +50,12 @@ impl Side {
 
     /// The messages that its guest has sent and received itself.
     fn carried(&self) -> [u64; 2] {
-        let direct = self.machine.device().stats().direct;
+        let direct = self.machine.stats().direct;
         [direct.sent, direct.received]
     }
 
     fn calls_of(&self, verb: &str) -> u64 {
-        self.machine.device().stats().verbs.get(verb).copied().unwrap_or(0)
+        self.machine.stats().verbs.get(verb).copied().unwrap_or(0)
     }
 }
 

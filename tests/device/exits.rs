@@ -22,9 +22,9 @@ tests![
 const ROUNDS: u64 = 500;
 
 fn expect_no_verb(machine: &Machine, requests_per_round: u64, round: impl FnMut(u64)) {
-    let before = machine.device().stats();
+    let before = machine.stats();
     (0..ROUNDS).for_each(round);
-    let after = machine.device().stats();
+    let after = machine.stats();
     assert_eq!(after.verbs, before.verbs);
     assert_eq!(after.requests - before.requests, ROUNDS * requests_per_round);
 }

@@ -65,7 +65,7 @@ fn workers_rest_and_wake_in_process() {
     let (guest, machine) = Guest::soft(2, Transport::Ring);
     let (a, b) = Rig::within(guest).pair();
     work(&a, &b);
-    rests_and_wakes(|| machine.device().stats(), || post_and_only_watch(&a, &b));
+    rests_and_wakes(|| machine.stats(), || post_and_only_watch(&a, &b));
     a.sends.expect(200, SUCCESS);
 }
 
@@ -74,7 +74,7 @@ fn workers_rest_and_wake_with_a_peer() {
     let ((guest, machine), (peer, _)) = (start(), start());
     let (a, b) = Rig::between(guest, peer).pair();
     work(&a, &b);
-    rests_and_wakes(|| machine.device().stats(), || post_and_only_watch(&a, &b));
+    rests_and_wakes(|| machine.stats(), || post_and_only_watch(&a, &b));
     a.sends.expect(200, SUCCESS);
 }
 

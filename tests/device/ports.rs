@@ -11,6 +11,8 @@ use verbring_guest::Platform;
 
 tests![
     a_block_outside_memory_is_ignored,
+    a_write_to_another_port_is_declined,
+    threads_call_by_page_at_once,
     a_verb_whose_result_has_nowhere_to_go_takes_no_effect,
     a_bad_pointer_in_a_block_is_a_fault,
     forged_stale_and_mistyped_handles_are_invalid,
@@ -40,12 +42,37 @@ fn still_carries_traffic(guest: &BareGuest, qp: u64) {
 fn a_block_outside_memory_is_ignored() {
     let guest = BareGuest::new(0);
     let qp = guest.looped_qp();
-    for port in guest.machine.device().ports().into_iter().chain([0, 0x50f, 0xffff]) {
+    for port in PortMap::default().ports() {
         for block in [0, 1, NOWHERE as u32, u32::MAX] {
-            guest.machine.write_port(port, block);
+            assert!(guest.write_port(port, block));
         }
     }
     still_carries_traffic(&guest, qp);
+}
+
+fn a_write_to_another_port_is_declined() {
+    let guest = BareGuest::new(0);
+    let before = guest.machine.stats().exits.verbs;
+    for port in [0, 0x50f, 0x571, 0x69f, 0x6c0, 0xffff] {
+        assert!(!guest.write_port(port, guest.allocate(128) as u32), "{port:#x}");
+    }
+    assert_eq!(guest.machine.stats().exits.verbs, before);
+}
+
+fn threads_call_by_page_at_once() {
+    let guest = BareGuest::new(0);
+    let call = |page: u64, rkey: u32| {
+        guest.set(page, u64::from(Verb::IncRkey.ports()[0]));
+        guest.set(page + 8, [rkey, 0]);
+        guest.write_port(ANY_VERB_BY_PAGE, (page / PAGE) as u32);
+        assert_eq!(guest.get::<u32>(page + 12), rkey + 1);
+    };
+    std::thread::scope(|scope| {
+        for thread in 0..4 {
+            let page = guest.allocate(16);
+            scope.spawn(move || (0..10_000).for_each(|n| call(page, thread << 24 | n << 8)));
+        }
+    });
 }
 
 fn a_verb_whose_result_has_nowhere_to_go_takes_no_effect() {
@@ -55,7 +82,7 @@ fn a_verb_whose_result_has_nowhere_to_go_takes_no_effect() {
     let rest = guest.machine.translate(page, usize::MAX).unwrap();
     let block = rest.address + rest.len - size_of::<DestroyQp>() as u64;
     guest.set(block, DestroyQp { qp });
-    guest.machine.write_port(Verb::DestroyQp.ports()[0], block as u32);
+    guest.write_port(Verb::DestroyQp.ports()[0], block as u32);
     still_carries_traffic(&guest, qp);
 }
 
@@ -174,7 +201,7 @@ fn random_blocks_do_no_harm() {
             let random = u64::from_ne_bytes(bytes.try_into().unwrap());
             guest.set(place, *words.get(usize::from(bytes[0] % 12)).unwrap_or(&random));
         }
-        guest.machine.write_port(verb.ports()[0], block as u32);
+        guest.write_port(verb.ports()[0], block as u32);
     }
     assert_eq!(guest.state(bystander), qp_state::RTS);
     still_carries_traffic(&guest, bystander);

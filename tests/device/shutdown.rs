@@ -57,7 +57,7 @@ fn a_dead_worker_makes_polls_fail() {
     // The post fails if the worker dies before it returns.
     let _ = a.try_post([Wr::write(1, [a.slot(0)], b.slot(0))]);
     // A poll before that could take the request to the adapter on this thread.
-    wait_for("the worker's call", || (machine.device().stats().requests == 1).then_some(()));
+    wait_for("the worker's call", || (machine.stats().requests == 1).then_some(()));
     let outcome = wait_for("the poll to fail", || a.sends.poll().transpose());
     assert!(outcome.is_err(), "{outcome:?}");
 }
@@ -149,7 +149,7 @@ fn an_adapter_that_hangs_does_not_hold_the_end_up() {
     let gate = Arc::new(Gate(Barrier::new(2)));
     let (guest, asleep) = publishing_guest(&gate);
     if asleep {
-        guest.machine.device().write(DOORBELL, 0);
+        guest.write_port(DOORBELL, 0);
     }
     gate.0.wait();
     drop(guest);

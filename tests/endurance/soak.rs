@@ -184,7 +184,7 @@ pub fn many_queues(operations: u64) {
             });
         }
     });
-    let stats = machine.device().stats();
+    let stats = machine.stats();
     assert!(stats.requests >= operations && stats.workers.iter().all(|worker| worker.requests > 0));
 }
 
@@ -204,6 +204,6 @@ pub fn direct_path(operations: u64) {
             threads.spawn(move || drive(vec![flow]));
         }
     });
-    let stats = machine.device().stats();
+    let stats = machine.stats();
     assert!(stats.direct.sent > 0 && stats.requests > 0);
 }

@@ -15,7 +15,7 @@ fn post_until_woken(seed: u64, times: u64) {
     let (guest, machine) = Guest::soft(1, Transport::Ring);
     let ((a, b), mut random) = (Rig::within(guest).pair(), Rng::with_seed(seed));
     let mut number = 0_u64;
-    while machine.device().stats().exits.doorbell < times {
+    while machine.stats().exits.doorbell < times {
         for _ in 0..100 {
             thread::sleep(Duration::from_micros(random.u64(..900)));
             number += 1;

@@ -34,12 +34,17 @@ fn configurations() -> [Config; 3] {
 
 /// Returns what the guest printed. It checks its data itself.
 fn boot(image: &[u8], ring: u8, config: Config) -> String {
+    boot_at(1 << 30, image, ring, config)
+}
+
+fn boot_at(base: u64, image: &[u8], ring: u8, config: Config) -> String {
     let image = image.to_vec();
     let (stats, text) = with_time_limit(move || {
         let mut console = Vec::new();
-        (vmm::run(&image, ring, config, &mut console), String::from_utf8(console).unwrap())
+        (vmm::run(&image, ring, base, config, &mut console), String::from_utf8(console).unwrap())
     });
-    let Stats { requests, verbs, .. } = stats.unwrap_or_else(|error| panic!("{error}: {text}"));
+    let Stats { requests, verbs, .. } =
+        stats.unwrap_or_else(|error| panic!("{base:#x}, {error}: {text}"));
     assert!(requests == 3 && verbs.contains_key("reg_mr_extents"), "{requests}, {verbs:?}");
     assert_eq!(["post_send", "post_recv", "poll_cq"].map(|verb| verbs.get(verb)), [None; 3]);
     text
@@ -57,6 +62,16 @@ fn the_rust_guest_uses_the_rings() {
 fn the_c_guest_uses_the_rings() {
     for config in configurations().into_iter().filter(|_| has_kvm()) {
         assert_eq!(boot(&guests::c(), 3, config), "wrote scattered bytes through soft0\n");
+    }
+}
+
+#[test]
+fn guests_need_no_memory_below_4_gib() {
+    // The last puts the heap, where the blocks lie, across 4 GiB.
+    let bases = [1 << 32, 63 << 30, (1 << 32) - (9 << 20) - (32 << 10)];
+    for (base, config) in bases.into_iter().zip(configurations()).filter(|_| has_kvm()) {
+        assert!(boot_at(base, &guests::rust(), 3, config.clone()).starts_with("wrote and sent"));
+        assert_eq!(boot_at(base, &guests::c(), 3, config), "wrote scattered bytes through soft0\n");
     }
 }
 

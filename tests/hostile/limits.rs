@@ -155,7 +155,7 @@ fn a_huge_count_is_refused_before_its_list_is_looked_at() {
         let result = block + size_of_val(&call) as u64;
         guest.set(block, call);
         guest.set(result, WANT_ERRNO);
-        guest.machine.device().write(Verb::RegMrExtents.ports()[0], block as u32);
+        guest.write_port(Verb::RegMrExtents.ports()[0], block as u32);
         assert_eq!(guest.get::<i64>(result), -i64::from(Errno::ENOMEM.0));
     });
 }
@@ -170,7 +170,7 @@ fn a_list_ends_at_its_limit_and_the_log_stays_short() {
         for round in 1..=120 {
             let qp = guest.looped_qp();
             assert_eq!(guest.call(PostRecv { qp, wr, bad_wr }), Errno::ENOMEM.0);
-            assert_eq!(guest.machine.device().stats().requests, 5 * round);
+            assert_eq!(guest.machine.stats().requests, 5 * round);
         }
         assert_eq!(warnings("list-length=5"), 3);
     });
@@ -230,7 +230,7 @@ fn receives_of_reset_queue_pairs_do_not_pile_up_in_a_queue_that_is_never_polled(
             [&a, &b].iter().for_each(|end| end.enter(qp_state::RESET));
             End::join(&a, &b);
         }
-        assert_eq!((b.receives.poll(), machine.device().stats().completions), (Ok(None), 8));
+        assert_eq!((b.receives.poll(), machine.stats().completions), (Ok(None), 8));
     });
 }
 

@@ -109,10 +109,10 @@ fn rule_12_an_entry_that_changes_while_it_is_read_is_either_sound_or_fatal() {
         against(flip, || {
             for _ in 0..200 {
                 (0..LINES as u64).for_each(|line| guest.set(address + 64 * line, 0_u32));
-                let before = guest.machine.device().stats().requests;
+                let before = guest.machine.stats().requests;
                 let qp = write(&guest, address, 32, 0);
                 let outcome = (guest.state(qp), next_event(&guest));
-                let all = guest.machine.device().stats().requests - before == 32;
+                let all = guest.machine.stats().requests - before == 32;
                 let fatal = (qp_state::ERR, Some((event_type::QP_FATAL, qp)));
                 assert_eq!(outcome, if all { (qp_state::RTS, None) } else { fatal });
                 assert_eq!(guest.call(DestroyQp { qp }), 0);
@@ -172,8 +172,7 @@ fn objects_can_be_destroyed_under_another_vcpus_calls() {
 fn a_flood_of_doorbells_and_waits_delays_nothing_for_ever() {
     with_time_limit(|| {
         let (guest, completions) = guest();
-        let flood =
-            || [DOORBELL, WAIT].into_iter().for_each(|port| guest.machine.device().write(port, 0));
+        let flood = || assert!(guest.write_port(DOORBELL, 0) && guest.write_port(WAIT, 0));
         against(flood, || {
             for position in 0..SLOTS {
                 write(&guest, ring_memory(&guest), 1, send_flags::SIGNALED);

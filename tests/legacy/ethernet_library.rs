@@ -61,7 +61,7 @@ impl Rig {
 
     #[track_caller]
     fn exits_only_without_rings(&self, verb: &str) {
-        let exited = self.machine.device().stats().verbs.contains_key(verb);
+        let exited = self.machine.stats().verbs.contains_key(verb);
         assert_eq!(exited, self.transport == Transport::Exit);
     }
 }

@@ -14,12 +14,13 @@ use crate::layout::{END, EXIT_PORT, HEAP, PAGE, SCATTERED, TEXT_PORT, physical};
 #[global_allocator]
 static KERNEL: Kernel = Kernel;
 static HEAP_TOP: AtomicU64 = AtomicU64::new(HEAP);
+static RAM_BASE: AtomicU64 = AtomicU64::new(0);
 
 pub struct Kernel;
 
-// SAFETY: the heap starts out zeroed, is never reused, and is contiguous below 4 GiB.
+// SAFETY: the heap starts out zeroed, is never reused, and is physically contiguous.
 unsafe impl Platform for Kernel {
-    fn write_port(&self, port: u16, value: u32) {
+    unsafe fn write_port(&self, port: u16, value: u32) {
         // SAFETY: the VMM opens every port.
         unsafe { asm!("out dx, eax", in("dx") port, in("eax") value, options(nostack)) }
     }
@@ -34,7 +35,7 @@ unsafe impl Platform for Kernel {
         let address = address as u64;
         let end = if address < SCATTERED { SCATTERED } else { (address / PAGE + 1) * PAGE };
         let len = (end - address).min(len as u64);
-        (address < END).then(|| Extent { address: physical(address), len })
+        (address < END).then(|| Extent { address: physical(RAM_BASE.load(Relaxed), address), len })
     }
 }
 
@@ -60,19 +61,22 @@ fn take(layout: Layout) -> *mut u8 {
 
 impl Write for Kernel {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        text.bytes().for_each(|byte| self.write_port(TEXT_PORT, byte.into()));
+        // SAFETY: this port's value names no memory.
+        text.bytes().for_each(|byte| unsafe { self.write_port(TEXT_PORT, byte.into()) });
         Ok(())
     }
 }
 
 fn exit(status: u32) -> ! {
     loop {
-        Kernel.write_port(EXIT_PORT, status);
+        // SAFETY: this port's value names no memory.
+        unsafe { Kernel.write_port(EXIT_PORT, status) };
     }
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn _start(first_port: u16, interrupt: i32) -> ! {
+extern "C" fn _start(first_port: u16, interrupt: i32, ram_base: u64) -> ! {
+    RAM_BASE.store(ram_base, Relaxed);
     crate::main(first_port, u8::try_from(interrupt).ok()).expect("the example to work");
     exit(0)
 }

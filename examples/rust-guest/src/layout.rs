@@ -1,8 +1,6 @@
 //! What the example guests and their VMM agree on. Addresses are virtual unless they say otherwise.
 
 pub const PAGE: u64 = 4 << 10;
-/// The physical address of the first byte of memory.
-pub const RAM_BASE: u64 = 0x4000_0000;
 
 /// Everything below is the program's and the VMM's.
 pub const HEAP: u64 = 8 << 20;
@@ -15,7 +13,8 @@ pub const TEXT_PORT: u16 = 0xe9;
 /// Takes the exit status.
 pub const EXIT_PORT: u16 = 0xf4;
 
-pub fn physical(address: u64) -> u64 {
+/// `ram_base` is the physical address of the first byte of memory.
+pub fn physical(ram_base: u64, address: u64) -> u64 {
     let (page, offset) = (address / PAGE * PAGE, address % PAGE);
-    RAM_BASE + offset + if page < SCATTERED { page } else { END - PAGE - (page - SCATTERED) }
+    ram_base + offset + if page < SCATTERED { page } else { END - PAGE - (page - SCATTERED) }
 }

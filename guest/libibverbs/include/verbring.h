@@ -14,7 +14,7 @@ extern "C" {
 /* The hooks. Any thread that calls a verb may call them. */
 
 /* Returns memory, or NULL. With an alignment of 4096 it must be physically contiguous and lie below
-   4 GiB. Such requests are one of 1 MiB, some of up to 64 KiB, and a ring for each queue: 256 bytes,
+   16 TiB. Such requests are one of 1 MiB, some of up to 64 KiB, and a ring for each queue: 256 bytes,
    plus a power of two that holds the queue's depth times its largest request. A verb fails without
    these. Without any other memory the library aborts. */
 void *verbring_allocate(size_t length, size_t alignment);

@@ -13,7 +13,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use verbring_abi::direct::{AWAITING_POLLS, CONTROL_LINES, Control, Holder};
 use verbring_abi::handshake::BOARD_RINGS;
-use verbring_abi::ports::{DOORBELL, EnableDirect, WakePeer};
+use verbring_abi::ports::{EnableDirect, WakePeer};
 use verbring_abi::{Errno, Line};
 
 use crate::link::Link;
@@ -147,7 +147,7 @@ impl Direct {
         let crowded = link.boards[0].patience().crowded;
         // Any mark makes the first worker go round once more.
         if !crowded && link.boards[0].mark(BOARD_RINGS - 1) {
-            link.write_port(DOORBELL, 0);
+            link.ring_doorbell();
         }
         crowded
     }

@@ -1,5 +1,6 @@
 //! The connection to the device: what was negotiated, and how a verb is called.
 
+#[allow(unsafe_code)]
 mod mailbox;
 
 use alloc::sync::Arc;
@@ -8,7 +9,7 @@ use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
 use verbring_abi::handshake::{BOARD_LINES, Board, Fencing};
-use verbring_abi::ports::{Call, Enable, Hello, PortMap, WAIT, feature};
+use verbring_abi::ports::{Call, DOORBELL, Enable, Hello, PortMap, WAIT, feature};
 use verbring_abi::{Errno, Line, VERSION};
 use zerocopy::FromBytes;
 
@@ -118,7 +119,7 @@ impl Link {
 
     fn negotiate(&mut self, options: Options) -> Result<(), Errno> {
         let offer = self.call(Hello { version: VERSION })?;
-        if offer.version == 0 {
+        if !(1..=VERSION).contains(&offer.version) {
             return Err(Errno::ENODEV);
         }
         let rings = options.transport == Transport::Ring && offer.features & feature::RINGS != 0;
@@ -172,15 +173,22 @@ impl Link {
         self.pool.read((handle - self.window_base - self.pool.physical) as usize)
     }
 
-    /// Writes to the port with this usual number, and returns whether the device has it.
-    pub fn write_port(&self, usual: u16, value: u32) -> bool {
-        self.ports.actual(usual).map(|port| self.platform.write_port(port, value)).is_some()
+    /// Wakes the host's sleeping workers.
+    pub fn ring_doorbell(&self) {
+        self.signal(DOORBELL);
     }
 
     /// The wait exit.
     pub fn lend_thread(&self) {
         self.sends_waiting.store(false, Relaxed);
-        self.write_port(WAIT, 0);
+        self.signal(WAIT);
+    }
+
+    #[allow(unsafe_code)]
+    fn signal(&self, usual: u16) {
+        let port = self.ports.actual(usual).expect("the extensions are always on");
+        // SAFETY: the values of the doorbell and the wait port name no memory.
+        unsafe { self.platform.write_port(port, 0) }
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use core::ptr::NonNull;
 use core::sync::atomic::AtomicBool;
 
-use verbring_abi::ports::Extent;
+use verbring_abi::ports::{Extent, PAGE};
 use verbring_abi::{Errno, Line, Lines};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -17,7 +17,12 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// it says.
 pub unsafe trait Platform: Send + Sync {
     /// Executes a 32-bit `out`. The host may read and write any guest memory meanwhile.
-    fn write_port(&self, port: u16, value: u32);
+    ///
+    /// # Safety
+    ///
+    /// The value may name a block, and the host then writes to that and to whatever it points to.
+    /// The caller must be free to write to all of that memory.
+    unsafe fn write_port(&self, port: u16, value: u32);
 
     /// Returns `len` zeroed bytes that are aligned to 128 and physically contiguous.
     fn allocate(&self, len: usize, placement: Placement) -> Option<NonNull<u8>>;
@@ -50,7 +55,8 @@ pub unsafe trait Platform: Send + Sync {
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Placement {
-    /// It must end below the physical address 4 GiB.
+    /// It must end below the physical address 16 TiB. Below 4 GiB is best where the kernel has such
+    /// memory, since hosts of release 0.1.0 reach no other.
     pub low: bool,
     /// A hint: most of it may never be touched.
     pub sparse: bool,
@@ -99,7 +105,7 @@ impl Shared {
     ) -> Result<Self, Errno> {
         let start = platform.allocate(len, placement).ok_or(Errno::ENOMEM)?;
         let mut shared = Self { start, len, physical: 0, platform: Some(platform.clone()) };
-        let limit = if placement.low { 1 << 32 } else { u64::MAX };
+        let limit = if placement.low { PAGE << 32 } else { u64::MAX };
         shared.physical = match extents(&**platform, start.as_ptr().expose_provenance(), len)?[..] {
             [only] if only.address <= limit - len as u64 => only.address,
             _ => return Err(Errno::EFAULT),

@@ -147,7 +147,7 @@ fn objects_outlive_their_device_and_all_go_in_the_end() {
         let sent = thread::spawn(move || block_on(a.send(message, ..)).0);
         assert_eq!((&*block_on(incoming).1, sent.join().unwrap()), (&b"x"[..], Ok(1)));
         drop(b);
-        let calls = machine.device().stats().verbs;
+        let calls = machine.stats().verbs;
         let gone = ["destroy_qp", "destroy_cq", "dereg_mr", "dealloc_pd", "close_device"];
         assert_eq!(gone.map(|verb| calls[verb]), [2, 2, 2, 1, 1]);
     });

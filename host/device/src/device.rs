@@ -10,7 +10,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use verbring_abi::ports::{ANY_VERB, DOORBELL, PortMap, Verb, WAIT, feature};
+use verbring_abi::ports::{
+    ANY_VERB, ANY_VERB_BY_PAGE, DOORBELL, PAGE, PortMap, Verb, WAIT, feature,
+};
 use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::EventFd;
 
@@ -169,12 +171,16 @@ impl Device {
         (port, self.handlers().workers.doorbell())
     }
 
-    /// Handles a port write, on the thread of the vCPU that made it. It blocks only for a legacy
-    /// guest that waits for an event, until a signal or [`Vmm::is_interrupted`] ends that wait.
+    /// Handles a port write, on the thread of the vCPU that made it. Returns false, having done
+    /// nothing, if the port is not one of [`Device::ports`].
     ///
-    /// A panic, as in the adapter, does not reach the caller. It fails the device.
-    pub fn write(&self, port: u16, value: u32) {
-        self.guarded(|| self.serve(port, value));
+    /// It blocks only for a legacy guest that waits for an event, until a signal or
+    /// [`Vmm::is_interrupted`] ends that wait. A panic, as in the adapter, does not reach the
+    /// caller. It fails the device.
+    pub fn write(&self, port: u16, value: u32) -> bool {
+        let Some(usual) = self.handlers().ports.usual(port) else { return false };
+        self.guarded(|| self.serve(usual, value.into()));
+        true
     }
 
     fn guarded(&self, job: impl FnOnce()) {
@@ -183,12 +189,13 @@ impl Device {
         }
     }
 
-    fn serve(&self, port: u16, value: u32) {
-        let (usual, block) = match self.handlers().ports.usual(port) {
-            Some(ANY_VERB) => (self.handlers().port_named_at(value), u64::from(value) + 8),
-            usual => (usual, value.into()),
+    fn serve(&self, port: u16, value: u64) {
+        let named_at = |word| (self.handlers().port_named_at(word).unwrap_or(0), word + 8);
+        let (usual, block) = match port {
+            ANY_VERB => named_at(value),
+            ANY_VERB_BY_PAGE => named_at(value * PAGE),
+            _ => (port, value),
         };
-        let usual = usual.unwrap_or(0);
         match (usual, Verb::at_port(usual)) {
             (_, Some(verb)) => {
                 self.calls[verb as usize].fetch_add(1, Relaxed);

@@ -78,8 +78,8 @@ impl Handlers {
     }
 
     /// The port number in the word at a physical address.
-    pub fn port_named_at(&self, address: u32) -> Option<u16> {
-        self.memory.read::<u64>(Physical(address.into())).ok()?.try_into().ok()
+    pub fn port_named_at(&self, address: u64) -> Option<u16> {
+        self.memory.read::<u64>(Physical(address)).ok()?.try_into().ok()
     }
 
     /// The calls that the exit path made to the adapter.

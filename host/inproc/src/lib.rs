@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use verbring_guest::{Extent, Options, Placement, Platform, raw};
 use verbring_host::hca::Hca;
+use verbring_host::stats::Stats;
 use verbring_host::{Config, Device};
 
 use mapping::Overlay;
@@ -35,8 +36,17 @@ impl Machine {
         raw::Device::connect(self.clone(), options).map_err(|e| io::Error::from_raw_os_error(e.0))
     }
 
-    /// The device, for its statistics.
-    pub fn device(&self) -> &Device {
+    /// What the device has done so far.
+    pub fn stats(&self) -> Stats {
+        self.device.stats()
+    }
+
+    /// The device itself.
+    ///
+    /// # Safety
+    ///
+    /// Each [`Device::write`] to it has the conditions of [`Platform::write_port`].
+    pub unsafe fn device(&self) -> &Device {
         &self.device
     }
 
@@ -48,7 +58,7 @@ impl Machine {
 
 // SAFETY: `Ram` hands out zeroed pages of one mapping that lies below 4 GiB in the guest.
 unsafe impl Platform for Machine {
-    fn write_port(&self, port: u16, value: u32) {
+    unsafe fn write_port(&self, port: u16, value: u32) {
         self.device.write(port, value);
     }
 

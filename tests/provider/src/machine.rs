@@ -144,7 +144,7 @@ impl Machine {
 
 // SAFETY: all memory is fresh mappings, and `translate` is the inverse of `Process::pointer`.
 unsafe impl Platform for Machine {
-    fn write_port(&self, port: u16, value: u32) {
+    unsafe fn write_port(&self, port: u16, value: u32) {
         self.device.write(port, value);
     }
 

@@ -61,7 +61,7 @@ unsafe impl GlobalAlloc for Allocator {
 
 // SAFETY: the hooks' contract. The library itself refuses memory that is scattered or too high.
 unsafe impl Platform for Allocator {
-    fn write_port(&self, port: u16, value: u32) {
+    unsafe fn write_port(&self, port: u16, value: u32) {
         // SAFETY: a unikernel may use its ports.
         unsafe {
             asm!("out dx, eax", in("dx") port, in("eax") value, options(nostack, preserves_flags))

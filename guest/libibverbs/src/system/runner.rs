@@ -9,7 +9,7 @@ pub struct Runner;
 
 // SAFETY: anonymous mappings are zeroed and aligned, and the runner maps them one to one.
 unsafe impl Platform for Runner {
-    fn write_port(&self, port: u16, value: u32) {
+    unsafe fn write_port(&self, port: u16, value: u32) {
         // SAFETY: the runner opens its devices' ports to the program.
         unsafe {
             core::arch::asm!("out dx, eax", in("dx") port, in("eax") value, options(nostack, preserves_flags));

@@ -10,7 +10,6 @@ use core::sync::atomic::Ordering::Relaxed;
 use verbring_abi::direct::{Control, Field, ReceiveRecord};
 use verbring_abi::entry::{HEAD_WORDS, Head};
 use verbring_abi::inbox::{Envelope, INBOX_SLOTS, MAX_PAYLOAD, Service, opcode, slots_of};
-use verbring_abi::ports::DOORBELL;
 use verbring_abi::prefetch_for_write;
 use verbring_abi::ring::{Consumer, Ring};
 use verbring_abi::verbs::{ibv_sge, ibv_wc, send_flags, wc_flags, wc_opcode, wr_opcode};
@@ -248,7 +247,7 @@ impl<'a> Steps<'a> {
                     let (board, ring) = connection.place;
                     self.link.sends_waiting.store(true, Relaxed);
                     if board.mark(ring) {
-                        self.link.write_port(DOORBELL, 0);
+                        self.link.ring_doorbell();
                     }
                 }
             }

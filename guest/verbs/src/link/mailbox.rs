@@ -1,7 +1,7 @@
-//! Low memory for one call: its block, and whatever the block points to.
+//! Memory for one call: its block, and whatever the block points to.
 
 use verbring_abi::Errno;
-use verbring_abi::ports::{ANY_VERB, Call, Verb, WANT_ERRNO};
+use verbring_abi::ports::{ANY_VERB, ANY_VERB_BY_PAGE, Call, PAGE, Verb, WANT_ERRNO};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::Link;
@@ -19,7 +19,14 @@ pub(crate) struct Mailbox<'a> {
     /// Absent only while it is being given back.
     memory: Option<Shared>,
     window: u64,
+    /// The offset of the word that names the verb.
+    first: usize,
     used: usize,
+}
+
+/// Whether a port's 32 bits can name it only by a page.
+fn is_high(memory: &Shared) -> bool {
+    memory.physical + LEN as u64 > 1 << 32
 }
 
 impl<'a> Mailbox<'a> {
@@ -28,7 +35,9 @@ impl<'a> Mailbox<'a> {
         let low = Placement { low: true, ..Placement::default() };
         let memory = spare.map_or_else(|| Shared::new(&link.platform, LEN, low), Ok)?;
         let window = memory.physical + link.window_base;
-        Ok(Self { link, memory: Some(memory), window, used: BLOCK_LEN })
+        let lead = memory.physical.next_multiple_of(PAGE) - memory.physical;
+        let first = if is_high(&memory) { lead as usize } else { 0 };
+        Ok(Self { link, memory: Some(memory), window, first, used: first + BLOCK_LEN })
     }
 
     fn memory(&mut self) -> &mut Shared {
@@ -42,7 +51,7 @@ impl<'a> Mailbox<'a> {
 
     /// Frees every place.
     pub fn clear(&mut self) {
-        self.used = BLOCK_LEN;
+        self.used = self.first + BLOCK_LEN;
     }
 
     /// Sets `len` bytes aside. They must fit.
@@ -72,7 +81,7 @@ impl<'a> Mailbox<'a> {
 
     /// The arguments of the last call, as the host left them.
     pub fn block<C: Call>(&mut self) -> C {
-        self.get(self.window + BLOCK as u64)
+        self.get(self.window + (self.first + BLOCK) as u64)
     }
 
     /// The result is zero where no device answers.
@@ -102,17 +111,27 @@ impl<'a> Mailbox<'a> {
 
     fn call_with<C: Call>(&mut self, call: C, preset: C::Result) -> C::Result {
         const { assert!(BLOCK + size_of::<C>() + size_of::<C::Result>() <= BLOCK_LEN) };
-        let (link, memory, port) = (self.link, self.memory(), C::VERB.ports()[0]);
+        let (link, first, usual) = (self.link, self.first, C::VERB.ports()[0]);
+        let (block, memory) = (first + BLOCK, self.memory());
         // The direct path calls these itself, with its tables locked.
         let own = matches!(C::VERB, Verb::MapPeer | Verb::UnmapPeer | Verb::WakePeer);
         let _tables = link.direct.as_ref().filter(|_| !own).map(|direct| link.lock(&direct.tables));
-        memory.write(BLOCK, &call);
-        memory.write(BLOCK + size_of::<C>(), &preset);
-        if !link.write_port(port, memory.physical as u32 + BLOCK as u32) {
-            memory.write(0, &u64::from(port));
-            link.write_port(ANY_VERB, memory.physical as u32);
-        }
-        memory.read(BLOCK + size_of::<C>())
+        memory.write(first, &u64::from(usual));
+        memory.write(block, &call);
+        memory.write(block + size_of::<C>(), &preset);
+        let word = memory.physical + first as u64;
+        let (usual, value) = if is_high(memory) {
+            (ANY_VERB_BY_PAGE, word / PAGE)
+        } else if link.ports.actual(usual).is_some() {
+            (usual, word + BLOCK as u64)
+        } else {
+            (ANY_VERB, word)
+        };
+        let port = link.ports.actual(usual).expect("the extensions are always on");
+        // SAFETY: the block lies in this mailbox. It points only there, to memory that the library
+        // keeps for the host, or to memory that the caller of an unsafe verb has vouched for.
+        unsafe { link.platform.write_port(port, value as u32) };
+        memory.read(block + size_of::<C>())
     }
 }
 

@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use verbring_abi::Errno;
 use verbring_abi::entry::{Head, MAX_REQUEST_WORDS, STREAMING};
 use verbring_abi::handshake::{Board, Fencing, Watch};
-use verbring_abi::ports::{DOORBELL, Submit, feature, ring_kind};
+use verbring_abi::ports::{Submit, feature, ring_kind};
 use verbring_abi::ring::{Producer, Ring, Staged};
 use verbring_abi::validate::{Rules, encode};
 
@@ -171,7 +171,7 @@ impl<B: Book> Requests<B> {
             link.has_sent.store(true, Relaxed);
         }
         if board.mark(ring) {
-            link.write_port(DOORBELL, 0);
+            link.ring_doorbell();
         }
         Ok(())
     }
@@ -186,7 +186,7 @@ impl<B: Book> Requests<B> {
             spins = 0;
         } else if !watched && board.mark(ring) {
             // For the posts after this one.
-            link.write_port(DOORBELL, 0);
+            link.ring_doorbell();
             spins = 0;
         }
         for _ in 0..spins {
