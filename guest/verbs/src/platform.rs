@@ -4,6 +4,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ptr::NonNull;
 use core::sync::atomic::AtomicBool;
+use core::time::Duration;
 
 use verbring_abi::ports::{Extent, PAGE};
 use verbring_abi::{Errno, Line, Lines};
@@ -24,7 +25,8 @@ pub unsafe trait Platform: Send + Sync {
     /// The caller must be free to write to all of that memory.
     unsafe fn write_port(&self, port: u16, value: u32);
 
-    /// Returns `len` zeroed bytes that are aligned to 128 and physically contiguous.
+    /// Returns `len` zeroed bytes that are aligned to 128 and, unless `placement` says otherwise,
+    /// physically contiguous.
     fn allocate(&self, len: usize, placement: Placement) -> Option<NonNull<u8>>;
 
     /// Gives memory back.
@@ -39,9 +41,14 @@ pub unsafe trait Platform: Send + Sync {
     /// They must stay there while they are allocated or registered.
     fn translate(&self, address: usize, len: usize) -> Option<Extent>;
 
-    /// Called while another thread holds a lock that this one needs. A kernel that preempts by
-    /// priority must let that thread run, whatever its priority.
+    /// Called while this thread waits for another, which may hold a lock that this one needs. A
+    /// kernel that preempts by priority must let that thread run, whatever its priority.
     fn relax(&self) {}
+
+    /// The time since any fixed moment, if the kernel has a clock. Only time-outs need one.
+    fn now(&self) -> Option<Duration> {
+        None
+    }
 
     /// A flag that is set only while no two threads can run at once or preempt each other, and that
     /// the one thread clears before it makes another. Locks are cheaper while it is set.
@@ -60,6 +67,8 @@ pub struct Placement {
     pub low: bool,
     /// A hint: most of it may never be touched.
     pub sparse: bool,
+    /// It need not be physically contiguous.
+    pub scattered: bool,
 }
 
 /// Where a buffer lies in physical memory, in as few pieces as possible.
@@ -87,6 +96,7 @@ pub(crate) fn extents(
 pub(crate) struct Shared {
     start: NonNull<u8>,
     pub len: usize,
+    /// Zero for memory that may be scattered.
     pub physical: u64,
     /// Who gets it back, if anybody.
     platform: Option<Arc<dyn Platform>>,
@@ -105,6 +115,9 @@ impl Shared {
     ) -> Result<Self, Errno> {
         let start = platform.allocate(len, placement).ok_or(Errno::ENOMEM)?;
         let mut shared = Self { start, len, physical: 0, platform: Some(platform.clone()) };
+        if placement.scattered {
+            return Ok(shared);
+        }
         let limit = if placement.low { PAGE << 32 } else { u64::MAX };
         shared.physical = match extents(&**platform, start.as_ptr().expose_provenance(), len)?[..] {
             [only] if only.address <= limit - len as u64 => only.address,

@@ -1,17 +1,22 @@
 //! The safe interface: reliable connections whose operations are futures.
 
+mod atomics;
 #[allow(unsafe_code)]
 mod buffer;
 mod device;
 mod endpoint;
 mod error;
+#[allow(unsafe_code)]
+mod exposed;
 mod operation;
 #[allow(unsafe_code)]
 mod queue_pair;
+mod waiting;
 
-pub use buffer::{Buffer, Exposed, Remote};
+pub use buffer::Buffer;
 pub use device::Device;
 pub use endpoint::Endpoint;
 pub use error::Error;
-pub use operation::Operation;
+pub use exposed::{Exposed, Remote};
+pub use operation::{Message, Operation};
 pub use queue_pair::QueuePair;

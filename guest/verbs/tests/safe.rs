@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Wake, Waker};
+use std::time::{Duration, Instant};
 use std::{slice, thread};
 
 use futures_lite::future::block_on;
@@ -72,11 +73,113 @@ fn ranges_are_sent_read_and_written() {
         let (len, buffer) = block_on(incoming);
         assert_eq!((len, &*buffer), (Ok(3), &b".cde.."[..]));
 
-        let third = Remote { address: window.remote().address + 2, ..window.remote() };
+        let third = Remote::from_bytes(window.remote().offset(2).to_bytes());
         let (len, buffer) = block_on(a.write(buffer, 1..3, third));
         assert_eq!((len, window[3].load(Relaxed)), (Ok(2), b'd'));
         let (len, buffer) = block_on(a.read(buffer, .., window.remote()));
         assert_eq!((len, &*buffer), (Ok(6), &b"01cd45"[..]));
+    });
+}
+
+#[test]
+fn addresses_travel_as_bytes() {
+    let remote = Remote { address: 0x0807_0605_0403_0201, key: 0x0c0b_0a09 };
+    assert_eq!(remote.to_bytes(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12]);
+    assert_eq!(Remote::try_from(&remote.to_bytes()[..]), Ok(remote));
+    assert_eq!(Remote::try_from(&[0; 13][..]), Err(Error::WrongLength));
+    assert_eq!(Endpoint::try_from(&[7; 32][..]).map(Endpoint::to_bytes), Ok([7; 32]));
+    assert_eq!(Endpoint::try_from(&[7; 31][..]), Err(Error::WrongLength));
+}
+
+#[test]
+fn immediate_data_comes_with_sends_and_writes() {
+    on_both_transports(|rig| {
+        let ([a, b], window) = (rig.pair(4), rig.device.expose(rig.buffer(b"....")).unwrap());
+        let incoming = [(); 3].map(|()| b.receive_message(rig.buffer(b"...."), ..));
+        drop(a.send(rig.buffer(b"a"), ..));
+        drop(a.send_with_immediate(rig.buffer(b"bb"), .., 0));
+        let write = a.write_with_immediate(rig.buffer(b"ccc"), .., window.remote(), 0x0102_0304);
+        assert_eq!(block_on(write).0, Ok(3));
+        let found = incoming.map(block_on).map(|(message, buffer)| {
+            let message = message.unwrap();
+            (message.len, message.immediate, message.is_write, buffer[0])
+        });
+        let expected =
+            [(1, None, false, b'a'), (2, Some(0), false, b'b'), (3, Some(0x0102_0304), true, b'.')];
+        assert_eq!((found, &*window.into_buffer()), (expected, &b"ccc."[..]));
+    });
+}
+
+#[test]
+fn atomics_give_the_old_value() {
+    on_both_transports(|rig| {
+        let ([a, _b], mut window) =
+            (rig.pair(600), rig.device.expose(rig.buffer(&[0; 17])).unwrap());
+        let (word, peer) = (window.remote().offset(8), &a);
+        // More than one batch of result words is in use at once.
+        let additions = Vec::from_iter((0..600).map(|_| peer.fetch_add(word, 1 << 33)));
+        assert!(additions.into_iter().map(block_on).eq((0..600).map(|n| Ok(n << 33))));
+        assert_eq!(block_on(a.fetch_add(word.offset(4), 1)), Err(Error::Misaligned));
+        assert_eq!(block_on(a.compare_swap(word, 1, 2)), Ok(600 << 33));
+        assert_eq!(block_on(a.compare_swap(word, 600 << 33, 7)), Ok(600 << 33));
+        assert!(window.words().unwrap().iter().map(|word| word.load(Relaxed)).eq([0, 7]));
+        assert_eq!(rig.machine.stats().verbs["reg_mr_extents"], 4);
+        assert_eq!(block_on(a.fetch_add(word.offset(8), 1)), Err(Error::Denied));
+    });
+}
+
+#[test]
+fn the_parts_of_a_buffer_are_used_apart() {
+    on_both_transports(|rig| {
+        let ([a, b], mut first) = (rig.pair(2), rig.buffer(b"ab......"));
+        assert_eq!(first.split_off(9).err(), Some(Error::OutOfBounds));
+        let mut second = first.split_off(2).unwrap();
+        let mut third = rig.device.expose(second.split_off(3).unwrap()).unwrap();
+        assert_eq!(third.words().err(), Some(Error::Misaligned));
+        let incoming = b.receive(second, ..);
+        let (sent, first) = block_on(a.send(first, ..));
+        let (written, first) = block_on(a.write(first, .., third.remote().offset(1)));
+        let (received, second) = block_on(incoming);
+        assert_eq!([sent, written, received], [Ok(2); 3]);
+        // Exposing one part opens none of the others.
+        let before = Remote { address: third.remote().address - 1, ..third.remote() };
+        let (denied, mut first) = block_on(a.write(first, ..1, before));
+        assert_eq!(denied, Err(Error::Denied));
+
+        let third = first.unsplit(third.into_buffer()).expect_err("it is not adjacent");
+        first.unsplit(second).unwrap();
+        first.unsplit(third).unwrap();
+        assert_eq!(&*first, b"abab..ab");
+    });
+}
+
+#[test]
+fn exposed_bytes_are_copied_and_taken_back() {
+    on_both_transports(|rig| {
+        let ([a, _b], window) = (rig.pair(1), rig.device.expose(rig.buffer(b"012345")).unwrap());
+        let (mut copy, remote) = ([0; 4], window.remote());
+        assert_eq!([window.write_at(3, b"abc"), window.read_at(1, &mut copy)], [Ok(()); 2]);
+        assert_eq!(&copy, b"12ab");
+        for offset in [3, 7, usize::MAX] {
+            let outcomes = [window.write_at(offset, b"wxyz"), window.read_at(offset, &mut copy)];
+            assert_eq!(outcomes, [Err(Error::OutOfBounds); 2]);
+        }
+        let plain = window.into_buffer();
+        assert_eq!(block_on(a.write(rig.buffer(b"!"), .., remote)).0, Err(Error::Denied));
+        assert_eq!(&*plain, b"012abc");
+    });
+}
+
+#[test]
+fn an_operation_outlives_its_time_out() {
+    on_both_transports(|rig| {
+        let ([a, b], device, limit) = (rig.pair(1), &rig.device, Duration::from_millis(20));
+        let (mut incoming, start) = (b.receive(rig.buffer(b"."), ..), Instant::now());
+        let waited = device.block_on(device.timeout(limit, &mut incoming));
+        assert!(waited.err() == Some(Error::TimedOut) && start.elapsed() >= limit);
+        assert_eq!(device.block_on(a.send(rig.buffer(b"x"), ..)).0, Ok(1));
+        let (len, buffer) = block_on(device.timeout(Duration::MAX, incoming)).unwrap();
+        assert_eq!((len, &*buffer), (Ok(1), &b"x"[..]));
     });
 }
 

@@ -7,6 +7,7 @@ mod ram;
 use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use verbring_guest::{Extent, Options, Placement, Platform, raw};
 use verbring_host::hca::Hca;
@@ -21,6 +22,7 @@ pub struct Machine {
     /// Dropped first, so that it stops before its memory goes.
     device: Device,
     ram: Ram,
+    started: Instant,
 }
 
 impl Machine {
@@ -28,7 +30,8 @@ impl Machine {
     pub fn new(hca: Arc<dyn Hca>, mut config: Config) -> io::Result<Arc<Self>> {
         let ram = Ram::new()?;
         config.mapper.get_or_insert_with(|| Arc::new(Overlay(ram.memory.clone())));
-        Ok(Arc::new(Self { device: Device::new(ram.memory.clone(), hca, config)?, ram }))
+        let device = Device::new(ram.memory.clone(), hca, config)?;
+        Ok(Arc::new(Self { device, ram, started: Instant::now() }))
     }
 
     /// Connects the guest library, once. Only memory from [`Machine::buffer`] can be registered.
@@ -72,5 +75,9 @@ unsafe impl Platform for Machine {
 
     fn translate(&self, address: usize, len: usize) -> Option<Extent> {
         self.ram.translate(address, len)
+    }
+
+    fn now(&self) -> Option<Duration> {
+        Some(self.started.elapsed())
     }
 }

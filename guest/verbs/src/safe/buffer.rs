@@ -2,46 +2,36 @@
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
+use core::fmt;
 use core::ops::{Bound, Deref, DerefMut, RangeBounds};
 use core::ptr::NonNull;
-use core::sync::atomic::AtomicU8;
-use core::{fmt, slice};
 
 use verbring_abi::verbs::{access, ibv_sge};
 
 use super::{Device, Error};
+use crate::platform::{Placement, Shared};
 use crate::raw::Mr;
 
 /// Fields drop in order, so the adapter lets go of the bytes before they are freed.
 struct Registered {
     region: Mr,
-    start: NonNull<u8>,
-    len: usize,
-    _owner: Arc<dyn Send + Sync>,
+    _owner: Box<dyn Send + Sync>,
 }
-
-// SAFETY: the bytes are this value's alone, like a box's.
-unsafe impl Send for Registered {}
-// SAFETY: as above.
-unsafe impl Sync for Registered {}
 
 /// Bytes that operations can use. It derefs to them.
 ///
 /// An operation takes the buffer and gives it back when it is over. So a buffer can be neither
 /// touched nor freed while the adapter has it. Peers cannot reach it.
-pub struct Buffer(Registered);
-
-/// Bytes that connected peers may read and write at any time. Dropping it ends that.
-pub struct Exposed(Registered);
-
-/// Where a peer has [`Exposed`] bytes. Take it there by any means.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Remote {
-    /// The first byte to read or write. Add to it to reach others.
-    pub address: u64,
-    /// The key that allows it.
-    pub key: u32,
+pub struct Buffer {
+    /// Shared with the buffers that were split from the same one.
+    memory: Arc<Registered>,
+    pub(super) bytes: NonNull<[u8]>,
 }
+
+// SAFETY: the bytes are this value's alone, like a box's.
+unsafe impl Send for Buffer {}
+// SAFETY: as above.
+unsafe impl Sync for Buffer {}
 
 /// Keeps memory that is reached only through a pointer. Moving a box would claim its bytes anew.
 struct Keeper<M>(NonNull<M>);
@@ -59,49 +49,68 @@ impl<M> Drop for Keeper<M> {
 }
 
 impl Device {
-    /// `len` zeroed bytes from the [`Platform`](crate::Platform).
+    /// `len` zeroed bytes from the [`Platform`](crate::Platform), aligned to 128. They need not be
+    /// physically contiguous.
     pub fn buffer(&self, len: usize) -> Result<Buffer, Error> {
-        let memory = self.0.pd.link().allocate(len.max(1))?;
-        self.adopt(memory.start(), len, Arc::new(memory), 0).map(Buffer)
+        let placement = Placement { scattered: true, ..Placement::default() };
+        let memory = Shared::new(&self.0.pd.link().platform, len.max(1), placement)?;
+        self.adopt(NonNull::slice_from_raw_parts(memory.start(), len), Box::new(memory))
     }
 
-    /// Makes a buffer of memory that need not be physically contiguous, such as a `Vec<u8>` or a
-    /// `&'static mut [u8]`.
+    /// Makes a buffer of memory that the program has, such as a `Vec<u8>` or a `&'static mut [u8]`.
     pub fn register<M: AsMut<[u8]> + Send + 'static>(&self, memory: M) -> Result<Buffer, Error> {
         let mut keeper = Keeper(NonNull::from(Box::leak(Box::new(memory))));
         // SAFETY: the keeper does not touch the memory until it is dropped, which ends this loan.
         let bytes = NonNull::from(unsafe { keeper.0.as_mut() }.as_mut());
-        self.adopt(bytes.cast(), bytes.len(), Arc::new(keeper), 0).map(Buffer)
+        self.adopt(bytes, Box::new(keeper))
     }
 
-    /// Opens a buffer to the peers of this device's queue pairs.
-    pub fn expose(&self, Buffer(memory): Buffer) -> Result<Exposed, Error> {
-        let rights = access::REMOTE_READ | access::REMOTE_WRITE;
-        self.adopt(memory.start, memory.len, memory._owner, rights).map(Exposed)
+    /// `_owner` must keep the bytes, for the result's use alone.
+    fn adopt(&self, bytes: NonNull<[u8]>, _owner: Box<dyn Send + Sync>) -> Result<Buffer, Error> {
+        // SAFETY: without remote rights the adapter touches bytes only while an operation holds them.
+        let region = unsafe { self.region(bytes, 0) }?;
+        Ok(Buffer { memory: Arc::new(Registered { region, _owner }), bytes })
     }
 
-    /// `_owner` must keep the `len` bytes at `start`, for the result's use alone.
-    fn adopt(
-        &self,
-        start: NonNull<u8>,
-        len: usize,
-        _owner: Arc<dyn Send + Sync>,
-        rights: u32,
-    ) -> Result<Registered, Error> {
-        let (address, rights) = (start.addr().get() as u64, rights | access::LOCAL_WRITE);
-        // SAFETY: the adapter touches a buffer only while an operation holds it, and exposed bytes
-        // are only seen as atomics.
-        let region = unsafe { self.0.pd.reg_mr(start.as_ptr(), len, address, rights) }?;
-        Ok(Registered { region, start, len, _owner })
+    /// Registers `bytes` under their own address.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Pd::reg_mr`](crate::raw::Pd::reg_mr).
+    pub(super) unsafe fn region(&self, bytes: NonNull<[u8]>, rights: u32) -> Result<Mr, Error> {
+        let (start, rights) = (bytes.cast::<u8>().as_ptr(), rights | access::LOCAL_WRITE);
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.0.pd.reg_mr(start, bytes.len(), start.addr() as u64, rights) }?)
     }
 }
 
 impl Buffer {
+    /// Keeps the first `at` bytes, and returns the rest as a buffer of its own. That calls no verb,
+    /// so one registration can serve many operations at once. It lasts until the last part is gone.
+    pub fn split_off(&mut self, at: usize) -> Result<Self, Error> {
+        let (start, rest) = (self.bytes.cast::<u8>(), self.len().checked_sub(at));
+        let rest = rest.ok_or(Error::OutOfBounds)?;
+        self.bytes = NonNull::slice_from_raw_parts(start, at);
+        // SAFETY: `at` lies within the bytes, or at their end.
+        let bytes = NonNull::slice_from_raw_parts(unsafe { start.add(at) }, rest);
+        Ok(Self { memory: self.memory.clone(), bytes })
+    }
+
+    /// The reverse of [`Buffer::split_off`]. It gives `rest` back unless that was split from the
+    /// same buffer and begins where this one ends.
+    pub fn unsplit(&mut self, rest: Self) -> Result<(), Self> {
+        if !Arc::ptr_eq(&self.memory, &rest.memory) || self.as_ptr_range().end != rest.as_ptr() {
+            return Err(rest);
+        }
+        self.bytes = NonNull::slice_from_raw_parts(self.bytes.cast(), self.len() + rest.len());
+        Ok(())
+    }
+
     pub(super) fn sge(&self, range: impl RangeBounds<usize>) -> Result<ibv_sge, Error> {
         let range: (Bound<usize>, _) = (range.start_bound().cloned(), range.end_bound().cloned());
         let part = self.get(range).ok_or(Error::OutOfBounds)?;
         let length = part.len().try_into().map_err(|_| Error::OutOfBounds)?;
-        Ok(ibv_sge { addr: part.as_ptr().addr() as u64, length, lkey: self.0.region.lkey() })
+        Ok(ibv_sge { addr: part.as_ptr().addr() as u64, length, lkey: self.memory.region.lkey() })
     }
 }
 
@@ -109,42 +118,20 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are this buffer's, and no operation holds it.
-        unsafe { slice::from_raw_parts(self.0.start.as_ptr(), self.0.len) }
+        // SAFETY: the bytes are this buffer's, and neither an operation nor an `Exposed` holds it.
+        unsafe { self.bytes.as_ref() }
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`.
-        unsafe { slice::from_raw_parts_mut(self.0.start.as_ptr(), self.0.len) }
-    }
-}
-
-impl Exposed {
-    /// What a peer needs in order to reach the bytes.
-    pub fn remote(&self) -> Remote {
-        Remote { address: self.0.start.addr().get() as u64, key: self.0.region.rkey() }
-    }
-}
-
-impl Deref for Exposed {
-    type Target = [AtomicU8];
-
-    fn deref(&self) -> &[AtomicU8] {
-        // SAFETY: an `AtomicU8` is laid out as a byte, and may change at any time.
-        unsafe { slice::from_raw_parts(self.0.start.as_ptr().cast(), self.0.len) }
+        unsafe { self.bytes.as_mut() }
     }
 }
 
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Buffer").field("len", &self.len()).finish()
-    }
-}
-
-impl fmt::Debug for Exposed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Exposed").field("len", &self.len()).finish()
     }
 }

@@ -2,11 +2,14 @@
 
 use alloc::collections::BTreeMap;
 use alloc::sync::{Arc, Weak};
+use alloc::vec::Vec;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::Error;
+use verbring_abi::verbs::access;
+
 use super::operation::Outstanding;
+use super::{Buffer, Error};
 use crate::lock::Lock;
 use crate::raw::{self, Channel, Context, Id, Pd};
 use crate::{Options, Platform};
@@ -21,6 +24,10 @@ pub(super) struct Open {
     pub channel: Channel,
     pub port: u8,
     pub gid_index: u8,
+    /// What peers may do with exposed memory: all that the adapter can.
+    pub remote_rights: u32,
+    /// For the results of atomic operations.
+    pub spare_words: Lock<Vec<Buffer>>,
     pub has_interrupt: AtomicBool,
     /// By their completion queues.
     pub queues: Lock<BTreeMap<Id, Weak<Outstanding>>>,
@@ -37,8 +44,21 @@ impl Device {
         let context = device.open()?;
         context.query_gid(port, gid_index.into())?;
         let (pd, channel) = (context.alloc_pd()?, context.create_channel()?);
-        let (has_interrupt, queues) = Default::default();
-        Ok(Self(Arc::new(Open { context, pd, channel, port, gid_index, has_interrupt, queues })))
+        let atomics =
+            if context.query_device()?.atomic_cap == 0 { 0 } else { access::REMOTE_ATOMIC };
+        let remote_rights = access::REMOTE_READ | access::REMOTE_WRITE | atomics;
+        let (spare_words, has_interrupt, queues) = Default::default();
+        Ok(Self(Arc::new(Open {
+            context,
+            pd,
+            channel,
+            port,
+            gid_index,
+            remote_rights,
+            spare_words,
+            has_interrupt,
+            queues,
+        })))
     }
 
     /// Lets operations sleep until the interrupt that the VMM knows as `number`. Without this, one

@@ -9,7 +9,9 @@ use core::task::{Context, Poll, Waker};
 
 use slab::Slab;
 use verbring_abi::Errno;
-use verbring_abi::verbs::{ibv_qp_attr, ibv_sge, ibv_wc, qp_attr_mask, qp_state, wc_opcode};
+use verbring_abi::verbs::{
+    ibv_qp_attr, ibv_sge, ibv_wc, qp_attr_mask, qp_state, wc_flags, wc_opcode,
+};
 
 use super::{Buffer, Device, Error};
 use crate::lock::{Guard, Lock};
@@ -17,10 +19,22 @@ use crate::raw::{Cq, Qp};
 
 /// A send, receive, read or write that has been posted.
 ///
-/// It resolves to the number of bytes or an error, and to its buffer either way. Dropping it does
-/// not cancel it: the buffer is then freed once the adapter is done.
+/// It resolves to the number of bytes, or a [`Message`], or an error, and to its buffer either way.
+/// Dropping it does not cancel it: the buffer is then freed once the adapter is done.
 #[must_use = "the buffer and the outcome come back through it"]
-pub struct Operation(Stage);
+pub struct Operation<T = usize>(Stage, fn(Message) -> T);
+
+/// What has taken a receive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Message {
+    /// How many bytes were sent or written.
+    pub len: usize,
+    /// The peer's immediate data, if it gave any.
+    pub immediate: Option<u32>,
+    /// It was a write with immediate data. Its bytes are in exposed memory, and not in the buffer.
+    pub is_write: bool,
+}
 
 enum Stage {
     Refused(Error, Buffer),
@@ -31,7 +45,7 @@ enum Stage {
 struct Request {
     buffer: Buffer,
     len: u32,
-    outcome: Option<Result<usize, Error>>,
+    outcome: Option<Result<Message, Error>>,
     waker: Option<Waker>,
     /// Its future has been dropped.
     abandoned: bool,
@@ -64,7 +78,7 @@ impl Drop for Aftermath {
 }
 
 impl State {
-    fn finish(&mut self, index: usize, outcome: Result<usize, Error>, after: &mut Aftermath) {
+    fn finish(&mut self, index: usize, outcome: Result<Message, Error>, after: &mut Aftermath) {
         let request = &mut self.requests[index];
         request.outcome = Some(outcome);
         after.0.extend(request.waker.take());
@@ -77,7 +91,12 @@ impl State {
         let index = wc.wr_id as usize;
         let len =
             if wc.opcode & wc_opcode::RECV != 0 { wc.byte_len } else { self.requests[index].len };
-        self.finish(index, Error::check(wc.status).map(|()| len as usize), after);
+        let message = Message {
+            len: len as usize,
+            immediate: (wc.wc_flags & wc_flags::WITH_IMM != 0).then_some(u32::from_be(wc.imm_data)),
+            is_write: wc.opcode == wc_opcode::RECV_RDMA_WITH_IMM,
+        };
+        self.finish(index, Error::check(wc.status).map(|()| message), after);
     }
 }
 
@@ -93,13 +112,15 @@ impl Outstanding {
         self.device.0.pd.link().lock(&self.state)
     }
 
-    /// Has `post` post `sge` of `buffer`, under the identifier that it is given.
-    pub fn start(
+    /// Has `post` post `sge` of `buffer`, under the identifier that it is given. `show` makes
+    /// the outcome.
+    pub fn start<T>(
         self: &Arc<Self>,
         buffer: Buffer,
         sge: Result<ibv_sge, Error>,
+        show: fn(Message) -> T,
         post: impl FnOnce(u64, &ibv_sge) -> Result<(), Error>,
-    ) -> Operation {
+    ) -> Operation<T> {
         let mut after = Aftermath::default();
         let mut state = self.lock();
         // The places of abandoned requests would otherwise never come back.
@@ -109,13 +130,14 @@ impl Outstanding {
         }
         let (id, sge) =
             (state.requests.vacant_key(), if state.ended { Err(Error::Flushed) } else { sge });
-        Operation(match sge.and_then(|sge| post(id as u64, &sge).map(|()| sge)) {
+        let stage = match sge.and_then(|sge| post(id as u64, &sge).map(|()| sge)) {
             Err(error) => Stage::Refused(error, buffer),
             Ok(ibv_sge { length: len, .. }) => {
                 let request = Request { buffer, len, outcome: None, waker: None, abandoned: false };
                 Stage::Posted(self.clone(), state.requests.insert(request))
             }
-        })
+        };
+        Operation(stage, show)
     }
 
     fn collect(&self, state: &mut State, after: &mut Aftermath) {
@@ -187,15 +209,15 @@ impl Drop for Outstanding {
     }
 }
 
-impl Future for Operation {
-    type Output = (Result<usize, Error>, Buffer);
+impl<T> Future for Operation<T> {
+    type Output = (Result<T, Error>, Buffer);
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         match mem::replace(&mut self.0, Stage::Over) {
             Stage::Refused(error, buffer) => Poll::Ready((Err(error), buffer)),
             Stage::Posted(queue, index) => match queue.poll(index, context.waker()) {
                 Some(Request { outcome: Some(outcome), buffer, .. }) => {
-                    Poll::Ready((outcome, buffer))
+                    Poll::Ready((outcome.map(self.1), buffer))
                 }
                 _ => {
                     self.0 = Stage::Posted(queue, index);
@@ -207,7 +229,7 @@ impl Future for Operation {
     }
 }
 
-impl Drop for Operation {
+impl<T> Drop for Operation<T> {
     fn drop(&mut self) {
         if let Stage::Posted(queue, index) = &self.0 {
             let mut after = Aftermath::default();

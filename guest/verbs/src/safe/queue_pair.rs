@@ -7,12 +7,12 @@ use core::ptr;
 use verbring_abi::Errno;
 use verbring_abi::verbs::qp_attr_mask::*;
 use verbring_abi::verbs::{
-    RETRY_FOR_EVER, access, ibv_ah_attr, ibv_gid, ibv_global_route, ibv_qp_attr, ibv_qp_cap,
-    ibv_recv_wr, ibv_send_wr, qp_state, qp_type, send_flags, wr_opcode,
+    RETRY_FOR_EVER, ibv_ah_attr, ibv_gid, ibv_global_route, ibv_qp_attr, ibv_qp_cap, ibv_recv_wr,
+    ibv_send_wr, qp_state, qp_type, send_flags, wr_opcode,
 };
 
 use super::operation::Outstanding;
-use super::{Buffer, Device, Endpoint, Error, Operation, Remote};
+use super::{Buffer, Device, Endpoint, Error, Message, Operation, Remote};
 use crate::raw::{CqInit, QpInit};
 
 /// About half a second of silence, in eight tries, means that the peer is lost.
@@ -46,7 +46,7 @@ impl Device {
         let attr = ibv_qp_attr {
             qp_state: qp_state::INIT,
             port_num: open.port,
-            qp_access_flags: access::REMOTE_READ | access::REMOTE_WRITE,
+            qp_access_flags: open.remote_rights,
             ..Default::default()
         };
         qp.modify(&attr, STATE | PKEY_INDEX | PORT | ACCESS_FLAGS)?;
@@ -65,6 +65,10 @@ impl Device {
     }
 }
 
+fn operands(remote: Remote) -> [u64; 4] {
+    [remote.address, remote.key.into(), 0, 0]
+}
+
 fn refusal(errno: Errno) -> Error {
     if errno == Errno::ENOMEM { Error::QueueFull } else { errno.into() }
 }
@@ -73,6 +77,10 @@ impl QueuePair {
     /// What the peer must connect to.
     pub fn endpoint(&self) -> Endpoint {
         self.endpoint
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        &self.queue.device
     }
 
     /// Connects, once. Receives may be posted before that, and anything else only after.
@@ -114,8 +122,26 @@ impl QueuePair {
 
     /// Offers `range` of `buffer` for the peer's next message, and resolves to that one's length.
     pub fn receive(&self, buffer: Buffer, range: impl RangeBounds<usize>) -> Operation {
+        self.post_receive(buffer, range, |message| message.len)
+    }
+
+    /// [`QueuePair::receive`], but it also tells the message's immediate data.
+    pub fn receive_message(
+        &self,
+        buffer: Buffer,
+        range: impl RangeBounds<usize>,
+    ) -> Operation<Message> {
+        self.post_receive(buffer, range, |message| message)
+    }
+
+    fn post_receive<T>(
+        &self,
+        buffer: Buffer,
+        range: impl RangeBounds<usize>,
+        show: fn(Message) -> T,
+    ) -> Operation<T> {
         let sge = buffer.sge(range);
-        self.queue.start(buffer, sge, |wr_id, sge| {
+        self.queue.start(buffer, sge, show, |wr_id, sge| {
             let sg_list = ptr::from_ref(sge).expose_provenance() as u64;
             let request = ibv_recv_wr { wr_id, sg_list, num_sge: 1, ..Default::default() };
             // SAFETY: the request is whole, and the queue keeps the buffer until it completes.
@@ -125,38 +151,62 @@ impl QueuePair {
 
     /// Sends `range` of `buffer`. It waits for as long as the peer has no receive for it.
     pub fn send(&self, buffer: Buffer, range: impl RangeBounds<usize>) -> Operation {
-        self.post(wr_opcode::SEND, buffer, range, Remote { address: 0, key: 0 })
+        self.post(wr_opcode::SEND, buffer, range, [0; _], 0)
+    }
+
+    /// [`QueuePair::send`], with a number that the peer finds in [`Message::immediate`].
+    pub fn send_with_immediate(
+        &self,
+        buffer: Buffer,
+        range: impl RangeBounds<usize>,
+        immediate: u32,
+    ) -> Operation {
+        self.post(wr_opcode::SEND_WITH_IMM, buffer, range, [0; _], immediate)
     }
 
     /// Writes `range` of `buffer` to the peer's memory.
     pub fn write(&self, buffer: Buffer, range: impl RangeBounds<usize>, to: Remote) -> Operation {
-        self.post(wr_opcode::RDMA_WRITE, buffer, range, to)
+        self.post(wr_opcode::RDMA_WRITE, buffer, range, operands(to), 0)
+    }
+
+    /// [`QueuePair::write`], which then tells the peer by taking one of its receives.
+    pub fn write_with_immediate(
+        &self,
+        buffer: Buffer,
+        range: impl RangeBounds<usize>,
+        to: Remote,
+        immediate: u32,
+    ) -> Operation {
+        self.post(wr_opcode::RDMA_WRITE_WITH_IMM, buffer, range, operands(to), immediate)
     }
 
     /// Fills `range` of `buffer` from the peer's memory.
     pub fn read(&self, buffer: Buffer, range: impl RangeBounds<usize>, from: Remote) -> Operation {
-        self.post(wr_opcode::RDMA_READ, buffer, range, from)
+        self.post(wr_opcode::RDMA_READ, buffer, range, operands(from), 0)
     }
 
-    fn post(
+    /// `operands` is the union `wr` of an `ibv_send_wr`.
+    pub(super) fn post(
         &self,
         opcode: u32,
         buffer: Buffer,
         range: impl RangeBounds<usize>,
-        remote: Remote,
+        operands: [u64; 4],
+        immediate: u32,
     ) -> Operation {
-        let sge = buffer.sge(range);
-        self.queue.start(buffer, sge, |wr_id, sge| {
+        let (sge, show) = (buffer.sge(range), |message: Message| message.len);
+        self.queue.start(buffer, sge, show, |wr_id, sge| {
             let request = ibv_send_wr {
                 wr_id,
                 sg_list: ptr::from_ref(sge).expose_provenance() as u64,
                 num_sge: 1,
                 opcode,
                 send_flags: send_flags::SIGNALED,
-                wr: [remote.address, remote.key.into(), 0, 0],
+                imm_data: immediate.to_be(),
+                wr: operands,
                 ..Default::default()
             };
-            // SAFETY: as in `receive`.
+            // SAFETY: as in `post_receive`.
             unsafe { self.queue.qp.post_send(&request) }.map_err(|refused| refusal(refused.errno))
         })
     }

@@ -1,0 +1,44 @@
+//! Waiting for futures without an executor, and for a limited time.
+
+use core::future::poll_fn;
+use core::pin::pin;
+use core::task::{Context, Poll, Waker};
+use core::time::Duration;
+
+use super::{Device, Error};
+
+impl Device {
+    /// Polls `future` until it is over. In between, the kernel may run its other threads.
+    pub fn block_on<F: Future>(&self, future: F) -> F::Output {
+        let (mut future, mut context) = (pin!(future), Context::from_waker(Waker::noop()));
+        loop {
+            if let Poll::Ready(output) = future.as_mut().poll(&mut context) {
+                return output;
+            }
+            self.0.pd.link().platform.relax();
+        }
+    }
+
+    /// Awaits `future` for at most `limit`, counted from the first poll. It never sleeps, even after
+    /// [`Device::use_interrupt`].
+    ///
+    /// Verbs cannot cancel one operation, so it stays posted. Pass `&mut operation` to await it
+    /// again later, or drop its queue pair to get its buffer back at once.
+    pub async fn timeout<F: Future>(&self, limit: Duration, future: F) -> Result<F::Output, Error> {
+        let now = || self.0.pd.link().platform.now().ok_or(Error::NoClock);
+        let (deadline, mut future) = (now()?.saturating_add(limit), pin!(future));
+        poll_fn(|context| {
+            // Read before the poll, so that a thread which lost its core still sees what came in time.
+            let is_late = now()? >= deadline;
+            match future.as_mut().poll(context) {
+                Poll::Ready(output) => Poll::Ready(Ok(output)),
+                Poll::Pending if is_late => Poll::Ready(Err(Error::TimedOut)),
+                Poll::Pending => {
+                    context.waker().wake_by_ref();
+                    Poll::Pending
+                }
+            }
+        })
+        .await
+    }
+}
