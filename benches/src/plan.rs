@@ -8,12 +8,13 @@ use crate::reference::bare_ring::Traffic;
 use crate::reference::ucx;
 use crate::results::Metric::{self, *};
 use crate::subject::Route::{self, Exit, Native, Ring, Worker};
-use crate::subject::Setting::{self, AmongIdle, OneCore, Plain};
+use crate::subject::Setting::{self, AmongIdle, AmongPeers, OneCore, Plain};
 
 /// Names of the series that are no route.
 pub const BARE_RING: &str = "bare ring";
 pub const CACHE_LINE: &str = "cache-line round trip";
 pub const MEMCPY: &str = "memcpy";
+pub const ONE_PEER: &str = "ring, one peer";
 pub const ONE_QP: &str = "ring, one QP alone";
 pub const UCX_PUT: &str = "UCX put_bw";
 pub const UCX_MESSAGE: &str = "UCX am_bw";
@@ -101,6 +102,7 @@ pub fn rows(options: &Options, kvm: bool, ucx: bool) -> Vec<Row> {
             Probe::Pair(_, [_, Task::Absent | Task::Doze | Task::Swap { .. }]) => {
                 options.guest.is_none() && kvm
             }
+            Probe::Job(_, _, Task::Wait) => options.guest.is_none() && options.hca == "soft",
             Probe::Job(Exit, ..)
             | Probe::Pair(Exit | Worker, _)
             | Probe::Job(_, _, Task::Doorbell) => kvm,
@@ -117,7 +119,7 @@ pub fn rows(options: &Options, kvm: bool, ucx: bool) -> Vec<Row> {
 }
 
 fn all_rows(options: &Options) -> Vec<Row> {
-    let (millis, idle) = if options.quick { (4, 1_000) } else { (30, 10_000) };
+    let (millis, idle, peers) = if options.quick { (4, 1_000, 15) } else { (30, 10_000, 255) };
     let duration = Duration::from_millis(options.millis.unwrap_or(millis).into());
     let row = |id: &str, title: &str, metrics: &[Metric]| Row {
         id: id.into(),
@@ -177,6 +179,9 @@ fn all_rows(options: &Options) -> Vec<Row> {
             &[Ring, Worker],
             [Task::Swap { work: 50, leads: 1 }, Task::Swap { work: 200, leads: 0 }],
         ),
+        row("idle-peers", &format!("Empty poll, {peers} idle peers"), &[Mean])
+            .routes(&[Ring], |route| Probe::Job(route, AmongPeers(peers), Task::Wait))
+            .beside(ONE_PEER, Probe::Job(Ring, AmongPeers(1), Task::Wait)),
         row("ranks-rate", "4 ranks, windows of 8 B sends", &[Rate]).among_ranks(Task::Windows),
         row("ranks-allreduce", "4 ranks, allreduce of 8 B", &[Mean]).among_ranks(Task::Allreduce),
         row("ranks-all-to-all", "4 ranks, all-to-all of 1 KiB", &[Mean])

@@ -60,7 +60,8 @@ tasks! {
     "send" => Send,
     /// Adds connected queue pairs that stay idle.
     "idle" => Idle { count, depth },
-    /// Replies with the LID and number of a queue pair for another subject.
+    /// Replies with the LID and number of a new queue pair for another subject. Earlier ones stay
+    /// connected, and idle.
     "address" => Address,
     /// Connects that queue pair.
     "connect" => Connect { lid, qp },
@@ -81,6 +82,8 @@ tasks! {
     /// Computes for `work` thousand steps and swaps a message with the other subject, again and again.
     /// The one that `leads` says when to end.
     "swap" => Swap { work, leads },
+    /// Polls a completion queue that stays empty.
+    "wait" => Wait,
     /// Becomes a rank, and replies with its LID and its queue pair for each rank.
     "join" => Join { rank, ranks, cores },
     /// Connects the queue pair for another rank.

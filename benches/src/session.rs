@@ -19,6 +19,8 @@ const WARM_UP: Duration = Duration::from_millis(2);
 struct Session<'a> {
     launcher: &'a Launcher,
     subjects: HashMap<(Route, Setting), Subject>,
+    /// Subjects that are only there to be connected to.
+    idle_peers: Vec<Subject>,
     footprints: Vec<Footprint>,
 }
 
@@ -27,7 +29,12 @@ pub fn measure(
     rows: &[Row],
     rounds: usize,
 ) -> Result<(Vec<Measured>, Vec<Footprint>)> {
-    let mut session = Session { launcher, subjects: HashMap::new(), footprints: Vec::new() };
+    let mut session = Session {
+        launcher,
+        subjects: HashMap::new(),
+        idle_peers: Vec::new(),
+        footprints: Vec::new(),
+    };
     let mut measured = Vec::from_iter(rows.iter().map(|row| Measured {
         id: row.id.clone(),
         title: row.title.clone(),
@@ -52,7 +59,7 @@ pub fn measure(
             }
         }
     }
-    session.subjects.into_values().try_for_each(Subject::end)?;
+    session.subjects.into_values().chain(session.idle_peers).try_for_each(Subject::end)?;
     Ok((measured, session.footprints))
 }
 
@@ -140,6 +147,16 @@ impl Session<'_> {
                 self.footprints.push(Footprint { series: route.name(), depth, bytes_per_qp });
             }
         }
+        if let Setting::AmongPeers(count) = setting {
+            for _ in 0..count {
+                let mut peer = self.launcher.start(Route::Native, Setting::Peer(1))?;
+                connect(&mut subject, &mut peer)?;
+                peer.begin(Task::Pong.lasting(Duration::ZERO))?;
+                subject.prepare(Task::Ping)?;
+                peer.reply()?;
+                self.idle_peers.push(peer);
+            }
+        }
         self.subjects.insert((route, setting), subject);
         Ok(())
     }
@@ -148,16 +165,11 @@ impl Session<'_> {
         if self.subjects.contains_key(&(route, Setting::Peer(0))) {
             return Ok(());
         }
-        let mut connections = Vec::new();
-        for side in [0, 1] {
-            self.ensure_started(route, Setting::Peer(side))?;
-            let reply = self.subject(route, Setting::Peer(side)).prepare(Task::Address)?;
-            let [lid, qp] = reply.0[..] else { bail!("\"{reply}\" is no address") };
-            connections.push((Setting::Peer(1 - side), Task::Connect { lid, qp }));
-        }
-        for (other, task) in connections {
-            self.subject(route, other).prepare(task)?;
-        }
+        let mut first = self.launcher.start(route, Setting::Peer(0))?;
+        let mut second = self.launcher.start(route, Setting::Peer(1))?;
+        connect(&mut first, &mut second)?;
+        self.subjects.insert((route, Setting::Peer(0)), first);
+        self.subjects.insert((route, Setting::Peer(1)), second);
         Ok(())
     }
 
@@ -180,6 +192,20 @@ impl Session<'_> {
         }
         Ok(())
     }
+}
+
+/// Gives each subject a new queue pair, which is connected to the other's.
+fn connect(first: &mut Subject, second: &mut Subject) -> Result<()> {
+    let connection_to = |subject: &mut Subject| {
+        let reply = subject.prepare(Task::Address)?;
+        let [lid, qp] = reply.0[..] else { bail!("\"{reply}\" is no address") };
+        Ok(Task::Connect { lid, qp })
+    };
+    let to_first = connection_to(first)?;
+    let to_second = connection_to(second)?;
+    first.prepare(to_second)?;
+    second.prepare(to_first)?;
+    Ok(())
 }
 
 /// One line that changes on a terminal, and a line for each round elsewhere.

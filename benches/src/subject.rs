@@ -48,6 +48,8 @@ pub enum Setting {
     /// The same, with this many idle queue pairs.
     AmongIdle(u64),
     OneCore,
+    /// On one core, and connected to this many native subjects that have fallen silent.
+    AmongPeers(usize),
     /// One of two connected subjects, which has the core of this number to itself.
     Peer(usize),
     /// One of several that are all connected. They take the cores in turn, a core each.
@@ -75,7 +77,9 @@ impl Launcher {
             Setting::Plain | Setting::AmongIdle(_) => {
                 (self.cores.take(0, 1), self.cores.take(1, 1))
             }
-            Setting::OneCore => (self.cores.take(0, 1), self.cores.take(0, 1)),
+            Setting::OneCore | Setting::AmongPeers(_) => {
+                (self.cores.take(0, 1), self.cores.take(0, 1))
+            }
             Setting::Peer(core) | Setting::Rank(core) => {
                 (self.cores.take(core, 1), self.cores.take(core, 1))
             }

@@ -43,7 +43,8 @@ struct Workload<V: Verbs> {
     writers: BTreeMap<u64, Writer<V>>,
     threads: Vec<Writer<V>>,
     local: Option<Messenger<V>>,
-    remote: Option<Messenger<V>>,
+    /// One for each other subject. Jobs use the last.
+    remote: Vec<Messenger<V>>,
     rank: Option<Rank<V>>,
     verbs: V,
     doorbell: Option<fn()>,
@@ -78,6 +79,7 @@ impl<V: Verbs> Workload<V> {
             Task::Swap { work, leads } => {
                 self.remote()?.swap(work, (leads != 0).then_some(duration))
             }
+            Task::Wait => self.remote()?.wait(duration),
             Task::Windows => self.rank()?.windows(duration),
             Task::Allreduce => self.rank()?.allreduce(duration),
             Task::AllToAll => self.rank()?.all_to_all(duration),
@@ -95,7 +97,7 @@ impl<V: Verbs> Workload<V> {
             }
             Task::Address => {
                 let (messenger, qp) = Messenger::unconnected(self.verbs.clone())?;
-                self.remote = Some(messenger);
+                self.remote.push(messenger);
                 return Ok(Reply(vec![Port::find(&self.verbs)?.address.dlid.into(), qp.into()]));
             }
             Task::Connect { lid, qp } => {
@@ -114,7 +116,7 @@ impl<V: Verbs> Workload<V> {
     }
 
     fn remote(&mut self) -> Result<&mut Messenger<V>> {
-        self.remote.as_mut().context("no address was asked for")
+        self.remote.last_mut().context("no address was asked for")
     }
 
     fn rank(&mut self) -> Result<&mut Rank<V>> {

@@ -179,6 +179,12 @@ impl Inbox {
         }
     }
 
+    /// Responder: starts fetching the slot at `position`, which it will soon look at.
+    #[inline(always)]
+    pub fn read_ahead(&self, position: u64) {
+        self.slot(position).prefetch_for_read();
+    }
+
     /// Responder: whether the message at `position` is published.
     #[inline(always)]
     pub fn has_message(&self, position: u64) -> bool {

@@ -16,6 +16,17 @@ impl Line {
     pub(crate) fn prefetch_for_write(&self) {
         prefetch_for_write(core::ptr::from_ref(self).addr());
     }
+
+    /// Starts fetching this line for reading, so that a later load does not wait for the peer.
+    #[inline(always)]
+    pub(crate) fn prefetch_for_read(&self) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch has no effect that a program can observe.
+        unsafe {
+            let line = core::ptr::from_ref(self);
+            core::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+        }
+    }
 }
 
 /// The same for the line at any address, which need not be mapped.

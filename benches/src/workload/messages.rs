@@ -100,6 +100,22 @@ impl<V: Verbs> Messenger<V> {
         self.finish(self.sent - first, start, self.receiver.is_some())
     }
 
+    /// Times polls that find nothing.
+    pub fn wait(&mut self, duration: Duration) -> Result<Outcome> {
+        const POLLS_PER_CLOCK_READING: u64 = 1 << 10;
+        let mut completions: Completions<V> = [Default::default(); POLL];
+        let mut polls = 0;
+        let start = Instant::now();
+        while polls == 0 || start.elapsed() < duration {
+            for _ in 0..POLLS_PER_CLOCK_READING {
+                let found = self.verbs.poll(&mut self.cq, &mut completions)?;
+                ensure!(found == 0, "an idle queue has a completion");
+            }
+            polls += POLLS_PER_CLOCK_READING;
+        }
+        Ok(Outcome::new(polls, start.elapsed()))
+    }
+
     pub fn sink(&mut self) -> Result<Outcome> {
         let mut completions = [Default::default(); POLL];
         let (first, start) = (self.received, Instant::now());

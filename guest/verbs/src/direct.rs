@@ -92,7 +92,7 @@ impl Direct {
         self.control.try_lock(Holder::Guest).then(|| Turn { direct: self, tables })
     }
 
-    /// Looks at the peers that were busy lately, and at some of the others in turn.
+    /// Looks at the peers that were busy lately, and at one of the others in turn.
     #[inline(always)]
     pub fn progress(&self, link: &Link, mut polled: Polled) -> Progress {
         let control = self.control;
@@ -101,8 +101,13 @@ impl Direct {
         }
         let Some(mut tables) = self.try_tables(link) else { return Progress::default() };
         let (mut served, mut needs_host, mut awaits) = (false, false, false);
-        for turn in 0..tables.peers.turns() {
-            let Some(peer) = tables.peers.at_turn(turn) else { continue };
+        let patience = control.patience().position();
+        // The host makes the guest impatient when other threads want its core.
+        if patience >= AWAITING_POLLS && polled.expects_more() {
+            tables.peers.linger();
+        }
+        for turn in 0.. {
+            let Some(peer) = tables.peers.at_turn(turn) else { break };
             awaits |= peer.awaits();
             let (index, has_news) = (peer.index, peer.has_news());
             if has_news {
@@ -112,8 +117,7 @@ impl Direct {
             }
             tables.peers.note_look(index, has_news);
         }
-        tables.peers.rotate();
-        let patience = control.patience().position();
+        tables.peers.end_poll();
         let quiet = !tables.peers.is_empty() && control.is_quiet();
         let patience =
             quiet.then_some(if awaits { patience.min(AWAITING_POLLS) } else { patience });

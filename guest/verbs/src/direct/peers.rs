@@ -13,9 +13,11 @@ use super::connections::{Connection, Connections};
 use crate::link::Link;
 use crate::platform::Shared;
 
-/// A poll looks at this many peers that were busy lately, and at this many others.
+/// A poll looks at up to this many peers that were busy lately, and at one of the others.
 const HOT: usize = 8;
-const COLD: usize = 2;
+/// A hot peer cools when it has had no traffic during this many polls.
+const COOLING_POLLS: u32 = 1 << 12;
+const LINGERING_LOOKS: usize = 128;
 const PAGE: usize = 4096;
 /// Both inboxes, wherever the first page boundary falls.
 const MEMORY: usize = 2 * INBOX_LINES * size_of::<Line>() + PAGE;
@@ -32,6 +34,8 @@ pub(super) struct Peer {
     /// It had news at the last look.
     pub is_streaming: bool,
     is_hot: bool,
+    /// It has had traffic since the hot peers were last reviewed.
+    was_busy: bool,
     memory: Shared,
 }
 
@@ -44,6 +48,7 @@ pub(super) struct Peers {
     hot: Vec<usize>,
     next_to_cool: usize,
     next_cold: usize,
+    polls: u32,
     /// Left from the try that found no further peer.
     spare: Option<Shared>,
 }
@@ -84,27 +89,45 @@ impl Peers {
         self.all.get(connection.peer?)
     }
 
-    /// How many turns a poll takes.
-    #[inline(always)]
-    pub fn turns(&self) -> usize {
-        self.hot.len() + COLD.min(self.all.len() - self.hot.len())
+    /// Watches the hot peers for some 200 ns, or until one has news. A reply that comes meanwhile
+    /// need not wait for the program to go round its other queues.
+    #[inline(never)]
+    pub fn linger(&self) {
+        for index in self.hot.iter().cycle().take(LINGERING_LOOKS) {
+            if self.all[*index].has_news() {
+                return;
+            }
+        }
     }
 
+    /// The peer that this poll looks at in its `turn`: the hot ones, and then one other.
     #[inline(always)]
     pub fn at_turn(&self, turn: usize) -> Option<&Peer> {
         match self.hot.get(turn) {
             Some(index) => self.all.get(*index),
             None => {
-                self.all.get(self.next_cold + turn - self.hot.len()).filter(|peer| !peer.is_hot)
+                self.all.get(self.next_cold).filter(|peer| turn == self.hot.len() && !peer.is_hot)
             }
         }
     }
 
-    /// Moves on to the next cold peers.
+    /// Moves on to the next cold peer, and now and then lets idle peers cool.
     #[inline(always)]
-    pub fn rotate(&mut self) {
-        let next = self.next_cold + self.turns() - self.hot.len();
-        self.next_cold = if next < self.all.len() { next } else { 0 };
+    pub fn end_poll(&mut self) {
+        self.next_cold = if self.next_cold + 1 < self.all.len() { self.next_cold + 1 } else { 0 };
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls.is_multiple_of(COOLING_POLLS) {
+            self.cool_idle_peers();
+        }
+    }
+
+    #[cold]
+    fn cool_idle_peers(&mut self) {
+        self.hot.retain(|index| {
+            let peer = &mut self.all[*index];
+            peer.is_hot = core::mem::take(&mut peer.was_busy) || peer.awaits();
+            peer.is_hot
+        });
     }
 
     #[inline(always)]
@@ -117,7 +140,9 @@ impl Peers {
     /// Has every poll look at a peer, for a while.
     #[inline(always)]
     pub fn warm(&mut self, index: usize) {
-        if !core::mem::replace(&mut self.all[index].is_hot, true) {
+        let peer = &mut self.all[index];
+        peer.was_busy = true;
+        if !core::mem::replace(&mut peer.is_hot, true) {
             self.make_room_for(index);
         }
     }
@@ -178,6 +203,7 @@ impl Peers {
                 connections: Vec::new(),
                 is_streaming: false,
                 is_hot: false,
+                was_busy: false,
                 memory,
             });
         }
