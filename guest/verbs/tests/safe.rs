@@ -14,10 +14,12 @@ use std::{slice, thread};
 use futures_lite::future::block_on;
 use rustix::event::{EventfdFlags, eventfd};
 use verbring_guest::{Device, Endpoint, Errno, Error, Options, QueuePair, Remote, Transport};
-use verbring_host::{Config, Limit, Vmm};
+use verbring_host::hca::Extent;
+use verbring_host::{Config, Limit, Pin, Pinner, Vmm};
 use verbring_inproc::Machine;
 use verbring_soft_hca::SoftHca;
 use verbring_testing::with_time_limit;
+use vm_memory::MmapRegion;
 
 /// Its one interrupt is an eventfd.
 struct Line(OwnedFd);
@@ -207,6 +209,34 @@ fn each_failure_has_its_error_and_gives_the_buffer_back() {
         drop(b);
         fails(unanswered, Error::Flushed);
         fails(a.send(data(), ..), Error::PeerLost);
+    });
+}
+
+/// Puts whatever is registered in private memory.
+struct Private;
+
+impl Pinner for Private {
+    fn pin(&self, _: u64, len: u64, _: bool) -> Result<Pin, Errno> {
+        let memory = Arc::new(MmapRegion::new(len as usize).unwrap());
+        Ok(Pin::new(vec![Extent::new(memory, 0, len as usize).unwrap()], ()))
+    }
+}
+
+#[test]
+fn a_peers_private_memory_has_an_error_of_its_own() {
+    on_both_transports(|rig| {
+        let mut config = Config::default();
+        config.pinner = Some(Arc::new(Private));
+        let machine = Machine::new(Arc::new(SoftHca::new().unwrap()), config).unwrap();
+        let peer = Device::connect(machine, Options::default()).unwrap();
+        let window = peer.expose(peer.buffer(8).unwrap()).unwrap();
+        for (offset, error) in [(0, Error::PeerMemory), (8, Error::Denied)] {
+            let (a, b) = (rig.device.queue_pair(1).unwrap(), peer.queue_pair(1).unwrap());
+            a.connect(b.endpoint()).unwrap();
+            b.connect(a.endpoint()).unwrap();
+            let write = a.write(rig.buffer(b"data"), .., window.remote().offset(offset));
+            assert_eq!(block_on(write).0, Err(error));
+        }
     });
 }
 

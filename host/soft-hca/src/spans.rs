@@ -23,6 +23,8 @@ use crate::fabric::{Claim, Node, PeerFile};
 pub enum Miss {
     /// No key grants the range.
     Denied,
+    /// A key grants it, but it lies in a peer's memory that this process can never map.
+    Private,
     /// A peer's memory cannot be mapped just now.
     Shortage,
 }

@@ -2,6 +2,7 @@
 
 use core::ptr::{self, NonNull};
 use core::sync::atomic::AtomicBool;
+use core::time::Duration;
 
 use verbring_guest::{Extent, Placement, Platform};
 
@@ -34,6 +35,13 @@ unsafe impl Platform for Runner {
 
     fn translate(&self, address: usize, len: usize) -> Option<Extent> {
         Some(Extent { address: address as u64, len: len as u64 })
+    }
+
+    fn now(&self) -> Option<Duration> {
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: the call writes one `timespec`.
+        let failed = unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) } != 0;
+        (!failed).then(|| Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
     }
 
     fn alone(&self) -> &'static AtomicBool {

@@ -170,8 +170,13 @@ impl Node {
     ) -> Result<(u64, bool), Miss> {
         let fd = extent.fd.load(Relaxed);
         if fd < 0 {
-            tracing::debug!(lid = self.lid, "a peer's region is private to its process");
-            return Err(Miss::Denied);
+            if !self.warned.swap(true, Relaxed) {
+                tracing::warn!(
+                    self.lid,
+                    "a peer's memory is private; its VMM must keep the guest's RAM in a shared file"
+                );
+            }
+            return Err(Miss::Private);
         }
         let id = (extent.device.load(Relaxed), extent.inode.load(Relaxed));
         let start = extent.file_offset.load(Relaxed).checked_add(offset).ok_or(Miss::Denied)?;
@@ -207,9 +212,11 @@ impl Node {
                 }
                 return Err(Miss::Shortage);
             }
+            // No warning, since this also happens while a peer's process ends.
             Err(error) => {
                 tracing::debug!(%error, "a peer's file");
-                return Err(Miss::Denied);
+                let is_shielded = error.kind() == io::ErrorKind::PermissionDenied;
+                return Err(if is_shielded { Miss::Private } else { Miss::Denied });
             }
         };
         if files.len() == KEPT_FILES {

@@ -75,7 +75,7 @@ impl Responder {
                     &Arrival { head, from, shared_queue, payload, claim: Some(&claim) },
                 )
             }
-            Err(Miss::Denied) if !claim.is_broken() => Verdict::LOCAL_PROTECTION,
+            Err(Miss::Denied | Miss::Private) if !claim.is_broken() => Verdict::LOCAL_PROTECTION,
             Err(_) => Verdict::Postponed,
         };
         source.release();

@@ -284,8 +284,11 @@ impl<'a> Burst<'a> {
         found.map_err(|miss| match miss {
             Miss::Shortage => Verdict::Postponed,
             // A claimant that was stopped may have seen the records half changed.
-            Miss::Denied if self.claim.as_ref().is_some_and(Claim::is_broken) => Verdict::Postponed,
+            Miss::Denied | Miss::Private if self.claim.as_ref().is_some_and(Claim::is_broken) => {
+                Verdict::Postponed
+            }
             Miss::Denied => self.violation(Verdict::REMOTE_ACCESS),
+            Miss::Private => self.violation(Verdict::REMOTE_OPERATION),
         })
     }
 
