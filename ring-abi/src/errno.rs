@@ -33,8 +33,15 @@ error_numbers! {
     EEXIST = 17, "exists already";
     ENODEV = 19, "no such device";
     EINVAL = 22, "invalid argument";
+    ENOSPC = 28, "no room for the answer";
+    ENOSYS = 38, "no such command";
     ENODATA = 61, "the entry is empty";
     EOPNOTSUPP = 95, "not supported";
+    EADDRINUSE = 98, "the port is in use";
+    EADDRNOTAVAIL = 99, "the address is not available";
+    EISCONN = 106, "connected already";
+    ETIMEDOUT = 110, "timed out";
+    EHOSTUNREACH = 113, "no route to the address";
 }
 
 impl Errno {

@@ -4,6 +4,7 @@
 #![allow(non_camel_case_types, missing_docs, reason = "the verbs manual pages describe these")]
 
 mod attributes;
+pub mod cm;
 mod constants;
 mod extended;
 pub mod names;

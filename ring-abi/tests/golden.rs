@@ -166,11 +166,15 @@ fn extension_ports() {
             MapPeer { address }
             UnmapPeer { peer }
             WakePeer { peer }
+            OpenCmChannel { context }
+            CloseCmChannel { channel }
+            CmCommand { channel command len }
         },
         "0x6a2 0 -> 4+32; 0x6a3 0 8 16 24 -> 32+4; 0x6a4 0 8 16 24 28 -> 32+8; \
          0x6a5 0 8 16 20 -> 24+12; 0x6a6 0 8 -> 12+4; 0x6a7 0 8 12 20 28 36 40 -> 44+4; \
          0x6a8 0 8 12 -> 20+4; 0x6a9 0 8 16 24 -> 28+4; 0x6aa 0 8 9 13 -> 21+4; 0x6ab -> 0+0; \
-         0x6ac 0 -> 8+4; 0x6ad 0 -> 8+8; 0x6ae 0 -> 8+16; 0x6af 0 -> 4+4; 0x6b0 0 -> 4+0; "
+         0x6ac 0 -> 8+4; 0x6ad 0 -> 8+8; 0x6ae 0 -> 8+16; 0x6af 0 -> 4+4; 0x6b0 0 -> 4+0; \
+         0x6b1 0 -> 8+8; 0x6b2 0 -> 8+4; 0x6b3 0 8 16 -> 20+4; "
     );
     let offer = Offer {
         version: 1,

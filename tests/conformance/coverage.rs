@@ -30,6 +30,9 @@ const LEFT_TO_THE_LEGACY_GUEST: &[Verb] = &[
 /// These take a peer, and `tests/device` answers for them.
 const LEFT_TO_THE_DIRECT_PATH: &[Verb] = &[MapPeer, UnmapPeer, WakePeer];
 
+/// `tests/cm` answers for these.
+const LEFT_TO_THE_CONNECTION_MANAGER: &[Verb] = &[OpenCmChannel, CloseCmChannel, CmCommand];
+
 pub fn every_verb_is_exercised() {
     with_time_limit(|| {
         let mut called = BTreeSet::new();
@@ -39,7 +42,9 @@ pub fn every_verb_is_exercised() {
             cases::all().for_each(|case| (case.run)(&rig));
             called.extend(machine.stats().verbs.into_keys());
         }
-        let left = [LEFT_TO_THE_LEGACY_GUEST, LEFT_TO_THE_DIRECT_PATH].concat();
+        let left =
+            [LEFT_TO_THE_LEGACY_GUEST, LEFT_TO_THE_DIRECT_PATH, LEFT_TO_THE_CONNECTION_MANAGER]
+                .concat();
         let is_wrong = |verb: &&Verb| called.contains(verb.name()) == left.contains(verb);
         let wrong: Vec<_> = Verb::ALL.iter().filter(is_wrong).collect();
         assert!(wrong.is_empty(), "both or neither called and left to the legacy guest: {wrong:?}");

@@ -16,6 +16,7 @@ mod device;
 mod ethernet;
 mod events;
 mod lookups;
+mod marshalling;
 mod memory;
 mod mutex;
 mod object;

@@ -26,8 +26,5 @@ refuse!(c_int = libc::EOPNOTSUPP,
     ibv_read_err_comp_cntr ibv_set_comp_cntr ibv_set_ece ibv_set_err_comp_cntr
 );
 refuse!(c_int = -1, ibv_dm_export_dmabuf_fd);
-// These take only what one of the above, or the kernel's connection manager, would have returned.
-refuse!(() = (),
-    ibv_copy_ah_attr_from_kern ibv_copy_path_rec_from_kern ibv_copy_path_rec_to_kern
-    ibv_copy_qp_attr_from_kern ibv_unimport_dm ibv_unimport_mr ibv_unimport_pd
-);
+// These take only what one of the above would have returned.
+refuse!(() = (), ibv_unimport_dm ibv_unimport_mr ibv_unimport_pd);

@@ -1,6 +1,6 @@
 //! Joins the verbs device to the runner. Neither knows the other.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, RwLock};
@@ -9,8 +9,8 @@ use verbring_abi::Errno;
 use verbring_abi::ports::LEGACY_POOL_LEN;
 use verbring_host::hca::{Extent, Hca};
 use verbring_host::stats::Stats;
-use verbring_host::{AddressSpace, Config, Device, Mapper, Mapping, Pin, Pinner, Vmm};
-use verbring_vm::{Guest, Pinned, PortDevice, Vm};
+use verbring_host::{AddressSpace, CmChannel, Config, Device, Mapper, Mapping, Pin, Pinner, Vmm};
+use verbring_vm::{DeviceFile, Guest, Pinned, PortDevice, Vm};
 
 /// The guest's verbs device. An `exec` closes it, as on Linux, and the next program gets a new one.
 pub struct Attached {
@@ -23,6 +23,12 @@ pub struct Attached {
 impl Attached {
     fn with_device<T: Default>(&self, action: impl FnOnce(&Device) -> T) -> T {
         self.device.read().expect("no restart panics").as_ref().map(action).unwrap_or_default()
+    }
+
+    /// Has the device do something that can fail.
+    fn ask<T>(&self, action: impl FnOnce(&Device) -> Result<T, Errno>) -> io::Result<T> {
+        let outcome = self.with_device(|device| Some(action(device)));
+        outcome.unwrap_or(Err(Errno::ENODEV)).map_err(|errno| io::Error::from_raw_os_error(errno.0))
     }
 
     /// What the device has done for the current program.
@@ -130,6 +136,35 @@ impl Drop for Shown {
     }
 }
 
+/// The file through which librdmacm reaches the device's connection manager.
+struct ChannelFile {
+    device: Arc<Attached>,
+    channel: CmChannel,
+}
+
+impl DeviceFile for ChannelFile {
+    fn write(&self, address: u64, len: u64) -> io::Result<()> {
+        self.device.ask(|device| device.write_cm_command(&self.channel, address, len))
+    }
+
+    /// librdmacm asks the host's kernel for the number, and takes no file that has another.
+    fn number(&self) -> u64 {
+        let text = fs::read_to_string("/sys/class/misc/rdma_cm/dev").unwrap_or_default();
+        let parts = text.trim_end().split_once(':');
+        let number = |(major, minor): (&str, &str)| {
+            Some(libc::makedev(major.parse().ok()?, minor.parse().ok()?))
+        };
+        parts.and_then(number).unwrap_or(0)
+    }
+}
+
+fn show_rdma_cm(vm: &mut Vm, device: Arc<Attached>) {
+    vm.add_device_file("/dev/infiniband/rdma_cm".as_ref(), move |notifier| {
+        let channel = device.ask(|device| device.open_cm_channel(notifier))?;
+        Ok(Box::new(ChannelFile { device: device.clone(), channel }))
+    });
+}
+
 pub fn attach(vm: &mut Vm, hca: Arc<dyn Hca>, mut config: Config) -> anyhow::Result<Arc<Attached>> {
     let pool = vm.reserve_high(LEGACY_POOL_LEN)?;
     config.pool = Some(pool..pool + LEGACY_POOL_LEN);
@@ -155,5 +190,6 @@ pub fn attach(vm: &mut Vm, hca: Arc<dyn Hca>, mut config: Config) -> anyhow::Res
         }
     });
     vm.attach(attached.clone())?;
+    show_rdma_cm(vm, attached.clone());
     Ok(attached)
 }

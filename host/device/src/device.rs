@@ -156,7 +156,7 @@ impl Device {
         })
     }
 
-    fn handlers(&self) -> &Handlers {
+    pub(crate) fn handlers(&self) -> &Handlers {
         self.handlers.as_ref().expect("the device has not been dropped")
     }
 

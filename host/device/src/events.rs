@@ -116,35 +116,48 @@ struct State {
     /// Its events were asked for, which is when they are held to the limit.
     is_channel: bool,
     /// An eventfd that is counted up for each event, and down by whoever is about to fetch one.
-    notifier: Option<Arc<File>>,
+    notifier: Option<Arc<Notifier>>,
     closed: bool,
 }
 
-impl State {
-    fn count_up(&self) {
-        if let Some(notifier) = self.notifier.as_deref() {
-            // A write would block, with a lock held, if the guest had filled the counter.
-            let mut room = [PollFd::new(notifier, PollFlags::OUT)];
-            if poll(&mut room, Some(&Default::default())) == Ok(1) {
-                let _ = { notifier }.write(&1_u64.to_ne_bytes());
-            }
+/// An eventfd that tells the guest of waiting events. Using it never blocks.
+pub(crate) struct Notifier(File);
+
+impl Notifier {
+    /// Fails unless the descriptor is an eventfd.
+    pub fn checked(descriptor: OwnedFd) -> Result<Self, Errno> {
+        let kind = fs::read_link(format!("/proc/self/fd/{}", descriptor.as_raw_fd()));
+        let is_eventfd = kind.is_ok_and(|kind| kind.as_os_str() == "anon_inode:[eventfd]");
+        is_eventfd.then(|| Self(descriptor.into())).ok_or(Errno::EINVAL)
+    }
+
+    pub fn count_up(&self) {
+        // A write would block, with a lock held, if the guest had filled the counter.
+        let mut room = [PollFd::new(&self.0, PollFlags::OUT)];
+        if poll(&mut room, Some(&Default::default())) == Ok(1) {
+            let _ = (&self.0).write(&1_u64.to_ne_bytes());
         }
     }
 
     /// Finds nothing if a guest thread was quicker, and that thread then finds no event.
-    fn count_down(&self) {
-        if let Some(notifier) = &self.notifier {
-            let _ = preadv2(
-                notifier,
-                &mut [IoSliceMut::new(&mut [0; 8])],
-                u64::MAX,
-                ReadWriteFlags::NOWAIT,
-            );
-        }
+    pub fn count_down(&self) {
+        let mut count = [0; 8];
+        let _ =
+            preadv2(&self.0, &mut [IoSliceMut::new(&mut count)], u64::MAX, ReadWriteFlags::NOWAIT);
+    }
+}
+
+impl State {
+    fn count_up(&self) {
+        self.notifier.as_ref().inspect(|notifier| notifier.count_up());
     }
 
-    fn use_notifier(&mut self, eventfd: OwnedFd) {
-        self.notifier = Some(Arc::new(eventfd.into()));
+    fn count_down(&self) {
+        self.notifier.as_ref().inspect(|notifier| notifier.count_down());
+    }
+
+    fn use_notifier(&mut self, notifier: Notifier) {
+        self.notifier = Some(Arc::new(notifier));
         (0..self.waiting.len()).for_each(|_| self.count_up());
     }
 }
@@ -167,15 +180,12 @@ impl EventQueue {
     }
 
     pub fn attach_notifier(&self, descriptor: OwnedFd) -> Result<(), Errno> {
-        let kind = fs::read_link(format!("/proc/self/fd/{}", descriptor.as_raw_fd()));
-        if !kind.is_ok_and(|kind| kind.as_os_str() == "anon_inode:[eventfd]") {
-            return Err(Errno::EINVAL);
-        }
+        let notifier = Notifier::checked(descriptor)?;
         let mut state = self.0.lock();
         if state.notifier.is_some() {
             return Err(Errno::EBUSY);
         }
-        state.use_notifier(descriptor);
+        state.use_notifier(notifier);
         Ok(())
     }
 
@@ -199,14 +209,14 @@ impl EventQueue {
             let Some(notifier) = state.notifier.clone() else {
                 let flags =
                     EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE | EventfdFlags::NONBLOCK;
-                state.use_notifier(eventfd(0, flags).map_err(errno)?);
+                state.use_notifier(Notifier(eventfd(0, flags).map_err(errno)?.into()));
                 continue;
             };
             drop(state);
             if vmm.is_interrupted() {
                 return Err(Errno::EINTR);
             }
-            poll(&mut [PollFd::new(&notifier, PollFlags::IN)], Some(&RECHECK)).map_err(errno)?;
+            poll(&mut [PollFd::new(&notifier.0, PollFlags::IN)], Some(&RECHECK)).map_err(errno)?;
         }
     }
 }

@@ -4,6 +4,7 @@
 
 mod addressing;
 mod batch;
+mod cm;
 mod direct;
 mod extent;
 mod objects;
@@ -23,6 +24,7 @@ use verbring_abi::verbs::{
 
 pub use crate::events::{DeviceEvents, Events};
 pub use batch::{Batch, Request};
+pub use cm::{CmEvent, CmOption, CmSubject, ConnectionManager, Numbered};
 pub use direct::{DirectPath, GuestLines, Hooks, PeerOffer, SharedRing};
 pub use extent::{Extent, may_shrink};
 pub use objects::{Ah, Cq, Flow, IndirectionTable, Mr, Mw, Pd, Qp, Refused, Srq, Wq, Xrcd};
@@ -80,6 +82,11 @@ pub trait Hca: Send + Sync {
     /// receives](Hca::asks_for_receives) then.
     fn direct_path(&self) -> Option<Arc<dyn DirectPath>> {
         None
+    }
+
+    /// A new connection manager, for programs that connect by IP address.
+    fn connection_manager(&self) -> Result<Box<dyn ConnectionManager>, Errno> {
+        Err(Errno::EOPNOTSUPP)
     }
 
     /// The `IBV_WR_*` opcodes that it refuses, one bit each. Guests refuse them in the call.

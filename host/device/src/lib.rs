@@ -4,6 +4,7 @@
 //! pointer is only a key into a table, and nothing that the host shows in guest memory is read back.
 #![deny(unsafe_code)]
 
+mod cm;
 mod device;
 mod direct;
 mod events;
@@ -18,6 +19,7 @@ mod ports;
 pub mod stats;
 mod workers;
 
+pub use cm::CmChannel;
 pub use device::{Config, Device, MAX_WORKERS, Vmm};
 pub use direct::{Mapper, Mapping};
 pub use limits::{Limit, Limits};

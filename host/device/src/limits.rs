@@ -38,7 +38,7 @@ macro_rules! limits {
 limits! {
     /// Open contexts. Each may hold a descriptor of the host's, as may a channel or an XRC domain.
     Contexts "contexts" = 1 << 12;
-    /// Completion channels.
+    /// Completion channels, and event channels of the connection manager.
     Channels "channels" = 1 << 16;
     /// XRC domains.
     XrcDomains "xrcds" = 1 << 12;
@@ -80,6 +80,12 @@ limits! {
     ListLength "list-length" = 1 << 16;
     /// Events that wait to be fetched.
     Events "events" = 1 << 18;
+    /// Identifiers of the connection manager, and their multicast groups.
+    CmIdentifiers "cm-ids" = 1 << 16;
+    /// Connection requests that wait to be fetched. Further ones are rejected.
+    CmRequests "cm-requests" = 1 << 12;
+    /// The connection manager's other events that wait. At the limit the guest can ask for no more.
+    CmEvents "cm-events" = 1 << 17;
 }
 
 /// A value for each [`Limit`], which indexes it. The adapter has limits of its own.

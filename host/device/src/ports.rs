@@ -3,6 +3,7 @@
 mod addresses;
 mod block;
 mod capacity;
+mod cm;
 mod completion_queues;
 mod direct;
 mod discovery;
@@ -24,6 +25,7 @@ use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use verbring_abi::Errno;
 use verbring_abi::ports::PortMap;
 
+use crate::cm::Connections;
 use crate::hca::{Batch, Hca};
 use crate::limits::Budget;
 use crate::log::warn_rarely;
@@ -41,6 +43,7 @@ pub(crate) struct Handlers {
     pub ports: PortMap,
     /// Control verbs write and data-path verbs read, so nothing is destroyed under a call.
     objects: RwLock<Objects>,
+    connections: Connections,
     /// The features to offer that concern rings.
     ring_features: u64,
     vmm: Arc<dyn Vmm>,
@@ -67,6 +70,7 @@ impl Handlers {
             workers,
             ports,
             objects: RwLock::default(),
+            connections: Connections::default(),
             budget,
             ring_features,
             vmm,
@@ -104,6 +108,7 @@ impl Handlers {
 impl Drop for Handlers {
     fn drop(&mut self) {
         self.workers.stop();
+        self.connections.stop();
         self.objects.get_mut().destroy_within(None);
         // Before the adapter ends, since its peers then give its inboxes to others.
         if let Some(direct) = self.workers.direct() {

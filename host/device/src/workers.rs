@@ -44,6 +44,7 @@ use submission::Submitter;
 
 pub(crate) use attachment::Attachment;
 pub(crate) use ending::drop_within;
+pub(crate) use scheduler::with_signals_blocked;
 pub use sleep::check_io_uring;
 pub(crate) use target::{Direction, Sink, Target};
 

@@ -6,6 +6,7 @@
 //! the listener's subjects, and last a queue pair's state.
 
 mod addresses;
+mod cm;
 mod context;
 mod cq;
 mod discovery;
@@ -33,8 +34,8 @@ use verbring_abi::verbs::{
     ibv_port_attr, ibv_values_ex, ibv_wc,
 };
 use verbring_host::hca::{
-    Ah, Cq, CqSpec, DeviceEvents, Extent, Hca, IndirectionTable, Mr, Mw, Pd, Qp, QpSpec, Srq,
-    SrqSpec, Wq, WqSpec, Xrcd,
+    Ah, ConnectionManager, Cq, CqSpec, DeviceEvents, Extent, Hca, IndirectionTable, Mr, Mw, Pd, Qp,
+    QpSpec, Srq, SrqSpec, Wq, WqSpec, Xrcd,
 };
 
 use context::{Context, own, provided};
@@ -153,6 +154,10 @@ impl Hca for RealHca {
             (self.context.verbs.ibv_query_pkey, self.context.device.raw, 0);
         // SAFETY: the context is open.
         done(|| unsafe { query(raw, port, index, &mut pkey) }).map(|()| u16::from_be(pkey))
+    }
+
+    fn connection_manager(&self) -> Result<Box<dyn ConnectionManager>, Errno> {
+        Ok(Box::new(cm::Manager::open(self.query_device()?.node_guid)?))
     }
 
     fn read_clock(&self) -> Result<u64, Errno> {

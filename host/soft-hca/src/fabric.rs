@@ -69,6 +69,13 @@ pub fn beacon(name: &str) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
+/// The rest of each abstract name that begins with `prefix`. It takes a list of every Unix socket.
+pub fn names_after(prefix: &str) -> io::Result<Vec<String>> {
+    let (sockets, prefix) = (fs::read("/proc/net/unix")?, format!(" @{prefix}"));
+    let rest = |line: &str| Some(line.split_once(&prefix)?.1.to_owned());
+    Ok(String::from_utf8_lossy(&sockets).lines().filter_map(rest).collect())
+}
+
 fn address(lid: u16) -> io::Result<SocketAddrUnix> {
     Ok(SocketAddrUnix::new_abstract_name(name(lid).as_bytes())?)
 }

@@ -3,7 +3,6 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::fs;
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::sync::Once;
@@ -41,15 +40,11 @@ impl Group {
     /// The LIDs of the adapters that have members.
     pub fn adapters(self) -> Vec<u16> {
         static WARNING: Once = Once::new();
-        let sockets = fs::read("/proc/net/unix").inspect_err(|error| {
+        let names = fabric::names_after(&self.prefix()).inspect_err(|error| {
             WARNING.call_once(|| tracing::warn!("cannot list multicast members: {error}"));
         });
-        let prefix = format!(" @{}", self.prefix());
-        let member = |line: &str| line.split_once(&prefix)?.1.parse().ok();
-        let mut lids: Vec<u16> = String::from_utf8_lossy(&sockets.unwrap_or_default())
-            .lines()
-            .filter_map(member)
-            .collect();
+        let mut lids: Vec<u16> =
+            names.iter().flatten().filter_map(|lid| lid.parse().ok()).collect();
         // The list may repeat a line when it changes while it is read.
         lids.sort_unstable();
         lids.dedup();

@@ -9,6 +9,7 @@ mod adapter;
 mod addresses;
 mod attributes;
 mod backlog;
+mod cm;
 #[allow(unsafe_code)]
 mod copying;
 mod cq;
@@ -42,7 +43,8 @@ use verbring_abi::verbs::{
     ibv_ah_attr, ibv_device_attr, ibv_device_attr_ex, ibv_gid, ibv_port_attr,
 };
 use verbring_host::hca::{
-    Ah, Cq, CqSpec, DirectPath, Extent, Hca, Mr, Mw, Pd, Qp, QpSpec, Srq, SrqSpec, Xrcd,
+    Ah, ConnectionManager, Cq, CqSpec, DirectPath, Extent, Hca, Mr, Mw, Pd, Qp, QpSpec, Srq,
+    SrqSpec, Xrcd,
 };
 
 use adapter::{Adapter, Domain};
@@ -67,7 +69,7 @@ impl Hca for SoftHca {
     }
 
     fn host_paths(&self) -> Vec<(PathBuf, bool)> {
-        // Only to reach other guests, and to find the members of a multicast group.
+        // Only to reach other guests, and to list the members of a group or the holders of a port.
         vec![("/proc".into(), true)]
     }
 
@@ -113,6 +115,10 @@ impl Hca for SoftHca {
 
     fn query_device_ex(&self) -> Result<ibv_device_attr_ex, Errno> {
         Ok(attributes::extended_device(self.0.node.lid))
+    }
+
+    fn connection_manager(&self) -> Result<Box<dyn ConnectionManager>, Errno> {
+        Ok(Box::new(cm::Manager::new(self)?))
     }
 
     fn read_clock(&self) -> Result<u64, Errno> {

@@ -14,6 +14,7 @@ use parking_lot::RwLock;
 use rangemap::RangeSet;
 use rustix::io::{Errno, FdFlags, Result, fcntl_getfd};
 
+use crate::DeviceFile;
 use crate::memory::MappedFile;
 use crate::published::{MAX_DESCRIPTORS, Published};
 
@@ -22,6 +23,8 @@ pub struct Descriptor {
     host: OwnedFd,
     /// Whether this is `/proc/self/fd`, whose entries must come from the guest's table.
     pub lists_table: bool,
+    /// Takes the writes, if this is a device's file.
+    pub device: Option<Arc<dyn DeviceFile>>,
     /// Set once it has taken a record lock, which the runner must then not drop by closing the file.
     pub locked_file: OnceLock<Arc<MappedFile>>,
     /// The runner's copy of an inherited descriptor other than the standard three.
@@ -30,7 +33,7 @@ pub struct Descriptor {
 
 impl Descriptor {
     pub fn new(host: OwnedFd, lists_table: bool) -> Self {
-        Self { host, lists_table, locked_file: OnceLock::new(), original: None }
+        Self { host, lists_table, device: None, locked_file: OnceLock::new(), original: None }
     }
 
     /// The number to give the host kernel.

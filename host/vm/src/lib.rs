@@ -44,5 +44,5 @@ pub use kvm::backend;
 pub use memory::Pinned;
 pub use ports::PortDevice;
 pub use program::Program;
-pub use stand_ins::Placeholder;
+pub use stand_ins::{DeviceFile, Placeholder};
 pub use vm::{DEFAULT_MEMORY, Vm};

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -24,6 +25,19 @@ pub enum Placeholder {
     Device,
 }
 
+/// An open character device, which takes commands by `write`. Dropping it is the last `close`.
+pub trait DeviceFile: Send + Sync {
+    /// Takes the `len` bytes at `address`, on the thread of the vCPU. After `EAGAIN` the runner reads
+    /// the file's eventfd, which waits unless the guest has set `O_NONBLOCK`, and tries again.
+    fn write(&self, address: u64, len: u64) -> io::Result<()>;
+
+    /// The device number that `fstat` shows.
+    fn number(&self) -> u64;
+}
+
+/// Opens a device. The guest's descriptor is readable when the given eventfd is.
+pub type OpenDevice = Box<dyn Fn(OwnedFd) -> io::Result<Box<dyn DeviceFile>> + Send + Sync>;
+
 /// Gives the content that the guest finds at a path, or nothing to leave the path as it is.
 pub type Substitute = Box<dyn Fn(&Path) -> Option<Vec<u8>> + Send + Sync>;
 
@@ -34,6 +48,7 @@ pub struct StandIns {
     /// Sealed files by their content, so that a loader which opens one twice sees one inode.
     files: Mutex<HashMap<Vec<u8>, Arc<File>>>,
     placeholders: HashMap<PathBuf, Placeholder>,
+    devices: HashMap<PathBuf, OpenDevice>,
 }
 
 impl StandIns {
@@ -43,6 +58,15 @@ impl StandIns {
 
     pub fn add_placeholder(&mut self, path: &Path, kind: Placeholder) {
         self.placeholders.insert(path.into(), kind);
+    }
+
+    pub fn add_device(&mut self, path: &Path, open: OpenDevice) {
+        self.add_placeholder(path, Placeholder::Device);
+        self.devices.insert(path.into(), open);
+    }
+
+    pub fn device(&self, path: &[u8]) -> Option<&OpenDevice> {
+        self.devices.get(Path::new(OsStr::from_bytes(path)))
     }
 
     /// The file that stands in for `path`. It stays open for as long as `self` lives.

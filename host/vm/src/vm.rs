@@ -1,8 +1,9 @@
 //! Setting up a VM and running a program in it.
 
-use std::fmt;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use kvm_ioctls::{IoEventAddress, NoDatamatch};
 use vm_memory::GuestMemoryMmap;
@@ -15,7 +16,7 @@ use crate::limits::Limits;
 use crate::memory::layout::{GIB, LARGE_PAGE, MAX_MEMORY, MIN_MEMORY};
 use crate::memory::{Memory, Place};
 use crate::ports::Ports;
-use crate::stand_ins::{Placeholder, StandIns};
+use crate::stand_ins::{DeviceFile, Placeholder, StandIns};
 use crate::{Error, Exit, Guest, PortDevice, Program, kvm, process};
 
 /// How much a guest may map unless it asks for another size. Only pages in use cost memory.
@@ -114,6 +115,16 @@ impl Vm {
     /// there. It does not show in a listing of the folder above.
     pub fn add_placeholder(&mut self, path: &Path, kind: Placeholder) {
         self.stand_ins.add_placeholder(path, kind);
+    }
+
+    /// Has `open` serve each opening of the absolute `path`, whatever the host has there. It is given
+    /// an eventfd, and the guest's descriptor is readable when that is.
+    pub fn add_device_file(
+        &mut self,
+        path: &Path,
+        open: impl Fn(OwnedFd) -> io::Result<Box<dyn DeviceFile>> + Send + Sync + 'static,
+    ) {
+        self.stand_ins.add_device(path, Box::new(open));
     }
 
     /// A handle for devices.

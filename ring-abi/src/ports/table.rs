@@ -189,4 +189,10 @@ verbs! {
     UnmapPeer "unmap_peer" [0x6af] { peer: u32 } -> i32;
     /// Wakes a peer's host.
     WakePeer "wake_peer" [0x6b0] { peer: u32 } -> ();
+    /// Opens an event channel of the connection manager.
+    OpenCmChannel "open_cm_channel" [0x6b1] { context: u64 } -> u64;
+    /// Closes one, and destroys its identifiers.
+    CloseCmChannel "close_cm_channel" [0x6b2] { channel: u64 } -> i32;
+    /// Carries out one of the [commands](crate::verbs::cm). Its pointers are window addresses.
+    CmCommand "cm_command" [0x6b3] { channel: u64, command: u64, len: u32 } -> i32;
 }

@@ -16,6 +16,7 @@ use super::discovery::Context;
 use super::ethernet::WorkQueue;
 use super::queue_pairs::QueuePair;
 use super::shared_queues::SharedQueue;
+use crate::cm::CmChannel;
 use crate::events::{Event, EventQueue, Owner};
 use crate::limits::Limit;
 use crate::memory::Window;
@@ -48,6 +49,9 @@ impl Handlers {
 
     pub(super) fn attach_notifier(&self, call: AttachNotifier) -> Result<(), Errno> {
         let objects = self.objects.read();
+        if let Ok(channel) = objects.get::<CmChannel>(call.object) {
+            return channel.attach_notifier(self.open_descriptor(call.descriptor)?.into());
+        }
         let of_context = |_| objects.get::<Context>(call.object).map(|context| &context.events);
         let owner =
             objects.get::<Channel>(call.object).map(|channel| &channel.0).or_else(of_context)?;

@@ -18,6 +18,7 @@ use super::completion_queues::CompletionQueue;
 use super::discovery::Context;
 use super::posting::RequestQueue;
 use super::shared_queues::SharedQueue;
+use crate::cm::{OwnQueuePairs, Ownership};
 use crate::events::Subscription;
 use crate::hca::{Pd, Qp, QpSpec, Xrcd};
 use crate::limits::{Charge, Limit};
@@ -35,6 +36,7 @@ pub(super) struct QueuePair {
     pub init: ibv_qp_init_attr_ex,
     pub events: Subscription,
     _bytes: Charge,
+    _number: Ownership,
 }
 
 impl QueuePair {
@@ -44,6 +46,7 @@ impl QueuePair {
         init: ibv_qp_init_attr_ex,
         events: Subscription,
         _bytes: Charge,
+        own: &OwnQueuePairs,
     ) -> (Self, ibv_qp) {
         let ibv_qp_init_attr_ex { send_cq, recv_cq, srq, qp_type, .. } = init;
         let (cap, qp_num) = (within_entry_limits(qp.cap()), qp.number());
@@ -70,6 +73,7 @@ impl QueuePair {
             init: ibv_qp_init_attr_ex { cap, ..init },
             events,
             _bytes,
+            _number: own.add(qp_num),
         };
         (pair, init.to_qp(context, qp_num))
     }
@@ -193,7 +197,8 @@ impl Handlers {
         objects.create(&self.memory, charge, &parents, |handle| {
             let events = Subscription::new(&queue, handle, 0);
             let qp = self.hca.create_qp(&QpSpec { events: events.events(), ..spec })?;
-            let (pair, shown) = QueuePair::new(context, qp, init, events, bytes);
+            let own = &self.connections.queue_pairs;
+            let (pair, shown) = QueuePair::new(context, qp, init, events, bytes, own);
             self.memory.write(
                 Window(origin + offset_of!(ibv_qp_init_attr_ex, cap) as u64),
                 &pair.init.cap,
@@ -219,7 +224,8 @@ impl Handlers {
         objects.create(&self.memory, charge, &[context, xrcd], |handle| {
             let events = Subscription::new(&queue, handle, 0);
             let bytes = self.budget.charge(Limit::QueueBytes, 0)?;
-            let (pair, shown) = QueuePair::new(context, qp, init, events, bytes);
+            let own = &self.connections.queue_pairs;
+            let (pair, shown) = QueuePair::new(context, qp, init, events, bytes, own);
             Ok((pair, ibv_qp { state, ..shown }))
         })
     }

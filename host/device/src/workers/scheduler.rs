@@ -92,7 +92,7 @@ fn pin(cpu: usize) -> io::Result<()> {
 }
 
 /// A thread inherits its creator's mask, so it is never without one.
-fn with_signals_blocked<T>(create: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+pub fn with_signals_blocked<T>(create: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     let old = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let created = create();
     old.thread_set_mask()?;

@@ -13,7 +13,9 @@ use crate::thread::Thread;
 fn copy(thread: &Thread, number: u64, close_on_exec: bool) -> Result<Descriptor> {
     let old = thread.descriptors().get(number as i32)?;
     let host = if close_on_exec { io::fcntl_dupfd_cloexec(&old, 0)? } else { io::dup(&old)? };
-    Ok(Descriptor::new(host, old.lists_table))
+    let mut copy = Descriptor::new(host, old.lists_table);
+    copy.device = old.device.clone();
+    Ok(copy)
 }
 
 pub fn duplicate(thread: &Thread, number: u64, lowest: u32, close_on_exec: bool) -> Result<u64> {

@@ -1,6 +1,7 @@
 //! Serving the guest's system calls.
 
 mod control;
+mod device_files;
 mod exec;
 mod files;
 mod forward;

@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use rustix::io::{Errno, Result};
 
-use super::Request;
 use super::forward::Arg::{At, Int, Path};
 use super::forward::Call;
+use super::{Request, device_files};
 use crate::descriptors::Descriptor;
 use crate::published;
 use crate::stand_ins::sealed_file;
@@ -123,8 +123,11 @@ pub fn open(
 }
 
 pub fn openat(thread: &mut Thread, request: Request) -> Result<u64> {
+    let (path, flags) = (thread.memory().read_path(request.args[1])?, request.args[2] as i32);
+    if let Some(open) = thread.process.stand_ins.device(path.as_bytes()) {
+        return device_files::open(thread, open, flags);
+    }
     let call = Call::new(thread, request, &[At, Path, Int, Int])?;
-    let flags = request.args[2] as i32;
     if flags & (libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC) != libc::O_RDONLY {
         return call.open();
     }

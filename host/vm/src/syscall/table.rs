@@ -6,7 +6,8 @@ use libc::*;
 use super::Service::{self, Forward, Open, Own};
 use super::forward::Arg::{self, At, Buf, Fd, In, InBuf, InIov, Int, Iov, Late, Path, Ptr};
 use super::{
-    control, exec, files, limits, memory, paths, poll, segments, signals, sockets, threads,
+    control, device_files, exec, files, limits, memory, paths, poll, segments, signals, sockets,
+    threads,
 };
 use crate::clock::SYS_REFRESH_CLOCKS;
 
@@ -18,7 +19,8 @@ pub(super) fn service(number: i64) -> Option<Service> {
     Some(match number {
         // Reading and writing
         SYS_read | SYS_pread64 => Forward(&[Fd, Buf, Int, Int]),
-        SYS_write | SYS_pwrite64 => Forward(&[Fd, InBuf, Int, Int]),
+        SYS_write => Own(device_files::write),
+        SYS_pwrite64 => Forward(&[Fd, InBuf, Int, Int]),
         SYS_readv | SYS_preadv | SYS_preadv2 => Forward(&[Fd, Iov, Int, Int, Int, Int]),
         SYS_writev | SYS_pwritev | SYS_pwritev2 => Forward(&[Fd, InIov, Int, Int, Int, Int]),
         SYS_sendfile => Forward(&[Fd, Fd, Ptr, Int]),
@@ -43,8 +45,9 @@ pub(super) fn service(number: i64) -> Option<Service> {
 
         // Files and folders
         SYS_stat | SYS_lstat | SYS_statfs | SYS_utime | SYS_utimes => Forward(&[Path, Ptr]),
-        SYS_fstat | SYS_fstatfs => Forward(&[Fd, Ptr]),
-        SYS_newfstatat | SYS_utimensat => Forward(&[At, Path, Ptr, Int]),
+        SYS_fstat | SYS_newfstatat => Own(device_files::status),
+        SYS_fstatfs => Forward(&[Fd, Ptr]),
+        SYS_utimensat => Forward(&[At, Path, Ptr, Int]),
         SYS_statx => Forward(&[At, Path, Int, Int, Ptr]),
         SYS_access | SYS_chdir | SYS_mkdir | SYS_rmdir | SYS_unlink | SYS_mknod => Forward(&[Path, Int, Int]),
         SYS_truncate | SYS_chmod | SYS_chown | SYS_lchown => Forward(&[Path, Int, Int]),

@@ -1,0 +1,234 @@
+//! The host's connection manager, through the device file that librdmacm would use.
+//!
+//! Every command is built here, from checked values. The kernel's numbers and our pointers stay on this
+//! side. Its connection manager serves all adapters, so what belongs to another is kept from the guest.
+
+use std::fs::File;
+use std::io::Write;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::OpenOptionsExt;
+
+use verbring_abi::Errno;
+use verbring_abi::verbs::cm::*;
+use verbring_host::hca::{CmEvent, CmOption, CmSubject, ConnectionManager, Numbered};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::library::address_of;
+
+const DEVICE_FILE: &str = "/dev/infiniband/rdma_cm";
+/// How many events are fetched in one go.
+const BATCH: usize = 32;
+
+pub struct Manager {
+    file: File,
+    node_guid: u64,
+    /// The kernel's number for each of ours, which its events carry as their `uid`.
+    ids: Numbered<u32>,
+    groups: Numbered<u32>,
+}
+
+impl Manager {
+    pub fn open(node_guid: u64) -> Result<Self, Errno> {
+        let file = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(DEVICE_FILE);
+        let file = file.map_err(|error| {
+            tracing::debug!(%error, "no RDMA-CM without {DEVICE_FILE}, from the module rdma_ucm");
+            errno(error)
+        })?;
+        Ok(Self { file, node_guid, ids: Numbered::default(), groups: Numbered::default() })
+    }
+
+    /// # Safety
+    ///
+    /// Whatever `body` points to must be valid for the kernel, with `out_len` bytes for an answer.
+    unsafe fn write(&self, cmd: u32, body: &[u8], out_len: usize) -> Result<(), Errno> {
+        let header = rdma_ucm_cmd_hdr { cmd, in_len: body.len() as u16, out_len: out_len as u16 };
+        (&self.file).write(&[header.as_bytes(), body].concat()).map(drop).map_err(errno)
+    }
+
+    /// For a command that has no answer and no pointer that the kernel follows.
+    fn tell(&self, cmd: u32, body: &(impl IntoBytes + Immutable)) -> Result<(), Errno> {
+        // SAFETY: as said.
+        unsafe { self.write(cmd, body.as_bytes(), 0) }
+    }
+
+    /// For a command whose only pointer is the one to its answer, which `body` is given.
+    fn ask<B, T>(&self, cmd: u32, body: impl FnOnce(u64) -> B) -> Result<T, Errno>
+    where
+        B: IntoBytes + Immutable,
+        T: FromBytes,
+    {
+        let mut answer = T::new_zeroed();
+        let body = body((&raw mut answer).expose_provenance() as u64);
+        // SAFETY: the kernel is told the answer's size, and any bytes are a `T`.
+        unsafe { self.write(cmd, body.as_bytes(), size_of::<T>()) }.map(|()| answer)
+    }
+
+    fn query<T: FromBytes>(&self, cmd: u32, kernel_id: u32, option: u32) -> Result<T, Errno> {
+        self.ask(cmd, |response| rdma_ucm_query { response, id: kernel_id, option })
+    }
+
+    fn destroy_in_kernel(&self, kernel_id: u32) {
+        let _ = self.query::<u32>(command::DESTROY_ID, kernel_id, 0);
+    }
+
+    /// Fails with `ENODEV` if the identifier is on another adapter.
+    fn own_route(&self, kernel_id: u32) -> Result<rdma_ucm_query_route_resp, Errno> {
+        let route: rdma_ucm_query_route_resp = self.query(command::QUERY_ROUTE, kernel_id, 0)?;
+        if [0, self.node_guid].contains(&route.node_guid) { Ok(route) } else { Err(Errno::ENODEV) }
+    }
+
+    /// The kernel's number, for a command that would use the identifier's adapter.
+    fn on_own_adapter(&self, id: u32) -> Result<u32, Errno> {
+        self.own_route(self.ids[&id]).map(|_| self.ids[&id])
+    }
+
+    /// The event as the guest is to see it, if at all.
+    fn translate(&mut self, raw: &rdma_ucm_event_resp) -> Option<CmEvent> {
+        let (ours, mut kind, mut status) = (raw.uid as u32, raw.event, raw.status);
+        let subject = match kind {
+            event::MULTICAST_JOIN | event::MULTICAST_ERROR => CmSubject::Group(ours),
+            // A listener on a wildcard hears from every adapter.
+            event::CONNECT_REQUEST if self.own_route(raw.id).is_err() => {
+                self.destroy_in_kernel(raw.id);
+                return None;
+            }
+            event::CONNECT_REQUEST => {
+                let id = self.ids.new_number();
+                self.ids.insert(id, raw.id);
+                CmSubject::Request { listener: ours, id }
+            }
+            _ => CmSubject::Id(ours),
+        };
+        if kind == event::ADDR_RESOLVED
+            && let Err(errno) = self.own_route(raw.id)
+        {
+            (kind, status) = (event::ADDR_ERROR, -errno.0);
+        }
+        Some(CmEvent { subject, kind, status, param: raw.param })
+    }
+}
+
+fn errno(error: std::io::Error) -> Errno {
+    error.raw_os_error().map_or(Errno::EIO, Errno)
+}
+
+impl ConnectionManager for Manager {
+    fn create(&mut self, ps: u16, qp_type: u32) -> Result<u32, Errno> {
+        let id = self.ids.new_number();
+        let (uid, qp_type, reserved) = (id.into(), qp_type as u8, [0; _]);
+        let create = |response| rdma_ucm_create_id { uid, response, ps, qp_type, reserved };
+        let kernel_id = self.ask(command::CREATE_ID, create)?;
+        self.ids.insert(id, kernel_id);
+        Ok(id)
+    }
+
+    fn destroy(&mut self, id: u32) {
+        if let Some(kernel_id) = self.ids.remove(&id) {
+            self.destroy_in_kernel(kernel_id);
+        }
+    }
+
+    fn set_option(&mut self, id: u32, option: CmOption) -> Result<(), Errno> {
+        let flag = |is_set: bool| u32::from(is_set).as_bytes().to_vec();
+        let ((level, optname), value) = match option {
+            CmOption::TypeOfService(value) => (option::TOS, vec![value]),
+            CmOption::ReuseAddress(is_set) => (option::REUSEADDR, flag(is_set)),
+            CmOption::OneFamily(is_set) => (option::AFONLY, flag(is_set)),
+            CmOption::AckTimeout(value) => (option::ACK_TIMEOUT, vec![value]),
+            CmOption::Paths(paths) => (option::IB_PATH, paths),
+            _ => return Err(Errno::EOPNOTSUPP),
+        };
+        let (id, optval, optlen) = (self.ids[&id], address_of(&value[..]), value.len() as u32);
+        let set = rdma_ucm_set_option { optval, id, level, optname, optlen };
+        // SAFETY: the kernel reads the value, whose length it is told.
+        unsafe { self.write(command::SET_OPTION, set.as_bytes(), 0) }
+    }
+
+    fn bind(&mut self, id: u32, address: SocketAddr) -> Result<(), Errno> {
+        let bind = rdma_ucm_bind_ip { response: 0, addr: address.into(), id: self.ids[&id] };
+        self.tell(command::BIND_IP, &bind)?;
+        self.on_own_adapter(id).map(drop)
+    }
+
+    fn resolve_address(
+        &mut self,
+        id: u32,
+        source: Option<SocketAddr>,
+        destination: SocketAddr,
+        timeout_ms: u32,
+    ) -> Result<(), Errno> {
+        let (src_addr, dst_addr) = (source.map(Into::into).unwrap_or_default(), destination.into());
+        let resolve = rdma_ucm_resolve_ip { src_addr, dst_addr, id: self.ids[&id], timeout_ms };
+        self.tell(command::RESOLVE_IP, &resolve)
+    }
+
+    fn resolve_route(&mut self, id: u32, timeout_ms: u32) -> Result<(), Errno> {
+        let resolve = rdma_ucm_resolve_route { id: self.on_own_adapter(id)?, timeout_ms };
+        self.tell(command::RESOLVE_ROUTE, &resolve)
+    }
+
+    fn route(&mut self, id: u32) -> Result<rdma_ucm_query_route_resp, Errno> {
+        self.own_route(self.ids[&id])
+    }
+
+    fn qp_attr(&mut self, id: u32, state: u32) -> Result<ib_uverbs_qp_attr, Errno> {
+        self.query(command::INIT_QP_ATTR, self.on_own_adapter(id)?, state)
+    }
+
+    fn listen(&mut self, id: u32) -> Result<(), Errno> {
+        // Zero asks for the longest backlog.
+        self.tell(command::LISTEN, &rdma_ucm_listen { id: self.on_own_adapter(id)?, backlog: 0 })
+    }
+
+    fn connect(&mut self, id: u32, param: &rdma_ucm_conn_param) -> Result<(), Errno> {
+        let id = self.on_own_adapter(id)?;
+        self.tell(command::CONNECT, &rdma_ucm_connect { conn_param: *param, id, reserved: 0 })
+    }
+
+    fn accept(&mut self, id: u32, param: Option<&rdma_ucm_conn_param>) -> Result<(), Errno> {
+        let (uid, id, conn_param) = (id.into(), self.ids[&id], param.copied().unwrap_or_default());
+        self.tell(command::ACCEPT, &rdma_ucm_accept { uid, conn_param, id, reserved: 0 })
+    }
+
+    fn reject(&mut self, id: u32, reason: u8, data: &[u8]) -> Result<(), Errno> {
+        let (id, private_data_len) = (self.ids[&id], data.len() as u8);
+        let mut reject = rdma_ucm_reject { id, private_data_len, reason, ..Default::default() };
+        reject.private_data[..data.len()].copy_from_slice(data);
+        self.tell(command::REJECT, &reject)
+    }
+
+    fn disconnect(&mut self, id: u32) -> Result<(), Errno> {
+        self.tell(command::DISCONNECT, &self.ids[&id])
+    }
+
+    fn notify(&mut self, id: u32, event: u32) -> Result<(), Errno> {
+        self.tell(command::NOTIFY, &rdma_ucm_notify { id: self.ids[&id], event })
+    }
+
+    fn join(&mut self, id: u32, address: SocketAddr) -> Result<u32, Errno> {
+        let (id, group) = (self.on_own_adapter(id)?, self.groups.new_number());
+        let (uid, addr) = (group.into(), address.into());
+        let join = |response| rdma_ucm_join_ip_mcast { response, uid, addr, id };
+        let kernel_id = self.ask(command::JOIN_IP_MCAST, join)?;
+        self.groups.insert(group, kernel_id);
+        Ok(group)
+    }
+
+    fn leave(&mut self, group: u32) {
+        if let Some(kernel_id) = self.groups.remove(&group) {
+            let _ = self.query::<u32>(command::LEAVE_MCAST, kernel_id, 0);
+        }
+    }
+
+    fn progress(&mut self, events: &mut Vec<CmEvent>) {
+        for _ in 0..BATCH {
+            let Ok(raw) = self.ask(command::GET_EVENT, |response| response) else { break };
+            events.extend(self.translate(&raw));
+        }
+    }
+
+    fn wake_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}

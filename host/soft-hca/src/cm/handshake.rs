@@ -1,0 +1,357 @@
+//! Making and ending connections, with the events that Linux gives on InfiniBand.
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use rustix::io::Errno as SystemError;
+use verbring_abi::Errno;
+use verbring_abi::verbs::cm::reject_reason::{CONSUMER_DEFINED, INVALID_SERVICE_ID};
+use verbring_abi::verbs::cm::{event, rdma_ucm_conn_param, rdma_ucm_ud_param};
+use verbring_abi::verbs::{event_type, qp_type};
+use verbring_host::hca::{CmEvent, CmSubject, ConnectionManager};
+
+use super::State::*;
+use super::message::{Message, kind};
+use super::ports::{Binding, Scope};
+use super::sockets::{self, News};
+use super::{Manager, errno, require};
+
+/// About how long Linux waits for a peer that has its request or reply, and for one that is to disconnect.
+const ANSWER_TIME: Duration = Duration::from_secs(1100);
+const DISCONNECT_TIME: Duration = Duration::from_secs(70);
+/// About how long it takes stray packets to die out there. Some programs wait for that event.
+const TIME_WAIT: Duration = Duration::from_secs(1);
+/// The pause before another try, when a backlog is full or the process has no descriptor left.
+const PAUSE: Duration = Duration::from_millis(100);
+
+/// How many peers may have arrived without a request. One more turns the oldest away.
+const MOST_ARRIVING: usize = 128;
+/// No peer that keeps to the handshake sends more.
+const MOST_MESSAGES: u8 = 4;
+
+/// The statuses of a datagram service's refusals.
+const UNSUPPORTED: i32 = 1;
+const REJECTED: i32 = 2;
+
+impl Manager {
+    fn send(&self, id: u32, message: &Message) {
+        self.ids[&id].socket.as_ref().inspect(|socket| socket.send(message));
+    }
+
+    /// This side's request or reply.
+    fn offer(&self, id: u32, kind: u8, param: &rdma_ucm_conn_param) -> Result<Message, Errno> {
+        let identifier = &self.ids[&id];
+        let message = Message {
+            station: self.local.station,
+            qp_type: identifier.qp_type,
+            psn: identifier.psn,
+            source: identifier.source.map(Into::into).unwrap_or_default(),
+            destination: self.target(id).into(),
+            param: *param,
+            ..Message::of_kind(kind)
+        };
+        message.check_length(identifier.is_datagram()).map(|()| message)
+    }
+
+    pub(super) fn send_request(
+        &mut self,
+        id: u32,
+        param: &rdma_ucm_conn_param,
+    ) -> Result<(), Errno> {
+        use qp_type::{RC, UC, UD, XRC_SEND};
+        let identifier = self.id(id);
+        require(identifier.state == RouteResolved)?;
+        require(matches!(identifier.qp_type, RC | UC | UD | XRC_SEND))?;
+        self.id(id).sent = Some(self.offer(id, kind::REQUEST, param)?);
+        self.call_listener(id).inspect_err(|_| self.id(id).sent = None)
+    }
+
+    fn call_listener(&mut self, id: u32) -> Result<(), Errno> {
+        let (space, target) = (self.id(id).space, self.target(id));
+        for scope in Scope::around(target.ip()) {
+            match sockets::connect(&Binding { space, number: target.port(), scope }.listener()) {
+                Err(SystemError::CONNREFUSED) => continue,
+                Err(SystemError::AGAIN) => self.enter(id, RequestSent, Some(PAUSE)),
+                socket => {
+                    let socket = socket.and_then(|socket| self.watcher.watch(socket, id));
+                    let identifier = self.id(id);
+                    let request = identifier.sent.expect("there is a request");
+                    identifier.socket.insert(socket.map_err(errno)?).send(&request);
+                    self.enter(id, RequestSent, Some(ANSWER_TIME));
+                }
+            }
+            return Ok(());
+        }
+        self.take_rejection(id, &Message { reason: INVALID_SERVICE_ID, ..rejection() });
+        Ok(())
+    }
+
+    /// Replies to a request, or confirms a reply. A failure rejects the peer.
+    pub(super) fn answer(
+        &mut self,
+        id: u32,
+        param: Option<&rdma_ucm_conn_param>,
+    ) -> Result<(), Errno> {
+        let outcome = match (self.id(id).state, param) {
+            (RequestReceived, Some(param)) => self.send_reply(id, param),
+            (ReplyReceived, None) => {
+                self.send(id, &Message::of_kind(kind::READY));
+                self.enter(id, Established, None);
+                Ok(())
+            }
+            _ => Err(Errno::EINVAL),
+        };
+        if outcome.is_err() {
+            let _ = self.send_rejection(id, CONSUMER_DEFINED, &[]);
+        }
+        outcome
+    }
+
+    fn send_reply(&mut self, id: u32, param: &rdma_ucm_conn_param) -> Result<(), Errno> {
+        let reply = self.offer(id, kind::REPLY, param)?;
+        self.send(id, &reply);
+        self.id(id).sent = Some(reply);
+        if self.id(id).is_datagram() {
+            self.enter(id, Closed, None);
+        } else {
+            self.enter(id, ReplySent, Some(ANSWER_TIME));
+        }
+        Ok(())
+    }
+
+    pub(super) fn send_rejection(&mut self, id: u32, reason: u8, data: &[u8]) -> Result<(), Errno> {
+        let (state, is_datagram) = (self.id(id).state, self.id(id).is_datagram());
+        let is_connecting = matches!(state, RequestSent | ReplySent | ReplyReceived);
+        require(state == RequestReceived || is_connecting && !is_datagram)?;
+        let mut message = Message { reason, ..rejection() };
+        message.param.private_data[..data.len()].copy_from_slice(data);
+        message.param.private_data_len = data.len() as u8;
+        message.check_length(is_datagram)?;
+        self.send(id, &message);
+        self.enter(id, Closed, None);
+        Ok(())
+    }
+
+    pub(super) fn send_disconnect(&mut self, id: u32) -> Result<(), Errno> {
+        match self.id(id).state {
+            Idle | Bound | AddressResolved | RouteResolved => return Err(Errno::EINVAL),
+            Listening => require(self.id(id).has_device())?,
+            Established => {
+                self.send(id, &Message::of_kind(kind::DISCONNECT));
+                self.enter(id, DisconnectSent, Some(DISCONNECT_TIME));
+            }
+            DisconnectReceived => {
+                self.send(id, &Message::of_kind(kind::DISCONNECTED));
+                self.enter(id, TimeWait, Some(TIME_WAIT));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The program has seen a message arrive before the peer's confirmation.
+    pub(super) fn establish_early(&mut self, id: u32, what: u32) -> Result<(), Errno> {
+        require(what == event_type::COMM_EST)?;
+        match self.id(id).state {
+            ReplySent => self.take(id, &Message::of_kind(kind::READY)),
+            Established => return Err(Errno::EISCONN),
+            _ => return Err(Errno::EINVAL),
+        }
+        Ok(())
+    }
+
+    /// Takes one connection or one message from the identifier's socket.
+    pub(super) fn attend_to(&mut self, id: u32) {
+        // Earlier news of the same batch may have ended it.
+        let Some(identifier) = self.ids.get_mut(&id) else { return };
+        let Some(socket) = &identifier.socket else { return };
+        if identifier.state == Listening {
+            match socket.accept() {
+                Ok(Some(socket)) => drop(self.admit(id, socket)),
+                Ok(None) | Err(SystemError::AGAIN | SystemError::CONNABORTED) => {}
+                Err(error) => {
+                    tracing::debug!(%error, "a connection request must wait");
+                    socket.set_watched(false);
+                    self.enter(id, Listening, Some(PAUSE));
+                }
+            }
+            return;
+        }
+        match socket.receive() {
+            News::Nothing => {}
+            News::Message(message) if identifier.heard < MOST_MESSAGES => {
+                identifier.heard += 1;
+                self.take(id, &message);
+            }
+            _ => self.lose_peer(id),
+        }
+    }
+
+    /// A failure closes the socket, which rejects the peer.
+    fn admit(&mut self, listener: u32, socket: OwnedFd) -> Result<(), Errno> {
+        let (space, qp_type) = (self.id(listener).space, self.id(listener).qp_type);
+        let id = self.create(space, qp_type)?;
+        let socket = self.watcher.watch(socket, id).inspect_err(|_| self.destroy(id));
+        self.id(id).socket = Some(socket.map_err(errno)?);
+        self.enter(id, Arriving { listener }, None);
+        self.arriving.push_back(id);
+        // The request is nearly always there already.
+        self.attend_to(id);
+        if self.arriving.len() > MOST_ARRIVING {
+            self.lose_peer(self.arriving[0]);
+        }
+        Ok(())
+    }
+
+    pub(super) fn turn_away_arrivals(&mut self, listener: u32) {
+        for id in self.arriving.clone() {
+            if self.id(id).state == (Arriving { listener }) {
+                self.lose_peer(id);
+            }
+        }
+    }
+
+    fn take(&mut self, id: u32, message: &Message) {
+        match (self.id(id).state, message.kind) {
+            (Arriving { listener }, _) => {
+                self.take_request(id, listener, message).unwrap_or_else(|_| self.lose_peer(id));
+            }
+            (RequestSent, kind::REPLY) => self.take_reply(id, message),
+            (ReplySent, kind::READY) => {
+                self.enter(id, Established, None);
+                self.raise(id, event::ESTABLISHED, 0);
+            }
+            (
+                RequestSent | RequestReceived | ReplySent | ReplyReceived | Established
+                | DisconnectSent,
+                kind::REJECT,
+            ) => self.take_rejection(id, message),
+            (ReplySent | ReplyReceived | Established | DisconnectSent, kind::DISCONNECT) => {
+                self.enter(id, DisconnectReceived, None);
+                self.raise(id, event::DISCONNECTED, 0);
+            }
+            (DisconnectSent, kind::DISCONNECTED) => {
+                self.enter(id, TimeWait, Some(TIME_WAIT));
+                self.raise(id, event::DISCONNECTED, 0);
+            }
+            (DisconnectReceived, kind::DISCONNECTED) => self.enter(id, TimeWait, Some(TIME_WAIT)),
+            // Such as a confirmation after `rdma_notify`.
+            _ => {}
+        }
+    }
+
+    fn take_request(&mut self, id: u32, listener: u32, request: &Message) -> Result<(), Errno> {
+        let binding = self.id(listener).port.as_ref().expect("a listener has a port").binding;
+        let theirs = SocketAddr::try_from(request.source)?;
+        let ours = SocketAddr::try_from(request.destination)?;
+        let wanted = match request.qp_type {
+            qp_type::XRC_SEND => qp_type::XRC_RECV,
+            other => other,
+        };
+        require(request.kind == kind::REQUEST && wanted == self.id(id).qp_type)?;
+        require(binding.number == ours.port() && binding.scope.covers(Scope::One(ours.ip())))?;
+        require(!ours.ip().is_unspecified() && ours.is_ipv4() == theirs.is_ipv4())?;
+
+        let type_of_service = self.id(listener).type_of_service;
+        let identifier = self.id(id);
+        (identifier.source, identifier.destination) = (Some(ours), Some(theirs));
+        (identifier.remote, identifier.received) = (Some(request.station), Some(*request));
+        identifier.type_of_service = type_of_service;
+        let event = CmEvent::new(CmSubject::Request { listener, id }, event::CONNECT_REQUEST, 0);
+        let event = if identifier.is_datagram() {
+            event.with(&with_private_data(request, rdma_ucm_ud_param::default()))
+        } else {
+            event.with(&request.as_received(false))
+        };
+        self.events.push(event);
+        self.arriving.retain(|other| *other != id);
+        self.enter(id, RequestReceived, None);
+        Ok(())
+    }
+
+    fn take_reply(&mut self, id: u32, reply: &Message) {
+        let (subject, identifier) = (CmSubject::Id(id), self.id(id));
+        (identifier.remote, identifier.received) = (Some(reply.station), Some(*reply));
+        if identifier.is_datagram() {
+            let qp_num = reply.as_received(true).qp_num;
+            let way = self.local.datagrams_to(reply.station, qp_num, &self.ids[&id]);
+            let param = with_private_data(reply, way);
+            self.events.push(CmEvent::new(subject, event::ESTABLISHED, 0).with(&param));
+            self.enter(id, Closed, None);
+        } else {
+            let param = reply.as_received(false);
+            self.events.push(CmEvent::new(subject, event::CONNECT_RESPONSE, 0).with(&param));
+            self.enter(id, ReplyReceived, None);
+        }
+    }
+
+    fn take_rejection(&mut self, id: u32, rejection: &Message) {
+        let subject = CmSubject::Id(id);
+        let event = if self.id(id).is_datagram() {
+            let status =
+                if rejection.reason == INVALID_SERVICE_ID { UNSUPPORTED } else { REJECTED };
+            let param = with_private_data(rejection, rdma_ucm_ud_param::default());
+            CmEvent::new(subject, event::UNREACHABLE, status).with(&param)
+        } else {
+            let rdma_ucm_conn_param { private_data, private_data_len, .. } =
+                rejection.as_received(false);
+            let param =
+                rdma_ucm_conn_param { private_data, private_data_len, ..Default::default() };
+            // A status of zero would pass for success.
+            let reason = if rejection.reason == 0 { CONSUMER_DEFINED } else { rejection.reason };
+            CmEvent::new(subject, event::REJECTED, reason.into()).with(&param)
+        };
+        self.events.push(event);
+        self.enter(id, Closed, None);
+    }
+
+    /// The peer has destroyed its identifier, died or broken the protocol. This takes it to have said
+    /// what Linux says for a program that ends.
+    fn lose_peer(&mut self, id: u32) {
+        let identifier = self.id(id);
+        identifier.socket = None;
+        match identifier.state {
+            Arriving { .. } => {
+                self.arriving.retain(|other| *other != id);
+                self.ids.remove(&id);
+            }
+            // An answer to a request for a datagram service is simply lost.
+            RequestReceived if identifier.is_datagram() => {}
+            RequestSent | RequestReceived | ReplySent | ReplyReceived => {
+                self.take(id, &rejection())
+            }
+            Established => self.take(id, &Message::of_kind(kind::DISCONNECT)),
+            DisconnectSent => self.take(id, &Message::of_kind(kind::DISCONNECTED)),
+            _ => {}
+        }
+    }
+
+    pub(super) fn time_out(&mut self, id: u32) {
+        let identifier = self.id(id);
+        let (kind, status) = match (identifier.state, &identifier.socket) {
+            (Listening, Some(socket)) => return socket.set_watched(true),
+            (RequestSent, None) => match self.call_listener(id) {
+                Ok(()) => return,
+                Err(errno) => (event::UNREACHABLE, -errno.0),
+            },
+            (RequestSent | ReplySent, _) => (event::UNREACHABLE, -Errno::ETIMEDOUT.0),
+            (DisconnectSent, _) => {
+                self.raise(id, event::DISCONNECTED, -Errno::ETIMEDOUT.0);
+                return self.enter(id, TimeWait, Some(TIME_WAIT));
+            }
+            _ => (event::TIMEWAIT_EXIT, 0),
+        };
+        self.raise(id, kind, status);
+        self.enter(id, Closed, None);
+    }
+}
+
+fn rejection() -> Message {
+    Message { reason: CONSUMER_DEFINED, ..Message::of_kind(kind::REJECT) }
+}
+
+fn with_private_data(message: &Message, param: rdma_ucm_ud_param) -> rdma_ucm_ud_param {
+    let rdma_ucm_conn_param { private_data, private_data_len, .. } = message.as_received(true);
+    rdma_ucm_ud_param { private_data, private_data_len, ..param }
+}

@@ -1,0 +1,209 @@
+//! Who has which port. A binding is a name in the abstract socket namespace.
+//!
+//! Bindings with different names can conflict too, as a wildcard does with any address. So a binder
+//! first takes its name and then looks for the others. Of two that race, at least one sees the other.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::os::fd::OwnedFd;
+
+use rustix::net::{self, Shutdown, SocketType};
+use rustix::process::geteuid;
+use verbring_abi::Errno;
+
+use super::sockets::{abstract_address, unix_socket};
+use super::{errno, random};
+use crate::fabric;
+
+/// Linux's default range.
+const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
+
+/// The addresses that a binding covers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    One(IpAddr),
+    Ipv4,
+    Ipv6,
+    All,
+}
+
+impl Scope {
+    pub fn new(address: IpAddr, one_family: Option<bool>) -> Self {
+        match (address, one_family) {
+            _ if !address.is_unspecified() => Self::One(address),
+            (IpAddr::V4(_), None | Some(true)) => Self::Ipv4,
+            (IpAddr::V6(_), Some(true)) => Self::Ipv6,
+            _ => Self::All,
+        }
+    }
+
+    /// Those that cover `address`, the narrowest first.
+    pub fn around(address: IpAddr) -> [Self; 3] {
+        [Self::One(address), if address.is_ipv4() { Self::Ipv4 } else { Self::Ipv6 }, Self::All]
+    }
+
+    pub fn covers(self, other: Self) -> bool {
+        match other {
+            Self::One(address) => Self::around(address).contains(&self),
+            _ => self == other || self == Self::All,
+        }
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let wildcard =
+            [Self::Ipv4, Self::Ipv6, Self::All].into_iter().find(|it| it.to_string() == text);
+        wildcard.or_else(|| text.parse().ok().map(Self::One))
+    }
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::One(address) => address.fmt(f),
+            Self::Ipv4 => f.write_str("ipv4"),
+            Self::Ipv6 => f.write_str("ipv6"),
+            Self::All => f.write_str("all"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Binding {
+    pub space: u16,
+    pub number: u16,
+    pub scope: Scope,
+}
+
+impl Binding {
+    /// What the names of this kind begin with, whatever their scope.
+    fn prefix(self, kind: &str) -> String {
+        format!("verbring-{kind}-{}-{:x}-{}-", geteuid().as_raw(), self.space, self.number)
+    }
+
+    fn name(self, kind: &str) -> String {
+        format!("{}{}", self.prefix(kind), self.scope)
+    }
+
+    /// Where its listener takes requests.
+    pub fn listener(self) -> String {
+        self.name("listen")
+    }
+
+    /// The scope of each name of this kind for the port, and what follows that.
+    fn neighbours(self, kind: &str) -> Result<Vec<(Scope, String)>, Errno> {
+        let parse = |rest: &String| {
+            let (scope, suffix) = rest.split_once('-').unwrap_or((rest, ""));
+            Some((Scope::parse(scope)?, suffix.to_owned()))
+        };
+        Ok(fabric::names_after(&self.prefix(kind))
+            .map_err(errno)?
+            .iter()
+            .filter_map(parse)
+            .collect())
+    }
+
+    /// What the holder of the port has told with [`Port::show_owner`].
+    pub fn owner(self) -> Option<String> {
+        let mut owners = self.neighbours("owner").ok()?.into_iter();
+        owners.find(|(scope, _)| scope.covers(self.scope)).map(|(_, owner)| owner)
+    }
+}
+
+/// A binding that is held.
+pub struct Port {
+    pub binding: Binding,
+    /// Ends the name of a binding that others may share, and is empty otherwise.
+    share: String,
+    names: Vec<OwnedFd>,
+}
+
+/// The name is a datagram socket's, since one can ask for that without disturbing it.
+fn hold(name: &str) -> Result<OwnedFd, Errno> {
+    let socket = unix_socket(SocketType::DGRAM).map_err(errno)?;
+    net::shutdown(&socket, Shutdown::Read).map_err(errno)?;
+    net::bind(&socket, &abstract_address(name).map_err(errno)?).map_err(errno)?;
+    Ok(socket)
+}
+
+fn is_held(name: &str) -> Result<bool, Errno> {
+    let probe = unix_socket(SocketType::DGRAM).map_err(errno)?;
+    let reached = net::connect(&probe, &abstract_address(name).map_err(errno)?);
+    Ok(reached != Err(rustix::io::Errno::CONNREFUSED))
+}
+
+impl Port {
+    /// Port zero stands for any free one. Bindings that are all `shared` do not conflict.
+    pub fn take(binding: Binding, shared: bool) -> Result<Self, Errno> {
+        if binding.number == 0 {
+            return Self::take_any(binding);
+        }
+        let mut name = binding.name("port");
+        let share = if shared { format!("{:x}{:x}", random()?, random()?) } else { String::new() };
+        if shared {
+            name = format!("{name}-{share}");
+        }
+        let port = Self { binding, share, names: vec![hold(&name)?] };
+        port.check_neighbours(None).map(|()| port)
+    }
+
+    fn take_any(binding: Binding) -> Result<Self, Errno> {
+        let start = random()? as usize % EPHEMERAL.len();
+        for number in EPHEMERAL.cycle().skip(start).take(EPHEMERAL.len()) {
+            match Self::take_unshared(Binding { number, ..binding }) {
+                Err(Errno::EADDRINUSE) => {}
+                outcome => return outcome,
+            }
+        }
+        Err(Errno::EADDRNOTAVAIL)
+    }
+
+    /// Every connection comes here, so this avoids the list of all names where it can.
+    fn take_unshared(binding: Binding) -> Result<Self, Errno> {
+        let Scope::One(address) = binding.scope else { return Self::take(binding, false) };
+        let names = vec![hold(&binding.name("port"))?];
+        for scope in &Scope::around(address)[1..] {
+            if is_held(&Binding { scope: *scope, ..binding }.name("port"))? {
+                return Err(Errno::EADDRINUSE);
+            }
+        }
+        Ok(Self { binding, share: String::new(), names })
+    }
+
+    /// Fails if a binding conflicts with this one, other than the `predecessor` that it will replace.
+    fn check_neighbours(&self, predecessor: Option<&Self>) -> Result<(), Errno> {
+        let own = self.binding.scope;
+        for (scope, share) in self.binding.neighbours("port")? {
+            let is = |port: &Self| port.binding.scope == scope && port.share == share;
+            let is_shared = !share.is_empty() && !self.share.is_empty();
+            let overlaps = own.covers(scope) || scope.covers(own);
+            if overlaps && !is_shared && !is(self) && !predecessor.is_some_and(is) {
+                return Err(Errno::EADDRINUSE);
+            }
+        }
+        Ok(())
+    }
+
+    /// Stops sharing, as a listener must, and takes the scope that its options now give.
+    pub fn make_exclusive(&mut self, scope: Scope) -> Result<(), Errno> {
+        if self.share.is_empty() && self.binding.scope == scope {
+            return Ok(());
+        }
+        let binding = Binding { scope, ..self.binding };
+        let mut new =
+            Self { binding, share: String::new(), names: vec![hold(&binding.name("port"))?] };
+        new.check_neighbours(Some(self))?;
+        new.names.extend(self.names.drain(1..));
+        *self = new;
+        Ok(())
+    }
+
+    /// Tells whoever asks [`Binding::owner`] who holds the port.
+    pub fn show_owner(&mut self, owner: &str) -> Result<(), Errno> {
+        match hold(&format!("{}-{owner}", self.binding.name("owner"))) {
+            // Another of this adapter's identifiers shares the port.
+            Err(Errno::EADDRINUSE) => Ok(()),
+            held => held.map(|name| self.names.push(name)),
+        }
+    }
+}
