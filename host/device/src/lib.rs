@@ -16,6 +16,8 @@ mod memory;
 mod objects;
 mod pool;
 mod ports;
+#[allow(unsafe_code)]
+mod shared_ram;
 pub mod stats;
 mod workers;
 
@@ -24,5 +26,6 @@ pub use device::{Config, Device, MAX_WORKERS, Vmm};
 pub use direct::{Mapper, Mapping};
 pub use limits::{Limit, Limits};
 pub use memory::{AddressSpace, Pin, Pinner};
+pub use shared_ram::{Overlay, shared_ram};
 pub use verbring_abi::ports::PortMap;
 pub use workers::check_io_uring;

@@ -1,7 +1,6 @@
 //! The guest library and the device in one process, with a function call for a port. It serves
 //! tests and machines without KVM, and says nothing about the cost of exits.
 
-mod mapping;
 mod ram;
 
 use std::io;
@@ -12,9 +11,8 @@ use std::time::{Duration, Instant};
 use verbring_guest::{Extent, Options, Placement, Platform, raw};
 use verbring_host::hca::Hca;
 use verbring_host::stats::Stats;
-use verbring_host::{Config, Device};
+use verbring_host::{Config, Device, Overlay};
 
-use mapping::Overlay;
 use ram::Ram;
 
 /// A device and the memory of its guest, whose vCPUs are the caller's threads.

@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rangemap::RangeSet;
-use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, memfd_create};
+use rustix::fs::{FallocateFlags, fallocate};
 use verbring_guest::Extent;
-use vm_memory::{FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap};
 
 const PAGE: usize = 4 << 10;
 const BASE: u64 = 1 << 20;
@@ -26,12 +26,11 @@ pub struct Ram {
 
 impl Ram {
     pub fn new() -> io::Result<Self> {
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file = Arc::new(File::from(memfd_create("verbring-ram", flags)?));
-        file.set_len(LEN as u64)?;
-        fcntl_add_seals(&file, SealFlags::SHRINK)?;
-        let range = (GuestAddress(BASE), LEN, Some(FileOffset::from_arc(file.clone(), 0)));
-        let memory = GuestMemoryMmap::from_ranges_with_files([range]).map_err(io::Error::other)?;
+        let mapping = verbring_host::shared_ram(LEN)?;
+        let file = mapping.file_offset().expect("shared memory has a file").arc().clone();
+        let region =
+            GuestRegionMmap::new(mapping, GuestAddress(BASE)).expect("it ends below 4 GiB");
+        let memory = GuestMemoryMmap::from_regions(vec![region]).map_err(io::Error::other)?;
         let start = memory.get_host_address(GuestAddress(BASE)).map_err(io::Error::other)?;
         let free = Mutex::new(std::iter::once(0..LEN).collect());
         Ok(Self { memory, file, start: start.expose_provenance(), free })

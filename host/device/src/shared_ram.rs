@@ -1,14 +1,29 @@
-//! Showing a peer's inboxes in guest memory.
+//! Guest memory in a shared file, which peers can reach and inboxes can be mapped over.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use verbring_host::{Mapper, Mapping};
-use vm_memory::{Address, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use vm_memory::{
+    Address, FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
+    MmapRegion,
+};
 
-/// Guest memory whose regions are shared mappings of files.
+use crate::{Mapper, Mapping};
+
+/// `len` bytes of guest memory that every adapter can use in full: a sparse memory file that cannot
+/// shrink, mapped shared.
+pub fn shared_ram(len: usize) -> io::Result<MmapRegion> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = File::from(memfd_create("verbring-ram", flags)?);
+    file.set_len(len as u64)?;
+    fcntl_add_seals(&file, SealFlags::SHRINK)?;
+    MmapRegion::from_file(FileOffset::new(file, 0), len).map_err(io::Error::other)
+}
+
+/// The [`Mapper`] for guest memory whose regions are shared mappings of files, as from [`shared_ram`].
 #[derive(Clone)]
 pub struct Overlay(pub GuestMemoryMmap);
 
