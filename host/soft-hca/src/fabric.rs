@@ -4,6 +4,8 @@
 //! Connecting to it reveals the owner's process and user, and that process's `/proc` entry then
 //! yields its segment, its wake pipe and its registered files. The owner takes no part in this.
 
+#[allow(unsafe_code)]
+pub mod broker;
 pub mod claim;
 mod descriptors;
 #[allow(unsafe_code)]
@@ -196,7 +198,7 @@ fn visit(lid: u16) -> io::Result<Node> {
     let wanted = format!("/memfd:{} (deleted)", name(lid));
     // An old adapter of the same LID may still be open there as that process's own peer.
     let node = (fs::read_dir(&folder)?.flatten())
-        .filter(|entry| fs::read_link(entry.path()).is_ok_and(|to| to.as_os_str() == &*wanted))
+        .filter(|entry| broker::read_link(&entry.path()).is_ok_and(|to| to.as_os_str() == &*wanted))
         .map(|entry| Node::open(&entry.path(), folder.clone().into()))
         .find(|node| node.as_ref().map_or(true, Node::is_alive))
         .unwrap_or_else(|| Err(io::ErrorKind::ConnectionRefused.into()))?;

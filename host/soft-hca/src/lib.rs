@@ -48,6 +48,7 @@ use verbring_host::hca::{
 };
 
 use adapter::{Adapter, Domain};
+pub use fabric::broker::start_broker;
 use lock::{Guard, Lock};
 
 /// One adapter with one port, and a LID that is unique on this machine.

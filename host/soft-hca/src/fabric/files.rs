@@ -3,10 +3,12 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use verbring_host::hca::may_shrink;
+
+use super::broker::{self, Access};
 
 /// Mapped whole. It keeps no descriptor.
 pub struct PeerFile {
@@ -19,7 +21,7 @@ pub struct PeerFile {
 }
 
 pub fn open(path: &Path, write: bool) -> io::Result<File> {
-    File::options().read(true).write(write).custom_flags(libc::O_NONBLOCK).open(path)
+    broker::open(path, if write { Access::Write } else { Access::Read })
 }
 
 impl PeerFile {
