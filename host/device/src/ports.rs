@@ -17,6 +17,7 @@ mod posting;
 mod queue_pairs;
 mod regions;
 mod shared_queues;
+mod trace;
 mod windows;
 
 use std::sync::{Arc, OnceLock};

@@ -27,6 +27,11 @@ macro_rules! verbs {
                 match self { $(Self::$verb => &[$port $(, $alias)?]),* }
             }
 
+            /// The name and the size of each field of the verb's block, in their order.
+            pub const fn arguments(self) -> &'static [(&'static str, usize)] {
+                match self { $(Self::$verb => &[$((stringify!($field), size_of::<$type>())),*]),* }
+            }
+
             pub const fn at_port(port: u16) -> Option<Self> {
                 match port {
                     $($port $(| $alias)? => Some(Self::$verb),)*

@@ -5,9 +5,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use verbring_abi::Errno;
 use verbring_abi::ports::{Call, ResolveEthL2FromGid, WANT_ERRNO};
-use zerocopy::FromZeros;
+use zerocopy::{FromZeros, IntoBytes};
 
-use super::Handlers;
+use super::{Handlers, trace};
 use crate::memory::Physical;
 
 /// A handler that can fail.
@@ -30,10 +30,22 @@ impl Block<'_> {
         &self,
         handler: impl FnOnce(&Handlers, C) -> C::Result,
     ) -> Result<(), Errno> {
+        self.serve(|handlers, call| (handler(handlers, call), None))
+    }
+
+    /// `handler` gives the result to store, and the error that this stands for, if any.
+    fn serve<C: Call>(
+        &self,
+        handler: impl FnOnce(&Handlers, C) -> (C::Result, Option<Errno>),
+    ) -> Result<(), Errno> {
         let memory = &self.handlers.memory;
         // A verb whose result has nowhere to go must not take effect.
         memory.check(Physical(self.address), size_of::<C>() + size_of::<C::Result>())?;
-        let result = handler(self.handlers, memory.read(Physical(self.address))?);
+        let call: C = memory.read(Physical(self.address))?;
+        let (result, error) = handler(self.handlers, call);
+        if trace::is_enabled() {
+            trace::log(memory, C::VERB, call.as_bytes(), result.as_bytes(), error);
+        }
         memory.write(self.result_of::<C>(), &result)
     }
 
@@ -42,14 +54,14 @@ impl Block<'_> {
         handler: impl Handler<C, T>,
         report: impl FnOnce(Result<T, Errno>) -> C::Result,
     ) -> Result<(), Errno> {
-        self.value(|handlers, call| {
+        self.serve(|handlers, call| {
             let outcome = catch_unwind(AssertUnwindSafe(|| handler(handlers, call)));
             let outcome = outcome.unwrap_or_else(|_| Err(handlers.survive_panic()));
-            match &outcome {
-                Ok(_) => tracing::trace!(verb = C::VERB.name(), "done"),
-                Err(errno) => tracing::debug!(verb = C::VERB.name(), %errno, "refused"),
+            let error = outcome.as_ref().err().copied();
+            if let Some(errno) = error {
+                tracing::debug!(verb = C::VERB.name(), %errno, "refused");
             }
-            report(outcome)
+            (report(outcome), error)
         })
     }
 
