@@ -1,5 +1,6 @@
 //! Unmodified Open MPI and MPICH, with one guest per rank.
 
+mod debugging;
 mod defaults;
 mod endings;
 mod job;

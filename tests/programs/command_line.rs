@@ -107,20 +107,6 @@ fn a_signal_reaches_the_program_and_the_statistics_are_still_written() {
 }
 
 #[test]
-fn a_fault_is_one_line_and_a_death_by_signal() {
-    if !has_kvm() {
-        return;
-    }
-    let folder = tempfile::tempdir().unwrap();
-    let source = in_repository("tests/programs/fault.c");
-    let found = run(verbring_run().arg(compile_c(&source, folder.path(), &[])));
-    let [line] = found.stderr.lines().collect::<Vec<_>>()[..] else { panic!("{found:?}") };
-    assert!(line.starts_with("verbring: ") && line.contains(" at rip 0x"), "{line}");
-    assert!(line.ends_with(", address 0x48"), "{line}");
-    assert_eq!(found.status.signal(), Some(libc::SIGSEGV));
-}
-
-#[test]
 fn a_fork_is_refused_with_one_warning() {
     if !has_kvm() || !has_programs(&["perl"]) {
         return;

@@ -2,13 +2,14 @@
 
 mod adapter;
 mod c_library;
+mod debugging;
 mod device;
 mod doctor;
 mod environment;
+mod output_file;
 mod presence;
 mod run;
 mod stats;
-mod stats_file;
 
 use std::io::{self, Write};
 use std::process::exit;
@@ -32,6 +33,7 @@ Examples:
   mpirun -np 2 verbring run --only-verbs --stats rank-%r.json ./heat
   verbring run --transport exit --stats exits.json ib_write_bw localhost
   verbring run --hca mlx5_0 --workers 2 --worker-cpus 2,3 --memory 1.5GiB ./server
+  verbring run --gdb 1234 ./app
   verbring run --limit qps=100 --limit registered-bytes=2g -- ./app --its-own-flag";
 
 const BENCH_EXAMPLES: &str = "\
@@ -59,11 +61,15 @@ enum Command {
     Completions { shell: Shell },
 }
 
-fn start_log() {
+fn start_log(traces_calls: bool) {
     let warnings = || Targets::new().with_default(LevelFilter::WARN);
     // The variable may be meant for the guest, so one that does not parse is no error.
     let asked = std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty());
-    let filter = asked.and_then(|filter| filter.parse().ok()).unwrap_or_else(warnings);
+    let mut filter = asked.and_then(|filter| filter.parse().ok()).unwrap_or_else(warnings);
+    if traces_calls {
+        filter =
+            filter.with_targets(debugging::TRACE_TARGETS.map(|name| (name, LevelFilter::TRACE)));
+    }
     let output = tracing_subscriber::fmt::layer().with_ansi(false).with_writer(io::stderr);
     tracing_subscriber::registry().with(output).with(filter).init();
 }
@@ -76,7 +82,7 @@ fn print_completions(shell: Shell) -> anyhow::Result<()> {
 
 fn main() {
     let command = Command::parse();
-    start_log();
+    start_log(matches!(&command, Command::Run(options) if options.debugging.trace));
     let failure = |error| (error, 1);
     let outcome = match command {
         Command::Run(options) => run::run(options).map(|end| end.end_process()).map_err(|error| {

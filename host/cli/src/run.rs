@@ -8,8 +8,8 @@ use clap::ValueEnum;
 use verbring_host::{Config, Limit, MAX_WORKERS};
 use verbring_vm::{DEFAULT_MEMORY, Exit, Program, Vm};
 
-use crate::stats_file::StatsFile;
-use crate::{adapter, device, environment, presence, stats};
+use crate::output_file::OutputFile;
+use crate::{adapter, debugging, device, environment, presence, stats};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Transport {
@@ -60,6 +60,8 @@ pub struct Options {
     /// An inherited socket on which each byte is answered with the statistics so far.
     #[arg(long, hide = true)]
     stats_socket: Option<RawFd>,
+    #[command(flatten)]
+    pub debugging: debugging::DebugOptions,
     /// An x86-64 Linux program, found on PATH, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -80,7 +82,9 @@ fn limit(text: &str) -> Result<(Limit, u64), String> {
 
 pub fn run(options: Options) -> anyhow::Result<Exit> {
     let socket = options.stats_socket.map(stats::adopt_socket).transpose()?;
-    let file = options.stats.as_deref().map(StatsFile::prepare).transpose()?;
+    let file =
+        options.stats.as_deref().map(|name| OutputFile::prepare("--stats", "statistics", name));
+    let file = file.transpose()?;
     // SAFETY: no thread has been started.
     let only_verbs = unsafe { environment::prepare(options.only_verbs) };
     let program = Program::find(&options.command[0], &options.command[1..])?;
@@ -99,11 +103,10 @@ pub fn run(options: Options) -> anyhow::Result<Exit> {
     let device = device::attach(&mut vm, hca, config)?;
     let source = stats::Source::new(device.clone(), vm.guest());
     let server = socket.map(|socket| source.serve(socket)).transpose()?;
+    let aids = debugging::Aids::attach(&options.debugging, &mut vm)?;
 
     let end = vm.run(program)?;
-    if let Exit::Fault(fault) = &end {
-        eprintln!("verbring: {fault}");
-    }
+    aids.finish(&end)?;
     drop(server);
     if let Some(file) = file {
         file.write(&format!("{:#}\n", source.read()))?;

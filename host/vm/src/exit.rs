@@ -17,12 +17,26 @@ pub enum Exit {
 }
 
 impl Exit {
-    /// Ends this process the same way: with the code, or by the signal, without a core dump.
+    /// Ends this process the same way: with the code, or by the signal. The runner itself
+    /// dumps no core.
     pub fn end_process(&self) -> ! {
         match self {
             Self::Code(code) => std::process::exit(*code),
             Self::Signal(signal) | Self::Fault(Fault { signal, .. }) => signal::die_by(*signal),
         }
+    }
+
+    /// The signal that ended the program, if it did not exit.
+    pub fn signal(&self) -> Option<i32> {
+        match self {
+            Self::Code(_) => None,
+            Self::Signal(signal) | Self::Fault(Fault { signal, .. }) => Some(*signal),
+        }
+    }
+
+    /// The same, if Linux dumps core for that signal.
+    pub(crate) fn core_signal(&self) -> Option<i32> {
+        self.signal().filter(|signal| signal::dumps_core(*signal))
     }
 }
 

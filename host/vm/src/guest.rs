@@ -8,8 +8,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fmt, io};
 
 use kvm_ioctls::{IoEventAddress, NoDatamatch};
+use parking_lot::Mutex;
 use vmm_sys_util::eventfd::EventFd;
 
+use crate::debug::Records;
 use crate::descriptors::Descriptors;
 use crate::memory::{Memory, Pinned, bytes_at};
 
@@ -21,6 +23,7 @@ pub struct Guest {
     pub(crate) memory: Arc<Memory>,
     pub(crate) descriptors: Arc<Descriptors>,
     pub(crate) syscalls: Arc<AtomicU64>,
+    pub(crate) records: Arc<Mutex<Records>>,
 }
 
 impl Guest {

@@ -15,6 +15,7 @@
 
 mod clock;
 mod cpu;
+pub mod debug;
 mod descriptors;
 mod elf;
 mod error;

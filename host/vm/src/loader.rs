@@ -20,10 +20,11 @@ use crate::{Error, Program, signal};
 const WARM_STACK: u64 = 32 << 10;
 const AT_MINSIGSTKSZ: u64 = 51;
 
-/// The registers that a program starts with.
+/// What a program starts with.
 pub struct Start {
     pub rip: u64,
     pub rsp: u64,
+    pub auxiliary_vector: Vec<u64>,
 }
 
 pub fn load(memory: &Memory, program: &Program) -> std::result::Result<Start, Error> {
@@ -65,7 +66,8 @@ fn place(memory: &Memory, program: &Program) -> Result<Start> {
         [libc::AT_EGID, process::getegid().as_raw().into()],
         [AT_MINSIGSTKSZ, signal::FRAME_SPACE],
     ];
-    Ok(Start { rip, rsp: build_stack(memory, program, auxiliary.as_flattened())? })
+    let (rsp, auxiliary_vector) = build_stack(memory, program, auxiliary.as_flattened())?;
+    Ok(Start { rip, rsp, auxiliary_vector })
 }
 
 /// The pages that an image covers, before relocation.
@@ -116,8 +118,9 @@ fn map_segment(memory: &Memory, elf: &Elf, segment: &Segment, address: u64) -> R
     Ok(())
 }
 
-/// Lays out arguments, environment and auxiliary vector as the System V ABI says.
-fn build_stack(memory: &Memory, program: &Program, auxiliary: &[u64]) -> Result<u64> {
+/// Lays out arguments, environment and auxiliary vector as the System V ABI says. Returns the
+/// stack pointer, and `auxiliary` with the entries that point into the stack.
+fn build_stack(memory: &Memory, program: &Program, auxiliary: &[u64]) -> Result<(u64, Vec<u64>)> {
     let mut top = memory.start_stack(host_limit(Resource::Stack)[0])?;
     memory.populate(&(top - WARM_STACK..top), true);
 
@@ -138,10 +141,9 @@ fn build_stack(memory: &Memory, program: &Program, auxiliary: &[u64]) -> Result<
     let environment = push_list(&program.environment)?;
     let arguments = push_list(&program.arguments)?;
     let count = [program.arguments.len() as u64];
-    let end = [libc::AT_NULL, 0];
-    let words =
-        [&count, &*arguments, &environment, auxiliary, &random, &platform, &name, &end].concat();
+    let auxiliary = [auxiliary, &random, &platform, &name, &[libc::AT_NULL, 0]].concat();
+    let words = [&count, &*arguments, &environment, &auxiliary].concat();
     let rsp = (top - words.as_bytes().len() as u64) & !15;
     memory.write_bytes(rsp, words.as_bytes())?;
-    Ok(rsp)
+    Ok((rsp, auxiliary))
 }

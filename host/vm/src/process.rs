@@ -10,6 +10,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::clock::Clocks;
 use crate::cpu::{Processors, Vcpu};
+use crate::debug::{Crash, Event, Hooks};
 use crate::error::Step;
 use crate::limits::Limits;
 use crate::ports::Ports;
@@ -17,7 +18,7 @@ use crate::signal::Actions;
 use crate::signal::host::{self, Info, Saved};
 use crate::stand_ins::StandIns;
 use crate::syscall::Segments;
-use crate::thread::Thread;
+use crate::thread::{Thread, current_id};
 use crate::{Error, Exit, Guest, Program, Vm, loader};
 
 pub struct Process {
@@ -26,6 +27,7 @@ pub struct Process {
     pub ports: Ports,
     pub stand_ins: StandIns,
     pub limits: Limits,
+    pub hooks: Hooks,
     pub program: Mutex<Program>,
     pub clocks: Clocks,
     pub actions: Actions,
@@ -65,6 +67,8 @@ struct Threads {
     running: Vec<i32>,
     handles: Vec<JoinHandle<()>>,
     outcome: Option<Outcome>,
+    /// The thread that brought the outcome about.
+    ender: i32,
 }
 
 pub fn run(vm: Vm, program: Program) -> Result<Exit, Error> {
@@ -80,7 +84,7 @@ pub fn run(vm: Vm, program: Program) -> Result<Exit, Error> {
 
 impl Process {
     pub fn new(vm: Vm, program: Program, vcpu: &Vcpu, saved: &Saved) -> Arc<Self> {
-        let Vm { guest, processors, ports, stand_ins, limits } = vm;
+        let Vm { guest, processors, ports, stand_ins, limits, hooks } = vm;
         Arc::new(Self {
             clocks: Clocks::install(&guest.memory, vcpu.tsc_khz),
             actions: Actions::inherit(saved),
@@ -89,6 +93,7 @@ impl Process {
             ports,
             stand_ins,
             limits,
+            hooks,
             program: Mutex::new(program),
             timers: Mutex::default(),
             segments: Mutex::default(),
@@ -102,9 +107,10 @@ impl Process {
     fn run_programs(self: &Arc<Self>, mut mask: u64) -> Result<Exit, Error> {
         loop {
             let start = loader::load(&self.guest.memory, &self.program.lock())?;
+            self.guest.records.lock().auxiliary_vector = start.auxiliary_vector;
             let mut vcpu = self.processors.take().step("create a vCPU")?;
             vcpu.reset(start.rip, start.rsp).step("reset a vCPU")?;
-            let code = Thread::new(self.clone(), vcpu, mask).run();
+            let code = Thread::new(self.clone(), vcpu, mask).run(Event::ProgramStart);
             // A thread records its children before it ends, so an empty list means that all have ended.
             while let Some(handle) = self.next_handle() {
                 let _ = handle.join();
@@ -157,9 +163,20 @@ impl Process {
     pub fn end(&self, outcome: Outcome) {
         let mut threads = self.threads.lock();
         if !self.ending.swap(true, Ordering::Release) {
+            if let Outcome::Exit(exit) = &outcome
+                && let Some(signal) = exit.core_signal()
+            {
+                self.guest.records.lock().crash = Some(Crash { signal, threads: Vec::new() });
+            }
             threads.outcome = Some(outcome);
+            threads.ender = current_id();
             threads.running.iter().copied().for_each(host::kick);
         }
+    }
+
+    /// Waits for a call of [`Self::end`] that is under way, and tells whether `thread` made it.
+    pub fn was_ended_by(&self, thread: i32) -> bool {
+        self.threads.lock().ender == thread
     }
 
     pub fn enrol(&self, thread: i32) {

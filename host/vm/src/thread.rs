@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use crate::Error;
 use crate::cpu::{Stop, Vcpu};
+use crate::debug::Event;
 use crate::descriptors::Descriptors;
 use crate::memory::Memory;
 use crate::process::{Outcome, Process};
@@ -25,12 +26,23 @@ pub struct Thread {
     pub robust_list: u64,
     /// Set by `exit`.
     pub exit_code: Option<i32>,
+    /// Whether a debugger wants the thread back after one instruction.
+    pub is_stepping: bool,
 }
 
 impl Thread {
     pub fn new(process: Arc<Process>, vcpu: Vcpu, mask: u64) -> Self {
         let signals = ThreadSignals { mask, ..ThreadSignals::default() };
-        Self { process, id: 0, vcpu, signals, clear_on_exit: 0, robust_list: 0, exit_code: None }
+        Self {
+            process,
+            id: 0,
+            vcpu,
+            signals,
+            clear_on_exit: 0,
+            robust_list: 0,
+            exit_code: None,
+            is_stepping: false,
+        }
     }
 
     pub fn memory(&self) -> &Memory {
@@ -42,18 +54,20 @@ impl Thread {
     }
 
     /// Runs to the thread's end and returns its code. All signals are blocked before and after.
-    pub fn run(mut self) -> i32 {
+    /// `start` is the first event that a debugger hears of it.
+    pub fn run(mut self, start: Event) -> i32 {
         self.id = current_id();
         let catching = Catching::start(&mut self.vcpu);
         self.process.enrol(self.id);
         host::swap_mask(host_mask(self.signals.mask));
         // A device that panics must not leave the other threads running.
-        let served = catch_unwind(AssertUnwindSafe(|| self.serve()));
+        let served = catch_unwind(AssertUnwindSafe(|| self.serve(start)));
         if let Err(error) = served.unwrap_or_else(|_| Err(io::Error::other("its thread panicked")))
         {
             self.process.end(Outcome::Failure(Error::Host("run a vCPU", error)));
         }
         drop(catching);
+        self.report_end();
         self.process.withdraw(self.id);
         let memory = &self.process.guest.memory;
         syscall::abandon_robust_mutexes(memory, self.robust_list, self.id);
@@ -65,10 +79,21 @@ impl Thread {
         self.exit_code.unwrap_or(0)
     }
 
-    fn serve(&mut self) -> io::Result<()> {
+    fn serve(&mut self, start: Event) -> io::Result<()> {
+        self.report(start);
         while self.exit_code.is_none() && !self.process.is_ending() {
-            match self.vcpu.run(&self.process.ports)? {
-                Stop::Syscall => syscall::serve(self),
+            let ports = &self.process.ports;
+            let stop = if self.is_stepping { self.vcpu.step(ports) } else { self.vcpu.run(ports) };
+            match stop? {
+                Stop::Syscall => {
+                    let is_complete = syscall::serve(self);
+                    if self.is_stepping && is_complete && self.exit_code.is_none() {
+                        self.report(Event::Step);
+                    }
+                }
+                Stop::Stepped => {
+                    self.report(Event::Step);
+                }
                 Stop::Exception(exception) => self.deliver_fault(exception),
                 Stop::Interrupted => {}
             }

@@ -10,6 +10,7 @@ use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::EventFd;
 
 use crate::cpu::Processors;
+use crate::debug::{Debugger, Hooks, Inspector, SystemCall};
 use crate::descriptors::Descriptors;
 use crate::error::Step;
 use crate::limits::Limits;
@@ -29,6 +30,7 @@ pub struct Vm {
     pub(crate) ports: Ports,
     pub(crate) stand_ins: StandIns,
     pub(crate) limits: Limits,
+    pub(crate) hooks: Hooks,
 }
 
 impl Vm {
@@ -55,9 +57,17 @@ impl Vm {
         let memory = Arc::new(Memory::new(vm, memory.next_multiple_of(LARGE_PAGE))?);
         let processors = Processors::new(&kvm, memory.clone())?;
         let descriptors = Arc::new(Descriptors::inherit().step("take over the descriptors")?);
-        let guest = Guest { memory, descriptors, syscalls: Arc::default() };
+        let guest =
+            Guest { memory, descriptors, syscalls: Arc::default(), records: Arc::default() };
         limits.apply(&guest);
-        Ok(Self { guest, processors, ports: Ports::new(), stand_ins: StandIns::default(), limits })
+        Ok(Self {
+            guest,
+            processors,
+            ports: Ports::new(),
+            stand_ins: StandIns::default(),
+            limits,
+            hooks: Hooks::default(),
+        })
     }
 
     /// The memory that has been reserved so far. Devices reach all other memory through [`Guest`].
@@ -130,6 +140,21 @@ impl Vm {
     /// A handle for devices.
     pub fn guest(&self) -> Guest {
         self.guest.clone()
+    }
+
+    /// A handle for debugging aids.
+    pub fn inspector(&self) -> Inspector {
+        Inspector { memory: self.guest.memory.clone(), records: self.guest.records.clone() }
+    }
+
+    /// Puts every thread under `debugger`, which takes the place of an earlier one.
+    pub fn set_debugger(&mut self, debugger: Arc<dyn Debugger>) {
+        self.hooks.debugger = Some(debugger);
+    }
+
+    /// Calls `tracer` after each system call, on the thread that made it.
+    pub fn trace_system_calls(&mut self, tracer: impl Fn(&SystemCall) + Send + Sync + 'static) {
+        self.hooks.tracer = Some(Box::new(tracer));
     }
 
     /// Runs `program`, and returns once no vCPU runs guest code or is inside a device.

@@ -50,6 +50,11 @@ impl Running {
         text(&self.stdout)
     }
 
+    /// What the child has written to standard error so far.
+    pub fn stderr(&self) -> String {
+        text(&self.stderr)
+    }
+
     /// Writes a line to the child's standard input, which must be piped.
     pub fn say(&mut self, line: &str) {
         let input = self.child.stdin.as_mut().expect("a piped standard input");

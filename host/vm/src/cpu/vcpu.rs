@@ -34,6 +34,8 @@ pub enum Stop {
     /// A host signal arrived, or a fault needs nothing more than another try.
     Interrupted,
     Exception(Exception),
+    /// [`Vcpu::step`] has run its instruction.
+    Stepped,
 }
 
 /// How the processor is stopped, which decides how it returns to the program.
@@ -98,6 +100,23 @@ impl Vcpu {
         Ok(stop)
     }
 
+    /// Like [`Self::run`], but for one instruction.
+    pub fn step(&mut self, ports: &Ports) -> io::Result<Stop> {
+        let own_trap_flag = self.regs.rflags & TRAP_FLAG;
+        self.regs.rflags |= TRAP_FLAG;
+        let stop = self.run(ports);
+        self.regs.rflags = self.regs.rflags & !TRAP_FLAG | own_trap_flag;
+        match stop? {
+            Stop::Exception(Exception { vector: DEBUG, .. }) => Ok(Stop::Stepped),
+            Stop::Syscall => {
+                // The instruction has copied the flags to r11.
+                self.regs.r11 = self.regs.rflags;
+                Ok(Stop::Syscall)
+            }
+            other => Ok(other),
+        }
+    }
+
     /// Gives `None` for an access that the host refused.
     fn enter(
         &mut self,
@@ -111,6 +130,9 @@ impl Vcpu {
                     if let (Some(device), Ok(value)) = (ports.device(port), data.try_into()) {
                         before_device();
                         device.write(port, u32::from_le_bytes(value));
+                        if self.regs.rflags & TRAP_FLAG != 0 {
+                            return self.trap_after_port_write().map(Some);
+                        }
                         // One port write predicts another, which needs no registers.
                         self.fd.clear_sync_valid_reg(SyncReg::Register);
                         continue;
@@ -177,7 +199,11 @@ impl Vcpu {
         if self.regs.rip == SYSRET_STUB {
             self.unwind_syscall()?;
         }
-        Ok(!(SYSCALL_STUB..STUBS_END).contains(&self.regs.rip))
+        // KVM may hold an exception that it has yet to deliver. New registers would make it drop
+        // that one, or deliver it at another instruction.
+        let exception = self.fd.get_vcpu_events()?.exception;
+        let is_excepting = exception.injected != 0 || exception.pending != 0;
+        Ok(!is_excepting && !(SYSCALL_STUB..STUBS_END).contains(&self.regs.rip))
     }
 
     /// Lets KVM finish the instruction now, so that it does not do so on other registers later.
@@ -187,6 +213,14 @@ impl Vcpu {
             Err(error) if error.errno() != libc::EINTR => Err(error.into()),
             _ => Ok(()),
         }
+    }
+
+    /// Gives the single-step trap that follows a port write. PVM would run one more instruction
+    /// first. Other back ends queue the trap, and drop it when the registers are loaded again.
+    fn trap_after_port_write(&mut self) -> io::Result<Stop> {
+        self.complete_port_access()?;
+        self.regs = self.fd.get_regs()?;
+        Ok(Stop::Exception(Exception::bare(DEBUG)))
     }
 
     fn unwind_syscall(&mut self) -> io::Result<()> {
@@ -219,20 +253,29 @@ impl Vcpu {
         };
         let own_trap_flag = self.regs.rflags & TRAP_FLAG;
         self.edit_special(|special| special.cr3 = probe.root)?;
-        let stop = self.step(ports, &mut probe);
+        let stop = self.step_under_probe(ports, &mut probe, own_trap_flag != 0);
         self.regs.rflags = self.regs.rflags & !TRAP_FLAG | own_trap_flag;
         self.edit_special(|special| special.cr3 = ROOT_TABLE)?;
         stop
     }
 
-    fn step(&mut self, ports: &Ports, probe: &mut Probe) -> io::Result<Stop> {
+    /// `wants_trap` says that the trap flag was set before, by the program or by a debugger.
+    fn step_under_probe(
+        &mut self,
+        ports: &Ports,
+        probe: &mut Probe,
+        wants_trap: bool,
+    ) -> io::Result<Stop> {
         let mut admitted = None;
         loop {
             self.regs.rflags |= TRAP_FLAG;
             let exception = match self.enter(ports, || probe.abandon())? {
                 // The signal stays parked. Under a fast timer a new search might never end.
                 Some(Stop::Interrupted) => continue,
-                Some(Stop::Syscall) => return Ok(Stop::Syscall),
+                Some(stop @ (Stop::Syscall | Stop::Stepped)) => return Ok(stop),
+                Some(trap @ Stop::Exception(Exception { vector: DEBUG, .. })) if wants_trap => {
+                    return Ok(trap);
+                }
                 _ if probe.is_abandoned() => return Ok(Stop::Interrupted),
                 None => Exception { address: admitted, ..Exception::bare(UNBACKED) },
                 // Another thread has made the access legal meanwhile.

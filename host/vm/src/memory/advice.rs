@@ -19,11 +19,15 @@ impl Memory {
         let for_host = match advice {
             MADV_NORMAL..=MADV_DONTNEED | MADV_FREE | MADV_REMOVE => true,
             MADV_MERGEABLE..=MADV_NOHUGEPAGE | MADV_COLD..=MADV_COLLAPSE => true,
-            // A guest has no children and leaves no core dump.
+            // A guest has no children, and its core file is not the host kernel's work.
             MADV_DONTFORK | MADV_DOFORK | MADV_DONTDUMP..=MADV_KEEPONFORK => false,
             _ => return Err(Errno::INVAL),
         };
         let mut space = self.space.write();
+        if let MADV_DONTDUMP | MADV_DODUMP = advice {
+            space.check_mapping_count()?;
+            space.set_dumpable(&range, advice == MADV_DODUMP);
+        }
         let parts = if for_host { space.copied_parts(&range) } else { Vec::new() };
         if let MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE | MADV_REMOVE = advice {
             for (part, area) in &parts {

@@ -28,7 +28,7 @@ impl Memory {
         let mut space = self.space.write();
         let range = self.map_locked(&mut space, sparse(place, page_up(len.max(1))?))?;
         space.remove(&range);
-        space.insert(range.clone(), Area { rights: READ_WRITE, origin: Origin::Reserved });
+        space.insert(range.clone(), Area::new(READ_WRITE, Origin::Reserved));
         self.move_to_frames(&mut space, &range)?;
         Ok(range.start)
     }

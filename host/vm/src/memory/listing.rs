@@ -16,7 +16,7 @@ const NAME_COLUMN: usize = 73;
 impl Memory {
     pub fn listing(&self) -> Vec<u8> {
         let space = self.space.read();
-        let vdso = Area { rights: ProtFlags::READ | ProtFlags::EXEC, origin: Origin::Anonymous };
+        let vdso = Area::new(ProtFlags::READ | ProtFlags::EXEC, Origin::Anonymous);
         let mut text = line(&(VDSO..GDT), &vdso, "[vdso]");
         // The books merge the heap with the program's zeroed data, and one stack with the next.
         let mut cuts = [0, space.heap.start, space.stack.start, space.stack.end, USER_END];

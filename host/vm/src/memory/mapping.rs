@@ -110,7 +110,7 @@ impl Memory {
                 shared: mapping.is_shared(),
             },
         };
-        let area = Area { rights: mapping.rights, origin };
+        let area = Area::new(mapping.rights, origin);
         space.check_limits(&range, &area, &(0..0))?;
         self.announce_change(space, &range);
         let flags = mapping.flags.difference(MapFlags::POPULATE);

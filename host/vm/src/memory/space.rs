@@ -53,6 +53,8 @@ pub struct Area {
     /// As the program asked for them.
     pub rights: ProtFlags,
     pub origin: Origin,
+    /// Whether a core file may hold it. `MADV_DONTDUMP` clears this.
+    pub is_dumpable: bool,
 }
 
 /// What the program mapped. A private page may since have moved to a frame.
@@ -70,6 +72,10 @@ pub enum Origin {
 }
 
 impl Area {
+    pub fn new(rights: ProtFlags, origin: Origin) -> Self {
+        Self { rights, origin, is_dumpable: true }
+    }
+
     pub fn is_shared(&self) -> bool {
         matches!(self.origin, Origin::File { shared: true, .. })
     }
@@ -218,6 +224,12 @@ impl Space {
         self.areas.insert(part, new);
     }
 
+    pub fn set_dumpable(&mut self, range: &Range<u64>, is_dumpable: bool) {
+        for (part, area) in self.copied_parts(range) {
+            self.areas.insert(part, Area { is_dumpable, ..area });
+        }
+    }
+
     pub fn remove(&mut self, range: &Range<u64>) {
         for (part, area) in self.copied_parts(range) {
             self.usage.subtract(&part, &area);
@@ -299,7 +311,7 @@ mod tests {
     #[test]
     fn replaced_bytes_count_once() {
         let mut space = space();
-        let area = Area { rights: ProtFlags::READ, origin: Origin::Anonymous };
+        let area = Area::new(ProtFlags::READ, Origin::Anonymous);
         space.insert(8 * GIB..15 * GIB, area.clone());
         let check = |range, returned| space.check_limits(&range, &area, &returned);
         assert_eq!(check(8 * GIB..16 * GIB, 0..0), Ok(()));
@@ -310,7 +322,7 @@ mod tests {
     #[test]
     fn a_large_mapping_finds_a_hole_that_has_grown_large() {
         let mut space = space();
-        let area = Area { rights: ProtFlags::READ, origin: Origin::Anonymous };
+        let area = Area::new(ProtFlags::READ, Origin::Anonymous);
         space.insert(7 * GIB..8 * GIB - PAGE, area);
         let end =
             |space: &Space| space.place(Place::Anywhere, LARGE_PAGE, Alignment::PAGE).unwrap().end;

@@ -8,6 +8,7 @@ use super::frame::{AltStack, Context, Frame, RED_ZONE, in_context_order};
 use super::host::{self, ALL, Info, RESTART, SA_RESTORER};
 use super::{Action, bit, ends_by_default, host_mask};
 use crate::cpu::{Exception, Fpu, USER_CODE, USER_DATA};
+use crate::debug::Event;
 use crate::kvm::from_kvm;
 use crate::process::Outcome;
 use crate::thread::Thread;
@@ -39,9 +40,11 @@ impl Thread {
             if self.process.is_ending() {
                 return info.pass_on();
             }
+            let event = if info.is_kick() { Event::Interrupt } else { Event::Signal(info.signal) };
+            let is_wanted = self.report(event) && !info.is_kick();
             let action = self.process.actions.swap(info.signal, None);
             match action.handler {
-                _ if info.is_kick() => {}
+                _ if !is_wanted => {}
                 libc::SIG_DFL if ends_by_default(info.signal) => {
                     return self.process.end(Outcome::Exit(Exit::Signal(info.signal)));
                 }
@@ -56,9 +59,12 @@ impl Thread {
 
     /// Hands a fault to the program's handler, or ends the program.
     pub fn deliver_fault(&mut self, exception: Exception) {
-        host::swap_mask(ALL);
         let regs = self.vcpu.regs;
         let fault = exception.explain(self.memory(), regs.rip, regs.rsp);
+        if !self.report(Event::Fault(fault.signal)) {
+            return;
+        }
+        host::swap_mask(ALL);
         let action = self.process.actions.swap(fault.signal, None);
         let otherwise = if fault.code == libc::SI_KERNEL { 0 } else { fault.rip };
         let info = Info::new(fault.signal, fault.code, fault.address.unwrap_or(otherwise));

@@ -11,8 +11,9 @@
 use std::arch::global_asm;
 use std::cell::Cell;
 use std::marker::PhantomData;
-use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{io, mem, ptr};
 
 use libc::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP};
 use rustix::io::{Errno, Result};
@@ -289,7 +290,9 @@ impl Info {
     pub fn is_kick(&self) -> bool {
         // At RLIMIT_SIGPENDING the kernel sends the signal without its details, as if from nobody.
         let is_bare = self.code == libc::SI_USER && self.address == 0;
-        self.signal == KICK && (self.code == KICK_CODE || is_bare)
+        // A timer's value is the first word of `rest`.
+        let is_from_timer = self.code == libc::SI_TIMER && self.rest[0] == KICK_CODE as u64;
+        self.signal == KICK && (self.code == KICK_CODE || is_bare || is_from_timer)
     }
 
     /// Makes a signal for the whole process pending again, since the thread that caught it ends.
@@ -310,6 +313,42 @@ pub fn kick(thread: i32) {
     let info = Info::new(KICK, KICK_CODE, 0);
     // SAFETY: The only pointer is to the kernel's structure.
     unsafe { libc::syscall(libc::SYS_rt_tgsigqueueinfo, std::process::id(), thread, KICK, &info) };
+}
+
+/// Kicks the thread that started it at intervals of that thread's processor time.
+pub struct KickTimer(i32);
+
+impl KickTimer {
+    pub fn start(period: Duration) -> io::Result<Self> {
+        // SAFETY: Zeros are valid in every field of this C structure.
+        let mut event: libc::sigevent = unsafe { mem::zeroed() };
+        event.sigev_notify = libc::SIGEV_THREAD_ID;
+        event.sigev_notify_thread_id = current_id();
+        event.sigev_signo = KICK;
+        event.sigev_value.sival_ptr = ptr::without_provenance_mut(KICK_CODE as usize);
+        let clock = libc::CLOCK_THREAD_CPUTIME_ID;
+        let mut id = 0i32;
+        // SAFETY: The pointers are to the kernel's structure and to room for its timer id.
+        if unsafe { libc::syscall(libc::SYS_timer_create, clock, &event, &mut id) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        let times = [[period.as_secs(), period.subsec_nanos().into()]; 2];
+        // SAFETY: Four words are an `itimerspec`.
+        unsafe { libc::syscall(libc::SYS_timer_settime, id, 0, &times, 0usize) };
+        Ok(Self(id))
+    }
+}
+
+impl Drop for KickTimer {
+    fn drop(&mut self) {
+        delete_timer(self.0);
+    }
+}
+
+/// Sends `signal` to the calling thread.
+pub fn raise(signal: i32) {
+    // SAFETY: The call takes no pointer.
+    unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), current_id(), signal) };
 }
 
 /// Takes every signal that is pending for this thread or for the process.
@@ -354,8 +393,7 @@ pub fn die_by(signal: i32) -> ! {
     if (1..=64).contains(&signal) {
         set_disposition(signal, Disposition::Default, 0);
         swap_mask(!super::bit(signal));
-        // SAFETY: The call takes no pointer.
-        unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), current_id(), signal) };
+        raise(signal);
     }
     // The first process of a container survives its own signals.
     std::process::exit(signal.wrapping_add(128))

@@ -31,6 +31,15 @@ fn ends_by_default(signal: i32) -> bool {
     ![SIGCHLD, SIGCONT, SIGURG, SIGWINCH, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU].contains(&signal)
 }
 
+/// Whether the signal's default action includes a core file.
+pub fn dumps_core(signal: i32) -> bool {
+    use libc::{
+        SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGQUIT, SIGSEGV, SIGSYS, SIGTRAP, SIGXCPU, SIGXFSZ,
+    };
+    [SIGQUIT, SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGXCPU, SIGXFSZ, SIGSYS]
+        .contains(&signal)
+}
+
 pub struct Actions(Mutex<[Action; 64]>);
 
 impl Actions {

@@ -11,7 +11,7 @@ use super::{Request, files};
 use crate::thread::Thread;
 
 fn unsupported(request: Request, command: u64, error: Errno) -> Result<u64> {
-    tracing::debug!(number = request.number, command, "unsupported command");
+    tracing::debug!("unsupported command {command:#x} of {}", request.name());
     Err(error)
 }
 

@@ -10,6 +10,7 @@ use super::exec::refuse_fork;
 use super::forward::wake_futex;
 use crate::Exit;
 use crate::cpu::{MSR_FS_BASE, MSR_GS_BASE};
+use crate::debug::Event;
 use crate::kvm::from_kvm;
 use crate::memory::Memory;
 use crate::memory::layout::page_down;
@@ -79,7 +80,7 @@ fn spawn(parent: &Thread, flags: u64, stack: u64, ids: [u64; 2], storage: u64) -
             let _ = child.memory().write(address, &id);
         }
         let _ = started.send(id);
-        child.run();
+        child.run(Event::ThreadStart);
     });
     let id = spawned.map(|handle| process.add_handle(handle)).ok().and_then(|()| id.recv().ok());
     process.actions.reassert();

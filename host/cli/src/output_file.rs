@@ -1,4 +1,4 @@
-//! The file of `--stats`: its name, and writing it so that it is whole or absent.
+//! A file of results, such as that of `--stats`: its name, and writing it so that it is whole or absent.
 
 use std::env;
 use std::ffi::OsString;
@@ -14,20 +14,21 @@ use tempfile::NamedTempFile;
 /// Where launchers put the rank. Slurm's comes last, since `mpirun` in a batch job inherits it.
 const RANK_VARIABLES: [&str; 4] = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"];
 
-fn rank() -> Result<u32> {
+fn rank(option: &str) -> Result<u32> {
     let found = RANK_VARIABLES.iter().find_map(|name| Some((name, env::var(name).ok()?)));
     let (name, value) = found.with_context(|| {
-        format!("--stats has %r, but no launcher has set one of {}", RANK_VARIABLES.join(", "))
+        format!("{option} has %r, but no launcher has set one of {}", RANK_VARIABLES.join(", "))
     })?;
-    value.parse().with_context(|| format!("--stats has %r, but {name}={value} is no rank"))
+    value.parse().with_context(|| format!("{option} has %r, but {name}={value} is no rank"))
 }
 
 /// Replaces `%r`, `%p` and `%%`. Any other percent sign stands for itself.
-fn expand(pattern: &Path) -> Result<PathBuf> {
-    let (mut rest, mut name) = (pattern.as_os_str().as_bytes(), Vec::new());
+fn expand(option: &str, pattern: &Path) -> Result<PathBuf> {
+    let mut rest = pattern.as_os_str().as_bytes();
+    let mut name = Vec::new();
     while !rest.is_empty() {
         let (text, used) = match rest {
-            [b'%', b'r', ..] => (rank()?.to_string().into_bytes(), 2),
+            [b'%', b'r', ..] => (rank(option)?.to_string().into_bytes(), 2),
             [b'%', b'p', ..] => (std::process::id().to_string().into_bytes(), 2),
             [b'%', b'%', ..] => (vec![b'%'], 2),
             _ => (vec![rest[0]], 1),
@@ -45,17 +46,20 @@ enum Target {
     File(PathBuf),
 }
 
-pub struct StatsFile {
-    name: PathBuf,
+pub struct OutputFile {
+    /// What to say if it cannot be written.
+    complaint: String,
     target: Target,
 }
 
-impl StatsFile {
+impl OutputFile {
     /// Checks that the file can be written, so that a long run does not end in that error.
-    pub fn prepare(pattern: &Path) -> Result<Self> {
-        let name = expand(pattern)?;
-        let target = find_target(&name).with_context(|| cannot_write(&name))?;
-        Ok(Self { name, target })
+    /// Errors name the `option` that gave the pattern, and the `content` that the file is for.
+    pub fn prepare(option: &str, content: &str, pattern: &Path) -> Result<Self> {
+        let name = expand(option, pattern)?;
+        let complaint = format!("cannot write {content} to {name:?}");
+        let target = find_target(&name).context(complaint.clone())?;
+        Ok(Self { complaint, target })
     }
 
     pub fn write(self, text: &str) -> Result<()> {
@@ -63,12 +67,8 @@ impl StatsFile {
             Target::Stream(mut stream) => stream.write_all(text.as_bytes()),
             Target::File(path) => replace(&path, text),
         };
-        written.with_context(|| cannot_write(&self.name))
+        written.context(self.complaint)
     }
-}
-
-fn cannot_write(name: &Path) -> String {
-    format!("cannot write statistics to {name:?}")
 }
 
 fn find_target(name: &Path) -> io::Result<Target> {

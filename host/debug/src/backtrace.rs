@@ -1,0 +1,63 @@
+//! The backtrace of a crash.
+
+use std::time::{Duration, Instant};
+
+use verbring_vm::debug::{Inspector, ThreadState};
+
+use crate::modules::Modules;
+use crate::symbols::{Function, Names};
+use crate::unwind::{self, End, Frame};
+
+/// After this the backtrace is shown with the names that have been found so far.
+const TIME_LIMIT: Duration = Duration::from_secs(10);
+const MAX_LINES: usize = 48;
+
+/// The calls that `thread` is in, innermost first: one indented line for each, and 50 at most.
+pub fn backtrace(guest: &Inspector, thread: &ThreadState) -> String {
+    let deadline = Instant::now() + TIME_LIMIT;
+    let (frames, mut end) = unwind::walk(&mut Modules::new(guest.clone()), thread, deadline);
+    let names = Names::find(frames.iter().filter_map(|frame| frame.location.as_ref()), deadline);
+    let mut lines = Vec::new();
+    let mut number = 0;
+    for repeats in frames.chunk_by(|inner, outer| inner.address == outer.address) {
+        for description in describe(&repeats[0], &names) {
+            lines.push(format!("#{number:<2} {description}"));
+        }
+        if repeats.len() > 1 {
+            lines.push(format!("    and {} more of the same", repeats.len() - 1));
+        }
+        number += repeats.len();
+    }
+    if lines.len() > MAX_LINES {
+        lines.truncate(MAX_LINES);
+        end = End::Cut;
+    }
+    match end {
+        End::Outermost => {}
+        End::Lost => {
+            lines.push("no caller found: the stack is damaged, or has no unwind table".into())
+        }
+        End::Cut => lines.push("further frames are left out".into()),
+    }
+    lines.iter().map(|line| format!("  {line}\n")).collect()
+}
+
+/// One line for the frame's function, after one for each that is inlined in it.
+fn describe(frame: &Frame, names: &Names) -> Vec<String> {
+    let Some(location) = &frame.location else {
+        return vec![format!("{:#x}, in no module", frame.address)];
+    };
+    let place = format!("{}+{:#x}", location.module.name, location.address);
+    let functions = names.at(location);
+    if functions.is_empty() {
+        return vec![place];
+    }
+    let mut lines = Vec::new();
+    for (index, Function { name, source }) in functions.iter().enumerate() {
+        let name = name.as_deref().unwrap_or("?");
+        let source = source.as_ref().map(|source| format!(" at {source}")).unwrap_or_default();
+        let inlined = if index + 1 < functions.len() { " (inlined)" } else { "" };
+        lines.push(format!("{place} in {name}{source}{inlined}"));
+    }
+    lines
+}

@@ -1,0 +1,36 @@
+//! Ways to see inside a guest of `verbring-vm`. `docs/debugging.md` shows them in use.
+//!
+//! All that this crate reads is the guest's to forge: its memory, its stack, its ELF files and the
+//! names in them. So every walk has a bound, and every name is escaped before it is shown.
+#![forbid(unsafe_code)]
+
+mod backtrace;
+mod core_file;
+mod gdb;
+mod libraries;
+mod modules;
+mod profile;
+mod symbols;
+mod text;
+mod trace;
+mod unwind;
+mod xsave;
+
+use std::io;
+use std::thread::{self, JoinHandle};
+
+use nix::sys::signal::SigSet;
+
+pub use backtrace::backtrace;
+pub use core_file::{CoreError, write_core_file};
+pub use gdb::{GdbAddress, GdbListener, GdbSession};
+pub use profile::Profiler;
+pub use trace::{SYSTEM_CALL_TARGET, trace_system_calls};
+
+/// Starts a thread that leaves all signals to the guest.
+fn spawn(name: &str, job: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    thread::Builder::new().name(name.into()).spawn(|| {
+        SigSet::all().thread_block().expect("a valid set");
+        job();
+    })
+}
