@@ -1,0 +1,1 @@
+../../libibverbs/src/system/runner.rs
