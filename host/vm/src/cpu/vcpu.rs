@@ -13,8 +13,8 @@ use super::fault::{
 };
 use super::state::Fpu;
 use super::tables::{
-    self, EXCEPTION_PORT, EXCEPTION_STUBS, STUB_SIZE, STUBS_END, SYSCALL_PORT, SYSCALL_STUB,
-    SYSRET_STUB,
+    self, BREAKPOINT, EXCEPTION_PORT, EXCEPTION_STUBS, STUB_SIZE, STUBS_END, SYSCALL_PORT,
+    SYSCALL_STUB, SYSRET_STUB,
 };
 use crate::memory::{Memory, Probe, ROOT_TABLE};
 use crate::ports::Ports;
@@ -199,11 +199,25 @@ impl Vcpu {
         if self.regs.rip == SYSRET_STUB {
             self.unwind_syscall()?;
         }
-        // KVM may hold an exception that it has yet to deliver. New registers would make it drop
-        // that one, or deliver it at another instruction.
+        let is_in_stub = (SYSCALL_STUB..STUBS_END).contains(&self.regs.rip);
+        Ok(!is_in_stub && !self.has_queued_exception()?)
+    }
+
+    /// Whether KVM holds an exception that it has yet to deliver. New registers would make it drop
+    /// that one, or deliver it at another instruction.
+    fn has_queued_exception(&self) -> io::Result<bool> {
         let exception = self.fd.get_vcpu_events()?.exception;
-        let is_excepting = exception.injected != 0 || exception.pending != 0;
-        Ok(!is_excepting && !(SYSCALL_STUB..STUBS_END).contains(&self.regs.rip))
+        // KVM does not flag a queued breakpoint, but tells the vector that it has queued last.
+        Ok(exception.injected != 0
+            || exception.pending != 0
+            || u64::from(exception.nr) == BREAKPOINT)
+    }
+
+    /// Clears that vector, so that [`Self::has_queued_exception`] does not see the same breakpoint again.
+    fn forget_breakpoint(&self) -> io::Result<()> {
+        let mut events = self.fd.get_vcpu_events()?;
+        events.exception.nr = 0;
+        Ok(self.fd.set_vcpu_events(&events)?)
     }
 
     /// Lets KVM finish the instruction now, so that it does not do so on other registers later.
@@ -241,6 +255,9 @@ impl Vcpu {
         let error_code = if self.regs.rsp == top - 8 * 6 { pushed(6) } else { 0 };
         (self.regs.rsp, self.regs.rflags, self.regs.rip) = (pushed(2), pushed(3), pushed(5));
         self.mode = Mode::Exception;
+        if vector == BREAKPOINT {
+            self.forget_breakpoint()?;
+        }
         let address = if vector == PAGE_FAULT { Some(self.fd.get_sregs()?.cr2) } else { None };
         Ok(Exception { vector, error_code, address })
     }

@@ -56,6 +56,7 @@ const LIKE_LINUX: &[&str] = &[
     "clocks_never_go_back_and_agree_with_the_kernel",
     "masks_defer_signals",
     "a_fault_can_be_queued_again",
+    "no_trap_is_lost_to_a_signal",
     "calls_restart_only_with_sa_restart",
     "a_spinning_thread_takes_signals_and_keeps_its_registers",
     "no_signal_is_lost_among_system_calls",

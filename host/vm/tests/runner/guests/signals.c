@@ -53,6 +53,29 @@ CASE(a_fault_can_be_queued_again)
 	CHECK(!syscall(SYS_rt_sigqueueinfo, getpid(), SIGSEGV, &info) && caught == 2 && sender == 77);
 }
 
+static void do_nothing(int signal, siginfo_t *info, void *context)
+{
+	(void)signal, (void)info, (void)context;
+}
+
+/* Unlike a fault, a trap does not happen again if the runner drops it. */
+CASE(no_trap_is_lost_to_a_signal)
+{
+	handle(SIGTRAP, note, 0);
+	handle(SIGALRM, do_nothing, 0);
+	for (int round = 1; round <= 2000; round++) {
+		struct itimerval once = { { 0, 0 }, { 0, 1 + round % 200 } };
+		CHECK(!setitimer(ITIMER_REAL, &once, NULL));
+		/* A breakpoint, and then two instructions with the trap flag set. */
+		__asm__ volatile("int3; sub $128, %%rsp; pushf; pushf; orl $0x100, (%%rsp); popf\n"
+				 "nop; popf; add $128, %%rsp"
+				 :
+				 :
+				 : "cc", "memory");
+		CHECK(caught == 3 * round);
+	}
+}
+
 static int wake_pipe[2];
 
 static void wake_at_third(int signal, siginfo_t *info, void *context)
