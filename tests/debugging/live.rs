@@ -203,3 +203,38 @@ fn a_guest_whose_gdb_dies_runs_on_without_its_breakpoints() {
         assert_eq!(end.success(), "total 5100\n");
     }
 }
+
+#[test]
+fn gdb_gets_the_guest_back_when_the_only_thread_that_may_run_exits() {
+    if has_kvm_and_gdb() {
+        let commands = [
+            "break scale",
+            "continue",
+            "set scheduler-locking on",
+            "continue",
+            "print $_inferior_thread_count",
+            "set scheduler-locking off",
+            "continue",
+        ];
+        let answers =
+            ["Breakpoint 1, scale", "received signal SIGINT", "$1 = 2", "exited with code 07"];
+        Session::start(&[program("threads").as_ref()], &commands).expect(&answers);
+    }
+}
+
+#[test]
+fn a_software_watchpoint_finds_the_line_that_changes_a_variable() {
+    if has_kvm_and_gdb() {
+        let commands = [
+            "break scale",
+            "continue",
+            "set can-use-hw-watchpoints 0",
+            "watch -l *result",
+            "continue",
+            "delete",
+            "continue",
+        ];
+        let answers = ["Old value = 0\nNew value = 42", "libscale.so.c", "exited with code 07"];
+        Session::start(&[program("threads").as_ref()], &commands).expect(&answers);
+    }
+}

@@ -106,11 +106,13 @@ pub fn run(options: Options) -> anyhow::Result<Exit> {
     let aids = debugging::Aids::attach(&options.debugging, &mut vm)?;
 
     let end = vm.run(program)?;
-    aids.finish(&end)?;
+    // A profile that cannot be written must not cost the statistics too.
+    let finished = aids.finish(&end);
     drop(server);
     if let Some(file) = file {
         file.write(&format!("{:#}\n", source.read()))?;
     }
+    finished?;
     if let (Some(only_verbs), Exit::Code(0)) = (only_verbs, &end) {
         only_verbs.check(&device.stats())?;
     }

@@ -1,5 +1,6 @@
 //! The backtrace of a crash.
 
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use verbring_vm::debug::{Inspector, ThreadState};
@@ -15,7 +16,7 @@ const MAX_LINES: usize = 48;
 /// The calls that `thread` is in, innermost first: one indented line for each, and 50 at most.
 pub fn backtrace(guest: &Inspector, thread: &ThreadState) -> String {
     let deadline = Instant::now() + TIME_LIMIT;
-    let (frames, mut end) = unwind::walk(&mut Modules::new(guest.clone()), thread, deadline);
+    let (frames, mut end) = walk_until(guest, thread, deadline);
     let names = Names::find(frames.iter().filter_map(|frame| frame.location.as_ref()), deadline);
     let mut lines = Vec::new();
     let mut number = 0;
@@ -40,6 +41,27 @@ pub fn backtrace(guest: &Inspector, thread: &ThreadState) -> String {
         End::Cut => lines.push("further frames are left out".into()),
     }
     lines.iter().map(|line| format!("  {line}\n")).collect()
+}
+
+/// Unwinds on another thread, which is abandoned if a file keeps it busy past the deadline.
+fn walk_until(guest: &Inspector, thread: &ThreadState, deadline: Instant) -> (Vec<Frame>, End) {
+    let (sender, receiver) = mpsc::channel();
+    let mut modules = Modules::new(guest.clone());
+    let thread = thread.clone();
+    let walker = crate::spawn("verbring-unwind", move || {
+        unwind::walk(&mut modules, &thread, |frame| drop(sender.send(frame)))
+    });
+    let mut frames = Vec::new();
+    loop {
+        match receiver.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+            Ok(frame) => frames.push(frame),
+            Err(RecvTimeoutError::Timeout) => return (frames, End::Cut),
+            Err(RecvTimeoutError::Disconnected) => {
+                let end = walker.ok().and_then(|walker| walker.join().ok());
+                return (frames, end.unwrap_or(End::Cut));
+            }
+        }
+    }
 }
 
 /// One line for the frame's function, after one for each that is inlined in it.

@@ -28,9 +28,12 @@ pub use profile::Profiler;
 pub use trace::{SYSTEM_CALL_TARGET, trace_system_calls};
 
 /// Starts a thread that leaves all signals to the guest.
-fn spawn(name: &str, job: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+fn spawn<T: Send + 'static>(
+    name: &str,
+    job: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
     thread::Builder::new().name(name.into()).spawn(|| {
         SigSet::all().thread_block().expect("a valid set");
-        job();
+        job()
     })
 }

@@ -15,7 +15,6 @@ use crate::unwind;
 
 /// The processor time between two samples of a thread. Linux rounds it up to a timer tick.
 const PERIOD: Duration = Duration::from_millis(4);
-const UNWIND_LIMIT: Duration = Duration::from_secs(1);
 const NAMING_LIMIT: Duration = Duration::from_secs(60);
 
 /// Samples the stack of each guest thread while that uses a processor.
@@ -97,12 +96,11 @@ impl Samples {
     fn take(&mut self, thread: &ThreadState) {
         let Some(sampled) = self.threads.get_mut(&thread.id) else { return };
         let time = thread_time().saturating_sub(sampled.last);
-        let (frames, _) = unwind::walk(&mut self.modules, thread, Instant::now() + UNWIND_LIMIT);
         let mut stack = Vec::new();
-        for frame in frames {
+        unwind::walk(&mut self.modules, thread, |frame| {
             stack.push(frame.location.as_ref().map(Location::key));
             self.locations.extend(frame.location.map(|location| (location.key(), location)));
-        }
+        });
         *self.stacks.entry(stack).or_default() += time;
         sampled.last = thread_time();
     }

@@ -1,7 +1,5 @@
 //! Walking a thread's stack, by call frame information or, where there is none, by frame pointers.
 
-use std::time::Instant;
-
 use addr2line::gimli::{
     BaseAddresses, CfaRule, DebugFrame, EhFrame, EhFrameHdr, EndianSlice, EvaluationResult,
     FrameDescriptionEntry, LittleEndian, Register, RegisterRule, UnwindContext, UnwindExpression,
@@ -52,8 +50,8 @@ enum Caller {
     Interrupted(Registers),
 }
 
-/// The thread's frames, innermost first.
-pub fn walk(modules: &mut Modules, thread: &ThreadState, deadline: Instant) -> (Vec<Frame>, End) {
+/// Calls `found` with each of the thread's frames, innermost first.
+pub fn walk(modules: &mut Modules, thread: &ThreadState, mut found: impl FnMut(Frame)) -> End {
     let r = &thread.regs;
     #[rustfmt::skip]
     let mut registers = [
@@ -61,30 +59,26 @@ pub fn walk(modules: &mut Modules, thread: &ThreadState, deadline: Instant) -> (
         r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14, r.r15, r.rip,
     ].map(Some);
     let mut address = r.rip;
-    let mut frames = Vec::new();
-    loop {
+    for _ in 0..MAX_FRAMES {
         let frame = Frame { address, location: modules.locate(address) };
-        let caller = find_caller(&modules.guest, &frame, &registers);
-        frames.push(frame);
-        let (next, call_len) = match caller {
-            None => return (frames, End::Lost),
-            Some(Caller::Nobody) => return (frames, End::Outermost),
-            // A call that never returns can be its function's last instruction, so the return
-            // address itself may belong to the next function.
-            Some(Caller::Calling(next)) if next[RSP] > registers[RSP] => (next, 1),
-            Some(Caller::Calling(_)) => return (frames, End::Lost),
-            Some(Caller::Interrupted(next)) => (next, 0),
+        found(frame.clone());
+        let (next, is_return_address) = match find_caller(&modules.guest, &frame, &registers) {
+            Some(Caller::Nobody) => return End::Outermost,
+            Some(Caller::Calling(next)) if next[RSP] > registers[RSP] => (next, true),
+            // A signal handler may have a stack of its own, anywhere.
+            Some(Caller::Interrupted(next)) => (next, false),
+            Some(Caller::Calling(_)) | None => return End::Lost,
         };
-        let Some(rip) = next[RIP] else { return (frames, End::Lost) };
-        address = rip.wrapping_sub(call_len);
+        let Some(rip) = next[RIP] else { return End::Lost };
+        // A call that never returns can be its function's last instruction, so the return address
+        // itself may belong to the next function.
+        address = if is_return_address { rip.wrapping_sub(1) } else { rip };
+        if is_return_address && !is_code(&modules.guest, address) {
+            return End::Lost;
+        }
         registers = next;
-        if call_len > 0 && !is_code(&modules.guest, address) {
-            return (frames, End::Lost);
-        }
-        if frames.len() == MAX_FRAMES || Instant::now() > deadline {
-            return (frames, End::Cut);
-        }
     }
+    End::Cut
 }
 
 fn is_code(guest: &Inspector, address: u64) -> bool {

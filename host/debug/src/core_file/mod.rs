@@ -4,11 +4,12 @@ mod layout;
 pub(crate) mod notes;
 mod pages;
 
+use std::env;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use rustix::process::{Resource, getrlimit};
 use verbring_vm::debug::{Crash, FileView, Inspector, Region};
@@ -47,34 +48,36 @@ pub fn write_core_file(guest: &Inspector, crash: &Crash) -> Result<Option<PathBu
     if core_limit == 0 {
         return Ok(None);
     }
-    let (file, path) = create_core()?;
-    let mut created = vec![path.clone()];
-    let written = write(guest, crash, &file, core_limit.min(file_limit), &mut created);
+    let folder = env::current_dir()?;
+    let (file, name) = create_core()?;
+    let mut created = vec![name.clone()];
+    let written = write(guest, crash, &file, core_limit.min(file_limit), &folder, &mut created);
     if written.is_err() {
-        for path in created {
-            let _ = fs::remove_file(path);
+        for name in created {
+            let _ = fs::remove_file(name);
         }
     }
-    written.map(|()| Some(path))
+    written.map(|()| Some(folder.join(name)))
 }
 
-/// Fails if anything is at `path`, even a symbolic link that leads nowhere.
-fn create_private(path: &Path) -> io::Result<File> {
-    File::options().write(true).create_new(true).mode(0o600).open(path)
+/// Fails if anything in the current folder has this `name`, even a symbolic link that leads nowhere.
+/// The name is relative so that no folder above is looked up again, since one may have been replaced.
+fn create_private(name: &Path) -> io::Result<File> {
+    File::options().write(true).create_new(true).mode(0o600).open(name)
 }
 
 fn create_core() -> io::Result<(File, PathBuf)> {
     let process = std::process::id();
     for attempt in 0..MAX_NAMES {
         // Ranks on different machines can share a folder and a process id.
-        let path = path::absolute(match attempt {
+        let name = PathBuf::from(match attempt {
             0 => "core".into(),
             1 => format!("core.{process}"),
             _ => format!("core.{process}.{attempt}"),
-        })?;
-        match create_private(&path) {
+        });
+        match create_private(&name) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-            file => return Ok((file?, path)),
+            file => return Ok((file?, name)),
         }
     }
     Err(ErrorKind::AlreadyExists.into())
@@ -86,24 +89,22 @@ struct LibraryCopy {
     library: Library,
     len: u64,
     file: File,
+    /// Its name in the current folder, and its full path.
+    name: PathBuf,
     path: PathBuf,
 }
 
 /// Creates the files for the copies, still empty. A library whose file cannot be made gets none.
-fn prepare_copies(guest: &Inspector, core: &Path) -> Vec<LibraryCopy> {
+fn prepare_copies(guest: &Inspector, folder: &Path, core: &Path) -> Vec<LibraryCopy> {
     let prepare = |library: Library| {
         let len = library.file.open().ok()?.metadata().ok()?.len();
         let last_part = library.name.rsplit(|byte| *byte == b'/').next()?;
         let is_plain = |byte: &&u8| byte.is_ascii_alphanumeric() || b"._-+".contains(byte);
-        let name: String = last_part.iter().filter(is_plain).map(|byte| *byte as char).collect();
-        let mut path = core.as_os_str().to_owned();
-        path.push(format!("-{name}"));
-        Some(LibraryCopy {
-            library,
-            len,
-            file: create_private(path.as_ref()).ok()?,
-            path: path.into(),
-        })
+        let plain: String = last_part.iter().filter(is_plain).map(|byte| *byte as char).collect();
+        let name = PathBuf::from(format!("{}-{plain}", core.display()));
+        let path =
+            Some(folder.join(&name)).filter(|path| path.as_os_str().len() < PAGE as usize)?;
+        Some(LibraryCopy { library, len, file: create_private(&name).ok()?, name, path })
     };
     let nameless = loaded_libraries(guest).into_iter().filter(|library| is_nameless(&library.file));
     nameless.filter_map(prepare).take(MAX_COPIES).collect()
@@ -118,16 +119,17 @@ fn path_for_gdb(view: &FileView, copies: &[LibraryCopy]) -> Option<PathBuf> {
     }
 }
 
-/// `created` starts with the core file's path, and gets those of the files beside it.
+/// `created` starts with the core file's name in `folder`, and gets those of the files beside it.
 fn write(
     guest: &Inspector,
     crash: &Crash,
     mut core: &File,
     limit: u64,
+    folder: &Path,
     created: &mut Vec<PathBuf>,
 ) -> Result<(), CoreError> {
-    let copies = prepare_copies(guest, &created[0]);
-    created.extend(copies.iter().map(|copy| copy.path.clone()));
+    let copies = prepare_copies(guest, folder, &created[0]);
+    created.extend(copies.iter().map(|copy| copy.name.clone()));
     let mut regions = guest.regions();
     regions.retain(|region| region.rights != libc::PROT_NONE && region.is_dumpable);
     let mut segments = Vec::new();
@@ -137,7 +139,7 @@ fn write(
         let path = region.file.as_ref().and_then(|view| path_for_gdb(view, &copies));
         files.extend(path.map(|path| (region, path)));
     }
-    // A page for each path, which is as long as one can be.
+    // A page for each path.
     let paths_len = copies.len() as u64 * PAGE;
     if paths_len > 0 {
         let addresses = COPY_PATHS..COPY_PATHS + paths_len;

@@ -11,6 +11,8 @@ use rustix::event::{EventfdFlags, eventfd};
 use verbring_vm::Exit;
 use verbring_vm::debug::{Debugger, Event, Inspector, Resume, ThreadState};
 
+use crate::libraries::read;
+
 /// The instruction of a breakpoint: `hlt`, which faults in ring 3.
 ///
 /// Unlike `int3` it leaves rip where it was. So a hit that gdb is not told of, because another
@@ -131,7 +133,8 @@ impl Threads {
         if let Some(exit) = &state.exit {
             return Some(News::Ended(exit.clone()));
         }
-        let first = *state.threads.keys().next()?;
+        let resumed = state.threads.keys().find(|id| state.was_resumed.contains(id));
+        let interrupted = *resumed.or(state.threads.keys().next())?;
         if state.is_ending || state.threads.values().any(|slot| !slot.is_stopped) {
             return None;
         }
@@ -140,7 +143,7 @@ impl Threads {
         // gdb takes no news from a thread that it has not resumed.
         let next = state.causes.iter().position(|(id, _)| state.was_resumed.contains(id));
         let (id, cause) =
-            next.and_then(|at| state.causes.remove(at)).unwrap_or((first, Cause::Interrupt));
+            next.and_then(|at| state.causes.remove(at)).unwrap_or((interrupted, Cause::Interrupt));
         // A breakpoint will be hit again, and gdb sees from rip that a step has been made.
         state.causes.retain(|(_, cause)| matches!(cause, Cause::Signal(_)));
         Some(News::Stopped(id, cause))
@@ -185,7 +188,7 @@ impl Threads {
     fn remove_breakpoints(&self, state: &mut State) {
         for (address, byte) in std::mem::take(&mut state.replaced) {
             // The program may have unmapped the code, and have something else there now.
-            if crate::libraries::read(&self.guest, address) == Some(BREAKPOINT) {
+            if read(&self.guest, address) == Some(BREAKPOINT) {
                 let _ = self.guest.write(address, &[byte]);
             }
         }
@@ -216,6 +219,7 @@ impl State {
                 self.was_resumed.insert(id);
             }
             Event::ThreadEnd | Event::ProgramEnd => {
+                self.causes.retain(|(other, _)| *other != id);
                 self.threads.remove(&id);
                 self.is_ending |= event == Event::ProgramEnd;
                 return false;
