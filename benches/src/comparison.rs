@@ -9,6 +9,7 @@ use serde::Serialize;
 use verbring_ibverbs::RealHca;
 
 use crate::cores::Cores;
+use crate::load::Reading;
 use crate::machine::Machine;
 use crate::results::Results;
 use crate::subject::Launcher;
@@ -48,11 +49,19 @@ pub fn run(options: &Options) -> Result<()> {
     let hca = machine.adapter.clone();
     let (launcher, rounds) =
         (Launcher { cores, kvm, hca, guest: options.guest.clone() }, plan::rounds(options));
+    let before = Reading::take();
     let (rows, footprints) = session::measure(&launcher, &rows, rounds)?;
+    machine.load = Reading::take().zip(before).map(|(after, before)| after.load_since(&before));
     let guest = options.guest.as_ref().map(|path| path.display().to_string());
     let results = Results { machine, guest, quick: options.quick, rounds, rows, footprints };
-    let targets =
+    let mut targets =
         if results.machine.has_real_adapter() { Vec::new() } else { targets::judge(&results) };
+    if results.quick || results.machine.excess_load().is_some() {
+        // Such figures are shown, but they neither meet nor miss a target.
+        for verdict in &mut targets {
+            verdict.met = None;
+        }
+    }
 
     let printed = report::write(&mut io::stdout().lock(), &results, &targets);
     if let Some(path) = &options.json {

@@ -9,6 +9,7 @@
 mod child;
 mod comparison;
 mod cores;
+mod load;
 mod machine;
 mod plan;
 mod plot;
@@ -41,7 +42,7 @@ pub struct Options {
     /// The adapter: `soft`, or a real one such as `mlx5_0`, whose first active port is used
     #[arg(long, value_name = "NAME", default_value = "soft")]
     hca: String,
-    /// Take fewer and shorter samples, for a few seconds in all
+    /// Take fewer and shorter samples, for a few seconds in all, and judge no target
     #[arg(long)]
     quick: bool,
     /// Write every sample and verdict as JSON

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use crate::SOFTWARE_ADAPTER;
 use crate::cores::Cores;
+use crate::load::Load;
 use crate::reference::ucx;
 
 #[derive(Serialize)]
@@ -21,6 +22,8 @@ pub struct Machine {
     /// Why there is none.
     pub kvm_error: Option<String>,
     pub debug_build: bool,
+    /// During the run. Absent before it, and where it cannot be read.
+    pub load: Option<Load>,
 }
 
 impl Machine {
@@ -37,7 +40,13 @@ impl Machine {
             adapter: adapter.into(),
             ucx: adapter == SOFTWARE_ADAPTER && ucx::is_installed(),
             debug_build: cfg!(debug_assertions),
+            load: None,
         }
+    }
+
+    /// The load, if it was too high for the figures to mean anything.
+    pub fn excess_load(&self) -> Option<Load> {
+        self.load.filter(|load| load.is_busy)
     }
 
     pub fn has_real_adapter(&self) -> bool {

@@ -26,7 +26,14 @@ pub fn write(out: &mut impl Write, results: &Results, verdicts: &[Verdict]) -> i
         writeln!(out, "\n{}", table.trim_fmt())?;
     }
     let count = |met| verdicts.iter().filter(|verdict| verdict.met == Some(met)).count();
-    if !verdicts.is_empty() {
+    if let Some(load) = results.machine.excess_load() {
+        writeln!(
+            out,
+            "\nThe machine was too busy for these figures to mean anything: other work took \
+             {:.0}% of its processors.\nNo target is judged. Run again when it is idle.",
+            load.others * 100.0
+        )?;
+    } else if verdicts.iter().any(|verdict| verdict.met.is_some()) {
         writeln!(out, "\nTargets: {} met, {} missed.", count(true), count(false))?;
     }
     Ok(())
@@ -155,6 +162,7 @@ fn targets(results: &Results, verdicts: &[Verdict]) -> Table {
         let verdict = match met {
             Some(true) => "met",
             Some(false) => "MISSED",
+            None if measured.is_some() => "not judged",
             None if measure.contains("UCX") && !results.machine.ucx => "not installed",
             None if results.machine.kvm.is_none() => "needs KVM",
             None => "not measured",

@@ -3,15 +3,20 @@
 use std::fs;
 use std::process::Command;
 
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 use serde_json::Value;
-use verbring_testing::{compile_c, has_kvm, has_verbs_header, in_repository, run};
+use verbring_testing::{Running, compile_c, has_kvm, has_verbs_header, in_repository, run};
 
 /// The report, the samples and the plot of one short round.
 fn bench(arguments: &[&str]) -> (String, Value, String) {
+    one_round(&[&["--quick"], arguments].concat())
+}
+
+fn one_round(arguments: &[&str]) -> (String, Value, String) {
     let folder = tempfile::tempdir().unwrap();
     let [json, plot] = ["samples.json", "plot.svg"].map(|name| folder.path().join(name));
     let mut command = Command::new(env!("CARGO_BIN_EXE_verbring"));
-    command.args(["bench", "--quick", "--rounds", "1"]).args(arguments);
+    command.args(["bench", "--rounds", "1"]).args(arguments);
     let report = run(command.arg("--json").arg(&json).arg("--plot").arg(&plot)).success();
     let [json, plot] = [json, plot].map(|path| fs::read_to_string(path).unwrap());
     (report, serde_json::from_str(&json).unwrap(), plot)
@@ -69,4 +74,34 @@ fn the_c_program_can_be_the_guest() {
     let (_, results, _) =
         bench(&["--guest", guest.to_str().unwrap(), "--only", "write-,send-,two"]);
     only_the_exit_column_calls_verbs(&results);
+}
+
+#[track_caller]
+fn nothing_is_judged(report: &str, results: &Value) {
+    let targets = list(&results["targets"]);
+    assert!(targets.iter().any(|target| target["measured"].is_object()), "{targets:?}");
+    assert!(targets.iter().all(|target| target["met"].is_null()), "{targets:?}");
+    assert!(report.contains("not judged") && !report.contains("Targets:"), "{report}");
+}
+
+#[test]
+fn a_quick_run_gives_no_verdicts() {
+    let (report, results, _) = bench(&["--no-kvm", "--only", "write-single"]);
+    nothing_is_judged(&report, &results);
+}
+
+#[test]
+fn a_busy_machine_is_reported_and_gives_no_verdicts() {
+    // This thread's children share the one processor that it is on.
+    let mut processor = CpuSet::new();
+    processor.set(sched_getcpu());
+    sched_setaffinity(None, &processor).unwrap();
+    let _rival = Running::start(Command::new("sh").args(["-c", "while :; do :; done"]));
+    let (report, results, _) =
+        one_round(&["--no-kvm", "--only", "write-single", "--millis", "200"]);
+    assert!(
+        report.contains("too busy") && results["machine"]["load"]["is_busy"] == true,
+        "{report}"
+    );
+    nothing_is_judged(&report, &results);
 }
