@@ -99,8 +99,9 @@ impl fmt::Debug for Verbs {
 impl fmt::Display for Verbs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let stats = self.0.stats();
-        let count = |verb: &str| stats.verbs.get(verb).copied().unwrap_or(0);
-        let data_path: u64 = ["post_send", "post_recv", "poll_cq"].map(count).iter().sum();
+        let is_data_path = |verb: &str| verb.starts_with("post_") || verb.starts_with("poll_cq");
+        let calls = stats.verbs.iter().filter(|(verb, _)| is_data_path(verb));
+        let data_path: u64 = calls.map(|(_, count)| count).sum();
         write!(
             f,
             "verbs exits: {data_path} posts and polls, {} other verbs, {} doorbells, {} waits; \
