@@ -5,12 +5,13 @@
 #[path = "../../host/cli/src/device.rs"]
 mod device;
 
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::{env, io, thread};
 
 use verbring_fixture::hca::{self, Observed};
-use verbring_fixture::{Guest, Rig};
+use verbring_fixture::{Guest, Rig, mirror};
 use verbring_host::Config;
 use verbring_testing::Running;
 use verbring_vm::{Exit, PortDevice, Program, Vm};
@@ -26,12 +27,16 @@ pub const GUEST_ROLE: &str = "--guest";
 const WAIT_FOR_SLEEP: u16 = 0x7f0;
 /// Where the second device has its ports.
 const TWIN_PORTS: u16 = 0x7a0;
+/// Variables that name the socket between two VMs that mirror each other.
+const LISTEN: &str = "MIRROR_LISTEN";
+const CONNECT: &str = "MIRROR_CONNECT";
 const MEMORY: u64 = 6 << 30;
 
 /// The guests of one mode that are not running a case.
 pub struct Guests {
     mode: Mode,
-    idle: Mutex<Vec<Running>>,
+    /// The VMs of each are one, or two that mirror each other.
+    idle: Mutex<Vec<Vec<Running>>>,
 }
 
 impl Guests {
@@ -41,20 +46,39 @@ impl Guests {
 
     pub fn run(&self, case: Case) {
         let idle = self.idle.lock().unwrap().pop();
-        let mut guest = idle.unwrap_or_else(|| {
+        let mut vms = idle.unwrap_or_else(|| self.start());
+        vms.iter_mut().for_each(|vm| vm.say(&case.to_string()));
+        for vm in &mut vms {
+            vm.wait_for_line(&format!("passed {case}."));
+        }
+        self.idle.lock().unwrap().push(vms);
+    }
+
+    fn start(&self) -> Vec<Running> {
+        let vmm = || {
             let mut vmm = Command::new(env::current_exe().unwrap());
-            Running::start(vmm.args([VMM_ROLE, &self.mode.to_string()]).stdin(Stdio::piped()))
-        });
-        guest.say(&case.to_string());
-        guest.wait_for_line(&format!("passed {case}."));
-        self.idle.lock().unwrap().push(guest);
+            vmm.args([VMM_ROLE, &self.mode.to_string()]).stdin(Stdio::piped());
+            vmm
+        };
+        if self.mode.place != Place::Vms {
+            return vec![Running::start(&mut vmm())];
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("mirror");
+        let mut first = Running::start(vmm().env(LISTEN, &socket));
+        first.wait_for_line("listening");
+        let mut second = Running::start(vmm().env(CONNECT, &socket));
+        second.wait_for_line("joined");
+        vec![first, second]
     }
 }
 
 impl Drop for Guests {
     /// The last case of a mode also answers for a clean shutdown.
     fn drop(&mut self) {
-        for mut guest in self.idle.get_mut().unwrap().drain(..).filter(|_| !thread::panicking()) {
+        for mut guest in
+            self.idle.get_mut().unwrap().drain(..).flatten().filter(|_| !thread::panicking())
+        {
             drop(guest.child().stdin.take());
             guest.finish().success();
         }
@@ -97,6 +121,15 @@ pub fn vmm(mode: Mode) -> ! {
     end.end_process()
 }
 
+fn meet_other_vm() -> UnixStream {
+    let Some(path) = env::var_os(LISTEN) else {
+        return UnixStream::connect(env::var_os(CONNECT).unwrap()).unwrap();
+    };
+    let listener = UnixListener::bind(path).unwrap();
+    println!("listening");
+    listener.accept().unwrap().0
+}
+
 pub fn guest(mode: Mode) {
     let mut guest = Guest::in_runner(mode.transport);
     if mode.worker == Worker::Asleep {
@@ -104,7 +137,12 @@ pub fn guest(mode: Mode) {
         // SAFETY: this port's value names no memory.
         guest = guest.paced_by(move || unsafe { platform.write_port(WAIT_FOR_SLEEP, 0) });
     }
+    if mode.place == Place::Vms {
+        mirror::join(&guest, meet_other_vm());
+        println!("joined");
+    }
     let rig = match (mode.place, mode.worker) {
+        (Place::Vms, Worker::Idle) => Rig::within(guest.always_polling()),
         (Place::Twins, Worker::Idle) => {
             Rig::between(guest.always_polling(), Guest::in_runner_at(TWIN_PORTS).always_polling())
         }

@@ -52,10 +52,11 @@ fn trials() -> Vec<Trial> {
         for case in cases::all() {
             let (guests, name) = (guests.clone(), format!("{mode}::{case}"));
             let trial = trial(name.clone(), move || match mode.place {
-                Place::Kvm | Place::Twins => guests.run(case),
+                Place::Kvm | Place::Twins | Place::Vms => guests.run(case),
                 _ => with_time_limit_as(&name, move || (case.run)(&mode.start_in_process().0)),
             });
-            trials.push(trial.with_ignored_flag(adapters::gap(case).is_some()));
+            mode.gap(case).inspect(|reason| eprintln!("SKIPPED {mode}::{case}: {reason}"));
+            trials.push(trial.with_ignored_flag(adapters::gap(case).or(mode.gap(case)).is_some()));
         }
     }
     trials

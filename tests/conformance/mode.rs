@@ -10,7 +10,15 @@ use verbring_host::Config;
 use verbring_inproc::Machine;
 
 use crate::adapters;
+use crate::cases::Case;
 use crate::worker::Influence;
+
+/// Cases that two VMs cannot play in step. Twins play them.
+const UNMIRRORED: &[(&str, &str)] = &[
+    ("control_verbs_run_beside", "its threads number their queue pairs differently in each VM"),
+    ("a_bind_from_another_thread", "its threads post a different number of requests in each VM"),
+    ("outside_the_verbs", "its two ends talk through the memory of one process"),
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
@@ -22,11 +30,13 @@ pub enum Place {
     Kvm,
     /// A real guest with two devices, which reach each other as those of two guests do.
     Twins,
+    /// Two real guests that [mirror](verbring_fixture::mirror) each other.
+    Vms,
 }
 
 impl Place {
     pub fn needs_kvm(self) -> bool {
-        matches!(self, Self::Kvm | Self::Twins)
+        matches!(self, Self::Kvm | Self::Twins | Self::Vms)
     }
 }
 
@@ -65,6 +75,7 @@ impl Mode {
             (Place::Kvm, Ring, &[Normal, Asleep, Delayed, Two]),
             (Place::Kvm, Exit, &[Normal, Asleep, Delayed]),
             (Place::Twins, Ring, &[Normal, Idle]),
+            (Place::Vms, Ring, &[Normal, Idle]),
         ];
         let modes = matrix.into_iter().flat_map(|(place, transport, workers)| {
             workers.iter().map(move |&worker| Self { place, transport, worker })
@@ -72,12 +83,20 @@ impl Mode {
         // Real adapters have no direct path.
         modes.filter(|mode| {
             !adapters::is_real()
-                || !(mode.place == Place::Twins || matches!(mode.worker, Idle | Alone))
+                || !(matches!(mode.place, Place::Twins | Place::Vms)
+                    || matches!(mode.worker, Idle | Alone))
         })
     }
 
     pub fn named(name: &str) -> Self {
         Self::all().find(|mode| mode.to_string() == name).expect("the name of a mode")
+    }
+
+    /// Why `case` cannot run in this mode, if it cannot.
+    pub fn gap(self, case: Case) -> Option<&'static str> {
+        let (name, gaps) =
+            (case.to_string(), if self.place == Place::Vms { UNMIRRORED } else { &[] });
+        gaps.iter().find(|(part, _)| name.contains(part)).map(|(_, reason)| *reason)
     }
 
     pub fn workers(self) -> usize {

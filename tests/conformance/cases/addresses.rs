@@ -18,7 +18,7 @@ cases![
 
 fn routed_to(end: &End) -> ibv_ah_attr {
     let grh = ibv_global_route {
-        dgid: end.context.query_gid(1, 0).unwrap(),
+        dgid: end.gid(),
         flow_label: 0xa_bcde,
         hop_limit: 9,
         traffic_class: 0x12,
@@ -37,7 +37,7 @@ fn a_global_route_shows_in_the_prefix(rig: &Rig) {
     b.receive(1, [b.at(0..PREFIX + 4096)]);
     a.post([Wr::send(2, [a.at(0..4096)]).along(&a.path(&routed_to(&b), b.qp.number()))]);
     assert_eq!(b.receives.expect(1, SUCCESS).wc_flags, wc_flags::GRH);
-    let [sgid, dgid] = [&a, &b].map(|end| end.context.query_gid(1, 0).unwrap());
+    let (sgid, dgid) = (a.gid(), b.context.query_gid(1, 0).unwrap());
     // The length counts the two transport headers and the checksum.
     let (version_tclass_flow, paylen) = (0x612a_bcde_u32.to_be(), (4096_u16 + 24).to_be());
     let header = ibv_grh { version_tclass_flow, paylen, next_hdr: 0x1b, hop_limit: 9, sgid, dgid };
@@ -59,7 +59,7 @@ fn a_reply_finds_its_way_by_the_return_address(rig: &Rig) {
         assert_eq!((reply.src_qp, reply.sl, reply.wc_flags), (b.qp.number(), sl, flags));
     }
     let (there, back) = (prefix(&b), prefix(&a));
-    assert_eq!((back.sgid, back.dgid), (there.dgid, there.sgid));
+    assert_eq!((back.sgid, back.dgid), (b.gid(), a.context.query_gid(1, 0).unwrap()));
     assert_eq!(back.version_tclass_flow, there.version_tclass_flow);
 }
 

@@ -166,8 +166,10 @@ fn a_sleeper_misses_nothing_from_a_racing_sender(rig: &Rig) {
     a.receive_all((0..64).map(|id| Receive::new(id, [])));
     thread::scope(|scope| {
         scope.spawn(|| rally(&a, true));
-        rally(&b, false);
-        b.post([Wr::send(0, [])]);
+        scope.spawn(|| {
+            rally(&b, false);
+            b.post([Wr::send(0, [])]);
+        });
     });
 }
 
