@@ -10,7 +10,7 @@ use verbring_abi::inbox::INBOX_LINES;
 use verbring_fixture::adversary::Spy;
 use verbring_fixture::{End, Guest, Notifier, Receive, Setup, Wr, pattern, wait_for};
 use verbring_guest::verbs::qp_state::ERR;
-use verbring_guest::verbs::qp_type::{RC, UD};
+use verbring_guest::verbs::qp_type::RC;
 use verbring_guest::verbs::wc_status::{SUCCESS, WR_FLUSH_ERR};
 use verbring_guest::{Errno, Transport};
 use verbring_inproc::Machine;
@@ -22,7 +22,6 @@ tests![
     sends_that_wait_for_room_go_on_without_a_poll,
     a_send_that_waits_for_room_survives_a_neighbours_failure,
     an_overrun_queue_stays_in_error,
-    datagrams_wait_for_room_however_long_ago_the_inbox_was_last_full,
     a_receiver_that_goes_to_sleep_is_woken,
     arming_fires_for_an_entry_that_a_poll_left_behind,
     a_sender_that_sleeps_is_woken_by_its_receiver,
@@ -151,23 +150,6 @@ fn an_overrun_queue_stays_in_error() {
     wait_for("the overrun", || receiver.receives.poll().err());
     send(50);
     assert_eq!(receiver.receives.poll(), Err(Errno::EIO));
-}
-
-fn datagrams_wait_for_room_however_long_ago_the_inbox_was_last_full() {
-    const COUNT: u64 = 40;
-    let (a, b) = polling_pair(Setup::default());
-    let (sender, receiver) = (a.end.cousin(UD), b.end.cousin(UD));
-    End::join(&sender, &receiver);
-    let path = sender.path_to(&receiver);
-    for _ in 0..4 {
-        receiver.receive_all((0..COUNT).map(|id| Receive::new(id, [receiver.at(4096..8192)])));
-        sender.post((0..COUNT).map(|id| Wr::send(id, [sender.at(0..2048)]).along(&path)));
-        pass_directly(&a, &b, 8);
-        receiver.receives.expect_all(0..COUNT, SUCCESS);
-        sender.sends.expect_all(0..COUNT, SUCCESS);
-        // Longer than a datagram waits.
-        thread::sleep(Duration::from_millis(300));
-    }
 }
 
 fn with_notifier(end: &End) -> Notifier {

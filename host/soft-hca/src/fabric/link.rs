@@ -341,3 +341,22 @@ impl Outbox {
         }
     }
 }
+
+#[test]
+fn room_that_the_guest_has_made_renews_the_patience_of_datagrams() {
+    let (fabric, own) = super::Fabric::join().unwrap();
+    let (_other_fabric, other) = super::Fabric::join().unwrap();
+    let peer = fabric.peer(&own, other.lid).unwrap();
+    let mut outbox = peer.outbox.lock();
+    let fill = |outbox: &mut Outbox| {
+        while outbox.push(Head::default(), |_| Ok::<(), ()>(())).unwrap().is_some() {}
+    };
+    fill(&mut outbox);
+    outbox.full_since = Some(Instant::now() - 2 * DATAGRAM_PATIENCE);
+    assert!(outbox.drops_datagrams());
+
+    // The guest settles acknowledgements without the host.
+    outbox.cursors.record.settled().set(INBOX_SLOTS);
+    fill(&mut outbox);
+    assert_eq!(outbox.full_since, None);
+}
