@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use verbring_fixture::{End, Receive, Rig, Setup, Wr, wait_for};
+use verbring_fixture::{End, Receive, Rig, Setup, Wr, mirror, wait_for};
 use verbring_guest::verbs::qp_state::{ERR, RTS};
 use verbring_guest::verbs::wc_status::{SUCCESS, WR_FLUSH_ERR};
 
@@ -100,9 +100,12 @@ fn an_overrun_is_reported_and_leaves_no_gap(rig: &Rig) {
     a.qp.query().unwrap();
     a.give_time();
     let mut ids = 0..512;
-    while let Ok(wc) = wait_for("the overrun", || a.sends.poll().transpose()) {
-        assert_eq!((Some(wc.wr_id), wc.status), (ids.next(), SUCCESS));
-    }
+    // One step, since it is a matter of timing how many come.
+    mirror::in_step(|| {
+        while let Ok(wc) = wait_for("the overrun", || a.sends.poll().transpose()) {
+            assert_eq!((Some(wc.wr_id), wc.status), (ids.next(), SUCCESS));
+        }
+    });
     assert!(a.sends.poll().is_err(), "the queue came back to life");
     assert_eq!([a.qp.destroy(), a.sends.cq.destroy()], [Ok(()); 2]);
 }
