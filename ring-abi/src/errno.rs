@@ -36,6 +36,7 @@ error_numbers! {
     ENOSPC = 28, "no room for the answer";
     ENOSYS = 38, "no such command";
     ENODATA = 61, "the entry is empty";
+    EPROTONOSUPPORT = 93, "not a header of this protocol";
     EOPNOTSUPP = 95, "not supported";
     EADDRINUSE = 98, "the port is in use";
     EADDRNOTAVAIL = 99, "the address is not available";

@@ -4,11 +4,12 @@ use std::process::Command;
 use std::{env, fs};
 
 use verbring_ibverbs::ENVIRONMENT;
+use verbring_soft_hca::SoftHca;
 use verbring_testing::{StandIn, run};
 
 use crate::cases::Case;
 
-/// Names an adapter of libibverbs, to use in place of the software adapter.
+/// Names `soft-eth` or an adapter of libibverbs, to use in place of `soft0`.
 const VARIABLE: &str = "VERBRING_TEST_HCA";
 
 /// Parts of the names of cases, and why they are skipped.
@@ -83,8 +84,17 @@ const RDMAVT: Gaps = &[
     ("a_region_is_addressed_by_its_iova", "it needs an IOVA that can be a host address"),
 ];
 
+/// These cases describe `soft0`. `tests/ethernet` has their counterparts.
+const SOFT_ETH: Gaps = &[
+    ("a_global_route_shows", "RoCE v2 has an IP header in its place"),
+    ("the_flags_name", "it has flow steering too"),
+    ("what_is_not_reported", "it has raw packets"),
+    ("a_field_that_the_adapter_lacks", "it has VLAN and flow tags"),
+];
+
 /// By the start of the device's name.
 const BY_DEVICE: &[(&str, Gaps)] = &[
+    ("soft-eth", SOFT_ETH),
     ("rxe", SOFT_ROCE),
     ("mlx", WITH_RAW_PACKETS),
     ("bnxt_re", WITHOUT_WINDOWS_OR_TIMESTAMPS),
@@ -103,7 +113,11 @@ pub fn name() -> String {
 }
 
 pub fn is_real() -> bool {
-    env::var_os(VARIABLE).is_some()
+    !SoftHca::is_named(&name())
+}
+
+pub fn is_default() -> bool {
+    env::var_os(VARIABLE).is_none()
 }
 
 fn find(gaps: Gaps, case: Case) -> Option<&'static str> {
@@ -131,5 +145,13 @@ pub fn suite_passes_on(provider: &'static str, device: &str) {
         let mut suite = Command::new(env::current_exe().expect("a path"));
         suite.arg(filter).env(VARIABLE, device).envs(ENVIRONMENT.iter().copied());
         run(stand_in.serve(&mut suite)).success();
+    }
+}
+
+/// Runs the suite in another process, on the software adapter's Ethernet port.
+pub fn suite_passes_on_ethernet() {
+    for filter in ["fabric::ring::idle::", "process::exit::normal::", "kvm::ring::normal::"] {
+        let mut suite = Command::new(env::current_exe().expect("a path"));
+        run(suite.arg(filter).env(VARIABLE, SoftHca::ETHERNET_NAME)).success();
     }
 }

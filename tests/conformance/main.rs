@@ -1,6 +1,6 @@
 //! One suite of verbs cases, run in every mode. A test is named `place::transport::worker::topic::
 //! case`, so that `cargo test --test conformance kvm::ring::` picks some of them. With
-//! `VERBRING_TEST_HCA=NAME` the cases run on that real adapter.
+//! `VERBRING_TEST_HCA=NAME` the cases run on that adapter.
 //!
 //! To add a case, write a function in a file of `cases/` and name it in that file's `CASES`.
 
@@ -39,8 +39,11 @@ fn trials() -> Vec<Trial> {
     let asking = thread::Builder::new().name("conformance under KVM".into()).spawn(has_kvm);
     let has_kvm = asking.unwrap().join().unwrap();
     let coverage = trial("every_verb_is_exercised".into(), every_verb_is_exercised);
-    let mut trials = vec![coverage.with_ignored_flag(adapters::is_real())];
-    for (provider, device) in PROFILES.into_iter().filter(|_| !adapters::is_real()) {
+    let mut trials = vec![coverage.with_ignored_flag(!adapters::is_default())];
+    if adapters::is_default() {
+        trials.push(trial("on_ethernet".into(), adapters::suite_passes_on_ethernet));
+    }
+    for (provider, device) in PROFILES.into_iter().filter(|_| adapters::is_default()) {
         let name = format!("stand_in::{provider}");
         trials.push(trial(name, move || adapters::suite_passes_on(provider, device)));
     }

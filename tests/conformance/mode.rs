@@ -80,11 +80,11 @@ impl Mode {
         let modes = matrix.into_iter().flat_map(|(place, transport, workers)| {
             workers.iter().map(move |&worker| Self { place, transport, worker })
         });
-        // Real adapters have no direct path.
-        modes.filter(|mode| {
-            !adapters::is_real()
-                || !(matches!(mode.place, Place::Twins | Place::Vms)
-                    || matches!(mode.worker, Idle | Alone))
+        // Real adapters have no direct path, and the second device of a real guest is `soft0`.
+        modes.filter(|mode| match (mode.place, mode.worker) {
+            (Place::Twins | Place::Vms, _) => adapters::is_default(),
+            (_, Idle | Alone) => !adapters::is_real(),
+            _ => true,
         })
     }
 

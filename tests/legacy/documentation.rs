@@ -53,7 +53,9 @@ fn check_column(column: usize, working: &BTreeSet<u16>, otherwise: &str) {
 
 #[test]
 fn each_legacy_verb_has_its_ports_and_its_support() {
-    with_time_limit(|| check_column(3, &working_ports(|| Arc::new(SoftHca::new().unwrap())), "no"));
+    with_time_limit(|| {
+        check_column(3, &working_ports(|| Arc::new(SoftHca::new().unwrap())), "on Ethernet")
+    });
 }
 
 /// The back end drives a guest's `libibverbs.so.1` here, which has all that InfiniBand has.

@@ -23,6 +23,9 @@ pub unsafe fn prepare_environment() {
 pub fn open(name: &str) -> Result<Arc<dyn Hca>> {
     let real = match name {
         "soft" | SoftHca::NAME => None,
+        SoftHca::ETHERNET_NAME => {
+            return Ok(Arc::new(SoftHca::ethernet().context("cannot start the software adapter")?));
+        }
         "auto" => RealHca::first_active(),
         _ => Some(RealHca::open(name).map_err(|error| explain(name, error))?),
     };
@@ -34,10 +37,12 @@ pub fn open(name: &str) -> Result<Arc<dyn Hca>> {
 
 fn explain(name: &str, error: Error) -> anyhow::Error {
     let others = match &error {
-        Error::NotFound(names) if !names.is_empty() => format!("are {} and", names.join(", ")),
-        Error::NotFound(_) => "is only".into(),
+        Error::NotFound(names) if !names.is_empty() => format!("are {},", names.join(", ")),
+        Error::NotFound(_) => "are only".into(),
         Error::Library(_) => format!("is no real one ({error}), only"),
         _ => return anyhow!(error).context(format!("cannot use the adapter {name}")),
     };
-    anyhow!("no adapter is named {name:?}; there {others} soft0, the software adapter")
+    anyhow!(
+        "no adapter is named {name:?}; there {others} soft0 and soft-eth, the software adapters"
+    )
 }

@@ -24,8 +24,8 @@ pub struct Options {
     /// How posts and polls reach the host
     #[arg(long, value_enum, default_value = "ring")]
     transport: Transport,
-    /// The adapter: a real one such as `mlx5_0`, `soft` for the software adapter, or `auto` for the
-    /// first real one with an active port, and otherwise the software adapter
+    /// The adapter: a real one such as `mlx5_0`, `soft` for the software adapter, `soft-eth` for the
+    /// same on Ethernet, or `auto` for the first real one with an active port, and otherwise `soft`
     #[arg(long, value_name = "NAME", default_value = "auto", overrides_with = "hca")]
     hca: String,
     /// Make Open MPI, MPICH and UCX use verbs and nothing else, and fail if the program never opens

@@ -259,6 +259,7 @@ impl Device {
         });
         Stats {
             direct: direct.unwrap_or_default(),
+            frames: self.handlers().hca.frame_counts(),
             exits: Exits {
                 verbs: verbs.values().sum(),
                 doorbell: self.handlers().workers.doorbells(),

@@ -23,6 +23,8 @@ use verbring_abi::verbs::{
 };
 
 pub use crate::events::{DeviceEvents, Events};
+use crate::stats::Frames;
+pub use addressing::infiniband_return_address;
 pub use batch::{Batch, Request};
 pub use cm::{CmEvent, CmOption, CmSubject, ConnectionManager, Numbered};
 pub use direct::{DirectPath, GuestLines, Hooks, PeerOffer, SharedRing};
@@ -116,11 +118,16 @@ pub trait Hca: Send + Sync {
         wc: &ibv_wc,
         header: &ibv_grh,
     ) -> Result<ibv_ah_attr, Errno> {
-        addressing::return_address(self, port, wc, header)
+        infiniband_return_address(self, port, wc, header)
     }
 
     /// Reports what happens to the adapter and its ports to `events` too, from now on.
     fn report_to(&self, events: DeviceEvents) {}
+
+    /// What has become of Ethernet frames, if the adapter counts them.
+    fn frame_counts(&self) -> Option<Frames> {
+        None
+    }
 
     /// The clock that stamps completions.
     fn read_clock(&self) -> Result<u64, Errno> {

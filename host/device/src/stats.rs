@@ -25,6 +25,29 @@ pub struct Stats {
     /// What the guest says that it has carried itself. The counts above leave that out.
     #[serde(default)]
     pub direct: Direct,
+    /// Present on the software adapter's Ethernet port.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub frames: Option<Frames>,
+}
+
+/// What has become of the frames of raw-packet queue pairs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Frames {
+    /// Frames that the guest has sent.
+    pub sent: u64,
+    /// Copies of those that were dropped because another port took no frames.
+    pub congested: u64,
+    /// Receives that a frame has completed. A frame that goes to two queues counts twice.
+    pub received: u64,
+    /// Frames that arrived and matched no flow rule.
+    pub no_rule: u64,
+    /// Frames that a rule dropped.
+    pub dropped_by_rule: u64,
+    /// Frames whose queue had no receive, or was in no state to receive.
+    pub no_receive: u64,
+    /// Frames that had an impossible length, or found a receive that was too short or had a bad key.
+    pub refused: u64,
 }
 
 /// Messages on the direct path.

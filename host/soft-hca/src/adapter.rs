@@ -11,11 +11,13 @@ use verbring_host::hca::Pd;
 
 use crate::addresses::Address;
 use crate::attributes::{MAX_AH, MAX_CQ, MAX_PD, MAX_QP, MAX_SRQ};
+use crate::ethernet::Ethernet;
 use crate::fabric::{Fabric, Node};
 use crate::groups::Groups;
 use crate::guest::Guest;
 use crate::keys::KeyTable;
 use crate::numbers::{Number, Numbers, Table};
+use crate::port::Port;
 use crate::progress::Progress;
 use crate::qp::QueuePair;
 use crate::srq::SharedQueue;
@@ -31,6 +33,9 @@ pub struct Adapter {
     /// This adapter as its peers see it.
     pub node: Node,
     pub fabric: Fabric,
+    pub port: Port,
+    /// Unused on InfiniBand.
+    pub ethernet: Ethernet,
     pub keys: Mutex<KeyTable>,
     pub pd_numbers: Mutex<Numbers>,
     pub cq_numbers: Mutex<Numbers>,
@@ -50,9 +55,11 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    pub fn new() -> io::Result<Self> {
+    pub fn new(is_ethernet: bool) -> io::Result<Self> {
         let (fabric, node) = Fabric::join()?;
         Ok(Self {
+            port: Port { lid: node.lid, is_ethernet },
+            ethernet: Ethernet::default(),
             node,
             fabric,
             keys: Mutex::new(KeyTable::new()),

@@ -7,7 +7,6 @@ use verbring_abi::verbs::{ibv_ah_attr, ibv_global_route};
 use verbring_host::hca::Ah;
 
 use crate::adapter::Adapter;
-use crate::attributes;
 
 #[derive(Clone, Copy)]
 pub struct Address {
@@ -24,11 +23,9 @@ pub struct Handle {
 
 impl Handle {
     pub fn new(adapter: &Arc<Adapter>, pd: u32, attr: &ibv_ah_attr) -> Result<Self, Errno> {
-        if !attributes::is_valid(attr) {
-            return Err(Errno::EINVAL);
-        }
+        let lid = adapter.port.destination(attr)?;
         let route = (attr.is_global != 0).then_some(attr.grh);
-        let address = Address { pd, lid: attributes::destination(attr), sl: attr.sl & 0xf, route };
+        let address = Address { pd, lid, sl: attr.sl & 0xf, route };
         Ok(Self {
             number: adapter.addresses.write().insert(|_| address)?.0,
             adapter: adapter.clone(),

@@ -2,10 +2,10 @@
 
 use verbring_abi::Errno;
 use verbring_abi::entry::MAX_SGE;
-use verbring_abi::verbs::{
-    ibv_ah_attr, ibv_device_attr, ibv_device_attr_ex, ibv_gid, ibv_port_attr, link_layer,
-    port_state,
-};
+use verbring_abi::verbs::{ibv_device_attr, ibv_device_attr_ex, qp_type, rx_hash_function};
+
+use crate::ethernet::rss;
+use crate::port::Port;
 
 pub const MAX_QP: u32 = 1 << 15;
 pub const MAX_QP_WR: u32 = 1 << 15;
@@ -17,6 +17,7 @@ pub const MAX_MR: u32 = 1 << 18;
 pub const MAX_SRQ: u32 = 1 << 14;
 pub const MAX_AH: u32 = 1 << 18;
 pub const MAX_GROUPS: usize = 256;
+pub const MAX_TABLE_SIZE: u32 = 1 << 13;
 pub const MAX_DATAGRAM: u32 = 4096;
 pub const MAX_RD_ATOMIC: u8 = 16;
 pub const MAX_MESSAGE: u32 = 1 << 31;
@@ -25,39 +26,21 @@ pub const PORT: u8 = 1;
 /// `IBV_MTU_4096`.
 pub const MAX_MTU: u32 = 5;
 
-const LINK_LOCAL: u128 = 0xfe80 << 112;
-/// A locally administered EUI-64, whose low bits are the LID.
-const GUID_BASE: u64 = 0x0276_6272_0000_0000;
-
-/// There is one port, with one GID and one P_Key.
+/// There is one port, with one P_Key.
 pub fn check_entry(port: u8, index: u32) -> Result<(), Errno> {
     if (port, index) == (PORT, 0) { Ok(()) } else { Err(Errno::EINVAL) }
 }
 
-pub fn gid(lid: u16) -> ibv_gid {
-    ibv_gid { raw: (LINK_LOCAL | u128::from(GUID_BASE | u64::from(lid))).to_be_bytes() }
-}
-
-pub fn is_valid(address: &ibv_ah_attr) -> bool {
-    address.port_num == PORT && (address.is_global == 0 || address.grh.sgid_index == 0)
-}
-
-/// The LID that an address leads to. Zero leads nowhere.
-pub fn destination(address: &ibv_ah_attr) -> u16 {
-    let named = u128::from_be_bytes(address.grh.dgid.raw) as u16;
-    let by_gid = address.dlid == 0 && address.is_global != 0 && address.grh.dgid == gid(named);
-    if by_gid { named } else { address.dlid }
-}
-
-pub fn device(lid: u16) -> ibv_device_attr {
+pub fn device(port: Port) -> ibv_device_attr {
     const SYS_IMAGE_GUID: u32 = 1 << 11;
     const RC_RNR_NAK_GEN: u32 = 1 << 12;
     const CURR_QP_STATE_MOD: u32 = 1 << 7;
     const MEM_WINDOW: u32 = 1 << 17;
     const XRC: u32 = 1 << 20;
     const MEM_WINDOW_TYPE_2B: u32 = 1 << 24;
+    const MANAGED_FLOW_STEERING: u32 = 1 << 29;
     const ATOMIC_HCA: u32 = 1;
-    let guid = (GUID_BASE | u64::from(lid)).to_be();
+    let guid = port.guid().to_be();
     let mut attr = ibv_device_attr {
         node_guid: guid,
         sys_image_guid: guid,
@@ -93,40 +76,34 @@ pub fn device(lid: u16) -> ibv_device_attr {
         phys_port_cnt: 1,
         ..ibv_device_attr::default()
     };
+    if port.is_ethernet {
+        attr.device_cap_flags |= MANAGED_FLOW_STEERING;
+    }
     let version = env!("CARGO_PKG_VERSION").as_bytes();
     attr.fw_ver[..version.len()].copy_from_slice(version);
     attr
 }
 
-pub fn extended_device(lid: u16) -> ibv_device_attr_ex {
+pub fn extended_device(port: Port) -> ibv_device_attr_ex {
     const NANOSECONDS_IN_KHZ: u64 = 1_000_000;
-    let (completion_timestamp_mask, hca_core_clock) = (u64::MAX, NANOSECONDS_IN_KHZ);
-    ibv_device_attr_ex {
-        orig_attr: device(lid),
-        completion_timestamp_mask,
-        hca_core_clock,
+    const CVLAN_STRIPPING: u32 = 1;
+    let attr = ibv_device_attr_ex {
+        orig_attr: device(port),
+        completion_timestamp_mask: u64::MAX,
+        hca_core_clock: NANOSECONDS_IN_KHZ,
         ..Default::default()
+    };
+    if !port.is_ethernet {
+        return attr;
     }
-}
-
-pub fn port(lid: u16) -> ibv_port_attr {
-    const LINK_UP: u8 = 5;
-    // 4X EDR. There is no link; Open MPI only wants a width and speed that it knows.
-    const WIDTH: u8 = 2;
-    const SPEED: u8 = 32;
-    ibv_port_attr {
-        state: port_state::ACTIVE,
-        max_mtu: MAX_MTU,
-        active_mtu: MAX_MTU,
-        gid_tbl_len: 2,
-        max_msg_sz: MAX_MESSAGE,
-        pkey_tbl_len: 1,
-        lid,
-        max_vl_num: 1,
-        active_width: WIDTH,
-        active_speed: SPEED,
-        phys_state: LINK_UP,
-        link_layer: link_layer::INFINIBAND as u8,
-        ..ibv_port_attr::default()
+    ibv_device_attr_ex {
+        rss_supported_qpts: 1 << qp_type::RAW_PACKET,
+        max_rwq_indirection_tables: MAX_QP,
+        max_rwq_indirection_table_size: MAX_TABLE_SIZE,
+        rx_hash_fields_mask: rss::FIELDS,
+        rx_hash_function: rx_hash_function::TOEPLITZ.into(),
+        max_wq_type_rq: MAX_QP,
+        raw_packet_caps: CVLAN_STRIPPING,
+        ..attr
     }
 }

@@ -81,7 +81,9 @@ impl CompletionQueue {
         if !(1..=MAX_CQE).contains(&spec.entries) {
             return Err(Errno::EINVAL);
         }
-        if spec.fields & !wc_fields::TIMESTAMP != 0 {
+        let of_frames = wc_fields::CVLAN | wc_fields::FLOW_TAG;
+        let offered = wc_fields::TIMESTAMP | if adapter.port.is_ethernet { of_frames } else { 0 };
+        if spec.fields & !offered != 0 {
             return Err(Errno::EOPNOTSUPP);
         }
         Ok(Self {
@@ -89,7 +91,7 @@ impl CompletionQueue {
             state: Lock::new(State::default()),
             has_news: AtomicBool::new(false),
             capacity: spec.entries.into(),
-            stamps: spec.fields != 0,
+            stamps: spec.fields & wc_fields::TIMESTAMP != 0,
             ignore_overrun: spec.ignore_overrun,
             events: spec.events.clone(),
             adapter: adapter.clone(),
@@ -216,13 +218,16 @@ impl Cq for CompletionQueue {
         let (count, records) = (out.len().min(state.entries.len()), &self.adapter.node.segment.qps);
         let out: &mut [Entry] = zerocopy::transmute_mut!(&mut out[..count]);
         state.entries.move_to(out);
-        for entry in out {
+        for entry in &mut *out {
             let (finished, srq) = (take(&mut entry.finished), take(&mut entry.srq));
             if srq == 0 {
                 // As on hardware, a queue's slots come back when their completion is polled.
                 let polled = &records[(entry.qp % MAX_QP) as usize].polled;
                 polled[usize::from(entry.opcode & wc_opcode::RECV != 0)].store(finished, Relaxed);
             }
+        }
+        if self.adapter.port.is_ethernet {
+            out.iter_mut().for_each(Entry::finish_for_ethernet);
         }
         (state.announced, state.polled) = (0, state.polled.wrapping_add(count as u32));
         self.has_news.store(state.entries.len() > 0 || state.overrun, Relaxed);

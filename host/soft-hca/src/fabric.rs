@@ -13,6 +13,7 @@ mod files;
 pub mod incoming;
 pub mod link;
 mod node;
+mod pause;
 #[allow(unsafe_code)]
 pub mod segment;
 

@@ -14,6 +14,7 @@ use verbring_abi::verbs::ibv_gid;
 use crate::attributes::MAX_GROUPS;
 use crate::fabric;
 use crate::numbers::refuse;
+use crate::port::is_multicast;
 
 pub const LIDS: RangeInclusive<u16> = 0xc000..=0xfffe;
 /// The queue pair number that datagrams to a group carry.
@@ -23,8 +24,11 @@ pub const EVERY_QP: u32 = 0xff_ffff;
 pub struct Group([u8; 16], u16);
 
 impl Group {
+    /// The Ethernet ports that have raw-packet queues. No program can name this group.
+    pub const SWITCH: Self = Self([0; 16], 0);
+
     pub fn new(gid: ibv_gid, lid: u16) -> Option<Self> {
-        (gid.raw[0] == 0xff && LIDS.contains(&lid)).then_some(Self(gid.raw, lid))
+        (is_multicast(gid) && LIDS.contains(&lid)).then_some(Self(gid.raw, lid))
     }
 
     /// What each member's name begins with. Its LID follows.
@@ -35,6 +39,12 @@ impl Group {
             u128::from_be_bytes(self.0),
             self.1
         )
+    }
+
+    /// Shows the adapter `lid` as a member for as long as the result lives.
+    pub fn beacon(self, lid: u16) -> Result<OwnedFd, Errno> {
+        let beacon = fabric::beacon(&format!("{}{lid}", self.prefix()));
+        beacon.map_err(|error| error.raw_os_error().map_or(Errno::EIO, Errno))
     }
 
     /// The LIDs of the adapters that have members.
@@ -67,13 +77,7 @@ impl Groups {
             Entry::Vacant(_) if full => {
                 return Err(refuse("multicast-groups", MAX_GROUPS as u32, &mut self.warned));
             }
-            Entry::Vacant(place) => {
-                let beacon = fabric::beacon(&format!("{}{own_lid}", group.prefix()));
-                place.insert((
-                    vec![qp],
-                    beacon.map_err(|error| error.raw_os_error().map_or(Errno::EIO, Errno))?,
-                ));
-            }
+            Entry::Vacant(place) => _ = place.insert((vec![qp], group.beacon(own_lid)?)),
         }
         Ok(())
     }

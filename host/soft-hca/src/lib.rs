@@ -1,7 +1,7 @@
-//! A software InfiniBand adapter. It connects the processes of one user on one machine, with no
+//! A software adapter with an InfiniBand or an Ethernet port. It connects the processes of one user on one machine, with no
 //! daemon and no thread of its own. `docs/soft-hca.md` describes how.
 //!
-//! Locks are taken in this order: progress, a requester, then a responder or an outbox, a shared
+//! Locks are taken in this order: progress, a requester, the flow rules, then a responder or an outbox, a shared
 //! receive queue, and last a completion queue. No lock crosses processes, and the guest's is only tried.
 #![deny(unsafe_code)]
 
@@ -13,6 +13,7 @@ mod cm;
 #[allow(unsafe_code)]
 mod copying;
 mod cq;
+mod ethernet;
 mod fabric;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
@@ -22,6 +23,7 @@ mod keys;
 #[allow(unsafe_code)]
 mod lock;
 mod numbers;
+mod port;
 mod progress;
 mod qp;
 mod receives;
@@ -29,6 +31,7 @@ mod receives;
 mod spans;
 mod srq;
 mod windows;
+mod wq;
 mod xrcd;
 
 use std::fs::File;
@@ -40,14 +43,17 @@ use std::time::Duration;
 
 use verbring_abi::Errno;
 use verbring_abi::verbs::{
-    ibv_ah_attr, ibv_device_attr, ibv_device_attr_ex, ibv_gid, ibv_port_attr,
+    ibv_ah_attr, ibv_device_attr, ibv_device_attr_ex, ibv_gid, ibv_gid_entry, ibv_grh,
+    ibv_port_attr, ibv_wc,
 };
 use verbring_host::hca::{
-    Ah, ConnectionManager, Cq, CqSpec, DirectPath, Extent, Hca, Mr, Mw, Pd, Qp, QpSpec, Srq,
-    SrqSpec, Xrcd,
+    Ah, ConnectionManager, Cq, CqSpec, DirectPath, Extent, Hca, IndirectionTable, Mr, Mw, Pd, Qp,
+    QpSpec, Srq, SrqSpec, Wq, WqSpec, Xrcd, infiniband_return_address,
 };
+use verbring_host::stats::Frames;
 
 use adapter::{Adapter, Domain};
+use ethernet::roce;
 pub use fabric::broker::start_broker;
 use lock::{Guard, Lock};
 
@@ -57,16 +63,32 @@ pub struct SoftHca(Arc<Adapter>);
 impl SoftHca {
     /// The device name that guests see.
     pub const NAME: &str = "soft0";
+    /// The same for an adapter with an Ethernet port.
+    pub const ETHERNET_NAME: &str = "soft-eth";
 
-    /// Creates an adapter and joins it to the user's fabric.
+    /// Creates an adapter with an InfiniBand port, and joins it to the user's fabric.
     pub fn new() -> io::Result<Self> {
-        Adapter::new().map(|adapter| Self(Arc::new(adapter)))
+        Ok(Self(Arc::new(Adapter::new(false)?)))
+    }
+
+    /// The same with an Ethernet port, which has RoCE v2 and raw packets.
+    pub fn ethernet() -> io::Result<Self> {
+        Ok(Self(Arc::new(Adapter::new(true)?)))
+    }
+
+    /// Whether a device of this name is a software adapter.
+    pub fn is_named(name: &str) -> bool {
+        [Self::NAME, Self::ETHERNET_NAME].contains(&name)
+    }
+
+    fn require_ethernet(&self) -> Result<(), Errno> {
+        if self.0.port.is_ethernet { Ok(()) } else { Err(Errno::EOPNOTSUPP) }
     }
 }
 
 impl Hca for SoftHca {
     fn name(&self) -> &str {
-        Self::NAME
+        if self.0.port.is_ethernet { Self::ETHERNET_NAME } else { Self::NAME }
     }
 
     fn host_paths(&self) -> Vec<(PathBuf, bool)> {
@@ -75,17 +97,42 @@ impl Hca for SoftHca {
     }
 
     fn query_device(&self) -> Result<ibv_device_attr, Errno> {
-        Ok(attributes::device(self.0.node.lid))
+        Ok(attributes::device(self.0.port))
     }
 
     fn query_port(&self, port: u8) -> Result<ibv_port_attr, Errno> {
-        attributes::check_entry(port, 0).map(|()| attributes::port(self.0.node.lid))
+        attributes::check_entry(port, 0).map(|()| self.0.port.attributes())
     }
 
     fn query_gid(&self, port: u8, index: u32) -> Result<ibv_gid, Errno> {
-        // The table's second entry is empty, as most of a real port's are.
-        attributes::check_entry(port, index.saturating_sub(1))?;
-        Ok(if index == 0 { attributes::gid(self.0.node.lid) } else { ibv_gid::default() })
+        if index >= self.query_port(port)?.gid_tbl_len as u32 {
+            return Err(Errno::EINVAL);
+        }
+        Ok(self.0.port.gid(index).unwrap_or_default())
+    }
+
+    fn query_gid_entry(&self, port: u8, index: u32) -> Result<ibv_gid_entry, Errno> {
+        self.query_gid(port, index)?;
+        self.0.port.gid_entry(index)
+    }
+
+    fn return_address(
+        &self,
+        port: u8,
+        wc: &ibv_wc,
+        header: &ibv_grh,
+    ) -> Result<ibv_ah_attr, Errno> {
+        if !self.0.port.is_ethernet {
+            return infiniband_return_address(self, port, wc, header);
+        }
+        attributes::check_entry(port, 0)?;
+        roce::return_address(self.0.port, *header)
+    }
+
+    fn resolve_ethernet(&self, address: &ibv_ah_attr) -> Result<([u8; 6], u16), Errno> {
+        const NO_VLAN: u16 = 0xffff;
+        self.require_ethernet()?;
+        Ok((roce::destination_mac(self.0.port, address)?, NO_VLAN))
     }
 
     fn query_pkey(&self, port: u8, index: u32) -> Result<u16, Errno> {
@@ -115,7 +162,7 @@ impl Hca for SoftHca {
     }
 
     fn query_device_ex(&self) -> Result<ibv_device_attr_ex, Errno> {
-        Ok(attributes::extended_device(self.0.node.lid))
+        Ok(attributes::extended_device(self.0.port))
     }
 
     fn connection_manager(&self) -> Result<Box<dyn ConnectionManager>, Errno> {
@@ -144,6 +191,22 @@ impl Hca for SoftHca {
 
     fn open_qp(&self, xrcd: &Arc<dyn Xrcd>, number: u32) -> Result<Arc<dyn Qp>, Errno> {
         Ok(self.0.own::<xrcd::XrcDomain>(xrcd.clone())?.target(number).ok_or(Errno::EINVAL)?)
+    }
+
+    fn create_wq(&self, spec: &WqSpec) -> Result<Arc<dyn Wq>, Errno> {
+        Ok(Arc::new(wq::WorkQueue::new(&self.0, spec)?))
+    }
+
+    fn create_indirection_table(
+        &self,
+        queues: &[Arc<dyn Wq>],
+    ) -> Result<Arc<dyn IndirectionTable>, Errno> {
+        self.require_ethernet()?;
+        Ok(Arc::new(wq::Table::new(&self.0, queues)?))
+    }
+
+    fn frame_counts(&self) -> Option<Frames> {
+        self.0.port.is_ethernet.then(|| self.0.ethernet.steering.lock().counts)
     }
 
     #[inline]

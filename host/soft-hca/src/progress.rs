@@ -88,7 +88,10 @@ impl State {
             .map_or((false, false), |watch| (watch.is_called(), watch.is_away()));
         called
             || !self.resumed.is_empty()
-            || self.inboxes.iter().any(|inbox| (away || !inbox.is_linked()) && inbox.has_mail())
+            || self
+                .inboxes
+                .iter()
+                .any(|inbox| (away || !inbox.is_linked()) && inbox.has_mail() && !inbox.is_paused())
             || self.peers.iter().any(|peer| peer.has_acks(away))
     }
 }
@@ -176,9 +179,13 @@ impl Adapter {
         let turns = if called { INBOX_SLOTS as usize / TURN } else { 1 };
         let (mut worked, mut lost) = (false, Vec::new());
         for inbox in state.inboxes.iter_mut().filter(|inbox| all || !inbox.is_linked()) {
-            let last = inbox.position().wrapping_add(INBOX_SLOTS);
+            let first = inbox.position();
+            let last = first.wrapping_add(INBOX_SLOTS);
+            if called {
+                inbox.pause.end();
+            }
             for _ in 0..turns {
-                if !inbox.has_mail() || inbox.position() >= last {
+                if !inbox.has_mail() || inbox.position() >= last || inbox.is_paused() {
                     break;
                 }
                 // As on a wire, a send completes before the reply to it arrives. Programs that
@@ -187,8 +194,8 @@ impl Adapter {
                     self.take_acks(peer, &mut state.acks, &mut state.resumed, &mut lost);
                 }
                 qp::receive_mail(self, inbox, &mut state.words, submit_receives);
-                worked = true;
             }
+            worked |= inbox.position() != first;
         }
         for peer in &state.peers {
             if peer.has_acks(all) {
@@ -342,6 +349,9 @@ impl Adapter {
                 self.progress.watches_memory.store(true, Relaxed);
                 shorten(MEMORY_WATCH);
             }
+        }
+        for pause in state.inboxes.iter().filter_map(|inbox| inbox.pause.remaining()) {
+            shorten(pause);
         }
         if let Some(tick) = state.watch.as_ref().and_then(Watch::sleep_limit) {
             shorten(if self.node.is_urged() { Duration::ZERO } else { tick });

@@ -2,6 +2,7 @@
 
 mod datagrams;
 mod express;
+mod frames;
 mod handle;
 mod ledger;
 mod mail;
@@ -10,6 +11,7 @@ mod requester;
 mod responder;
 mod sharing;
 mod transitions;
+mod transmitter;
 mod verdict;
 
 use std::sync::Arc;
@@ -24,7 +26,6 @@ use verbring_host::hca::{Batch, Events, SharedRing};
 
 use crate::Lock;
 use crate::adapter::Adapter;
-use crate::attributes;
 use crate::cq::CompletionQueue;
 use crate::fabric::segment::QpRecord;
 use crate::spans::Domain;
@@ -32,6 +33,7 @@ use crate::srq::SharedQueue;
 use requester::Requester;
 use responder::Responder;
 
+pub use frames::{NoReceive, Reception};
 pub use handle::{Handle, accepted};
 pub use mail::{TURN, receive_mail};
 pub use verdict::Verdict;
@@ -67,6 +69,9 @@ pub struct QueuePair {
     pd: u32,
     cap: ibv_qp_cap,
     signal_all: bool,
+    /// It takes the VLAN tag out of the frames that it receives.
+    pub strips_vlan: AtomicBool,
+    took_last_frame: AtomicBool,
     send_cq: Option<Arc<CompletionQueue>>,
     recv_cq: Option<Arc<CompletionQueue>>,
     srq: Option<Arc<SharedQueue>>,
@@ -85,6 +90,11 @@ impl QueuePair {
     #[inline(always)]
     fn state(&self) -> u32 {
         self.state.load(Relaxed)
+    }
+
+    /// Whether its state lets it take datagrams and frames.
+    fn is_receiving(&self) -> bool {
+        (qp_state::RTR..qp_state::ERR).contains(&self.state())
     }
 
     #[inline(always)]
@@ -196,9 +206,10 @@ impl QueuePair {
         let _session = self.adapter.guest.enter();
         let mut attributes = self.attributes.lock();
         let from = self.state();
-        let attr = transitions::apply(self.kind, from, &attributes, changes, mask)?;
+        let attr =
+            transitions::apply(self.adapter.port, self.kind, from, &attributes, changes, mask)?;
         let peer_of = |attr: &ibv_qp_attr| End {
-            lid: attributes::destination(&attr.ah_attr),
+            lid: self.adapter.port.destination(&attr.ah_attr).unwrap_or(0),
             qp: attr.dest_qp_num,
         };
         let old_peer = peer_of(&std::mem::replace(&mut attributes, attr));
@@ -221,8 +232,8 @@ impl QueuePair {
             .rights
             .store(attr.qp_access_flags & 0xff | (self.service as u32) << 24, Relaxed);
         self.state.store(attr.qp_state, Relaxed);
-        if attr.qp_state != qp_state::INIT && !matches!(self.kind, qp_type::UD | qp_type::XRC_SEND)
-        {
+        let responds = self.service != Service::Datagram && self.kind != qp_type::XRC_SEND;
+        if attr.qp_state != qp_state::INIT && responds {
             // Pairs with every acquire of the connection: the domain and rights are there.
             self.record().connection.store(connection(self.number, peer_of(&attr)), Release);
         }

@@ -23,6 +23,13 @@ enumerations! {
         LID_CHANGE = 11, PKEY_CHANGE = 12, SM_CHANGE = 13, SRQ_ERR = 14, SRQ_LIMIT_REACHED = 15,
         QP_LAST_WQE_REACHED = 16, CLIENT_REREGISTER = 17, GID_CHANGE = 18, WQ_FATAL = 19,
     }
+    flow_flags { DONT_TRAP = 1 << 1, EGRESS = 1 << 2 }
+    flow_spec_type {
+        ETH = 0x20, IPV4 = 0x30, IPV6 = 0x31, IPV4_EXT = 0x32, ESP = 0x34, TCP = 0x40, UDP = 0x41,
+        VXLAN_TUNNEL = 0x50, GRE = 0x51, MPLS = 0x60, INNER = 0x100, ACTION_TAG = 0x1000,
+        ACTION_DROP = 0x1001, ACTION_HANDLE = 0x1002, ACTION_COUNT = 0x1003,
+    }
+    flow_type { NORMAL = 0, ALL_DEFAULT = 1, MC_DEFAULT = 2, SNIFFER = 3 }
     gid_type { IB = 0, ROCE_V1 = 1, ROCE_V2 = 2 }
     link_layer { INFINIBAND = 1, ETHERNET = 2 }
     mw_type { TYPE_1 = 1, TYPE_2 = 2 }
@@ -35,6 +42,7 @@ enumerations! {
         MAX_QP_RD_ATOMIC = 1 << 13, ALT_PATH = 1 << 14, MIN_RNR_TIMER = 1 << 15, SQ_PSN = 1 << 16,
         MAX_DEST_RD_ATOMIC = 1 << 17, PATH_MIG_STATE = 1 << 18, CAP = 1 << 19, DEST_QPN = 1 << 20,
     }
+    qp_create_flags { CVLAN_STRIPPING = 1 << 9 }
     qp_init_mask {
         PD = 1 << 0, XRCD = 1 << 1, CREATE_FLAGS = 1 << 2, MAX_TSO_HEADER = 1 << 3,
         IND_TABLE = 1 << 4, RX_HASH = 1 << 5, SEND_OPS_FLAGS = 1 << 6,
@@ -43,6 +51,11 @@ enumerations! {
     qp_state { RESET = 0, INIT = 1, RTR = 2, RTS = 3, SQD = 4, SQE = 5, ERR = 6 }
     qp_type { RC = 2, UC = 3, UD = 4, RAW_PACKET = 8, XRC_SEND = 9, XRC_RECV = 10 }
     rereg_flags { TRANSLATION = 1 << 0, PD = 1 << 1, ACCESS = 1 << 2 }
+    rx_hash_fields {
+        SRC_IPV4 = 1 << 0, DST_IPV4 = 1 << 1, SRC_IPV6 = 1 << 2, DST_IPV6 = 1 << 3,
+        SRC_PORT_TCP = 1 << 4, DST_PORT_TCP = 1 << 5, SRC_PORT_UDP = 1 << 6, DST_PORT_UDP = 1 << 7,
+    }
+    rx_hash_function { TOEPLITZ = 1 }
     send_flags {
         FENCE = 1 << 0, SIGNALED = 1 << 1, SOLICITED = 1 << 2, INLINE = 1 << 3, IP_CSUM = 1 << 4,
     }
@@ -65,6 +78,7 @@ enumerations! {
         RETRY_EXC_ERR = 12, RNR_RETRY_EXC_ERR = 13,
     }
     wq_attr_mask { STATE = 1 << 0, CURR_STATE = 1 << 1, FLAGS = 1 << 2 }
+    wq_flags { CVLAN_STRIPPING = 1 << 0 }
     wq_state { RESET = 0, RDY = 1, ERR = 2 }
     wr_opcode {
         RDMA_WRITE = 0, RDMA_WRITE_WITH_IMM = 1, SEND = 2, SEND_WITH_IMM = 3, RDMA_READ = 4,

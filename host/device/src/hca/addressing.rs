@@ -20,7 +20,8 @@ pub(super) fn gid_entry(
     Ok(ibv_gid_entry { gid, gid_index, port_num, gid_type, ndev_ifindex: 0 })
 }
 
-pub(super) fn return_address(
+/// [`Hca::return_address`] for an InfiniBand port.
+pub fn infiniband_return_address(
     hca: &(impl Hca + ?Sized),
     port_num: u8,
     wc: &ibv_wc,

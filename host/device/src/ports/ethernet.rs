@@ -10,9 +10,9 @@ use verbring_abi::ports::{
 };
 use verbring_abi::validate::Rules;
 use verbring_abi::verbs::{
-    ibv_flow, ibv_flow_attr, ibv_flow_spec, ibv_qp_init_attr_ex, ibv_rwq_ind_table,
-    ibv_rwq_ind_table_init_attr, ibv_wq, ibv_wq_attr, ibv_wq_init_attr, qp_type, wq_attr_mask,
-    wq_state,
+    flow_flags, flow_spec_type, flow_type, ibv_flow, ibv_flow_attr, ibv_flow_spec,
+    ibv_qp_init_attr_ex, ibv_rwq_ind_table, ibv_rwq_ind_table_init_attr, ibv_wq, ibv_wq_attr,
+    ibv_wq_init_attr, qp_type, wq_attr_mask, wq_state,
 };
 use zerocopy::IntoBytes;
 
@@ -42,20 +42,18 @@ pub(super) struct WorkQueue {
 
 /// The size of an `ibv_flow_spec_*` of this type.
 fn spec_len(spec_type: u32) -> Result<usize, Errno> {
-    const INNER: u32 = 0x100;
+    use flow_spec_type::*;
     match spec_type {
-        // Actions: tag, drop, and two that point to objects.
-        0x1000 => Ok(12),
-        0x1001 => Ok(8),
-        0x1002 | 0x1003 => Err(Errno::EOPNOTSUPP),
+        ACTION_TAG => Ok(12),
+        ACTION_DROP => Ok(8),
+        // These point to objects.
+        ACTION_HANDLE | ACTION_COUNT => Err(Errno::EOPNOTSUPP),
         _ => match spec_type & !INNER {
-            // Ethernet; IPv4; IPv6; extended IPv4; ESP and GRE; TCP, UDP, VXLAN and MPLS.
-            0x20 => Ok(40),
-            0x30 => Ok(24),
-            0x31 => Ok(88),
-            0x32 => Ok(32),
-            0x34 | 0x51 => Ok(24),
-            0x40 | 0x41 | 0x50 | 0x60 => Ok(16),
+            ETH => Ok(40),
+            IPV4 | ESP | GRE => Ok(24),
+            IPV6 => Ok(88),
+            IPV4_EXT => Ok(32),
+            TCP | UDP | VXLAN_TUNNEL | MPLS => Ok(16),
             _ => Err(Errno::EINVAL),
         },
     }
@@ -157,11 +155,10 @@ impl Handlers {
     }
 
     fn read_rule(&self, address: u64) -> Result<FlowRule, Errno> {
-        const SNIFFER: u32 = 3;
-        const DONT_TRAP_AND_EGRESS: u32 = 0b110;
+        use flow_flags::{DONT_TRAP, EGRESS};
         let attr: ibv_flow_attr = self.memory.read(Window(address))?;
-        let unknown = attr.comp_mask != 0 || attr.flags & !DONT_TRAP_AND_EGRESS != 0;
-        if unknown || attr.flow_type > SNIFFER || attr.num_of_specs > MAX_SPECS {
+        let unknown = attr.comp_mask != 0 || attr.flags & !(DONT_TRAP | EGRESS) != 0;
+        if unknown || attr.flow_type > flow_type::SNIFFER || attr.num_of_specs > MAX_SPECS {
             return Err(Errno::EINVAL);
         }
         let mut next = address + size_of_val(&attr) as u64;

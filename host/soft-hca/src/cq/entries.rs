@@ -24,9 +24,28 @@ pub struct Entry {
     pub flags: u32,
     pub pkey_index: u16,
     pub slid: u16,
-    /// The bytes behind it stay zero.
+    /// Its high half is the VLAN tag that was stripped from a frame.
     pub sl: u32,
     pub timestamp: u64,
+}
+
+/// Among the flags of an entry whose `imm_data` is a flow tag.
+const OF_FRAME: u32 = 1 << 31;
+
+impl Entry {
+    /// The entry with the two fields that only a frame has.
+    pub fn of_frame(self, vlan_tag: u16, flow_tag: u32) -> Self {
+        Self { sl: u32::from(vlan_tag) << 16, imm_data: flow_tag, flags: OF_FRAME, ..self }
+    }
+
+    /// Hides the LID, and moves a flow tag to its place, which `finished` has had until the poll.
+    pub fn finish_for_ethernet(&mut self) {
+        self.slid = 0;
+        if self.flags == OF_FRAME {
+            self.flags = 0;
+            self.finished = std::mem::take(&mut self.imm_data);
+        }
+    }
 }
 
 /// Its memory follows the most that it has held.

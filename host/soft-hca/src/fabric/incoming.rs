@@ -10,6 +10,7 @@ use verbring_host::hca::Request;
 
 use super::Node;
 use super::link::{Cursors, Peer};
+use super::pause::Pause;
 use super::segment::TICKET_SLOTS;
 use crate::spans::Span;
 
@@ -44,6 +45,7 @@ pub struct Incoming {
     pub offered: bool,
     /// Where the oldest message was at the last tick, if there was one.
     pub waiting_at_tick: Option<u64>,
+    pub pause: Pause,
     inbox: Inbox,
     cursors: Cursors,
     tickets: Consumer,
@@ -59,6 +61,7 @@ impl Incoming {
             peer,
             offered: false,
             waiting_at_tick: None,
+            pause: Pause::default(),
             inbox: area.inbox(),
             cursors: Cursors { record: area.owners_cursors(), _guest: None },
             tickets: Consumer::new(area.tickets()),
@@ -89,7 +92,12 @@ impl Incoming {
         self.inbox.has_message(self.position())
     }
 
-    /// The next message, which must be given to [`Incoming::answer`].
+    #[inline]
+    pub fn is_paused(&self) -> bool {
+        self.pause.remaining().is_some()
+    }
+
+    /// The next message, which must be given to [`Incoming::answer`] unless it is a datagram.
     #[inline]
     pub fn take<'a>(&mut self, words: &'a mut TicketWords) -> Option<Message<'a>> {
         let position = Some(self.position()).filter(|at| self.inbox.has_message(*at))?;

@@ -14,6 +14,7 @@ use super::State;
 use crate::adapter::Adapter;
 use crate::fabric::incoming::Incoming;
 use crate::fabric::link::Cursors;
+use crate::port::Port;
 
 /// How often the host makes sure that the guest still polls. This alone guarantees progress. It is
 /// long because a worker's wake-up takes tens of microseconds from a guest on the same core.
@@ -182,7 +183,7 @@ impl DirectPath for Adapter {
             Some(PeerOffer {
                 peer: peer.number,
                 link: inbox.index as u32,
-                lid: inbox.lid,
+                lid: Port { lid: inbox.lid, ..self.port }.shown_lid(),
                 inboxes: [
                     self.node.segment.inbox_place(inbox.index),
                     peer.node.segment.inbox_place(peer.index),

@@ -5,16 +5,18 @@ use std::collections::VecDeque;
 
 use verbring_abi::entry::Head;
 use verbring_abi::inbox::{Envelope, Service};
-use verbring_abi::verbs::{ibv_global_route, ibv_grh, wr_opcode};
+use verbring_abi::verbs::{ibv_global_route, ibv_grh, qp_type, wr_opcode};
 use verbring_host::hca::Request;
 use zerocopy::IntoBytes;
 
+use super::frames::{ANY_QP, Outgoing};
 use super::operations::payload;
 use super::responder::Datagram;
+use super::transmitter::{Transmission, Transmitter};
 use super::{End, QueuePair, Verdict};
 use crate::adapter::Adapter;
 use crate::addresses::Address;
-use crate::attributes::{self, MAX_DATAGRAM};
+use crate::attributes::MAX_DATAGRAM;
 use crate::fabric::incoming::Message;
 use crate::groups::{self, EVERY_QP, Group};
 use crate::spans::{Payload, Spans};
@@ -27,7 +29,9 @@ pub struct Datagrams {
     /// One for each unfinished request, since its handle may be destroyed once it is posted.
     pub addresses: VecDeque<Option<Address>>,
     /// The adapters that the oldest request has yet to reach, once it has started.
-    pub remaining: Option<Vec<u16>>,
+    remaining: Option<Vec<u16>>,
+    /// The oldest request of a raw-packet queue pair, once it has started.
+    frame: Outgoing,
     pub qkey: u32,
     source: Spans,
 }
@@ -42,19 +46,29 @@ fn header(qp: &QueuePair, route: &ibv_global_route, len: u32) -> ibv_grh {
         paylen: ((len.next_multiple_of(4) + FRAMING) as u16).to_be(),
         next_hdr: TRANSPORT_HEADER,
         hop_limit: route.hop_limit,
-        sgid: attributes::gid(qp.end().lid),
+        sgid: qp.adapter.port.gid(route.sgid_index.into()).unwrap_or_default(),
         dgid: route.dgid,
     }
 }
 
 impl Datagrams {
+    pub fn finish_oldest(&mut self) {
+        self.addresses.pop_front();
+        self.remaining = None;
+        self.frame.forget();
+    }
+
     /// Sends the oldest request, and returns its length, or `None` if an inbox is full.
     pub fn send(
         &mut self,
-        qp: &QueuePair,
+        transmitter: &mut Transmitter,
         request: Request,
         receives_current: bool,
     ) -> Result<Option<u32>, Verdict> {
+        let qp = transmitter.qp;
+        if qp.kind == qp_type::RAW_PACKET {
+            return self.frame.send(transmitter, request, &mut self.source, receives_current);
+        }
         let address = self.addresses[0]
             .filter(|address| address.pd == qp.pd)
             .ok_or(Verdict::LOCAL_OPERATION)?;
@@ -79,15 +93,20 @@ impl Datagrams {
         };
         let datagram = Datagram { head: envelope.around(head), from: qp.end(), header, payload };
 
-        let _session = qp.adapter.guest.enter().ok_or(Verdict::Postponed)?;
+        // Queue pair 1 is for management datagrams, which nobody here takes.
+        if to == ANY_QP {
+            return Ok(Some(payload.len()));
+        }
         if !groups::LIDS.contains(&address.lid) {
-            return Ok(datagram.reach(qp, address.lid, receives_current)?.then_some(payload.len()));
+            return Ok(datagram
+                .reach(transmitter, address.lid, receives_current)?
+                .then_some(payload.len()));
         }
         let remaining = self
             .remaining
             .get_or_insert_with(|| datagram.group().map(Group::adapters).unwrap_or_default());
         while let Some(&lid) = remaining.last() {
-            if !datagram.reach(qp, lid, receives_current)? {
+            if !datagram.reach(transmitter, lid, receives_current)? {
                 return Ok(None);
             }
             remaining.pop();
@@ -117,32 +136,23 @@ impl Datagram<'_> {
     }
 
     /// Hands the datagram to the adapter `lid`, unless its inbox is full.
-    fn reach(&self, qp: &QueuePair, lid: u16, receives_current: bool) -> Result<bool, Verdict> {
-        let adapter = &*qp.adapter;
-        if lid == qp.end().lid {
+    fn reach(
+        &self,
+        transmitter: &mut Transmitter,
+        lid: u16,
+        receives_current: bool,
+    ) -> Result<bool, Verdict> {
+        let adapter = &transmitter.qp.adapter;
+        if lid == adapter.port.lid {
             return self.deliver(adapter, receives_current).map(|()| true);
         }
-        let Some(peer) = adapter.fabric.recent_peer(&adapter.node, lid) else { return Ok(true) };
         let header = self.header.as_ref().map_or(&[][..], IntoBytes::as_bytes);
         let body_len = (header.len() + self.payload.len() as usize) as u16;
-        let mut outbox = peer.outbox.lock();
-        // Looked at under the lock, so that nothing is queued after a dead peer was given up.
-        if outbox.lost || !peer.node.was_alive_lately() {
-            return Ok(true);
-        }
-        let position = outbox.push(Head { body_len, ..self.head }, |mut body| {
+        let transmission = transmitter.send(lid, Head { body_len, ..self.head }, |mut body| {
             body.put(header);
             self.payload.copy_into(body).map_err(|_| Verdict::LOCAL_PROTECTION)
         })?;
-        // A peer that takes nothing must not hold up the datagrams to others for long.
-        let sent = position.is_some() || outbox.drops_datagrams();
-        if !sent {
-            outbox.wait_for_acks(qp.number);
-        }
-        drop(outbox);
-        peer.notify(qp.class(), !sent);
-        adapter.watch_for_death();
-        Ok(sent)
+        Ok(transmission != Transmission::Blocked)
     }
 
     /// Delivers within `adapter`. Without `receives_current` nothing is dropped for want of a

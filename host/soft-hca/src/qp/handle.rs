@@ -1,5 +1,6 @@
 //! Creating and destroying queue pairs, and the verbs that the device calls on them.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -8,13 +9,19 @@ use parking_lot::Mutex;
 use verbring_abi::Errno;
 use verbring_abi::entry::{MAX_INLINE, MAX_SGE};
 use verbring_abi::inbox::Service;
-use verbring_abi::verbs::{ibv_gid, ibv_qp_attr, ibv_qp_cap, qp_attr_mask, qp_state};
-use verbring_host::hca::{Batch, Qp, QpSpec, Refused, SharedRing};
+use verbring_abi::verbs::{
+    ibv_gid, ibv_qp_attr, ibv_qp_cap, qp_attr_mask, qp_create_flags, qp_state, qp_type,
+};
+use verbring_host::hca::{Batch, Flow, FlowRule, Qp, QpSpec, Refused, Rss, SharedRing};
 
 use super::QueuePair;
 use crate::adapter::Adapter;
 use crate::attributes::MAX_QP_WR;
+use crate::ethernet::InstalledRule;
+use crate::ethernet::rss::Hash;
+use crate::ethernet::rules::{Receiver, Rule};
 use crate::groups::Group;
+use crate::wq::Table;
 use crate::xrcd::XrcDomain;
 use crate::{Lock, srq};
 
@@ -26,8 +33,26 @@ fn with_slack(depth: u32) -> u32 {
 
 /// The owner's reference to a queue pair. Peers and timers hold others, which do not keep it going.
 pub struct Handle {
-    qp: Arc<QueuePair>,
+    pub qp: Arc<QueuePair>,
     xrcd: Option<Arc<XrcDomain>>,
+    /// Where its flow rules steer frames, if it is a raw-packet queue pair.
+    receiver: Option<Arc<Receiver>>,
+    /// The rules for the multicast groups that it has then joined, by GID and LID.
+    group_rules: Mutex<HashMap<([u8; 16], u16), InstalledRule>>,
+}
+
+/// The service of the queue pair that `spec` asks for, if the adapter's port offers such a one.
+fn service_for(adapter: &Adapter, spec: &QpSpec) -> Option<Service> {
+    if spec.kind == qp_type::RAW_PACKET {
+        let has_known_flags = spec.create_flags & !qp_create_flags::CVLAN_STRIPPING == 0;
+        return (adapter.port.is_ethernet && has_known_flags).then_some(Service::Datagram);
+    }
+    Service::of_type(spec.kind).filter(|_| spec.create_flags == 0 && spec.rss.is_none())
+}
+
+fn scaled_receiver(adapter: &Adapter, rss: &Rss) -> Result<Receiver, Errno> {
+    let hash = Hash::new(rss.function, &rss.key, rss.fields)?;
+    Ok(Receiver::Scaled(hash, adapter.own::<Table>(rss.table.clone())?.queues.clone()))
 }
 
 impl Handle {
@@ -39,8 +64,16 @@ impl Handle {
         {
             return Err(Errno::EINVAL);
         }
-        let plain = spec.create_flags == 0 && spec.rss.is_none();
-        let service = Service::of_type(spec.kind).filter(|_| plain).ok_or(Errno::EOPNOTSUPP)?;
+        let service = service_for(adapter, spec).ok_or(Errno::EOPNOTSUPP)?;
+        let scaled = spec.rss.as_ref().map(|rss| scaled_receiver(adapter, rss)).transpose()?;
+        // Each work queue has its own flag for that.
+        if scaled.is_some() && spec.create_flags != 0 {
+            return Err(Errno::EINVAL);
+        }
+        let is_raw = spec.kind == qp_type::RAW_PACKET;
+        if is_raw {
+            adapter.ethernet.switch.lock().plug_in(adapter)?;
+        }
         cap.max_send_wr = with_slack(cap.max_send_wr);
         // What fits in the first slot of a request costs nothing.
         cap.max_inline_data = cap.max_inline_data.max(if spec.send_cq.is_some() { 32 } else { 0 });
@@ -68,6 +101,8 @@ impl Handle {
                 pd,
                 cap,
                 signal_all: spec.signal_all,
+                strips_vlan: AtomicBool::new(spec.create_flags != 0),
+                took_last_frame: AtomicBool::new(false),
                 send_cq,
                 recv_cq,
                 srq: srq.map(|handle| handle.queue.clone()),
@@ -79,9 +114,14 @@ impl Handle {
         let qp = adapter.qps.write().insert(make)?.1.clone();
         qp.record().pd.store(pd, Relaxed);
         [&qp.send_cq, &qp.recv_cq].into_iter().flatten().for_each(|cq| cq.serve(qp.class()));
-        let handle = Arc::new(Self { qp, xrcd });
+        let receiver = is_raw.then(|| Arc::new(scaled.unwrap_or(Receiver::Own(qp.clone()))));
+        let handle = Arc::new(Self { qp, xrcd, receiver, group_rules: Mutex::default() });
         handle.xrcd.as_ref().inspect(|xrcd| xrcd.add_target(&handle));
         Ok(handle)
+    }
+
+    fn group(&self, gid: ibv_gid, lid: u16) -> Result<Group, Errno> {
+        Group::new(gid, self.qp.adapter.port.group_lid(lid)).ok_or(Errno::EINVAL)
     }
 }
 
@@ -151,14 +191,29 @@ impl Qp for Handle {
     }
 
     fn join(&self, gid: ibv_gid, lid: u16) -> Result<(), Errno> {
-        let (group, own) = (Group::new(gid, lid).ok_or(Errno::EINVAL)?, self.qp.end());
+        if let Some(receiver) = &self.receiver {
+            let rule = Rule::for_group(gid, receiver.clone(), self.qp.pd)?;
+            let rule = InstalledRule::new(&self.qp.adapter, rule);
+            self.group_rules.lock().insert((gid.raw, lid), rule);
+            return Ok(());
+        }
+        let (group, own) = (self.group(gid, lid)?, self.qp.end());
         self.qp.adapter.groups.lock().join(group, own.lid, own.qp)
     }
 
     fn leave(&self, gid: ibv_gid, lid: u16) -> Result<(), Errno> {
-        let group = Group::new(gid, lid).ok_or(Errno::EINVAL)?;
+        if self.group_rules.lock().remove(&(gid.raw, lid)).is_some() {
+            return Ok(());
+        }
+        let group = self.group(gid, lid)?;
         self.qp.adapter.groups.lock().leave(Some(group), self.qp.number);
         Ok(())
+    }
+
+    fn create_flow(&self, rule: &FlowRule) -> Result<Box<dyn Flow>, Errno> {
+        let receiver = self.receiver.clone().ok_or(Errno::EOPNOTSUPP)?;
+        let rule = Rule::new(rule, receiver, self.qp.pd)?;
+        Ok(Box::new(InstalledRule::new(&self.qp.adapter, rule)))
     }
 }
 
@@ -181,8 +236,7 @@ fn deregistration_does_not_visit_idle_queue_pairs() {
     verbring_testing::with_time_limit(|| {
         let hca = crate::SoftHca::new().unwrap();
         let (pd, cq) = (hca.alloc_pd().unwrap(), hca.create_cq(&CqSpec::new(1)).unwrap());
-        let kind = verbring_abi::verbs::qp_type::RC;
-        let spec = QpSpec::new(pd.clone(), cq.clone(), cq, kind, ibv_qp_cap::default());
+        let spec = QpSpec::new(pd.clone(), cq.clone(), cq, qp_type::RC, ibv_qp_cap::default());
         let idle = Handle::new(&hca.0, &spec).unwrap();
         // A visit would wait for this lock for ever.
         let _held = idle.qp.requester.lock();

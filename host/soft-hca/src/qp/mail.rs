@@ -2,15 +2,18 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use verbring_abi::entry::{Head, TO_SHARED_QUEUE};
 use verbring_abi::inbox::{Envelope, Service, opcode};
 use verbring_host::hca::Request;
 
+use super::frames::ANY_QP;
 use super::operations::{PULL_PREAMBLE, is_message};
 use super::responder::{Arrival, Datagram, Responder};
 use super::{End, QueuePair, Verdict};
 use crate::adapter::Adapter;
+use crate::ethernet::Waiting;
 use crate::fabric::incoming::{Incoming, Message, TicketWords};
 use crate::spans::{Domain, Miss, Payload, Span};
 
@@ -85,6 +88,32 @@ impl Responder {
     }
 }
 
+/// Delivers a datagram or a frame, or drops it. With `receives_current`, only a frame that is to
+/// pause its inbox gives `NotReady`.
+fn deliver_datagram(
+    adapter: &Adapter,
+    inbox: &mut Incoming,
+    message: Message,
+    receives_current: bool,
+) -> Result<(), Verdict> {
+    match message {
+        Message::Carried(head, body) if Envelope::of(head).to == ANY_QP => {
+            let waiting = if !receives_current {
+                Waiting::ForAny
+            } else if inbox.pause.is_allowed(inbox.position(), Instant::now()) {
+                Waiting::ForBusy
+            } else {
+                Waiting::Never
+            };
+            Ok(adapter.receive_frame(inbox.lid, body, waiting)?)
+        }
+        _ => match Datagram::in_message(inbox.lid, message) {
+            Some(datagram) => datagram.deliver(adapter, receives_current),
+            None => Ok(()),
+        },
+    }
+}
+
 /// Delivers the messages in an inbox, up to a turn's worth, and answers them.
 pub fn receive_mail(
     adapter: &Adapter,
@@ -97,6 +126,7 @@ pub fn receive_mail(
         (envelope.service != Service::Datagram).then_some(envelope.to)
     };
     let (mut left, mut senders, mut refused) = (TURN, 0, false);
+    inbox.pause.end();
     let mut next = inbox.take(words);
     while let Some(mut message) = next {
         let number = addressee(message);
@@ -108,8 +138,8 @@ pub fn receive_mail(
             let verdict = match (&mut responder, number) {
                 (Some((qp, responder)), _) => responder.deliver_mail(qp, inbox, message),
                 (None, Some(_)) => Verdict::Lost,
-                (None, None) => Datagram::in_message(inbox.lid, message)
-                    .and_then(|datagram| datagram.deliver(adapter, looked_again).err())
+                (None, None) => deliver_datagram(adapter, inbox, message, looked_again)
+                    .err()
                     .unwrap_or(Verdict::Done),
             };
             if matches!(verdict, Verdict::NotReady(_)) && !looked_again {
@@ -117,6 +147,10 @@ pub fn receive_mail(
                 submit_receives();
                 (responder, looked_again) = (held.map(|qp| (qp, qp.responder.lock())), true);
                 continue;
+            }
+            if matches!(verdict, Verdict::NotReady(_)) && number.is_none() {
+                inbox.pause.begin();
+                break None;
             }
             let Envelope { from, service, .. } = Envelope::of(message.head());
             senders |= service.class(from);

@@ -15,6 +15,7 @@ use super::express;
 use super::ledger::Ledger;
 use super::operations::{Burst, Mailed, Route, Tools};
 use super::sharing::SharedSends;
+use super::transmitter::Transmitter;
 use super::verdict::{retry_delay, rnr_delay};
 use super::{End, QueuePair, Verdict};
 use crate::backlog::{self, Backlog};
@@ -154,8 +155,7 @@ impl Requester {
         self.ledger.finish(qp, self.backlog.pop()?, byte_len, status);
         self.retries.forgive();
         if let Some(datagrams) = &mut self.datagrams {
-            datagrams.addresses.pop_front();
-            datagrams.remaining = None;
+            datagrams.finish_oldest();
         }
         Some(())
     }
@@ -248,11 +248,14 @@ impl Requester {
         qp: &QueuePair,
         mut receives_current: bool,
     ) -> Result<(), Verdict> {
+        if self.backlog.is_empty() {
+            return Ok(());
+        }
+        let _session = qp.adapter.guest.enter().ok_or(Verdict::Postponed)?;
+        let mut transmitter = Transmitter::new(qp);
         while let (Some(request), Some(datagrams)) = (self.backlog.at(0), &mut self.datagrams) {
-            let Some(len) = datagrams.send(qp, request, std::mem::take(&mut receives_current))?
-            else {
-                break;
-            };
+            let is_current = std::mem::take(&mut receives_current);
+            let Some(len) = datagrams.send(&mut transmitter, request, is_current)? else { break };
             self.finish_oldest(qp, len, wc_status::SUCCESS);
         }
         Ok(())

@@ -7,8 +7,8 @@ use std::time::Instant;
 use verbring_abi::entry::Head;
 use verbring_abi::inbox::{Envelope, Service};
 use verbring_abi::verbs::{
-    access, event_type, ibv_grh, ibv_qp_attr, qp_state, send_flags, wc_flags, wc_opcode, wc_status,
-    wr_opcode,
+    access, event_type, ibv_grh, ibv_qp_attr, qp_state, qp_type, send_flags, wc_flags, wc_opcode,
+    wc_status, wr_opcode,
 };
 use verbring_host::hca::{Batch, Request, SharedRing};
 use zerocopy::IntoBytes;
@@ -16,6 +16,7 @@ use zerocopy::IntoBytes;
 use super::{End, QueuePair, Verdict};
 use crate::copying::Fault;
 use crate::cq::Entry;
+use crate::ethernet::roce;
 use crate::fabric::Claim;
 use crate::receives::ReceiveQueue;
 use crate::spans::{Domain, Payload, Spans};
@@ -43,7 +44,7 @@ pub struct Datagram<'a> {
 
 /// Why a message that found a receive was not delivered. Each has the sender's verdict.
 #[derive(Clone, Copy)]
-enum Failure {
+pub(super) enum Failure {
     /// The receive fails with this status, and its queue pair with it.
     Receive(u32, Verdict),
     /// The request broke the responder's rules.
@@ -53,7 +54,7 @@ enum Failure {
 }
 
 impl Failure {
-    const BAD_RECEIVE: Self = Self::Receive(wc_status::LOC_PROT_ERR, Verdict::REMOTE_OPERATION);
+    pub const BAD_RECEIVE: Self = Self::Receive(wc_status::LOC_PROT_ERR, Verdict::REMOTE_OPERATION);
 
     /// `target` is what a missing target means.
     fn of_copy(fault: Fault, target: Self) -> Self {
@@ -117,7 +118,7 @@ fn failed(status: u32) -> Entry {
 }
 
 /// Makes `target` the first `len` bytes of a receive.
-fn find_room(
+pub(super) fn find_room(
     target: &mut Spans,
     domain: Domain,
     receive: Request,
@@ -130,10 +131,15 @@ fn find_room(
     }
 }
 
+/// The bytes that a receive can take.
+pub(super) fn room_in(receive: Request) -> u64 {
+    receive.sges().iter().map(|sge| u64::from(sge.length)).sum()
+}
+
 /// Anybody can send a datagram, so one that is too long must not fail the receiver.
 fn check_datagram_fits(qp: &QueuePair, receive: Request, len: u32) -> Result<(), Failure> {
     static WARNING: Once = Once::new();
-    let room: u64 = receive.sges().iter().map(|sge| u64::from(sge.length)).sum();
+    let room = room_in(receive);
     if room >= len.into() {
         return Ok(());
     }
@@ -322,11 +328,11 @@ impl Responder {
     /// Delivers a datagram. [`Responder::commit`] must follow.
     pub fn take_datagram(&mut self, qp: &QueuePair, datagram: &Datagram) -> Verdict {
         let Datagram { head, from, header, payload } = *datagram;
-        let open =
-            qp.service == Service::Datagram && (qp_state::RTR..qp_state::ERR).contains(&qp.state());
+        let open = qp.kind == qp_type::UD && qp.is_receiving();
         if !open || (head.remote_addr >> 32) as u32 != self.qkey {
             return Verdict::Lost;
         }
+        let header = if qp.adapter.port.is_ethernet { header.map(roce::ip_header) } else { header };
         self.receive(qp, qp.srq.as_deref(), |domain, receive, target| {
             let mut entry = completion(head, from, size_of::<ibv_grh>() as u32 + payload.len());
             check_datagram_fits(qp, receive, entry.byte_len)?;
@@ -340,7 +346,7 @@ impl Responder {
 
     /// Lets `place` use the oldest receive of `shared`, or of the queue pair, and completes that.
     #[inline(always)]
-    fn receive(
+    pub(super) fn receive(
         &mut self,
         qp: &QueuePair,
         shared: Option<&SharedQueue>,

@@ -7,6 +7,7 @@ use verbring_abi::verbs::qp_state::{ERR, INIT, RESET, RTR, RTS, SQD, SQE};
 use verbring_abi::verbs::qp_type;
 
 use crate::attributes::{self, MAX_MTU, MAX_RD_ATOMIC};
+use crate::port::Port;
 
 const BINDING: u32 = PKEY_INDEX | PORT | ACCESS_FLAGS | QKEY;
 const RECEIVING: u32 = AV | PATH_MTU | DEST_QPN | RQ_PSN | MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER;
@@ -20,6 +21,7 @@ fn attributes_of(kind: u32) -> (u32, u32) {
     const REQUESTING: u32 = MAX_QP_RD_ATOMIC | RETRY_CNT | RNR_RETRY;
     match kind {
         qp_type::UD => (CUR_STATE | EN_SQD_ASYNC_NOTIFY | PKEY_INDEX | PORT | QKEY | SQ_PSN, 0),
+        qp_type::RAW_PACKET => (CUR_STATE | EN_SQD_ASYNC_NOTIFY | PORT, 0),
         qp_type::UC => (!(QKEY | RESPONDING | REQUESTING | TIMEOUT), 0),
         qp_type::XRC_SEND => (!(QKEY | RESPONDING), RESPONDING),
         qp_type::XRC_RECV => (!(QKEY | REQUESTING), REQUESTING),
@@ -44,6 +46,7 @@ fn masks(from: u32, to: u32) -> Option<(u32, u32)> {
 
 /// The attributes after a modification in state `from`, if it is allowed.
 pub fn apply(
+    port: Port,
     kind: u32,
     from: u32,
     current: &ibv_qp_attr,
@@ -56,6 +59,9 @@ pub fn apply(
     let (mask, required, optional) = (mask & !ignored, required & known, optional & known);
     if mask & required != required || mask & !(required | optional | STATE) != 0 {
         return Err(Errno::EINVAL);
+    }
+    if mask & AV != 0 {
+        port.destination(&changes.ah_attr)?;
     }
     let mut attr = if to == RESET { ibv_qp_attr::default() } else { *current };
     attr.qp_state = to;
@@ -76,7 +82,7 @@ pub fn apply(
         PKEY_INDEX: pkey_index if pkey_index == 0,
         PORT: port_num if port_num == attributes::PORT,
         QKEY: qkey,
-        AV: ah_attr if attributes::is_valid(&ah_attr),
+        AV: ah_attr,
         PATH_MTU: path_mtu if (1..=MAX_MTU).contains(&path_mtu),
         TIMEOUT: timeout if timeout < 32,
         RETRY_CNT: retry_cnt if retry_cnt < 8,

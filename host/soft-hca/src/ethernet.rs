@@ -1,0 +1,161 @@
+//! What an Ethernet port does with frames: which queues get them, and which other ports.
+
+pub mod headers;
+pub mod roce;
+pub mod rss;
+pub mod rules;
+pub mod switch;
+
+use std::sync::Arc;
+
+use verbring_host::hca::Flow;
+use verbring_host::stats;
+
+use crate::Lock;
+use crate::adapter::Adapter;
+use crate::qp::{NoReceive, Reception};
+use crate::spans::{Payload, Span};
+use headers::{ETHERNET_HEADER_LEN, Headers};
+use rules::{Rule, Rules};
+use switch::Switch;
+
+/// A jumbo frame with a VLAN tag. No frame here has a checksum.
+pub const MAX_FRAME: usize = 9216 + ETHERNET_HEADER_LEN + 4;
+/// Shorter frames are padded to this length, as on a wire.
+pub const MIN_FRAME: usize = 60;
+
+#[derive(Default)]
+pub struct Ethernet {
+    /// No other lock is taken under this one, but the fabric's.
+    pub switch: Lock<Switch>,
+    /// Comes after a requester's lock and before a responder's.
+    pub steering: Lock<Steering>,
+}
+
+#[derive(Default)]
+pub struct Steering {
+    rules: Rules,
+    pub counts: stats::Frames,
+    /// These two are kept only so that a frame allocates nothing.
+    found: Vec<usize>,
+    incoming: Vec<u8>,
+}
+
+/// How a frame has come to a port's rules.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    /// It is addressed to this port, or another port has flooded it.
+    Wire,
+    /// It is leaving for another port, so only sniffers see it.
+    Leaving,
+    /// It is being flooded from this protection domain. That domain's own rules do not get it back,
+    /// or a program that forwards all it receives would never stop.
+    Flooding { pd: u32 },
+}
+
+/// Which queues a frame waits for if they have no receive. The others lose their copies.
+#[derive(Clone, Copy)]
+pub enum Waiting {
+    /// The guest's latest receives may not have been submitted yet.
+    ForAny,
+    /// Those that took the last frame for them, and so are likely to get new receives soon.
+    ForBusy,
+    Never,
+}
+
+impl Steering {
+    /// Delivers a frame to the queues that the rules choose, or to none if it waits for one of them.
+    pub fn steer(
+        &mut self,
+        frame: &[u8],
+        origin: Origin,
+        waiting: Waiting,
+    ) -> Result<(), NoReceive> {
+        let Self { rules, counts, found, .. } = self;
+        let headers = Headers::of(frame);
+        let may_take = |rule: &Rule| match origin {
+            Origin::Wire => true,
+            Origin::Leaving => rule.is_sniffer(),
+            Origin::Flooding { pd } => rule.is_sniffer() || rule.pd != pd,
+        };
+        let is_dropped = rules.find(&headers, may_take, found);
+        let queue = |index: &usize| rules.get(*index).receiver.queue_for(&headers);
+        let is_awaited = |index: &usize| match waiting {
+            Waiting::ForAny => true,
+            Waiting::ForBusy => !rules.get(*index).is_sniffer() && queue(index).took_last_frame(),
+            Waiting::Never => false,
+        };
+
+        // The first queue needs no look ahead, since nothing has been delivered before it.
+        if found.iter().skip(1).any(|index| is_awaited(index) && queue(index).lacks_receive()) {
+            return Err(NoReceive);
+        }
+        for (place, index) in found.iter().enumerate() {
+            let reception = queue(index).take_frame(frame, &headers, rules.get(*index).tag);
+            match reception {
+                Reception::Delivered => counts.received += 1,
+                Reception::NoReceive if place == 0 && is_awaited(index) => return Err(NoReceive),
+                Reception::NoReceive | Reception::NotReady => counts.no_receive += 1,
+                Reception::Refused => counts.refused += 1,
+            }
+            queue(index).note_frame(reception);
+        }
+        if is_dropped {
+            counts.dropped_by_rule += 1;
+        } else if origin == Origin::Wire && found.is_empty() {
+            counts.no_rule += 1;
+        }
+        Ok(())
+    }
+}
+
+impl Adapter {
+    /// Takes a frame from the inbox of the adapter `lid`, which can still change those bytes.
+    pub fn receive_frame(&self, lid: u16, body: Span, waiting: Waiting) -> Result<(), NoReceive> {
+        let mut steering = self.ethernet.steering.lock();
+        if !(MIN_FRAME..=MAX_FRAME).contains(&body.len) {
+            steering.counts.refused += 1;
+            return Ok(());
+        }
+        // A copy, so that the frame that a queue gets is the one that the rules saw.
+        let mut frame = std::mem::take(&mut steering.incoming);
+        frame.resize(body.len, 0);
+        Payload::One(body).copy_out(&mut frame).expect("an inbox cannot shrink");
+        let [_, source] = headers::addresses(&frame);
+        self.ethernet.switch.lock().learn(self, source, lid);
+        let outcome = steering.steer(&frame, Origin::Wire, waiting);
+        steering.incoming = frame;
+        outcome
+    }
+}
+
+/// The owner's reference to a rule.
+pub struct InstalledRule {
+    adapter: Arc<Adapter>,
+    rule: Arc<Rule>,
+}
+
+impl InstalledRule {
+    pub fn new(adapter: &Arc<Adapter>, rule: Rule) -> Self {
+        let rule = Arc::new(rule);
+        adapter.ethernet.steering.lock().rules.insert(rule.clone());
+        Self { adapter: adapter.clone(), rule }
+    }
+}
+
+impl Flow for InstalledRule {}
+
+impl Drop for InstalledRule {
+    fn drop(&mut self) {
+        self.adapter.ethernet.steering.lock().rules.remove(&self.rule);
+    }
+}
+
+#[test]
+fn a_peers_frame_of_an_impossible_length_is_refused() {
+    let adapter = Adapter::new(true).unwrap();
+    for len in [0, MIN_FRAME - 1, MAX_FRAME + 1] {
+        assert!(adapter.receive_frame(1, Span::of(&vec![0; len]), Waiting::Never).is_ok());
+    }
+    assert_eq!(adapter.ethernet.steering.lock().counts.refused, 3);
+}

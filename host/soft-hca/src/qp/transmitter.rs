@@ -1,0 +1,79 @@
+//! Putting datagrams and frames into other adapters' inboxes. Nothing acknowledges them.
+
+use std::sync::Arc;
+
+use verbring_abi::entry::Head;
+
+use super::{QueuePair, Verdict};
+use crate::fabric::link::Peer;
+use crate::spans::Span;
+
+/// What has become of a message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Transmission {
+    Sent,
+    /// The inbox is full. The queue pair will be resumed when there is room.
+    Blocked,
+    /// The inbox has been full for too long.
+    Dropped,
+    /// No living adapter has the LID.
+    Unreachable,
+}
+
+/// Sends a run of messages for one queue pair, and tells each peer once of those that it has got.
+/// Its user must hold the guest's lock.
+pub struct Transmitter<'a> {
+    pub qp: &'a QueuePair,
+    /// Where the last message went.
+    peer: Option<Arc<Peer>>,
+    is_blocked: bool,
+}
+
+impl<'a> Transmitter<'a> {
+    pub fn new(qp: &'a QueuePair) -> Self {
+        Self { qp, peer: None, is_blocked: false }
+    }
+
+    /// Sends the message whose body `write` fills in to the adapter `lid`.
+    pub fn send(
+        &mut self,
+        lid: u16,
+        head: Head,
+        write: impl FnOnce(Span) -> Result<(), Verdict>,
+    ) -> Result<Transmission, Verdict> {
+        if self.peer.as_ref().is_none_or(|peer| peer.node.lid != lid) {
+            self.notify();
+            let adapter = &self.qp.adapter;
+            self.peer = adapter.fabric.recent_peer(&adapter.node, lid);
+        }
+        let Some(peer) = &self.peer else { return Ok(Transmission::Unreachable) };
+        let mut outbox = peer.outbox.lock();
+        // Looked at under the lock, so that nothing is queued after a dead peer was given up.
+        if outbox.lost || !peer.node.was_alive_lately() {
+            return Ok(Transmission::Unreachable);
+        }
+        if outbox.push(head, write)?.is_some() {
+            return Ok(Transmission::Sent);
+        }
+        // A peer that takes nothing must not hold up the messages to others for long.
+        if outbox.drops_datagrams() {
+            return Ok(Transmission::Dropped);
+        }
+        outbox.wait_for_acks(self.qp.number);
+        self.is_blocked = true;
+        Ok(Transmission::Blocked)
+    }
+
+    fn notify(&mut self) {
+        if let Some(peer) = self.peer.take() {
+            peer.notify(self.qp.class(), self.is_blocked);
+            self.qp.adapter.watch_for_death();
+        }
+    }
+}
+
+impl Drop for Transmitter<'_> {
+    fn drop(&mut self) {
+        self.notify();
+    }
+}
