@@ -1,5 +1,5 @@
-//! Builds the guests' `libibverbs.so.1` and `libverbring.a`, which the binary carries, and two
-//! small libraries that MPI ranks preload.
+//! Builds the guests' `libibverbs.so.1` and `libverbring.a`, which the binary carries, two small
+//! libraries that MPI ranks preload, and the guests' `libmlx4.so.1`.
 //!
 //! That takes a cargo of its own, because the libraries have no `std` and abort on a panic, and the
 //! host must not. The C compiler links them, because rustc's own version script rules out another.
@@ -116,6 +116,14 @@ fn main() {
         );
         println!("cargo::rerun-if-changed={source}");
     }
+    succeed(
+        linker()
+            .args(["-O2", "-Wall", "-shared", "-fPIC", "src/presence/mlx4.c"])
+            .args(["-Wl,-soname,libmlx4.so.1,--version-script,src/presence/mlx4.map", "-o"])
+            .arg(out.join("mlx4.so")),
+    );
+    println!("cargo::rerun-if-changed=src/presence/mlx4.c");
+    println!("cargo::rerun-if-changed=src/presence/mlx4.map");
     println!("cargo::rerun-if-changed={}", versions.display());
     println!("cargo::rustc-env=VERBRING_INCLUDE={}", source.join("include").display());
 }

@@ -31,11 +31,12 @@ pub fn announce(vm: &mut Vm, hca: &dyn Hca) -> anyhow::Result<()> {
     }
     vm.substitute_file(SPIN_LIBRARY, include_bytes!(concat!(env!("OUT_DIR"), "/spin.so")))?;
     vm.substitute_file(YIELD_LIBRARY, include_bytes!(concat!(env!("OUT_DIR"), "/yield.so")))?;
+    vm.substitute_file("libmlx4.so.1", include_bytes!(concat!(env!("OUT_DIR"), "/mlx4.so")))?;
     // Open MPI tests the first before it calls any verb, and UCX the second, by the `dev_name`
     // that the library gives.
     vm.add_placeholder("/sys/class/infiniband".as_ref(), Placeholder::Folder);
     vm.add_placeholder("/dev/infiniband/verbring0".as_ref(), Placeholder::Device);
-    let rest = if hca.name() == SoftHca::NAME { ON_SOFT_HCA } else { ON_REAL_HCA };
+    let rest = if SoftHca::is_named(hca.name()) { ON_SOFT_HCA } else { ON_REAL_HCA };
     vm.substitute_file(
         "mca-btl-openib-device-params.ini",
         [OPEN_MPI_PROFILE, rest].concat().as_bytes(),
