@@ -3,8 +3,7 @@
 use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
-use std::{env, fs, io, ptr, thread};
+use std::{env, fs, io, ptr};
 
 use verbring_abi::inbox::INBOX_LINES;
 use verbring_fixture::adversary::Spy;
