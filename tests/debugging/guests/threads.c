@@ -33,9 +33,10 @@ static void *work(void *place)
 int main(int argc, char **)
 {
 	pthread_t sleeper, worker;
-	pthread_barrier_init(&started, NULL, 2);
+	pthread_barrier_init(&started, NULL, 3);
 	pthread_create(&sleeper, NULL, doze, NULL);
 	pthread_create(&worker, NULL, work, argc > 1 ? (int *)0x48 : &result);
+	pthread_barrier_wait(&started);
 	pthread_join(worker, NULL);
 	printf("result %d\n", result);
 	return 7;
