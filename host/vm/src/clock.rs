@@ -1,8 +1,9 @@
 //! The host's half of the vDSO.
 //!
-//! For each clock the runner publishes a line from TSC values to nanoseconds. A line expires, and
-//! the first guest thread to find it so asks for a new one. That follows the host's adjustments
-//! at the price of one exit a second, with no thread or timer.
+//! For each clock the runner publishes a calibration: a TSC value, the time at that moment, and the
+//! rate from then on. The vDSO extrapolates from it. A calibration expires, and the first guest
+//! thread to notice asks for a new one with a system call. So the guest follows adjustments of the
+//! host's clocks for one exit a second, and the runner needs no thread or timer.
 
 use std::fs;
 use std::mem::offset_of;
@@ -16,23 +17,27 @@ use crate::cpu::host_tsc;
 use crate::memory::Memory;
 use crate::memory::layout::{CLOCK_PAGE, GDT, VDSO};
 
-/// The system call by which the vDSO reports that the page with a given sequence has expired.
+/// The system call by which the vDSO asks for new calibrations. Its argument is the sequence number
+/// of the page that has expired.
 pub const SYS_REFRESH_CLOCKS: i64 = 0x10000;
 
 const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/vdso.so"));
 const _: () = assert!(IMAGE.len() as u64 <= GDT - VDSO);
 
-/// Each line's clock, and the line whose clock runs at the same rate but never jumps.
+/// The clocks, each with the index of the clock on which its rate is measured. That one runs at the
+/// same rate, but never jumps.
 const CLOCKS: [(ClockId, usize); 4] = [
     (ClockId::Realtime, 1),
     (ClockId::Monotonic, 1),
     (ClockId::MonotonicRaw, 2),
     (ClockId::Boottime, 1),
 ];
-/// Lifetimes in milliseconds. They start short, while the rate is not yet measured.
+/// How many milliseconds a calibration lasts. The first is short, because its rate is only the
+/// nominal one, and each later one lasts twice as long, up to the limit.
 const FIRST_LIFETIME: u64 = 16;
 const LAST_LIFETIME: u64 = 1024;
-/// A line that ran ahead by more nanoseconds than this means that the real-time clock was set.
+/// If the guest's real-time clock is ahead of the host's by more nanoseconds than this, somebody
+/// has set the host's back.
 const CLOCK_WAS_SET: u64 = 1_000_000;
 
 /// Mirrors `struct page` in `vdso/vdso.c`.
@@ -41,26 +46,27 @@ const CLOCK_WAS_SET: u64 = 1_000_000;
 struct Page {
     /// Odd while the page changes.
     sequence: u64,
+    /// Not zero if the vDSO must make a system call for every reading.
     no_tsc: u64,
-    /// For how many ticks the lines hold.
+    /// For how many TSC ticks the calibrations are valid.
     lifetime: u64,
-    lines: [Line; 4],
+    calibrations: [Calibration; 4],
 }
 
 #[derive(Clone, Copy, Default, IntoBytes, Immutable)]
 #[repr(C)]
-struct Line {
+struct Calibration {
     tsc: u64,
     nanoseconds: u64,
     /// Nanoseconds per tick, times 2^32.
     rate: u64,
-    /// The last value of the line before, below which the clock must not fall.
+    /// The latest time that earlier calibrations could give. The clock must not fall below it.
     floor: u64,
 }
 
 // `vdso/vdso.c` asserts the same.
-const _: () = assert!(size_of::<Page>() == 152 && offset_of!(Page, lines) == 24);
-const _: () = assert!(offset_of!(Page, lifetime) == 16 && offset_of!(Line, rate) == 16);
+const _: () = assert!(size_of::<Page>() == 152 && offset_of!(Page, calibrations) == 24);
+const _: () = assert!(offset_of!(Page, lifetime) == 16 && offset_of!(Calibration, rate) == 16);
 
 pub struct Clocks {
     page: Mutex<Page>,
@@ -94,18 +100,21 @@ impl Clocks {
 }
 
 impl Page {
-    fn advance(&mut self, khz: u64, samples: [Line; 4]) {
+    fn advance(&mut self, khz: u64, samples: [Calibration; 4]) {
         let nominal = (1_000_000 << 32) / khz;
-        self.lines = std::array::from_fn(|index| {
-            let (old, new, (clock, steady)) = (self.lines[index], samples[index], CLOCKS[index]);
-            let (from, to) = (self.lines[steady], samples[steady]);
+        self.calibrations = std::array::from_fn(|index| {
+            let (clock, steady) = CLOCKS[index];
+            let old = self.calibrations[index];
+            let new = samples[index];
+            let from = self.calibrations[steady];
+            let to = samples[steady];
             let elapsed = u128::from(to.nanoseconds.wrapping_sub(from.nanoseconds)) << 32;
             let measured = (elapsed / u128::from(to.tsc.wrapping_sub(from.tsc).max(1))) as u64;
             let plausible = from.rate != 0 && measured.abs_diff(nominal) < nominal / 8;
             let run = (u128::from(self.lifetime) * u128::from(old.rate)) >> 32;
             let last = old.floor.max(old.nanoseconds + run as u64);
             let set_back = clock == ClockId::Realtime && last > new.nanoseconds + CLOCK_WAS_SET;
-            Line {
+            Calibration {
                 rate: if plausible { measured } else { nominal },
                 floor: if set_back { 0 } else { last },
                 ..new
@@ -115,13 +124,23 @@ impl Page {
     }
 }
 
-/// Reads a clock and the TSC together. The tightest of several tries has not been interrupted.
-fn sample(clock: ClockId) -> Line {
+/// Reads a clock and the TSC together. Of several tries it takes the quickest, which is the least
+/// likely to have been interrupted.
+fn sample(clock: ClockId) -> Calibration {
     let tries = (0..4).map(|_| {
-        let (before, time, after) = (host_tsc(), clock_gettime(clock), host_tsc());
+        let before = host_tsc();
+        let time = clock_gettime(clock);
+        let after = host_tsc();
         let nanoseconds = time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64;
         let spread = after.wrapping_sub(before);
-        (spread, Line { tsc: before.wrapping_add(spread / 2), nanoseconds, ..Line::default() })
+        (
+            spread,
+            Calibration {
+                tsc: before.wrapping_add(spread / 2),
+                nanoseconds,
+                ..Calibration::default()
+            },
+        )
     });
     tries.min_by_key(|(spread, _)| *spread).unwrap_or_default().1
 }
@@ -137,22 +156,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_line_that_ran_fast_is_slowed_and_never_undercut() {
-        let at = |tsc, nanoseconds| [Line { tsc, nanoseconds, ..Line::default() }; 4];
+    fn a_clock_that_ran_fast_is_slowed_and_never_goes_back() {
+        let at = |tsc, nanoseconds| [Calibration { tsc, nanoseconds, ..Calibration::default() }; 4];
         let mut page = Page::default();
         page.advance(1_000_000, at(0, 0));
         page.advance(1_000_000, at(16_000_000, 15_500_000));
-        assert_eq!(page.lines[1].floor, 16_000_000);
-        assert_eq!(page.lines[1].rate, (31 << 32) / 32);
+        assert_eq!(page.calibrations[1].floor, 16_000_000);
+        assert_eq!(page.calibrations[1].rate, (31 << 32) / 32);
     }
 
     #[test]
     fn only_the_real_time_clock_can_be_set_back() {
-        let mut samples = [Line { nanoseconds: 9_000_000_000, ..Line::default() }; 4];
+        let mut samples = [Calibration { nanoseconds: 9_000_000_000, ..Calibration::default() }; 4];
         let mut page = Page::default();
         page.advance(1_000_000, samples);
         samples[0].nanoseconds = 1;
         page.advance(1_000_000, samples);
-        assert_eq!((page.lines[0].floor, page.lines[1].floor), (0, 9_016_000_000));
+        assert_eq!((page.calibrations[0].floor, page.calibrations[1].floor), (0, 9_016_000_000));
     }
 }

@@ -25,9 +25,11 @@ pub struct Descriptor {
     pub lists_table: bool,
     /// Takes the writes, if this is a device's file.
     pub device: Option<Arc<dyn DeviceFile>>,
-    /// Set once it has taken a record lock, which the runner must then not drop by closing the file.
+    /// Set once the descriptor has taken a record lock. Closing any descriptor of a file drops the
+    /// process's locks on it, so this keeps the runner's own descriptors of that file open.
     pub locked_file: OnceLock<Arc<MappedFile>>,
-    /// The runner's copy of an inherited descriptor other than the standard three.
+    /// For an inherited descriptor other than the standard three, the number under which the runner
+    /// inherited it. That is closed together with the guest's.
     original: Option<RawFd>,
 }
 
@@ -66,7 +68,7 @@ struct Table {
 }
 
 impl Table {
-    /// The free number that has `skipped` other free ones between `lowest` and itself.
+    /// The first free number from `lowest` on, after passing over `skipped` free ones.
     fn free_number(&self, lowest: i32, skipped: usize) -> i32 {
         self.used.gaps(&(lowest..i32::MAX)).flatten().nth(skipped).unwrap_or(i32::MAX)
     }
@@ -120,8 +122,8 @@ impl Descriptors {
         self.limit.store(limit.min(MAX_DESCRIPTORS), Ordering::Relaxed);
     }
 
-    /// Fails unless the limit leaves `count` free numbers from `lowest` on. A call asks before it
-    /// acts, because what it has created or accepted cannot be put back.
+    /// Fails unless the limit leaves `count` free numbers from `lowest` on. A system call checks this
+    /// first, because it could not undo creating a file or accepting a connection.
     pub fn check_room(&self, count: usize, lowest: i32) -> Result<()> {
         let last = self.table.read().free_number(lowest, count - 1);
         if (last as u64) < self.limit() { Ok(()) } else { Err(Errno::MFILE) }
@@ -185,8 +187,9 @@ impl Descriptors {
     }
 }
 
-/// Makes one of the runner's standard streams follow the guest's, to which a link such as
-/// `log -> /dev/stdout` must lead. The number stays taken when the guest closes it.
+/// Points the runner's standard input or output at what the guest has under that number. The host
+/// resolves a link such as `log -> /dev/stdout`, and must arrive at the guest's output. When the
+/// guest closes the stream the runner's becomes `/dev/null`, so that the number is not reused.
 fn redirect(stream: RawFd, descriptor: Option<&Descriptor>) {
     let null = File::options().read(true).write(true).open("/dev/null").ok();
     if let Some(source) = descriptor.map(AsFd::as_fd).or(null.as_ref().map(AsFd::as_fd)) {

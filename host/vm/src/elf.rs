@@ -53,7 +53,8 @@ impl Elf {
             return Err(malformed("not linked as an executable"));
         }
         let table = header.program_headers(LE, data).map_err(|_| malformed("bad segment table"))?;
-        let (mut segments, mut loader) = (Vec::new(), None);
+        let mut segments = Vec::new();
+        let mut loader = None;
         for entry in table {
             if let Some(name) = entry.interpreter(LE, data).map_err(|_| malformed("bad loader"))? {
                 loader = Some(PathBuf::from(OsStr::from_bytes(name)));

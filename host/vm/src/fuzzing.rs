@@ -35,7 +35,8 @@ const LEFT_OUT: [i64; 11] = [
     SYS_shmat,
     SYS_shmctl,
 ];
-/// Calls that the runner does the most about, or that later ones build on.
+/// The calls that are chosen most often: those with much code in the runner, and those that create
+/// what later calls can use.
 const FAVOURITES: [i64; 14] = [
     SYS_mmap,
     SYS_munmap,
@@ -86,12 +87,13 @@ fn memory_file(content: &[u8]) -> (File, PathBuf) {
     (file, path.into())
 }
 
-/// Loads `input` as a program and as its own loader. Whatever is wrong with it must be one clean line.
+/// Loads `input` as a program and as its own loader. Any error must be one printable line.
 pub fn elf(input: &[u8]) {
     let (_file, path) = memory_file(input);
     let loaded = Elf::open(&path).and_then(|executable| {
         let loader = executable.loader.as_ref().map(|_| Elf::open(&path)).transpose()?;
-        let (arguments, environment) = (vec!["fuzzing".into()], Vec::new());
+        let arguments = vec!["fuzzing".into()];
+        let environment = Vec::new();
         let program =
             Program { name: "fuzzing".into(), executable, loader, arguments, environment };
         loader::load(&Vm::new(MIN_MEMORY).unwrap().guest.memory, &program)
@@ -118,7 +120,8 @@ fn call(
     known: &mut Vec<u64>,
 ) -> arbitrary::Result<()> {
     for _ in 0..input.choose_index(4)? {
-        let (address, value) = (known[0] + 8 * input.choose_index(32)? as u64, word(input, known)?);
+        let address = known[0] + 8 * input.choose_index(32)? as u64;
+        let value = word(input, known)?;
         let _ = thread.memory().write(address, &value);
     }
     let number = if input.arbitrary()? {
@@ -145,8 +148,9 @@ fn call(
 pub fn system_calls(input: &[u8]) {
     // SAFETY: ignoring a signal runs no code.
     unsafe { signal(SIGPIPE, SIG_IGN) };
-    let (mut vm, secret, (file, _)) =
-        (Vm::new(MIN_MEMORY).unwrap(), vec![0xa5_u8; 512], memory_file(&[]));
+    let mut vm = Vm::new(MIN_MEMORY).unwrap();
+    let secret = vec![0xa5_u8; 512];
+    let (file, _) = memory_file(&[]);
     vm.guest.descriptors = Arc::new(Descriptors::empty().unwrap());
     let room = vm.guest.memory.map(Mapping::anonymous(Place::Anywhere, PAGE, READ_WRITE)).unwrap();
     vm.guest.memory.start_heap(MIN_MEMORY / 4);

@@ -27,14 +27,16 @@ pub struct Guest {
 }
 
 impl Guest {
-    /// Backs `len` bytes at `address` and holds them in place. Pins may overlap and be unaligned.
+    /// Pins `len` bytes at `address`: they get memory now, and keep it until the result is dropped.
+    /// Pins may overlap and be unaligned.
     ///
     /// Fails with EFAULT unless the guest may read all of them and, if `writable`, write them.
     pub fn pin(&self, address: u64, len: u64, writable: bool) -> io::Result<Pinned> {
         Ok(Pinned::backed(&self.memory, bytes_at(address, len)?, writable)?)
     }
 
-    /// Holds `len` writable bytes in place as one piece, such as a ring, and backs none of them.
+    /// Pins `len` writable bytes, such as a ring, and maps them contiguously for the host. Their pages
+    /// get memory only when they are touched.
     ///
     /// Also fails with EFAULT if they lie in a `MAP_SHARED` file that could shrink.
     pub fn share(&self, address: u64, len: u64) -> io::Result<Pinned> {
@@ -42,21 +44,22 @@ impl Guest {
     }
 
     /// Calls `watcher` before the guest unmaps, replaces, discards, moves or protects a range that
-    /// may hold pinned pages. It takes the place of an earlier one.
+    /// may hold pinned pages. It replaces any earlier watcher.
     ///
     /// No mapping changes during the call, which must not use this handle or drop a [`Pinned`].
     pub fn watch_pins(&self, watcher: impl Fn(Range<u64>) + Send + Sync + 'static) {
         self.memory.watch_pins(Box::new(watcher));
     }
 
-    /// Shows `file` from `offset` on, shared and writable, in place of `len` bytes at `address`.
+    /// Maps `file` from `offset` on, shared and writable, over the `len` bytes at `address`.
     ///
     /// Fails with EFAULT unless those are whole pages of writable, private, anonymous memory.
     pub fn map_shared(&self, address: u64, len: u64, file: &File, offset: u64) -> io::Result<()> {
         Ok(self.memory.lend_file(&bytes_at(address, len)?, file, offset)?)
     }
 
-    /// Undoes [`Guest::map_shared`]. Where the range still shows `file`, it gets zeroed private pages.
+    /// Undoes [`Guest::map_shared`]. Wherever `file` is still mapped in the range, the guest gets
+    /// zeroed private pages.
     pub fn unmap_shared(&self, address: u64, len: u64, file: &File) -> io::Result<()> {
         Ok(self.memory.take_back_file(&bytes_at(address, len)?, file)?)
     }

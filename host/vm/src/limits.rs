@@ -1,7 +1,7 @@
 //! The resource limits that the runner keeps for the program.
-//!
-//! The host would count the runner's own memory and descriptors against these three, so it is
-//! given the highest values that it allows. All other limits are the host's.
+//! These are `RLIMIT_AS`, `RLIMIT_DATA` and `RLIMIT_NOFILE`. The host kernel would count the runner's
+//! own memory and descriptors against them, so the runner raises the host's limits as far as it may
+//! and enforces the program's itself. The host enforces all other limits.
 
 use parking_lot::Mutex;
 use rustix::io::{Errno, Result};
@@ -41,7 +41,7 @@ impl Limits {
         })
     }
 
-    /// Tells those parts of `guest` that enforce the limits.
+    /// Passes the soft limits to the guest's memory and descriptor table, which enforce them.
     pub fn apply(&self, guest: &Guest) {
         guest.memory.set_limits(self.address_space.lock()[0], self.data.lock()[0]);
         guest.descriptors.set_limit(self.descriptors.lock()[0]);

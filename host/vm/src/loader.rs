@@ -16,7 +16,7 @@ use crate::memory::layout::{HIGH_PROGRAM, LOW_PROGRAM, PAGE, VDSO, length, page_
 use crate::memory::{Mapping, Memory, Place, READ_WRITE};
 use crate::{Error, Program, signal};
 
-/// How much of the stack a program is taken to touch.
+/// How much of the first stack is populated in advance.
 const WARM_STACK: u64 = 32 << 10;
 const AT_MINSIGSTKSZ: u64 = 51;
 

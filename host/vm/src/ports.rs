@@ -69,7 +69,10 @@ impl Ports {
     }
 
     pub fn restart(&self) -> io::Result<()> {
-        self.attached.iter().try_for_each(|device| device.restart())
+        for device in &self.attached {
+            device.restart()?;
+        }
+        Ok(())
     }
 
     pub fn device(&self, port: u16) -> Option<&dyn PortDevice> {

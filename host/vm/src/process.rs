@@ -111,7 +111,8 @@ impl Process {
             let mut vcpu = self.processors.take().step("create a vCPU")?;
             vcpu.reset(start.rip, start.rsp).step("reset a vCPU")?;
             let code = Thread::new(self.clone(), vcpu, mask).run(Event::ProgramStart);
-            // A thread records its children before it ends, so an empty list means that all have ended.
+            // Each thread adds the handles of those that it starts before it ends itself. So once the
+            // list is empty, every thread has ended.
             while let Some(handle) = self.next_handle() {
                 let _ = handle.join();
             }
@@ -141,25 +142,30 @@ impl Process {
 
     /// Gives the first thread the signals and the scheduling that the new program starts with.
     fn become_caller(&self, caller: Caller) {
-        // A default action can discard a pending signal, so none is pending while those are set.
+        // Setting the default action can discard a pending signal. So the pending ones are taken out
+        // first, and queued again afterwards.
         let mut since = host::take_pending();
         since.retain(|info| ![libc::SI_TKILL, libc::SI_TIMER].contains(&info.code));
         self.actions.drop_handlers();
-        caller.pending.into_iter().chain(since).for_each(host::queue);
-        // Only an unprivileged return to a lower nice value can fail.
+        for info in caller.pending.into_iter().chain(since) {
+            host::queue(info);
+        }
+        // These fail only if the caller had a lower nice value, which takes privileges to restore.
         let _ = sched_setaffinity(None, &caller.affinity);
         let _ = setpriority_process(None, caller.nice);
     }
 
     fn delete_timers(&self) {
-        self.timers.lock().drain(..).for_each(host::delete_timer);
+        for timer in self.timers.lock().drain(..) {
+            host::delete_timer(timer);
+        }
     }
 
     pub fn is_ending(&self) -> bool {
         self.ending.load(Ordering::Acquire)
     }
 
-    /// Stops every thread. The first outcome is the program's.
+    /// Stops every thread. If several threads call this, the first one's outcome counts.
     pub fn end(&self, outcome: Outcome) {
         let mut threads = self.threads.lock();
         if !self.ending.swap(true, Ordering::Release) {
@@ -170,7 +176,9 @@ impl Process {
             }
             threads.outcome = Some(outcome);
             threads.ender = current_id();
-            threads.running.iter().copied().for_each(host::kick);
+            for thread in &threads.running {
+                host::kick(*thread);
+            }
         }
     }
 
@@ -179,11 +187,11 @@ impl Process {
         self.threads.lock().ender == thread
     }
 
-    pub fn enrol(&self, thread: i32) {
+    pub fn add_running(&self, thread: i32) {
         self.threads.lock().running.push(thread);
     }
 
-    pub fn withdraw(&self, thread: i32) {
+    pub fn remove_running(&self, thread: i32) {
         self.threads.lock().running.retain(|other| *other != thread);
     }
 

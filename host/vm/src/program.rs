@@ -57,7 +57,8 @@ impl Program {
     }
 }
 
-/// Returns the first file from `first` on that is no script, and puts the scripts among `arguments`.
+/// Follows `#!` lines from the file `first` until it reaches a file that is not a script, and returns
+/// that. For each script, it puts the interpreter and the script's name in front of `arguments`.
 fn follow_scripts(
     first: &Path,
     name: &OsStr,

@@ -36,7 +36,8 @@ impl Published {
     }
 }
 
-/// The host's number for the descriptor `number` of another process, which need not be a runner.
+/// The host's number for the descriptor `number` of another process. If that process is not a
+/// runner, the two are the same.
 pub fn host_number(process: u32, number: u32) -> Result<u32> {
     let link = format!("/memfd:{NAME} (deleted)");
     let entries = fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();

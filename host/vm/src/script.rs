@@ -23,7 +23,8 @@ fn trim(text: &[u8]) -> &[u8] {
     &text[start..end]
 }
 
-/// The interpreter that the first [`HEAD_LEN`] bytes of a file name, if they name one in full.
+/// Reads the `#!` line in `head`, the first [`HEAD_LEN`] bytes of a file. Returns `None` if there is
+/// no such line, or if the interpreter's path does not end within `head`.
 pub fn interpreter(head: &[u8]) -> Option<Interpreter> {
     let text = head.strip_prefix(b"#!")?;
     let end = text.iter().position(|byte| matches!(byte, b'\n' | 0));

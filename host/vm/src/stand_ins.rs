@@ -103,7 +103,8 @@ pub fn sealed_file(name: &OsStr, content: &[u8]) -> rustix::io::Result<File> {
     Ok(file)
 }
 
-/// No path is an empty folder on every host, but one that was removed while open stays empty.
+/// Opens a folder that is empty and stays so. No path is such a folder on every host, so this creates
+/// one and removes it while it is open.
 fn removed_folder(parent: &Path) -> io::Result<File> {
     let folder = tempfile::tempdir_in(parent)?;
     File::open(folder.path())

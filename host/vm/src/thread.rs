@@ -58,7 +58,7 @@ impl Thread {
     pub fn run(mut self, start: Event) -> i32 {
         self.id = current_id();
         let catching = Catching::start(&mut self.vcpu);
-        self.process.enrol(self.id);
+        self.process.add_running(self.id);
         host::swap_mask(host_mask(self.signals.mask));
         // A device that panics must not leave the other threads running.
         let served = catch_unwind(AssertUnwindSafe(|| self.serve(start)));
@@ -68,10 +68,11 @@ impl Thread {
         }
         drop(catching);
         self.report_end();
-        self.process.withdraw(self.id);
+        self.process.remove_running(self.id);
         let memory = &self.process.guest.memory;
         syscall::abandon_robust_mutexes(memory, self.robust_list, self.id);
-        // First, so that whoever joins this thread finds its vCPU free.
+        // This comes before the exit is announced, so that a thread which has joined this one can
+        // start another on the same vCPU.
         self.process.processors.give_back(self.vcpu);
         if !self.process.is_ending() {
             syscall::announce_exit(memory, self.clear_on_exit);

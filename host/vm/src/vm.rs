@@ -82,7 +82,8 @@ impl Vm {
         self.guest.memory.reserve(Place::Below4G, len).map_err(|_| Error::NoRoom(len))
     }
 
-    /// The same above 4 GiB, where it is in the way of no program that is linked low.
+    /// Like [`Self::reserve`], but above 4 GiB, which leaves the low addresses to programs that are
+    /// linked there.
     pub fn reserve_high(&mut self, len: u64) -> Result<u64, Error> {
         self.guest.memory.reserve(Place::Anywhere, len).map_err(|_| Error::NoRoom(len))
     }
@@ -111,8 +112,8 @@ impl Vm {
         Ok(())
     }
 
-    /// The same with content that depends on the path. Where `content` gives nothing, the guest
-    /// finds what the host has.
+    /// Like [`Self::substitute_file`], with content that depends on the path. If `content` returns
+    /// `None`, the guest opens the host's file.
     pub fn substitute_file_with(
         &mut self,
         file_name: &str,

@@ -1,4 +1,4 @@
-/* Clocks without exits: extrapolates from the TSC along lines that src/clock.rs publishes. */
+/* Clocks without exits: extrapolates from the TSC with the calibrations that src/clock.rs publishes. */
 
 typedef unsigned long u64;
 
@@ -10,12 +10,12 @@ struct page {
 	u64 sequence;
 	u64 no_tsc;
 	u64 lifetime;
-	struct line { u64 tsc, nanoseconds, rate, floor; } lines[4];
+	struct calibration { u64 tsc, nanoseconds, rate, floor; } calibrations[4];
 };
 
 #define OFFSET(type, field) __builtin_offsetof(struct type, field)
-_Static_assert(sizeof(struct page) == 152 && OFFSET(page, lines) == 24, "see src/clock.rs");
-_Static_assert(OFFSET(page, lifetime) == 16 && OFFSET(line, rate) == 16, "see src/clock.rs");
+_Static_assert(sizeof(struct page) == 152 && OFFSET(page, calibrations) == 24, "see src/clock.rs");
+_Static_assert(OFFSET(page, lifetime) == 16 && OFFSET(calibration, rate) == 16, "see src/clock.rs");
 
 /* `CLOCK_PAGE` in src/memory/layout.rs. */
 #define PAGE ((const volatile struct page *)0x11000)
@@ -36,7 +36,7 @@ static u64 read_tsc(void)
 	return (u64)high << 32 | low;
 }
 
-static int line_of(int clock)
+static int index_of(int clock)
 {
 	switch (clock) {
 	case REALTIME: case REALTIME_COARSE: return 0;
@@ -49,14 +49,14 @@ static int line_of(int clock)
 
 static long read_clock(int clock, struct time *time)
 {
-	int index = line_of(clock);
+	int index = index_of(clock);
 
 	while (index >= 0 && !PAGE->no_tsc) {
-		const volatile struct line *line = &PAGE->lines[index];
+		const volatile struct calibration *calibration = &PAGE->calibrations[index];
 		u64 sequence = PAGE->sequence;
-		u64 elapsed = read_tsc() - line->tsc;
-		u64 now = line->nanoseconds + (u64)((unsigned __int128)elapsed * line->rate >> 32);
-		u64 floor = line->floor;
+		u64 elapsed = read_tsc() - calibration->tsc;
+		u64 now = calibration->nanoseconds + (u64)((unsigned __int128)elapsed * calibration->rate >> 32);
+		u64 floor = calibration->floor;
 
 		if (sequence & 1 || elapsed >= PAGE->lifetime) {
 			call(SYS_REFRESH_CLOCKS, sequence, 0);

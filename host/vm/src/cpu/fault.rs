@@ -33,7 +33,7 @@ pub struct Exception {
 }
 
 impl Exception {
-    /// One without an error code or an address.
+    /// An exception that has neither an error code nor an address.
     pub(super) fn bare(vector: u64) -> Self {
         Self { vector, ..Self::default() }
     }

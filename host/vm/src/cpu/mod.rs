@@ -48,7 +48,7 @@ impl Processors {
         Ok(Self { pool: Mutex::default(), memory, cpuid })
     }
 
-    /// A vCPU whose registers are the caller's to set.
+    /// Takes an idle vCPU or creates one. The caller must set all of its registers.
     pub fn take(&self) -> errno::Result<Vcpu> {
         let mut pool = self.pool.lock();
         if let Some(vcpu) = pool.idle.pop() {

@@ -40,8 +40,8 @@ impl Fpu {
     pub(super) fn load(&self, vcpu: &VcpuFd) -> Result<()> {
         let mut area = kvm_xsave::default();
         area.region.as_mut_bytes()[..size_of::<Self>()].copy_from_slice(self.as_bytes());
-        // SAFETY: KVM reads more than `kvm_xsave` only for components that a process has asked
-        // for with `arch_prctl`, and this one asks for none.
+        // SAFETY: KVM reads past the end of `kvm_xsave` only if the process has enabled large
+        // components, such as AMX, with `arch_prctl`. The runner never does.
         unsafe { vcpu.set_xsave(&area) }
     }
 }

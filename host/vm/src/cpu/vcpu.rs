@@ -1,4 +1,7 @@
-//! Running one vCPU, which the rest of the runner sees as a thread stopped in ring 3.
+//! Running one vCPU.
+//!
+//! A system call or an exception leaves the processor inside one of the stubs of `tables`. This
+//! module undoes that entry, so the rest of the runner only ever sees the program's own registers.
 
 use std::io;
 use std::sync::Arc;
@@ -74,14 +77,16 @@ impl Vcpu {
 
     /// Runs the program, and serves its port writes, until it needs the runner.
     pub fn run(&mut self, ports: &Ports) -> io::Result<Stop> {
-        // The program chooses a handler's address and where it returns to. Given one that is not
-        // canonical, Intel's processors refuse the entry, or fault in ring 0 on the program's stack.
+        // The program chooses rip when it installs a signal handler or returns from one. With an rip
+        // that is not canonical, Intel's processors refuse to enter the guest, or fault in ring 0
+        // on the program's stack. So the runner raises the #GP itself.
         if !matches!(self.regs.rip as i64 >> 47, 0 | -1) {
             return Ok(Stop::Exception(Exception::bare(GENERAL_PROTECTION)));
         }
         let mut stop = self.enter(ports, || {})?;
         if stop.is_none() {
-            // The page may only have been on its way to a frame.
+            // The host refused an access. A page is read-only while it moves to a frame, so wait for
+            // any such move and try once more.
             self.memory.wait_for_changes();
             stop = self.enter(ports, || {})?;
         }
@@ -117,7 +122,8 @@ impl Vcpu {
         }
     }
 
-    /// Gives `None` for an access that the host refused.
+    /// Runs the vCPU until it needs more than a device. Returns `None` if the host's mappings refused
+    /// an access. `before_device` is called before each port write is served.
     fn enter(
         &mut self,
         ports: &Ports,
@@ -133,7 +139,8 @@ impl Vcpu {
                         if self.regs.rflags & TRAP_FLAG != 0 {
                             return self.trap_after_port_write().map(Some);
                         }
-                        // One port write predicts another, which needs no registers.
+                        // The next exit is likely to be a port write too, so spare KVM the copying of
+                        // the registers.
                         self.fd.clear_sync_valid_reg(SyncReg::Register);
                         continue;
                     }
@@ -175,7 +182,9 @@ impl Vcpu {
         let mut regs = self.regs;
         regs.rflags = regs.rflags & USER_FLAGS | FIXED_FLAGS;
         if self.mode == Mode::Syscall && (regs.rcx, regs.r11) == (regs.rip, regs.rflags) {
-            (regs.rip, regs.rflags) = (SYSRET_STUB, 2);
+            // `sysretq` takes rip and the flags from those two, and is cheaper than new segments.
+            regs.rip = SYSRET_STUB;
+            regs.rflags = 2;
         } else if self.mode != Mode::Ring3 {
             self.edit_special(tables::enter_ring_3)?;
         }
@@ -192,7 +201,8 @@ impl Vcpu {
         Ok(())
     }
 
-    /// Tells whether the program can take a signal here. If not, it is one instruction from an exit.
+    /// Tells whether the program can take a signal where the vCPU has stopped. If not, the vCPU is
+    /// about to exit for another reason, and the signal is taken then.
     fn stop_for_signal(&mut self) -> io::Result<bool> {
         self.fd.set_kvm_immediate_exit(0);
         self.save_registers()?;
@@ -220,7 +230,8 @@ impl Vcpu {
         Ok(self.fd.set_vcpu_events(&events)?)
     }
 
-    /// Lets KVM finish the instruction now, so that it does not do so on other registers later.
+    /// KVM completes a port access at the next `KVM_RUN`. This makes it do so now, before the runner
+    /// gives the vCPU other registers.
     fn complete_port_access(&mut self) -> io::Result<()> {
         self.fd.set_kvm_immediate_exit(1);
         match self.fd.run() {
@@ -244,16 +255,20 @@ impl Vcpu {
             None => Mode::Syscall,
         };
         self.syscall_mode = Some(self.mode);
-        (self.regs.rip, self.regs.rflags) = (self.regs.rcx, self.regs.r11);
+        self.regs.rip = self.regs.rcx;
+        self.regs.rflags = self.regs.r11;
         Ok(())
     }
 
     fn unwind_exception(&mut self) -> io::Result<Exception> {
+        // The processor has pushed ss, rsp, the flags, cs, rip and perhaps an error code.
         let top = tables::exception_stack_top(self.index);
         let pushed = |slot: u64| self.memory.system_word(top - 8 * slot).load(Ordering::Relaxed);
         let vector = (self.regs.rip - EXCEPTION_STUBS) / STUB_SIZE;
         let error_code = if self.regs.rsp == top - 8 * 6 { pushed(6) } else { 0 };
-        (self.regs.rsp, self.regs.rflags, self.regs.rip) = (pushed(2), pushed(3), pushed(5));
+        self.regs.rsp = pushed(2);
+        self.regs.rflags = pushed(3);
+        self.regs.rip = pushed(5);
         self.mode = Mode::Exception;
         if vector == BREAKPOINT {
             self.forget_breakpoint()?;
@@ -262,7 +277,8 @@ impl Vcpu {
         Ok(Exception { vector, error_code, address })
     }
 
-    /// Repeats a refused instruction, alone, under page tables that show its address.
+    /// Finds the address for which the host refused an instruction, by single-stepping it under the
+    /// page tables of a [`Probe`].
     fn locate_fault(&mut self, ports: &Ports) -> io::Result<Stop> {
         let memory = self.memory.clone();
         let Ok(mut probe) = memory.probe() else {
@@ -287,7 +303,8 @@ impl Vcpu {
         loop {
             self.regs.rflags |= TRAP_FLAG;
             let exception = match self.enter(ports, || probe.abandon())? {
-                // The signal stays parked. Under a fast timer a new search might never end.
+                // The signal stays parked until the probe is done. If each signal began a new probe,
+                // a fast timer could keep any from finishing.
                 Some(Stop::Interrupted) => continue,
                 Some(stop @ (Stop::Syscall | Stop::Stepped)) => return Ok(stop),
                 Some(trap @ Stop::Exception(Exception { vector: DEBUG, .. })) if wants_trap => {

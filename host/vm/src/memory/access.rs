@@ -20,9 +20,9 @@ pub fn bytes_at(address: u64, len: u64) -> Result<Range<u64>> {
 }
 
 impl Memory {
-    /// Passes a pointer that the host kernel may follow for the guest: null, or to the guest's
-    /// addresses. The kernel itself refuses the pages that the program could not touch, and stops at
-    /// the unmapped space around those addresses if a string or structure runs off their end.
+    /// Checks a pointer that is going to the host kernel: it must be null, or lie among the guest's
+    /// addresses. That is enough, because the kernel refuses pages that the program could not touch.
+    /// A string or structure that runs off the end of those addresses meets unmapped space.
     pub fn check(&self, address: u64, len: u64) -> Result<u64> {
         let inside = self.host.is_usable(&bytes_at(address, len.max(1))?);
         if inside || address == 0 { Ok(address) } else { Err(Errno::FAULT) }
@@ -63,7 +63,7 @@ impl Memory {
         Ok(())
     }
 
-    /// Reads from one readable area, with the books locked.
+    /// Reads from one readable area, while the caller holds the lock on `space`.
     pub(super) fn read_part(&self, area: &Area, address: u64, bytes: &mut [u8]) -> Result<()> {
         match area.origin {
             Origin::File { .. } => {

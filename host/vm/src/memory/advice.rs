@@ -35,7 +35,7 @@ impl Memory {
             }
             return check_mapped(&space, &range);
         }
-        // Populating takes long, and other threads' calls need the books meanwhile.
+        // Populating takes long, and other threads' calls need to read the table meanwhile.
         let space = RwLockWriteGuard::downgrade(space);
         for (part, _) in &parts {
             self.host.advise(part, advice)?;
@@ -50,7 +50,8 @@ impl Memory {
         area: &Area,
         advice: i32,
     ) -> Result<()> {
-        // The host would take a frame for shared memory, so the refusals for private memory are ours.
+        // To the host a page in a frame is shared memory, so it would accept advice that Linux refuses
+        // for private memory. The runner therefore makes those checks.
         match (&area.origin, advice) {
             (Origin::Reserved, _) | (Origin::Anonymous, MADV_REMOVE) => return Err(Errno::INVAL),
             (Origin::File { .. }, MADV_FREE) => return Err(Errno::INVAL),

@@ -1,4 +1,4 @@
-//! Memory that devices put into the guest, and what they hear of its changes.
+//! Memory that devices put into the guest, and how they learn that pinned memory changes.
 
 use std::fs::File;
 use std::ops::Range;
@@ -52,7 +52,7 @@ impl Memory {
         GuestMemoryMmap::from_regions(regions).unwrap_or_default()
     }
 
-    /// Shows a device's file in place of anonymous memory that the program has set aside for it.
+    /// Maps a device's file over anonymous memory that the program has set aside for it.
     pub fn lend_file(&self, range: &Range<u64>, file: &File, offset: u64) -> Result<()> {
         let mut space = self.space.write();
         let whole_pages = !range.is_empty() && (range.start | range.end).is_multiple_of(PAGE);
@@ -72,7 +72,7 @@ impl Memory {
         Ok(())
     }
 
-    /// Puts zeros where `range` still shows `lent`.
+    /// Maps zeros wherever `lent` is still mapped in `range`.
     pub fn take_back_file(&self, range: &Range<u64>, lent: &File) -> Result<()> {
         if !(range.start | range.end).is_multiple_of(PAGE) {
             return Err(Errno::FAULT);

@@ -20,10 +20,12 @@ pub struct MappedFile {
     /// An `O_PATH` descriptor. Unlike a duplicate, it keeps no `flock` alive, and closing it drops
     /// none of the program's record locks. Only regular files have one, while there are enough.
     handle: Option<OwnedFd>,
-    /// The file as pins have needed it, for reading and for writing. Closing these drops the
-    /// program's record locks on the file, so a descriptor that has taken one keeps this value.
+    /// The file opened for reading and for writing, once a pin has needed that. Closing these would
+    /// drop the program's record locks on the file, so a descriptor with such a lock keeps this
+    /// `MappedFile` alive.
     opened: Mutex<[Option<Arc<File>>; 2]>,
-    /// A device has shown the program a part of it, and the rest is not the program's to see.
+    /// A device has mapped a part of this file into the guest. The program must not see the rest, so
+    /// it cannot `mremap` that mapping.
     pub is_lent: AtomicBool,
     _counted: Arc<()>,
 }
@@ -74,7 +76,8 @@ impl Files {
         if self.by_inode.len() > 2 * live {
             self.by_inode.retain(|_, file| file.strong_count() > 0);
         }
-        // A mapping needs no descriptor on Linux, so most must be left for the program.
+        // On Linux a mapping uses up no descriptor. So the runner spends at most a quarter of them
+        // on handles, and leaves the rest to the program.
         let spare = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4;
         let mut handle = None;
         if FileType::from_raw_mode(status.st_mode).is_file() && live as u64 <= spare {

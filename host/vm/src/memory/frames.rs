@@ -1,4 +1,5 @@
-//! The books of the frames: the pages of the memfd through which devices reach private memory.
+//! Which frames are in use, and for what. A frame is a page of the memfd through which devices reach
+//! private memory.
 //!
 //! A private page moves to a frame when it is first pinned, and stays there until the program unmaps
 //! or discards it. As on Linux, a pin holds the frame and not the address: a program that maps or
@@ -13,9 +14,10 @@ use super::layout::{intersection, length, shifted};
 
 pub struct Frames {
     size: u64,
-    /// The pages that lie in frames, with what to add to an address, wrapping, to get the frame.
+    /// The pages that lie in frames. Adding the value to an address, with wrap-around, gives the
+    /// offset in the memfd.
     shifts: RangeMap<u64, u64>,
-    /// How many pins and pages hold each frame.
+    /// Each frame's reference count: one for each pin, and one while the program maps it.
     holds: RangeMap<u64, usize>,
     /// The frames that nothing holds. They read as zero.
     free: RangeSet<u64>,
@@ -45,7 +47,7 @@ impl Frames {
         runs
     }
 
-    /// The pages of `range` that do not.
+    /// The pages of `range` that do not lie in frames.
     pub fn gaps(&self, range: &Range<u64>) -> Vec<Range<u64>> {
         self.shifts.gaps(range).collect()
     }
@@ -58,16 +60,18 @@ impl Frames {
         self.shifts.contains_key(&address)
     }
 
-    /// Gives frames to `pages`, or to as many from its start as find consecutive ones.
+    /// Gives consecutive frames to `pages`. If no free run is long enough, only the first pages get
+    /// frames, and the result says which.
     ///
     /// Neighbouring pages get neighbouring frames where possible, even at different times, so that
     /// a buffer stays in one piece and the host kernel can merge its mappings.
     pub fn allocate(&mut self, pages: &Range<u64>) -> Result<Run> {
         let previous = self.shifts.get(&(pages.start - 1));
-        let wishes =
+        let preferred =
             [previous.map(|shift| pages.start.wrapping_add(*shift)), Some(pages.start % self.size)];
         let room = |first: &u64| self.free.get(first).map_or(0, |free| free.end - first);
-        let first = match wishes.into_iter().flatten().find(|first| room(first) >= length(pages)) {
+        let first = match preferred.into_iter().flatten().find(|first| room(first) >= length(pages))
+        {
             Some(first) => first,
             None => self.free.iter().max_by_key(|free| length(free)).ok_or(Errno::NOMEM)?.start,
         };
@@ -79,12 +83,12 @@ impl Frames {
         Ok(run)
     }
 
-    /// Notes that pages lie in frames. The caller passes a hold on to them.
+    /// Records that pages lie in frames. They take over the caller's reference to those frames.
     pub fn attach(&mut self, run: &Run) {
         self.shifts.insert(run.pages.clone(), run.frames.start.wrapping_sub(run.pages.start));
     }
 
-    /// Notes that no page of `range` lies in a frame. The caller takes over their holds.
+    /// Records that no page of `range` lies in a frame any more. The caller takes over their references.
     pub fn detach(&mut self, range: &Range<u64>) -> Vec<Run> {
         let runs = self.runs(range);
         for run in &runs {
@@ -106,7 +110,7 @@ impl Frames {
         }
     }
 
-    /// Undoes one hold. Frames that nothing holds any more are free once `clear` has zeroed them.
+    /// Drops one reference. A frame that has none left becomes free once `clear` has zeroed it.
     pub fn let_go(&mut self, frames: &Range<u64>, clear: impl Fn(&Range<u64>) -> Result<()>) {
         for (part, count) in self.counts(frames) {
             if count > 1 {

@@ -65,7 +65,7 @@ impl Memory {
         }
         let mut mapping = Mapping::anonymous(Place::Vacant(bottom), old.start - bottom, READ_WRITE);
         mapping.flags |= MapFlags::NORESERVE | MapFlags::STACK;
-        // First, so that the new pages do not count against RLIMIT_AS.
+        // The stack is exempt from RLIMIT_AS, so its new size must be known when the limit is checked.
         space.stack.start = bottom;
         self.map_locked(space, mapping).map(drop).inspect_err(|_| space.stack = old)
     }

@@ -34,7 +34,8 @@ pub struct Host {
     pub system: MmapRegion,
 }
 
-/// All addresses that are far from the mappings in `maps`, in whole GiB apart from the first.
+/// The addresses that are far from every mapping in `maps`, the runner's `/proc/self/maps`. Each range
+/// starts and ends on a GiB, except that the first starts at [`USER_START`].
 fn far_from(maps: &str) -> RangeSet<u64> {
     let mut usable = RangeSet::from_iter(Some(USER_START..USER_END));
     for line in maps.lines() {
@@ -47,7 +48,8 @@ fn far_from(maps: &str) -> RangeSet<u64> {
     usable
 }
 
-/// Whatever is accessible at all can be read. KVM lets the guest execute whatever it can read.
+/// The host's rights for a mapping with the program's `rights`. On x86-64 any right implies reading,
+/// and KVM lets the guest execute whatever it can read.
 fn host_rights(rights: ProtFlags) -> ProtFlags {
     if rights.contains(ProtFlags::WRITE) {
         READ_WRITE
@@ -88,6 +90,8 @@ impl Host {
         self.usable.get(&range.start).is_some_and(|whole| range.end <= whole.end)
     }
 
+    /// The pointer and length for a host call. Panics unless `range` is the guest's, which is what
+    /// every `unsafe` block below relies on.
     fn locate(&self, range: &Range<u64>) -> (*mut c_void, usize) {
         assert!(range.start <= range.end && self.is_usable(range), "{range:#x?} is the runner's");
         (range.start as _, length(range) as usize)
@@ -103,7 +107,7 @@ impl Host {
     ) -> Result<()> {
         let (start, len) = self.locate(range);
         let rights = host_rights(rights);
-        // A mapping that grew by itself would be missing from the books.
+        // A mapping that grew by itself would be larger than the runner's table says.
         let flags = flags.difference(MapFlags::GROWSDOWN) | MapFlags::FIXED;
         // SAFETY: The range is the guest's.
         let mapped = unsafe {
@@ -190,13 +194,14 @@ impl Host {
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), start.cast(), len) }
     }
 
-    /// Shows the guest's addresses in `range` at the guest-physical address `physical`.
+    /// Adds a KVM slot that puts the guest's addresses in `range` at the guest-physical address `physical`.
     pub fn add_slot(&self, slot: u32, physical: u64, range: &Range<u64>) -> Result<()> {
         self.locate(&(range.start.max(USER_START)..range.end));
         self.set_slot(slot, physical, range.start, length(range))
     }
 
-    /// Shows page tables at the guest-physical address `physical`. They must outlive every vCPU.
+    /// Adds a KVM slot for page tables at the guest-physical address `physical`. They must outlive
+    /// every vCPU.
     pub fn add_table_slot(&self, slot: u32, physical: u64, tables: &MmapRegion) -> Result<()> {
         self.set_slot(slot, physical, tables.as_ptr() as u64, tables.size() as u64)
     }

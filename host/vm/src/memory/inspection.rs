@@ -29,7 +29,7 @@ pub struct Region {
     pub is_shared: bool,
     /// False if the program has advised `MADV_DONTDUMP`.
     pub is_dumpable: bool,
-    /// The file that they show, unless they are anonymous.
+    /// The file that is mapped there, unless they are anonymous.
     pub file: Option<FileView>,
 }
 

@@ -75,7 +75,7 @@ pub fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
     !intersection(a, b).is_empty()
 }
 
-/// `range` with `shift` added to both ends, wrapping.
+/// `range` with `shift` added to both ends, with wrap-around.
 pub fn shifted(range: &Range<u64>, shift: u64) -> Range<u64> {
     range.start.wrapping_add(shift)..range.end.wrapping_add(shift)
 }

@@ -18,7 +18,8 @@ impl Memory {
         let space = self.space.read();
         let vdso = Area::new(ProtFlags::READ | ProtFlags::EXEC, Origin::Anonymous);
         let mut text = line(&(VDSO..GDT), &vdso, "[vdso]");
-        // The books merge the heap with the program's zeroed data, and one stack with the next.
+        // The table merges neighbours that are alike, such as the program's zeroed data and the heap.
+        // These cuts give the heap and the first stack lines of their own.
         let mut cuts = [0, space.heap.start, space.stack.start, space.stack.end, USER_END];
         cuts.sort_unstable();
         for [start, end] in cuts.array_windows() {

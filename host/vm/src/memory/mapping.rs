@@ -1,4 +1,4 @@
-//! `mmap`, `munmap` and `mprotect`. The host kernel does the work, and the books follow it.
+//! `mmap`, `munmap` and `mprotect`. The host kernel does the work, and `space` records the result.
 
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -179,13 +179,13 @@ impl Memory {
         Ok(())
     }
 
-    /// Takes `range` out of the books, once the host has unmapped or replaced it.
+    /// Takes `range` out of the table, once the host has unmapped or replaced it.
     pub(super) fn forget(&self, space: &mut Space, range: &Range<u64>) {
         space.remove(range);
         self.release_frames(space, range);
     }
 
-    /// Follows the host after a failed call, which may have unmapped what it was to replace.
+    /// Updates the table after a failed host call, which may have unmapped what it was to replace.
     pub(super) fn forget_lost(&self, space: &mut Space, range: &Range<u64>) {
         for (part, _) in space.copied_parts(range) {
             if !self.host.is_mapped(&part) {
@@ -195,7 +195,7 @@ impl Memory {
         }
     }
 
-    /// Brings back the rights that the books have for `part`, after a change has failed.
+    /// Gives the host's mapping of `part` the `rights` that the table has for it again.
     pub(super) fn recover(&self, space: &mut Space, part: &Range<u64>, rights: ProtFlags) {
         if self.host.protect(part, rights).is_err() {
             // The runner must not touch pages whose rights it does not know.
@@ -204,7 +204,7 @@ impl Memory {
         }
     }
 
-    /// As on Linux, the pages before a hole or a refusal get their new rights.
+    /// As on Linux, a call that fails at a hole or at a refused page has changed the pages before it.
     pub fn protect(&self, address: u64, len: u64, rights: ProtFlags) -> Result<()> {
         let range = pages(address, len)?;
         let mut space = self.space.write();
@@ -223,7 +223,8 @@ impl Memory {
                 return Err(error);
             }
             space.set_rights(part.clone(), rights);
-            // This is how a `malloc` arena grows. What is opened in larger steps is often a stack.
+            // A `malloc` arena grows by making a little more of itself writable, and then uses that.
+            // A larger range is often a stack, most of which stays untouched.
             let opened = old.rights.is_empty() && rights.contains(ProtFlags::WRITE);
             if opened && old.origin == Origin::Anonymous && length(&range) <= MIB {
                 self.prepare(&mut space, &part);

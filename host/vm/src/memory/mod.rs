@@ -1,7 +1,10 @@
 //! Guest memory: ordinary mappings of the runner's process, at the addresses that the program sees.
 //!
-//! The books in `space` say what the program has mapped. Every change to a mapping holds their write
-//! lock, so whoever holds the read lock finds the host's mappings just as the books have them.
+//! `space` has the table of what the program has mapped. Every change to a mapping holds the table's
+//! write lock, so whoever holds its read lock finds the host's mappings just as the table has them.
+//!
+//! Devices and other processes cannot reach private pages. When one is pinned, its content therefore
+//! moves to a *frame*: a page of one large memfd, which is then mapped at the same address.
 
 mod access;
 mod advice;
@@ -61,7 +64,7 @@ pub struct Memory {
     space: RwLock<Space>,
     /// The memfd that holds the frames.
     frame_file: Arc<File>,
-    /// All of that file. It is never protected.
+    /// A writable mapping of that whole file, which the program's `mprotect` does not affect.
     frame_view: Arc<MmapRegion>,
     /// `/proc/self/mem`, for copies from and to mapped files. Where such a file has ended, this
     /// gives an error, and a plain copy would kill the runner.
@@ -83,8 +86,8 @@ impl Memory {
         host::advise_region(&frame_view, &(0..size), libc::MADV_DONTDUMP).map_err(unavailable)?;
         let own_memory = File::options().read(true).write(true).open("/proc/self/mem");
         let mut paging = Paging::new(&host).map_err(unavailable)?;
-        // Every program uses these. Once an eventfd is attached, a new slot can have to wait
-        // several timer ticks for KVM's readers.
+        // Every program uses these two GiB, so they get their KVM slots now. Once an eventfd is
+        // attached, adding a slot can take several timer ticks.
         for top in [LOW_STACK.end, default_top(size)] {
             paging.translate(&host, top - 1).map_err(unavailable)?;
         }

@@ -18,9 +18,10 @@ use super::space::{Area, Origin, Space};
 /// Anonymous pages move in aligned blocks of at least this size. Small buffers lie side by side, and
 /// each scattered move uses up two of the mappings that the host allows a process.
 const BLOCK: u64 = 64 << 10;
-/// With each this many runs of frames, blocks double, so that new runs come to join the old ones.
+/// The block size doubles whenever the number of runs has grown by this much. Larger blocks are more
+/// likely to merge with existing runs than to add new ones.
 const RUNS_PER_DOUBLING: usize = 1 << 10;
-/// The most that exists twice during a move.
+/// The most bytes that are moved at once. During a move they take memory twice.
 const STEP: u64 = 16 * MIB;
 
 impl Memory {
@@ -70,7 +71,7 @@ impl Memory {
     }
 
     fn move_run(&self, run: &Run, area: &Area) -> Result<()> {
-        // A vCPU that writes from here on faults, and waits for the lock on the books.
+        // A vCPU that writes from here on faults, and waits for the lock on `space`.
         self.host.protect(&run.pages, ProtFlags::READ)?;
         let frames = self.frame_view.as_volatile_slice();
         let mut page = [0; PAGE as usize];
@@ -106,7 +107,7 @@ impl Memory {
         Ok(())
     }
 
-    /// Gives up the frames behind `range`, which the host no longer shows there.
+    /// Drops the program's references to the frames of `range`, which are no longer mapped there.
     pub(super) fn release_frames(&self, space: &mut Space, range: &Range<u64>) {
         for run in space.frames.detach(range) {
             self.let_go(space, &run.frames);

@@ -29,10 +29,10 @@ const TABLE_GIB: u64 = 3;
 const TABLES_LEN: u64 = 16 * MIB;
 /// The guest-physical address of the root of the ordinary tables.
 pub const ROOT_TABLE: u64 = TABLE_GIB * GIB;
-/// Where the tables that locate a fault lie.
+/// The guest-physical address of a [`Probe`](super::Probe)'s tables.
 pub(super) const PROBE_TABLES: u64 = ROOT_TABLE + TABLES_LEN;
 
-/// Any other slot has the number of its guest-physical GiB, plus one.
+/// The KVM slot of those tables. Every other slot has the number of its guest-physical GiB, plus one.
 pub(super) const PROBE_SLOT: u32 = 0;
 
 fn slot_of(physical_gib: u64) -> u32 {

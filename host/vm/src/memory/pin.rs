@@ -26,9 +26,9 @@ pub struct Pinned {
 
 impl Pinned {
     /// The pinned bytes in order, each piece as a mapping, an offset into it and a length.
-    ///
-    /// No mapping is ever protected. Each one from [`Guest::pin`](crate::Guest::pin) has its
-    /// `file_offset()`: it is a view of all frames or, for a `MAP_SHARED` file, a mapping of that file.
+    /// The program's `mprotect` affects none of these mappings. Each one from
+    /// [`Guest::pin`](crate::Guest::pin) has a `file_offset()`: it maps the file of all frames or,
+    /// for a `MAP_SHARED` mapping, the program's file.
     pub fn pieces(&self) -> &[(Arc<MmapRegion>, usize, usize)] {
         &self.pieces
     }
@@ -52,7 +52,8 @@ impl Pinned {
         Ok(pinned)
     }
 
-    /// Pins writable bytes as one piece that no file can shrink away from. It backs nothing.
+    /// Pins writable bytes as one contiguous piece, and gives them no memory yet. They must not lie in
+    /// a file that could shrink, since the host would then fault on them.
     pub(crate) fn contiguous(memory: &Arc<Memory>, bytes: Range<u64>) -> Result<Self> {
         let mut pinned = Self::whole_pages(memory, &bytes, true)?;
         let mut runs = Vec::new();
@@ -123,7 +124,7 @@ impl Pinned {
         }
     }
 
-    /// Cuts the whole pages around `bytes` down to those.
+    /// Shortens the first and the last piece, which cover whole pages, to exactly `bytes`.
     fn trim(&mut self, bytes: &Range<u64>) {
         let total: usize = self.pieces.iter().map(|(_, _, len)| len).sum();
         let lead = (bytes.start - page_down(bytes.start)) as usize;

@@ -15,9 +15,10 @@ use super::space::{Alignment, Space};
 const MAX_CREDIT: u64 = 4 * MIB;
 
 pub struct Prefault {
+    /// How many more bytes may be backed in advance. Mappings that prove to be used earn more.
     credit: u64,
-    /// A page in the middle of the last fresh range, which was left unbacked to see whether the
-    /// program touches it, and that range's length.
+    /// The address of one page in the middle of the latest new mapping, and that mapping's length.
+    /// The page was left unbacked. If the program touches it, the mapping counts as used.
     sample: Option<(u64, u64)>,
 }
 
@@ -36,7 +37,7 @@ impl Prefault {
         }
     }
 
-    /// Reads the sample while it is still there.
+    /// Checks the sample page if it is about to be unmapped.
     pub fn before_unmapping(&mut self, host: &Host, range: &Range<u64>) {
         if self.sample.is_some_and(|(page, _)| range.contains(&page)) {
             self.read_sample(host);

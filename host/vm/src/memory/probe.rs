@@ -2,7 +2,8 @@
 //!
 //! KVM reports an access that the host's mappings forbid without its address. So the instruction
 //! is repeated under tables that start empty, where each page that it uses gives an ordinary page
-//! fault. A page that the program may use is then entered with its exact rights.
+//! fault. A page that the program may use is then added with its exact rights, until a fault
+//! remains that shows the refused address.
 
 use parking_lot::{MutexGuard, RwLockReadGuard};
 use rustix::io::Result;
@@ -16,7 +17,8 @@ const TABLES_LEN: u64 = 4 * MIB;
 /// Enough for a gather whose every element straddles two pages, far from all others.
 const TABLES_PER_PROBE: u64 = 128;
 
-/// One search for a fault. No mapping changes while it lasts, so what it finds was true at once.
+/// One search for a fault. It holds the lock on the mappings, so every page that it checks has
+/// the rights of the same moment.
 pub struct Probe<'a> {
     memory: &'a Memory,
     tables: MutexGuard<'a, Option<Tables>>,
@@ -53,7 +55,7 @@ impl Memory {
 }
 
 impl Probe<'_> {
-    /// Enters the page at `address` if the program may use it, and returns whether it did.
+    /// Adds the page at `address` to the tables if the program may use it, and returns whether it did.
     pub fn admit(&mut self, address: u64) -> Result<bool> {
         let area = self.space.as_ref().and_then(|space| space.area(address));
         let Some((_, area)) = area.filter(|(_, area)| area.allows(false)) else { return Ok(false) };

@@ -1,4 +1,4 @@
-//! `mremap`. What is one mapping to the program can be several on the host, where pages lie in frames.
+//! `mremap`. One mapping of the program is several on the host if some of its pages lie in frames.
 
 use std::ops::Range;
 
@@ -97,7 +97,8 @@ impl Memory {
         let mut end = new.end;
         let mut result = Ok(());
         let mut reached = old.start;
-        // Growing a mapping of frames would show other frames.
+        // If the host grew a mapping of frames, it would map the neighbouring frames, which hold other
+        // pages. So the added part gets a mapping of its own.
         if !added.is_empty() && space.frames.has(old.end - PAGE) && !old.is_empty() {
             result = self.map_origin(&added, &area);
             end = added.start;
@@ -166,7 +167,8 @@ fn choose(space: &Space, kept: &Range<u64>, len: u64, to: Destination) -> Result
     // Huge pages survive a move by a multiple of their size.
     let unit = if len < LARGE_PAGE { PAGE } else { LARGE_PAGE };
     let alignment = Alignment { unit, offset: kept.start % unit };
-    // What grows once grows again, and after each move the guest faults on every page anew.
+    // A mapping that has grown is likely to grow again, and after each move the guest faults on every
+    // page anew. So it goes where it has room to double.
     let roomy = space.place(Place::Anywhere, len.saturating_mul(2), alignment)?;
     Ok(roomy.start..roomy.start + len)
 }

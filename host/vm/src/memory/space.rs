@@ -1,4 +1,4 @@
-//! The books of the address space: what is mapped where, and where a new mapping goes.
+//! The table of the address space: what is mapped where, and where a new mapping goes.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -42,7 +42,7 @@ pub struct Alignment {
 impl Alignment {
     pub const PAGE: Self = Self { unit: PAGE, offset: 0 };
 
-    /// The highest such address that is at most `address`.
+    /// The highest address with this alignment that is at most `address`.
     fn round_down(self, address: u64) -> Option<u64> {
         address.checked_sub(address.wrapping_sub(self.offset) % self.unit)
     }
@@ -61,11 +61,11 @@ pub struct Area {
 #[derive(Clone, PartialEq, Eq)]
 pub enum Origin {
     Anonymous,
-    /// Memory of a device's. The program cannot unmap or protect it.
+    /// Memory that a device has reserved. The program cannot unmap or protect it.
     Reserved,
     File {
         file: Arc<MappedFile>,
-        /// Added to an address, wrapping, this gives the file offset.
+        /// Adding this to an address, with wrap-around, gives the file offset.
         shift: u64,
         shared: bool,
     },
@@ -110,7 +110,8 @@ impl Area {
 pub struct Space {
     areas: RangeMap<u64, Area>,
     free: RangeSet<u64>,
-    /// The runs of `free` that could hold a huge page. Aligning mappings leaves many that cannot.
+    /// The runs of `free` that are large enough for a huge page. Aligned mappings leave many smaller
+    /// gaps, which the search for a large mapping can skip this way.
     roomy: RangeSet<u64>,
     usable: RangeSet<u64>,
     size: u64,
@@ -202,7 +203,7 @@ impl Space {
         usage::check_mapping_count(self.areas.len() + 2 * self.frames.run_count())
     }
 
-    /// Enters an area where there is none.
+    /// Adds an area at addresses that are free.
     pub fn insert(&mut self, range: Range<u64>, area: Area) {
         self.usage.add(&range, &area);
         self.free.remove(range.clone());
@@ -256,7 +257,7 @@ impl Space {
             .filter(|(part, _)| !part.is_empty())
     }
 
-    /// [`Self::parts`], for a caller that changes the books on the way.
+    /// [`Self::parts`], for a caller that changes the table as it goes.
     pub fn copied_parts(&self, range: &Range<u64>) -> Vec<(Range<u64>, Area)> {
         self.parts(range).map(|(part, area)| (part, area.clone())).collect()
     }

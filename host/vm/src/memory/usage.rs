@@ -9,7 +9,8 @@ use rustix::io::{Errno, Result};
 use super::layout::length;
 use super::space::Area;
 
-/// The mappings that are kept for the runner's threads, heap and devices. It would abort without.
+/// How many of the mappings that the host allows a process are kept for the runner's threads, heap
+/// and devices. The runner would abort if it ran out.
 const SPARE_MAPPINGS: usize = 4096;
 
 #[derive(Clone, Copy)]
@@ -44,8 +45,9 @@ impl Usage {
         self.data -= if area.is_data() { length(range) } else { 0 };
     }
 
-    /// Fails if a count has grown since `before` and is above its limit. The first `stack` is left
-    /// out of the program's limits, since Linux counts only as much of it as is in use, or none.
+    /// Fails if a count has grown since `before` and is above its limit. The `stack` bytes of the
+    /// first stack do not count against the program's limits. Linux counts only the part in use against
+    /// `RLIMIT_AS`, and none of it against `RLIMIT_DATA`.
     pub fn check_growth(&self, before: &Self, stack: u64) -> Result<()> {
         let most_mapped = self.most_mapped.min(self.address_limit.saturating_add(stack));
         let most_data = self.data_limit.saturating_add(stack);

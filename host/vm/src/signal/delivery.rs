@@ -21,7 +21,7 @@ const CLEARED_FLAGS: u64 = 0x500;
 #[derive(Default)]
 pub struct ThreadSignals {
     pub mask: u64,
-    /// The mask that `sigsuspend` or one of its kin waited with, if a signal ended the wait.
+    /// The mask that `sigsuspend`, `ppoll` or the like waited with, if a signal ended the wait.
     pub waiting_mask: Option<u64>,
     pub stack: AltStack,
 }
@@ -80,7 +80,8 @@ impl Thread {
 
     fn enter_handler(&mut self, action: &Action, info: Info, exception: Exception) -> Result<()> {
         let has = |flag: i32| action.flags & u64::from(flag as u32) != 0;
-        let (mut regs, stack) = (self.vcpu.regs, self.signals.stack);
+        let mut regs = self.vcpu.regs;
+        let stack = self.signals.stack;
         let switch = has(libc::SA_ONSTACK) && stack.size > 0 && !stack.holds(regs.rsp);
         let top = if switch {
             stack.base.wrapping_add(stack.size)
@@ -108,7 +109,9 @@ impl Thread {
         self.memory().write(rsp, &Frame { return_address: action.restorer, context, info })?;
         self.vcpu.set_fpu(&Fpu::initial()).map_err(from_kvm)?;
 
-        (regs.rip, regs.rsp, regs.rax) = (action.handler as u64, rsp, 0);
+        regs.rip = action.handler as u64;
+        regs.rsp = rsp;
+        regs.rax = 0;
         regs.rdi = info.signal as u64;
         regs.rsi = rsp + offset_of!(Frame, info) as u64;
         regs.rdx = rsp + offset_of!(Frame, context) as u64;
@@ -150,7 +153,8 @@ impl Thread {
     }
 
     fn end_by_bad_frame(&self, cause: &'static str) {
-        let (rip, address) = (self.vcpu.regs.rip, Some(self.vcpu.regs.rsp));
+        let rip = self.vcpu.regs.rip;
+        let address = Some(self.vcpu.regs.rsp);
         let fault = Fault { cause, signal: libc::SIGSEGV, code: libc::SI_KERNEL, rip, address };
         self.process.end(Outcome::Exit(Exit::Fault(fault)));
     }

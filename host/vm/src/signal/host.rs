@@ -1,8 +1,9 @@
 //! Catching host signals on a guest thread.
 //!
 //! A guest thread is a host thread with the guest's signal mask, so the host kernel queues, routes
-//! and ignores signals as it would for a native program. The runner only catches them: it parks
-//! one signal per thread, blocks the rest until that one is delivered, and interrupts the thread.
+//! and ignores signals as it would for a native program. The runner only catches them. Its handler
+//! *parks* a signal: it stores the signal for the thread, blocks all others, and interrupts the vCPU or
+//! the system call. The thread then delivers the parked signal to the guest and unblocks the rest.
 //!
 //! These are raw system calls because the C library hides the two signals that the guest's own
 //! C library needs.
@@ -47,7 +48,8 @@ pub struct Info {
     pub signal: i32,
     errno: i32,
     pub code: i32,
-    /// Padding, which the kernel zeroes for a fault and passes on for a queued signal.
+    /// Padding to the kernel, which zeroes it for a real fault and preserves it in a queued signal.
+    /// The runner sets it to mark a fault that the guest has queued.
     queued: i32,
     pub address: u64,
     rest: [u64; 13],
@@ -67,8 +69,10 @@ thread_local! {
     };
 }
 
-// Checks for a parked signal and makes a system call, as one step: a signal that arrives between
-// the two, or for which the kernel rewinds the call, finds rip in the window and moves it out.
+// Checks for a parked signal and then makes a system call. A signal between the check and the call
+// would leave the thread blocked with a signal parked, and so would one after which the kernel
+// restarts the call. In both cases rip lies between `window` and `window_end`, and `catch` moves it
+// to `restart`.
 global_asm!(
     ".pushsection .text.verbring_vm_call,\"ax\",@progbits",
     ".irp name, call, window, window_end, restart, sigreturn",
@@ -128,7 +132,8 @@ pub unsafe fn interruptible(number: i64, args: &[u64; 6]) -> Result<u64> {
 
 extern "C" fn catch(signal: i32, info: &Info, context: &mut libc::ucontext_t) {
     if info.is_fault(signal) && info.queued == 0 {
-        // The runner's own fault. It recurs on return, and then ends the process.
+        // The runner itself has faulted. With the default action restored, the instruction faults
+        // again on return and ends the process.
         swap_action(signal, Some(&Action::default()));
         return;
     }
@@ -207,7 +212,8 @@ pub fn try_set_mask(mask: u64) -> Result<()> {
 }
 
 fn swap_action(signal: i32, new: Option<&Action>) -> Action {
-    let (new, mut old) = (new.map_or(ptr::null(), ptr::from_ref), Action::default());
+    let new = new.map_or(ptr::null(), ptr::from_ref);
+    let mut old = Action::default();
     // SAFETY: Both pointers are to the kernel's structure. This module passes only `catch`, the
     // two constants, and actions that the process had before.
     unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, new, &mut old, 8usize) };
@@ -282,7 +288,8 @@ impl Info {
         Self { signal, code, address, ..Self::new_zeroed() }
     }
 
-    /// What to queue with `signal` for the guest, so that the runner never takes it for its own fault.
+    /// Marks the details of a signal that the guest queues, so that `catch` does not mistake it for a
+    /// fault of the runner.
     pub fn for_queuing(self, signal: i32) -> Self {
         Self { queued: self.is_fault(signal).into(), ..self }
     }
@@ -295,7 +302,8 @@ impl Info {
         self.signal == KICK && (self.code == KICK_CODE || is_bare || is_from_timer)
     }
 
-    /// Makes a signal for the whole process pending again, since the thread that caught it ends.
+    /// Sends the signal to the process again, unless it was meant for this thread alone. This is for
+    /// a thread that has caught a signal and ends before it can deliver it.
     pub fn pass_on(&self) {
         if !self.is_kick() && ![libc::SI_TKILL, libc::SI_TIMER].contains(&self.code) {
             // SAFETY: The call takes no pointer.
@@ -367,7 +375,8 @@ pub fn take_pending() -> Vec<Info> {
     }
 }
 
-/// Makes a signal pending for the process. Only its first thread may give any `info`.
+/// Makes a signal pending for the process. Linux accepts an arbitrary `info` only from the process's
+/// first thread.
 pub fn queue(info: Info) {
     let info = info.for_queuing(info.signal);
     // SAFETY: The only pointer is to the kernel's structure.
@@ -395,6 +404,6 @@ pub fn die_by(signal: i32) -> ! {
         swap_mask(!super::bit(signal));
         raise(signal);
     }
-    // The first process of a container survives its own signals.
+    // Linux ignores such a signal in the first process of a PID namespace.
     std::process::exit(signal.wrapping_add(128))
 }

@@ -77,13 +77,14 @@ impl Actions {
         }
     }
 
-    /// Takes back what starting a host thread may have taken.
+    /// Installs the guest's action for [`SETXID`] again, after a host thread has been started.
     pub fn reassert(&self) {
         mirror(SETXID, &self.0.lock()[SETXID as usize - 1]);
     }
 }
 
-/// Fatal signals are caught too, so that the runner can shut its devices down.
+/// Gives the host the disposition that the guest's `action` needs. A signal that ends the program by
+/// default is caught too, so that the runner can shut its devices down first.
 fn mirror(signal: i32, action: &Action) {
     let disposition = match action.handler {
         _ if signal == KICK => Disposition::Catch,

@@ -56,7 +56,8 @@ pub fn ioctl(thread: &mut Thread, request: Request) -> Result<u64> {
 }
 
 fn list_interfaces(thread: &Thread, request: Request) -> Result<u64> {
-    let (memory, address) = (thread.memory(), request.args[2]);
+    let memory = thread.memory();
+    let address = request.args[2];
     let [len, buffer]: [u64; 2] = memory.read(address)?;
     let mut call = Call::new(thread, request, &[Fd, Int])?;
     let mut list = [len, call.output(buffer, u64::from(len as u32))?];

@@ -88,7 +88,8 @@ pub fn getdents64(thread: &mut Thread, request: Request) -> Result<u64> {
     let numbers = numbers.filter(move |number| *number >= position);
     for number in numbers.take((size as u32 / u32::from(ENTRY_LEN)) as usize) {
         position = number + 1;
-        let (end, name) = (entries.len() + usize::from(ENTRY_LEN), number.to_string());
+        let end = entries.len() + usize::from(ENTRY_LEN);
+        let name = number.to_string();
         let inode_and_next = [position; 2];
         entries.extend(
             [inode_and_next.as_bytes(), ENTRY_LEN.as_bytes(), &[libc::DT_UNKNOWN], name.as_bytes()]

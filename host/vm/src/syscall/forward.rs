@@ -38,13 +38,13 @@ pub enum Arg {
     Buf,
     /// `iovec`s, as many as the next argument says.
     Iov,
-    /// [`Arg::Ptr`], [`Arg::Buf`] and [`Arg::Iov`] for what the kernel only reads. A call that can
-    /// block needs these, or a pin of its input would restart it.
+    /// [`Arg::Ptr`], [`Arg::Buf`] and [`Arg::Iov`] for what the kernel only reads. Pinning a page
+    /// restarts every blocked call that may write to it, so a call that can block should use these.
     In,
     InBuf,
     InIov,
-    /// A structure of this size, or null, that the kernel fills after a long wait. It fills the
-    /// runner's copy, for the same reason.
+    /// A structure of this size, or null, that the kernel fills after a long wait. The kernel gets a copy
+    /// of the runner's to fill, so that a pin does not restart the wait.
     Late(usize),
 }
 
@@ -142,7 +142,10 @@ impl<'a> Call<'a> {
     }
 
     pub fn output_list(&mut self, list: &[IoVec]) -> Result<()> {
-        list.iter().try_for_each(|[address, len]| self.output(*address, *len).map(drop))
+        for [address, len] in list {
+            self.output(*address, *len)?;
+        }
+        Ok(())
     }
 
     /// Keeps a guest descriptor open until the call ends, and returns its host number.
@@ -185,7 +188,8 @@ impl<'a> Call<'a> {
             // `self` owns or borrows, and each descriptor is held.
             unsafe { host::interruptible(self.number, &self.args) }
         });
-        // Each such structure has a field that is not zero once it is filled.
+        // The copy starts as zeros, and every such structure has a field that is not zero. So a copy
+        // that is still all zeros has not been filled.
         if let Some((address, copy)) = &self.late
             && copy.iter().any(|byte| *byte != 0)
         {
@@ -196,7 +200,8 @@ impl<'a> Call<'a> {
 
     /// Runs a call that returns a descriptor, and gives that to the guest.
     pub fn open(self) -> Result<u64> {
-        let (thread, lists_table) = (self.thread, paths::is_descriptor_folder(self.path()));
+        let thread = self.thread;
+        let lists_table = paths::is_descriptor_folder(self.path());
         thread.descriptors().check_room(1, 0)?;
         Ok(adopt(thread, self.run()? as i32, lists_table) as u64)
     }
@@ -210,9 +215,8 @@ pub fn adopt(thread: &Thread, created: i32, lists_table: bool) -> i32 {
 }
 
 /// `FUTEX_PRIVATE_FLAG` if the word at `address` lies in private memory.
-///
-/// Without the flag the kernel knows a word by what is mapped there. That changes when the page
-/// moves to a frame, and a waiter from before would never be woken.
+/// Without the flag the kernel identifies a futex by the page that is mapped at its address. That
+/// changes when the page moves to a frame, and a thread that began to wait before would never be woken.
 pub fn futex_scope(memory: &Memory, address: u64) -> i32 {
     if memory.is_private(address, 1) { libc::FUTEX_PRIVATE_FLAG } else { 0 }
 }

@@ -15,7 +15,7 @@ use crate::memory::{Destination, Mapping, Place};
 use crate::thread::Thread;
 
 const ALL_RIGHTS: i32 = PROT_READ | PROT_WRITE | PROT_EXEC;
-/// The flags of `mmap` that become a [`Place`], or the lack of a file.
+/// The flags of `mmap` that a [`Mapping`] expresses by its `place` and `file` instead.
 const PLACING: i32 = MAP_FIXED | MAP_FIXED_NOREPLACE | MAP_32BIT | MAP_ANONYMOUS;
 
 fn rights(protection: u64) -> ProtFlags {
@@ -33,12 +33,16 @@ pub fn mmap(thread: &mut Thread, request: Request) -> Result<u64> {
     if !known_kind || offset % PAGE != 0 || (fixed && address % PAGE != 0) {
         return Err(Errno::INVAL);
     }
-    let place = match () {
-        () if has(MAP_FIXED_NOREPLACE) => Place::Vacant(address),
-        () if has(MAP_FIXED) => Place::Replace(address),
-        () if has(MAP_32BIT) => Place::Below2G,
-        () if has(MAP_STACK | MAP_GROWSDOWN) && address == 0 => Place::Stack,
-        () => Place::Near(page_down(address)),
+    let place = if has(MAP_FIXED_NOREPLACE) {
+        Place::Vacant(address)
+    } else if has(MAP_FIXED) {
+        Place::Replace(address)
+    } else if has(MAP_32BIT) {
+        Place::Below2G
+    } else if has(MAP_STACK | MAP_GROWSDOWN) && address == 0 {
+        Place::Stack
+    } else {
+        Place::Near(page_down(address))
     };
     let descriptor =
         (!has(MAP_ANONYMOUS)).then(|| thread.descriptors().get(number as i32)).transpose()?;
@@ -78,7 +82,8 @@ pub fn madvise(thread: &mut Thread, request: Request) -> Result<u64> {
     thread.memory().advise(address, len, advice as i32).map(|()| 0)
 }
 
-/// Fails as Linux does for unmapped pages if the first two arguments name the runner's.
+/// Checks the address and length in the first two arguments. The runner's own pages give the error
+/// that Linux has for unmapped ones.
 fn check_pages(thread: &Thread, request: Request) -> Result<()> {
     let [address, len, ..] = request.args;
     let inside = address != 0 && thread.memory().check(address, len).is_ok();
@@ -124,7 +129,8 @@ pub fn write_process(thread: &mut Thread, request: Request) -> Result<u64> {
         return forward(thread, request, &[Int, InIov, Int, Iov, Int, Int]);
     }
     let mut remote = remote_buffers(thread, request)?;
-    // A write to a page that another runner is moving to a frame can fail or get lost.
+    // A write to a page that the other runner is moving to a frame can fail or get lost. So it is
+    // repeated until that runner's count shows that no move overlapped it.
     loop {
         let before = move_count(thread, process)?;
         if before % 2 == 1 {
@@ -147,7 +153,7 @@ fn remote_buffers(thread: &Thread, request: Request) -> Result<Vec<IoVec>> {
     thread.memory().read_array(request.args[3], request.args[4], UIO_MAXIOV as u64)
 }
 
-/// Another process's [`MOVE_COUNT`], or zero if it is no runner.
+/// Another process's [`MOVE_COUNT`], or zero if it is not a runner.
 fn move_count(thread: &Thread, process: u64) -> Result<u64> {
     let mut count = 0u64;
     let mut local: IoVec = [&raw mut count as u64, 8];

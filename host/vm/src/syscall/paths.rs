@@ -16,7 +16,7 @@ use crate::published;
 use crate::stand_ins::sealed_file;
 use crate::thread::Thread;
 
-/// What follows this process's folder in `/proc`, if `path` leads there.
+/// If `path` leads into this process's folder in `/proc`, the rest of it, such as `fd/1` for `/dev/stdout`.
 fn in_own_folder(path: &[u8]) -> Option<&str> {
     let path = str::from_utf8(path).ok()?;
     if let Some(device) = path.strip_prefix("/dev/") {
@@ -44,7 +44,7 @@ fn path_of(file: &File) -> CString {
     c_string(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }
 
-/// Gives the host's number to the descriptor that `entry` starts with, if it starts with a number.
+/// If `entry` starts with a descriptor number of the guest, replaces that with the host's number.
 fn renumber(
     thread: &Thread,
     entry: &str,
@@ -58,7 +58,7 @@ fn renumber(
     Ok(Some(entry))
 }
 
-/// Gives the host's number to the descriptor in a path through another process's `/proc/PID/fd`.
+/// In a path through another guest's `/proc/PID/fd`, replaces the descriptor number with its host's.
 fn renumber_for_peer(path: &str) -> Result<Option<String>> {
     let words: Vec<&str> = path.splitn(6, '/').collect();
     let ["", "proc", process, table @ ("fd" | "fdinfo"), number, ref rest @ ..] = words[..] else {
@@ -123,7 +123,8 @@ pub fn open(
 }
 
 pub fn openat(thread: &mut Thread, request: Request) -> Result<u64> {
-    let (path, flags) = (thread.memory().read_path(request.args[1])?, request.args[2] as i32);
+    let path = thread.memory().read_path(request.args[1])?;
+    let flags = request.args[2] as i32;
     if let Some(open) = thread.process.stand_ins.device(path.as_bytes()) {
         return device_files::open(thread, open, flags);
     }

@@ -39,7 +39,8 @@ fn poll_with(
     kinds: &[Arg],
     mask: Option<&mut u64>,
 ) -> Result<u64> {
-    let (address, count) = (request.args[0], u64::from(request.args[1] as u32));
+    let address = request.args[0];
+    let count = u64::from(request.args[1] as u32);
     let guest: Vec<PollFd> =
         thread.memory().read_array(address, count, thread.descriptors().limit())?;
     let mut host = guest.clone();
@@ -52,7 +53,7 @@ fn poll_with(
     }
     let ready = call.lend(0, &mut host[..]).run();
     if ready != Err(RESTART) {
-        // Another thread may be changing the other fields.
+        // Only the results are written back, since another thread may be changing the other fields.
         for (index, (old, new)) in guest.iter().zip(&host).enumerate() {
             let offset = index * size_of::<PollFd>() + offset_of!(PollFd, results);
             if old.results != new.results {
@@ -97,7 +98,7 @@ fn select_with(thread: &Thread, request: Request, mask: Option<&mut [u64; 2]>) -
     let mut call = Call::new(thread, request, &[Int, Int, Int, Int, Ptr])?;
     let addresses = &request.args[1..4];
     let given = || addresses.iter().copied().enumerate().filter(|(_, address)| *address != 0);
-    // Each member as its set, its guest number and its host number.
+    // For each descriptor in a set: the set's index, the guest's number and the host's.
     let mut members = Vec::new();
     for (index, address) in given() {
         let set = Set(thread.memory().read_array(address, count.div_ceil(64), u64::MAX)?);
@@ -107,7 +108,9 @@ fn select_with(thread: &Thread, request: Request, mask: Option<&mut [u64; 2]>) -
     }
     let host_count = members.iter().map(|(_, _, host)| host + 1).max().unwrap_or(0);
     let mut host_sets = [host_count; 3].map(Set::with_room);
-    members.iter().for_each(|(index, _, host)| host_sets[*index].add(*host));
+    for (index, _, host) in &members {
+        host_sets[*index].add(*host);
+    }
     for (index, set) in host_sets.iter_mut().enumerate() {
         call = call.lend(1 + index, &mut set.0[..]);
     }
@@ -116,12 +119,14 @@ fn select_with(thread: &Thread, request: Request, mask: Option<&mut [u64; 2]>) -
     }
     let ready = call.with(0, host_count).run()?;
     let mut sets = [count; 3].map(Set::with_room);
-    for (index, number, _) in
-        members.into_iter().filter(|(index, _, host)| host_sets[*index].has(*host))
-    {
-        sets[index].add(number);
+    for (index, number, host) in members {
+        if host_sets[index].has(host) {
+            sets[index].add(number);
+        }
     }
-    given().try_for_each(|(index, address)| thread.memory().write(address, &sets[index].0[..]))?;
+    for (index, address) in given() {
+        thread.memory().write(address, &sets[index].0[..])?;
+    }
     Ok(ready)
 }
 
@@ -135,7 +140,8 @@ pub fn epoll_wait(thread: &mut Thread, request: Request) -> Result<u64> {
     if !thread.memory().allows(address, count * EVENT_LEN, true) {
         return Err(Errno::FAULT);
     }
-    // The runner's own buffer, so that a pin never has to restart the time-out.
+    // The kernel fills a buffer of the runner's. If it had the guest's, pinning that page would
+    // restart the call and its time-out.
     let mut events = vec![0u8; (count * EVENT_LEN) as usize];
     let mask = if request.number == libc::SYS_epoll_wait { 0 } else { mask };
     let timeout = if request.number == libc::SYS_epoll_pwait2 { In } else { Int };

@@ -18,13 +18,13 @@ use crate::memory::{MappedFile, Mapping, Place, READ_WRITE, sealed_memfd};
 use crate::thread::Thread;
 
 const NAME: &str = "verbring-shm-";
-/// A process id has up to 22 bits, and a segment's id 31.
+/// How many ids each process has. An id has 31 bits, and the process id takes up to 22 of them.
 const PER_PROCESS: u32 = 1 << 9;
 
 /// The program's segments that it has not removed, by id.
 pub type Segments = HashMap<u32, File>;
 
-/// The id of the segment that `/proc` names so.
+/// The id of a segment, from the target of its link in `/proc/PID/fd`.
 fn id_of(target: &Path) -> Option<u32> {
     let name = target.to_str()?.strip_prefix("/memfd:")?.strip_suffix(" (deleted)")?;
     name.strip_prefix(NAME)?.parse().ok()
@@ -43,13 +43,17 @@ fn open(id: u32) -> Result<File> {
 
 pub fn shmget(thread: &mut Thread, request: Request) -> Result<u64> {
     let [key, len, flags, ..] = request.args;
-    match () {
-        () if key as i32 != IPC_PRIVATE => return Err(Errno::NOSYS),
-        () if flags as i32 & SHM_HUGETLB != 0 => return Err(Errno::NOMEM),
-        () if len == 0 || len > thread.memory().size() => return Err(Errno::INVAL),
-        () => {}
+    if key as i32 != IPC_PRIVATE {
+        return Err(Errno::NOSYS);
     }
-    let (mut segments, process) = (thread.process.segments.lock(), std::process::id());
+    if flags as i32 & SHM_HUGETLB != 0 {
+        return Err(Errno::NOMEM);
+    }
+    if len == 0 || len > thread.memory().size() {
+        return Err(Errno::INVAL);
+    }
+    let mut segments = thread.process.segments.lock();
+    let process = std::process::id();
     let taken: Vec<u32> = held_by(process).map(|(id, _)| id).collect();
     let mut ids = process * PER_PROCESS..(process + 1) * PER_PROCESS;
     let id = ids.find(|id| !taken.contains(id)).ok_or(Errno::NOSPC)?;
@@ -81,10 +85,11 @@ pub fn shmdt(thread: &mut Thread, request: Request) -> Result<u64> {
 }
 
 pub fn shmctl(thread: &mut Thread, request: Request) -> Result<u64> {
-    let (id, command) = (request.args[0] as u32, request.args[1] as i32);
+    let id = request.args[0] as u32;
+    let command = request.args[1] as i32;
     if command != IPC_RMID {
         return Err(Errno::INVAL);
     }
-    // Another guest's segment goes when that guest ends.
+    // For another guest's segment this only checks the id. That segment goes when its creator ends.
     thread.process.segments.lock().remove(&id).map_or_else(|| open(id), Ok).map(|_| 0)
 }

@@ -68,7 +68,8 @@ pub fn sigaltstack(thread: &mut Thread, request: Request) -> Result<u64> {
     Ok(0)
 }
 
-/// Lends `wait` the host's form of the mask at `address`, or of the thread's if that is null.
+/// Calls `wait` with the signal mask to give the host while it waits: the guest's mask at `address`,
+/// or the thread's current one if `address` is null.
 pub fn with_waiting_mask(
     thread: &mut Thread,
     address: u64,

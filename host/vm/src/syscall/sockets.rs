@@ -88,7 +88,7 @@ pub fn sendmsg(thread: &mut Thread, request: Request) -> Result<u64> {
 }
 
 /// Receives into the runner's buffer and copies to `buffers` afterwards. That is for `MSG_WAITALL`,
-/// where a pin of the guest's buffer would cut the message short.
+/// because pinning the guest's buffer would interrupt the call and cut the message short.
 fn receive_whole(
     memory: &Memory,
     buffers: &[IoVec],
@@ -109,7 +109,8 @@ fn receive_whole(
     Ok(received)
 }
 
-/// With `MSG_TRUNC` the result does not say how much was written.
+/// Whether the call needs [`receive_whole`]. With `MSG_TRUNC` it cannot have that, since the result
+/// then does not say how much was written.
 fn waits_for_all(flags: u64) -> bool {
     flags as i32 & (libc::MSG_WAITALL | libc::MSG_TRUNC) == libc::MSG_WAITALL
 }
@@ -126,7 +127,8 @@ pub fn recvfrom(thread: &mut Thread, request: Request) -> Result<u64> {
 }
 
 pub fn recvmsg(thread: &mut Thread, request: Request) -> Result<u64> {
-    let (memory, address) = (thread.memory(), request.args[1]);
+    let memory = thread.memory();
+    let address = request.args[1];
     let mut message = Message::read(memory, address)?;
     let mut host = message.host_header(memory)?;
     let mut call = Call::new(thread, request, &[Fd, Int, Int])?;
@@ -202,7 +204,9 @@ mod tests {
 
     #[test]
     fn options_that_hold_pointers_are_refused() {
-        let (replace_table, fanout_filter, mptcp_full_info) = (64, 22, (284, 4));
+        let replace_table = 64;
+        let fanout_filter = 22;
+        let mptcp_full_info = (284, 4);
         let options = [
             (libc::SOL_IP, replace_table),
             (libc::SOL_IPV6, replace_table),

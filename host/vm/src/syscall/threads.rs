@@ -19,8 +19,9 @@ use crate::signal::host::{self, ALL};
 use crate::signal::host_mask;
 use crate::thread::{Thread, current_id};
 
-/// What makes a clone a thread, and what else one may ask for.
+/// The flags with which `clone` makes a thread.
 const REQUIRED: i32 = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD;
+/// The other flags that it may have.
 const OPTIONAL: i32 = CLONE_SYSVSEM
     | CLONE_SETTLS
     | CLONE_PARENT_SETTID
@@ -28,7 +29,7 @@ const OPTIONAL: i32 = CLONE_SYSVSEM
     | CLONE_CHILD_CLEARTID
     | CLONE_DETACHED
     | CSIGNAL;
-/// How much of its stack a thread is taken to touch.
+/// How much of a new thread's stack is populated in advance.
 const WARM_STACK: u64 = 16 << 10;
 
 pub fn clone(thread: &mut Thread, request: Request) -> Result<u64> {

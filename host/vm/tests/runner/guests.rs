@@ -49,7 +49,9 @@ fn build(sources: &[(&str, &str)], arguments: &[&str]) -> PathBuf {
     lock.lock().unwrap();
     if !program.exists() {
         let work = tempfile::tempdir_in(&folder).unwrap();
-        sources.iter().for_each(|(name, text)| fs::write(work.path().join(name), text).unwrap());
+        for (name, text) in sources {
+            fs::write(work.path().join(name), text).unwrap();
+        }
         let built = compile_c(&work.path().join(sources[0].0), work.path(), arguments);
         fs::rename(built, &program).unwrap();
     }

@@ -64,7 +64,9 @@ fn launch(mut words: Vec<OsString>) -> Result<Exit, Error> {
     let mailbox = vm.reserve(4096)?;
     let doorbell = EventFd::new(libc::EFD_NONBLOCK).unwrap();
     vm.attach_eventfd(DOORBELL, &doorbell)?;
-    let (guest, memory, state) = (vm.guest(), vm.memory(), Mutex::default());
+    let guest = vm.guest();
+    let memory = vm.memory();
+    let state = Mutex::default();
     let changes: Arc<Mutex<Vec<Range<u64>>>> = Arc::default();
     let heard = changes.clone();
     guest.watch_pins(move |range| heard.lock().unwrap().push(range));
@@ -78,10 +80,9 @@ fn launch(mut words: Vec<OsString>) -> Result<Exit, Error> {
     if let Some(library) = env::var_os(LIBRARY) {
         vm.substitute_file("libanswer.so.1", &fs::read(library).unwrap())?;
     }
-    words
-        .iter_mut()
-        .filter(|word| *word == MAILBOX)
-        .for_each(|word| *word = mailbox.to_string().into());
+    for word in words.iter_mut().filter(|word| *word == MAILBOX) {
+        *word = mailbox.to_string().into();
+    }
     let exit = vm.run(Program::find(&words[0], &words[1..])?)?;
     assert_eq!(Arc::strong_count(&device), 1, "the VM still holds the device");
     Ok(exit)
@@ -156,7 +157,8 @@ impl PortDevice for Device {
 fn sum_of(pinned: &Pinned) -> u64 {
     use std::os::unix::fs::FileExt;
     let bytes = pinned.pieces().iter().flat_map(|(region, offset, len)| {
-        let (mut mapped, mut stored) = (vec![0; *len], vec![0; *len]);
+        let mut mapped = vec![0; *len];
+        let mut stored = vec![0; *len];
         region.as_volatile_slice().read_slice(&mut mapped, *offset).unwrap();
         if let Some(file) = region.file_offset() {
             file.file().read_exact_at(&mut stored, file.start() + *offset as u64).unwrap();
