@@ -2,7 +2,8 @@
 //! libraries that MPI ranks preload, and the guests' `libmlx4.so.1`.
 //!
 //! That takes a cargo of its own, because the libraries have no `std` and abort on a panic, and the
-//! host must not. The C compiler links them, because rustc's own version script rules out another.
+//! host must not. The C compiler links them, because rustc always passes a version script
+//! of its own, and the linker takes no second one with it.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -21,8 +22,8 @@ fn succeed(command: &mut Command) {
 
 fn write_manifest(source: &Path, folder: &Path) {
     let root = source.join("standalone/lib.rs");
-    let [guest, abi] =
-        ["GUEST", "ABI"].map(|name| variable(&format!("DEP_VERBRING_LIBIBVERBS_{name}")));
+    let guest = variable("DEP_VERBRING_LIBIBVERBS_GUEST");
+    let abi = variable("DEP_VERBRING_LIBIBVERBS_ABI");
     let mut manifest = format!(
         r#"
         workspace = {{}}
@@ -33,7 +34,8 @@ fn write_manifest(source: &Path, folder: &Path) {
         profile.release = {{ panic = "abort", lto = "fat", codegen-units = 1 }}
         "#
     );
-    // A packaged crate names its fellows by version, and they must be the ones of the outer build.
+    // A packaged crate depends on our other crates by version and not by path. The patch makes the
+    // inner build use the same copies as the outer one.
     if source.join("Cargo.toml.orig").exists() {
         manifest += &format!(
             "patch.crates-io = {{ verbring-guest.path = {guest:?}, verbring-abi.path = {abi:?} }}\n"
@@ -50,7 +52,7 @@ fn write_manifest(source: &Path, folder: &Path) {
     }
 }
 
-/// Each set of features has a result of its own until the next call.
+/// Builds the static archive with these features, and returns its path. The next call overwrites it.
 fn build_archive(folder: &Path, features: &str) -> PathBuf {
     let mut cargo = Command::new(variable("CARGO"));
     cargo.args(["build", "--release", "--offline", "--target", TARGET, "--target-dir", "target"]);
@@ -65,7 +67,7 @@ fn build_archive(folder: &Path, features: &str) -> PathBuf {
             cargo.env_remove(name);
         }
     }
-    // A unikernel may take interrupts on the stack that it runs on.
+    // A unikernel may take interrupts on the current stack, which would overwrite a red zone.
     cargo.args(["--features", features]).env("RUSTFLAGS", "-Cno-redzone=yes");
     succeed(cargo.current_dir(folder));
 
@@ -79,9 +81,12 @@ fn build_archive(folder: &Path, features: &str) -> PathBuf {
 }
 
 fn main() {
-    let (source, out) = (variable("DEP_VERBRING_LIBIBVERBS_SOURCE"), variable("OUT_DIR"));
-    let (folder, versions) = (out.join("standalone"), source.join("libibverbs.map"));
-    let (tools, object) = (cc::Build::new(), out.join("verbring.o"));
+    let source = variable("DEP_VERBRING_LIBIBVERBS_SOURCE");
+    let out = variable("OUT_DIR");
+    let folder = out.join("standalone");
+    let versions = source.join("libibverbs.map");
+    let tools = cc::Build::new();
+    let object = out.join("verbring.o");
     let linker = || Command::new(tools.get_compiler().path());
     write_manifest(&source, &folder);
     succeed(
@@ -97,7 +102,7 @@ fn main() {
             .args(["-Wl,--no-whole-archive,--as-needed", "-ldl", "-o"])
             .arg(out.join("libibverbs.so.1")),
     );
-    // Only the member that has the verbs, and what it needs of the others.
+    // Keep only the archive's member that has the verbs, and the members that it needs.
     succeed(
         linker()
             .args(["-r", "-nostdlib", "-Wl,--undefined=ibv_open_device,--strip-debug"])

@@ -27,10 +27,11 @@ pub struct Options {
 }
 
 pub fn run(Options { prefix }: Options) -> Result<()> {
-    FILES.into_iter().try_for_each(|(name, content)| {
+    for (name, content) in FILES {
         let path = prefix.join(name);
         let written =
             path.parent().map_or(Ok(()), fs::create_dir_all).and(fs::write(&path, content));
-        written.with_context(|| format!("cannot write {path:?}"))
-    })
+        written.with_context(|| format!("cannot write {path:?}"))?;
+    }
+    Ok(())
 }

@@ -48,14 +48,15 @@ impl PortDevice for Attached {
         self.with_device(|device| device.write(port, value));
     }
 
-    /// MPI yields after every empty poll when ranks outnumber cores. The exit is paid for already.
+    /// MPI yields after every empty poll when ranks outnumber cores. The thread has left the guest
+    /// anyway, so it may as well serve the rings.
     fn use_idle_thread(&self) -> bool {
         self.with_device(Device::use_idle_thread)
     }
 
     fn restart(&self) -> io::Result<()> {
         let mut slot = self.device.write().expect("no restart panics");
-        // A wrapper such as `env` leaves the device as it found it.
+        // A program that has made no verb, such as `env`, leaves the device fit for the next one.
         let Some(old) = slot.take_if(|device| device.stats().exits.verbs > 0) else {
             return Ok(());
         };
@@ -84,7 +85,7 @@ fn errno(error: io::Error) -> Errno {
     error.raw_os_error().map_or(Errno::EIO, Errno)
 }
 
-/// `pinned` starts at `address`.
+/// Converts the runner's pin of the guest's memory at `address` to the device's form.
 fn as_pin(pinned: Pinned, mut address: u64) -> Result<Pin, Errno> {
     let mut extents = Vec::new();
     for (mapping, offset, len) in pinned.pieces() {
@@ -119,20 +120,25 @@ impl AddressSpace for Runner {
     }
 }
 
-/// A file that the guest sees at an address, for so many bytes.
-struct Shown(Guest, u64, u64, Arc<File>);
+/// A part of a file that is mapped into the guest until this is dropped.
+struct FileMapping {
+    guest: Guest,
+    address: u64,
+    len: u64,
+    file: Arc<File>,
+}
 
 impl Mapper for Runner {
     fn map(&self, address: u64, len: u64, file: &Arc<File>, offset: u64) -> io::Result<Mapping> {
         self.0.map_shared(address, len, file, offset)?;
-        Ok(Box::new(Shown(self.0.clone(), address, len, file.clone())))
+        Ok(Box::new(FileMapping { guest: self.0.clone(), address, len, file: file.clone() }))
     }
 }
 
-impl Drop for Shown {
+impl Drop for FileMapping {
     fn drop(&mut self) {
-        // What the guest cannot give back, it could have kept by moving it.
-        let _ = self.0.unmap_shared(self.1, self.2, &self.3);
+        // If this fails the guest keeps the mapping, which shows it only what it was given before.
+        let _ = self.guest.unmap_shared(self.address, self.len, &self.file);
     }
 }
 
@@ -147,7 +153,7 @@ impl DeviceFile for ChannelFile {
         self.device.ask(|device| device.write_cm_command(&self.channel, address, len))
     }
 
-    /// librdmacm asks the host's kernel for the number, and takes no file that has another.
+    /// librdmacm asks the host's kernel for the device number, and refuses a file that has another.
     fn number(&self) -> u64 {
         let text = fs::read_to_string("/sys/class/misc/rdma_cm/dev").unwrap_or_default();
         let parts = text.trim_end().split_once(':');
@@ -182,7 +188,8 @@ pub fn attach(vm: &mut Vm, hca: Arc<dyn Hca>, mut config: Config) -> anyhow::Res
         Arc::new(Attached { device: RwLock::new(Some(device)), guest: vm.guest(), start });
     let watched = Arc::downgrade(&attached);
     vm.guest().watch_pins(move |range| {
-        // The device is locked only for an `exec`, when no thread of the guest copies any more.
+        // Only an `exec` takes the write lock. No guest thread runs then, so the device has no copy
+        // by the guest to stop.
         if let Some(attached) = watched.upgrade()
             && let Ok(Some(device)) = attached.device.try_read().as_deref()
         {

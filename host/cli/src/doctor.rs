@@ -86,7 +86,7 @@ fn locked_memory(limit: Option<u64>) -> Finding {
     })
 }
 
-/// `setting` lists the choices, with the present one in brackets.
+/// `setting` is the content of [`HUGE_PAGES`]: a list of choices, with the current one in brackets.
 fn huge_pages(setting: &str) -> Finding {
     match setting.split(['[', ']']).nth(1) {
         Some(choice @ ("always" | "within_size" | "force")) => {

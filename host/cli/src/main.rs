@@ -63,7 +63,7 @@ enum Command {
 
 fn start_log(traces_calls: bool) {
     let warnings = || Targets::new().with_default(LevelFilter::WARN);
-    // The variable may be meant for the guest, so one that does not parse is no error.
+    // The variable may be meant for the guest, so a value that does not parse is ignored.
     let asked = std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty());
     let mut filter = asked.and_then(|filter| filter.parse().ok()).unwrap_or_else(warnings);
     if traces_calls {

@@ -42,7 +42,7 @@ fn expand(option: &str, pattern: &Path) -> Result<PathBuf> {
 enum Target {
     /// A pipe, a device or an inherited descriptor, which cannot be replaced.
     Stream(File),
-    /// By its absolute path, since the guest may change the folder.
+    /// A regular file. The path is absolute, since the guest may change the current folder.
     File(PathBuf),
 }
 
@@ -72,7 +72,7 @@ impl OutputFile {
 }
 
 fn find_target(name: &Path) -> io::Result<Target> {
-    // These may lead to the regular file in which the guest's output is.
+    // These may lead to a regular file that has the guest's output, which must not be replaced.
     let descriptors = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"];
     let is_descriptor = descriptors.iter().any(|start| name.starts_with(start));
     let is_folder = name.as_os_str().as_bytes().ends_with(b"/");
@@ -96,7 +96,8 @@ fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
     tempfile::Builder::new().prefix(".verbring-").permissions(permissions).tempfile_in(folder)
 }
 
-/// A reader, or whoever comes after a kill or a full disk, finds the old file or all of the new one.
+/// Writes a temporary file and renames it. So even after a kill or on a full disk, `path` has either
+/// its old content or all of the new.
 fn replace(path: &Path, text: &str) -> io::Result<()> {
     let mut draft = draft_beside(path)?;
     draft.write_all(text.as_bytes())?;

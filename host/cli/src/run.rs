@@ -36,7 +36,7 @@ pub struct Options {
     #[arg(long)]
     no_direct: bool,
     /// Make every post of a receive wait until the real adapter has it. With `=false` a message can
-    /// come before its receive, unless a send of this guest's has asked for it
+    /// arrive before its receive, unless it answers a send that this guest posted later
     #[arg(long, value_name = "BOOL", default_value = "true", default_missing_value = "true")]
     #[arg(num_args = 0..=1, require_equals = true, action = clap::ArgAction::Set)]
     strict_receives: bool,
@@ -74,7 +74,8 @@ fn size(text: &str) -> Result<u64, String> {
 
 fn limit(text: &str) -> Result<(Limit, u64), String> {
     let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE, such as qps=100")?;
-    // Not `join`: unrolled over a constant list, that keeps the optimiser busy for many minutes.
+    // This avoids `join`, which the optimiser unrolls over the constant list, and that takes it many
+    // minutes.
     let names = || String::from_iter(Limit::ALL.iter().map(|limit| format!(" {}", limit.name())));
     let limit = Limit::ALL.iter().find(|limit| limit.name() == name);
     Ok((*limit.ok_or_else(|| format!("the limits are{}", names()))?, size(value)?))
@@ -98,8 +99,11 @@ pub fn run(options: Options) -> anyhow::Result<Exit> {
     config.rings = options.transport == Transport::Ring;
     config.direct = !options.no_direct;
     config.strict_receives = options.strict_receives;
-    (config.workers, config.worker_cpus) = (options.workers.into(), options.worker_cpus);
-    options.limits.into_iter().for_each(|(limit, most)| config.limits[limit] = most);
+    config.workers = options.workers.into();
+    config.worker_cpus = options.worker_cpus;
+    for (limit, most) in options.limits {
+        config.limits[limit] = most;
+    }
     let device = device::attach(&mut vm, hca, config)?;
     let source = stats::Source::new(device.clone(), vm.guest());
     let server = socket.map(|socket| source.serve(socket)).transpose()?;

@@ -33,13 +33,16 @@ impl Source {
 
     /// Answers each byte on `socket` with one line, until the result is dropped.
     pub fn serve(&self, socket: UnixStream) -> io::Result<Server> {
-        let (source, mut peer) = (self.clone(), socket.try_clone()?);
+        let source = self.clone();
+        let mut peer = socket.try_clone()?;
         let thread = thread::Builder::new().name("verbring-stats".into()).spawn(move || {
             // Signals are for the guest.
             SigSet::all().thread_block().expect("a valid set");
-            while peer.read_exact(&mut [0]).is_ok()
-                && peer.write_all(format!("{}\n", source.read()).as_bytes()).is_ok()
-            {}
+            while peer.read_exact(&mut [0]).is_ok() {
+                if peer.write_all(format!("{}\n", source.read()).as_bytes()).is_err() {
+                    break;
+                }
+            }
         })?;
         Ok(Server { socket, thread: Some(thread) })
     }
@@ -53,7 +56,9 @@ pub struct Server {
 impl Drop for Server {
     fn drop(&mut self) {
         let _ = self.socket.shutdown(Shutdown::Both);
-        self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
     }
 }
 
@@ -63,6 +68,7 @@ pub fn adopt_socket(descriptor: RawFd) -> anyhow::Result<UnixStream> {
     let open =
         descriptor > 2 && unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) } == 0;
     anyhow::ensure!(open, "--stats-socket {descriptor} names no inherited socket");
-    // SAFETY: the descriptor is open, and this process has opened none yet.
+    // SAFETY: the descriptor is open. This process has opened none of its own yet, so it is an
+    // inherited one that nothing else owns.
     Ok(unsafe { UnixStream::from_raw_fd(descriptor) })
 }

@@ -1,4 +1,4 @@
-//! A sampling profiler. `perf` sees a guest's addresses at best, and only with privileges.
+//! A sampling profiler. `perf` can sample a guest's addresses, but finds no functions for them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;

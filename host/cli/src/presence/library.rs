@@ -20,18 +20,20 @@ const OURS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libibverbs.so.1"))
 
 /// Where distributions install the original.
 const SYSTEM_FOLDERS: [&str; 3] = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/lib"];
-/// A loader looks last in one of these.
+/// The last folder that a dynamic loader tries is one of these.
 const LAST_FOLDERS: [&str; 2] = ["/usr/lib64", "/usr/lib"];
 
-/// What the guest finds at `path`, unless it is to find what the host has.
+/// The library that the guest gets when it opens `path`, or `None` to let it open the host's file.
 pub fn in_place_of(path: &Path) -> Option<Vec<u8>> {
     if !path.is_file() {
-        // The search must go on to the original, unless the machine has none.
+        // The loader is trying folder after folder. Let it go on until it reaches the original. If the
+        // machine has none, give it ours in the last folder that it tries.
         let is_last = LAST_FOLDERS.iter().any(|folder| path == Path::new(folder).join(NAME));
         let is_installed = || SYSTEM_FOLDERS.iter().any(|at| Path::new(at).join(NAME).is_file());
         return (is_last && !is_installed()).then(|| OURS.to_vec());
     }
-    // The loader passes over a library for another processor, and explains a file that is none.
+    // Leave other files to the loader. It skips a library for another processor, and reports a file
+    // that is not a library.
     let original = fs::read(path).ok().filter(|file| exports::is_for_x86_64(file))?;
     Some(fitted_to(&original).unwrap_or_else(|error| {
         tracing::warn!("cannot take the names of {path:?}, so its users may not load: {error:#}");
@@ -62,7 +64,7 @@ fn fitted_to(original: &[u8]) -> Result<Vec<u8>> {
                 Export { address, size: wanted.size, ..*variables }
             }
         };
-        // `dlsym` finds neither of two defaults.
+        // If a name has two default versions, `dlsym` finds neither. So ours stays the only one.
         let is_default = namesake.is_none();
         added.push(Export { name: wanted.name, version: wanted.version, is_default, ..place });
     }

@@ -14,12 +14,13 @@
 
 /* As in glibc, where every value below FREE means held, so other processes can share a lock. */
 enum { FREE = 1, HELD = 0, AWAITED = -1 };
-/* About as long as the exit that sleeping costs. */
+/* A waiter spins for about as long as the exit would take with which it goes to sleep. */
 enum { SPINS = 1000 };
 
 static void futex(pthread_spinlock_t *lock, long operation, long value)
 {
-	/* A process that shares the lock and lacks this library wakes nobody. */
+	/* The wait has a time limit, because a process that shares the lock but lacks this library
+	 * wakes nobody when it unlocks. */
 	static const struct timespec limit = { .tv_nsec = 10 * 1000 * 1000 };
 	register const struct timespec *fourth __asm__("r10") = &limit;
 	long number = SYS_futex;

@@ -9,10 +9,11 @@
 #include <sys/syscall.h>
 #include <x86intrin.h>
 
-/* The longest time without a real yield, in exits. So about 3% of a core goes to yielding. */
+/* The longest time between real yields, as a multiple of one exit's cost. So at least about 3% of
+ * a core goes to yielding. */
 enum { LONGEST_PAUSE = 32 };
 
-/* In cycles. */
+/* In TSC cycles. */
 static __thread uint64_t exit_cost, pause, next_yield;
 
 /* Makes a system call that has no arguments, and returns how long it took. */
@@ -39,7 +40,8 @@ int sched_yield(void)
 
 	uint64_t cost = timed(SYS_sched_yield);
 	exit_cost = least(exit_cost, cost);
-	/* Another guest that ran meanwhile needed an exit of its own to give the core back. */
+	/* If another guest had run meanwhile, it would have needed an exit of its own to give the core
+	 * back. So a yield that took less than two exits gave the core to nobody. */
 	if (cost < 2 * exit_cost)
 		pause = least(2 * pause + exit_cost / 8, LONGEST_PAUSE * exit_cost);
 	else

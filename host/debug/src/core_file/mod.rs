@@ -43,8 +43,8 @@ pub enum CoreError {
 /// The file is new, and only its owner can read it. It is named `core` if nothing else is, and
 /// otherwise gets the process id as a suffix. After a failure nothing is left of it.
 pub fn write_core_file(guest: &Inspector, crash: &Crash) -> Result<Option<PathBuf>, CoreError> {
-    let [core_limit, file_limit] =
-        [Resource::Core, Resource::Fsize].map(|limit| getrlimit(limit).current.unwrap_or(u64::MAX));
+    let core_limit = getrlimit(Resource::Core).current.unwrap_or(u64::MAX);
+    let file_limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
     if core_limit == 0 {
         return Ok(None);
     }

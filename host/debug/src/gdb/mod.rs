@@ -63,7 +63,9 @@ impl GdbSession {
 impl Drop for GdbSession {
     fn drop(&mut self) {
         self.threads.finish(RUNNER_FAILURE);
-        self.server.take().map(JoinHandle::join);
+        if let Some(server) = self.server.take() {
+            let _ = server.join();
+        }
     }
 }
 

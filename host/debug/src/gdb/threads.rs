@@ -16,7 +16,7 @@ use crate::libraries::read;
 /// The instruction of a breakpoint: `hlt`, which faults in ring 3.
 ///
 /// Unlike `int3` it leaves rip where it was. So a hit that gdb is not told of, because another
-/// thread came first or KVM dropped the exception for a signal, simply happens again.
+/// thread came first, simply happens again when its thread continues.
 const BREAKPOINT: u8 = 0xf4;
 
 /// Why the guest has stopped.

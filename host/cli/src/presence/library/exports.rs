@@ -21,8 +21,8 @@ pub fn is_for_x86_64(file: &[u8]) -> bool {
     elf::FileHeader64::<LE>::parse(file).is_ok_and(|header| header.e_machine(LE) == elf::EM_X86_64)
 }
 
-/// The default version of each name. The others serve programs built before 2007, whose structures
-/// differ, and those had better not load.
+/// The default version of each name. The other versions serve programs built before 2007. Their
+/// structures differ from ours, so it is better that they fail to load.
 pub fn exports(library: &[u8]) -> Result<Vec<Export<'_>>> {
     let file = ElfFile64::<LE>::parse(library)?;
     let symbols = file.elf_dynamic_symbol_table();

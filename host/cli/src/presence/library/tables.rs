@@ -54,7 +54,8 @@ impl Tables {
         let mut definitions = Vec::new();
         while let Some((entry, mut names)) = list.next()? {
             let name = names.next()?.context("a version has no name")?.vda_name.get(LE);
-            let (number, flags) = (entry.vd_ndx.get(LE), entry.vd_flags.get(LE));
+            let number = entry.vd_ndx.get(LE);
+            let flags = entry.vd_flags.get(LE);
             definitions.push(Definition { number, flags, name });
         }
         let used = versions.iter().map(|version| version.get(LE) & elf::VERSYM_VERSION);
@@ -79,7 +80,7 @@ impl Tables {
         offset
     }
 
-    /// The number of a version, which is defined if it is new.
+    /// The number of the version with this name. One that the library lacks is added.
     fn version(&mut self, name: &str) -> u16 {
         let mut definitions = self.definitions.iter();
         if let Some(known) = definitions.find(|known| self.string(known.name) == name.as_bytes()) {
@@ -110,7 +111,8 @@ impl Tables {
     /// The System V hash table: two counts, the first symbol of each bucket, and the next of each symbol.
     fn hash_table(&self) -> Vec<u8> {
         let count = self.symbols.len();
-        let (mut buckets, mut chains) = (vec![0; count], vec![0; count]);
+        let mut buckets = vec![0; count];
+        let mut chains = vec![0; count];
         for (index, symbol) in self.symbols.iter().enumerate().skip(1) {
             let bucket = elf::hash(self.string(symbol.st_name.get(LE))) as usize % count;
             chains[index] = std::mem::replace(&mut buckets[bucket], index as u32);
@@ -177,7 +179,7 @@ impl Image<'_> {
     }
 }
 
-/// `library` with `added` among its exports. Its variable `room` takes the new tables.
+/// A copy of `library` that also exports `added`. The new tables overwrite its variable `room`.
 pub fn with_exports(library: &[u8], added: &[Export], room: &Export) -> Result<Vec<u8>> {
     let mut image = Image { old: File::parse(library)?, bytes: library.to_vec() };
     let mut tables = Tables::read(&image.old)?;
