@@ -57,7 +57,7 @@ impl Stock {
 }
 
 /// Runs `round` so many times after `warm_up` more. `tidy` gives the adapter a turn.
-fn expect_flat(warm_up: u64, rounds: u64, mut round: impl FnMut(u64), tidy: impl Fn()) {
+pub fn expect_flat(warm_up: u64, rounds: u64, mut round: impl FnMut(u64), tidy: impl Fn()) {
     (0..warm_up).for_each(&mut round);
     let settled = Instant::now() + Duration::from_millis(100);
     while Instant::now() < settled {

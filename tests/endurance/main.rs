@@ -1,6 +1,7 @@
 //! Long runs that lose nothing and leak nothing. `VERBRING_FULL=1` makes them as long as the manual
 //! says, which wants `--release`.
 
+mod connections;
 mod leaks;
 mod soak;
 mod wakeups;
@@ -36,6 +37,8 @@ fn main() {
         ("no_wake_up_is_lost_between_guests", wakeups::conversations, 4_000, 1_000_000),
         ("no_wake_up_is_lost", wakeups::sleeps, 4_000, 1_000_000),
         ("creating_and_destroying_leaks_nothing", leaks::cycles, 3_000, 100_000),
+        ("connections_in_turn_leak_nothing", connections::in_turn, 10_000, 1_000_000),
+        ("a_thousand_connections_at_once_leak_nothing", connections::at_once, 2, 100),
         ("killed_guests_leave_nothing_behind", leaks::kills, 30, 1_000),
     ];
     let trials = tests.map(|(name, test, short, full)| {

@@ -55,7 +55,10 @@ mod safe;
 
 pub use link::{Options, Transport};
 pub use platform::{Placement, Platform};
-pub use safe::{Buffer, Device, Endpoint, Error, Exposed, Message, Operation, QueuePair, Remote};
+pub use safe::{
+    Buffer, Connection, Device, Endpoint, Error, Exposed, Listener, Message, Operation, QueuePair,
+    Remote, Request,
+};
 pub use verbring_abi::entry::Completion;
 pub use verbring_abi::ports::Extent;
 pub use verbring_abi::{Errno, verbs};

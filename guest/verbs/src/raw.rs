@@ -4,6 +4,7 @@
 //! with `EBUSY` as the C verb does. A destroyed object's control verbs fail with `EINVAL`.
 
 mod address;
+mod cm;
 mod cq;
 mod device;
 #[allow(unsafe_code)]
@@ -18,6 +19,7 @@ mod srq;
 
 pub use crate::request::{Offsets, Refused};
 pub use address::Ah;
+pub use cm::{CmChannel, CmEvent, CmId};
 pub(crate) use cq::CqState;
 pub use cq::{Channel, Cq, CqInit};
 pub use device::{AsyncEvent, Context, Device, Id};

@@ -3,6 +3,8 @@
 mod atomics;
 #[allow(unsafe_code)]
 mod buffer;
+mod cm_events;
+mod connection;
 mod device;
 mod endpoint;
 mod error;
@@ -14,6 +16,7 @@ mod queue_pair;
 mod waiting;
 
 pub use buffer::Buffer;
+pub use connection::{Connection, Listener, Request};
 pub use device::Device;
 pub use endpoint::Endpoint;
 pub use error::Error;

@@ -8,6 +8,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use verbring_abi::verbs::access;
 
+use super::cm_events::CmEvents;
 use super::operation::Outstanding;
 use super::{Buffer, Error};
 use crate::lock::Lock;
@@ -31,6 +32,7 @@ pub(super) struct Open {
     pub has_interrupt: AtomicBool,
     /// By their completion queues.
     pub queues: Lock<BTreeMap<Id, Weak<Outstanding>>>,
+    pub cm_events: Lock<CmEvents>,
 }
 
 impl Device {
@@ -47,7 +49,7 @@ impl Device {
         let atomics =
             if context.query_device()?.atomic_cap == 0 { 0 } else { access::REMOTE_ATOMIC };
         let remote_rights = access::REMOTE_READ | access::REMOTE_WRITE | atomics;
-        let (spare_words, has_interrupt, queues) = Default::default();
+        let (spare_words, has_interrupt, queues, cm_events) = Default::default();
         Ok(Self(Arc::new(Open {
             context,
             pd,
@@ -58,6 +60,7 @@ impl Device {
             spare_words,
             has_interrupt,
             queues,
+            cm_events,
         })))
     }
 
@@ -67,17 +70,18 @@ impl Device {
     /// The kernel must then call [`Device::handle_interrupt`].
     pub fn use_interrupt(&self, number: i32) -> Result<(), Error> {
         self.0.channel.attach_notifier(number)?;
+        self.use_interrupt_for_connections(number)?;
         self.0.has_interrupt.store(true, Relaxed);
         Ok(())
     }
 
-    /// Wakes the operations that have news. Call it after each interrupt, but not in the handler,
+    /// Wakes the futures that have news. Call it after each interrupt, but not in the handler,
     /// since it takes locks. After an error, call it again.
     pub fn handle_interrupt(&self) -> Result<(), Error> {
         while let Some(id) = self.0.channel.take_event()? {
             let queue = self.0.pd.link().lock(&self.0.queues).get(&id).and_then(Weak::upgrade);
             queue.inspect(|queue| queue.take_news());
         }
-        Ok(())
+        self.fetch_cm_events()
     }
 }

@@ -37,7 +37,13 @@ pub enum Error {
     /// The peer does not answer.
     #[error("the peer does not answer")]
     PeerLost,
-    /// The queue pair has failed, or was dropped, before this operation's turn.
+    /// The adapter does not lead to the address.
+    #[error("the adapter has no route to the address")]
+    NoRoute,
+    /// Nobody listens at the address, or the peer has turned the connection down.
+    #[error("nobody listens, or the peer has rejected the connection")]
+    Rejected,
+    /// The queue pair has failed, or was dropped or disconnected, before this operation's turn.
     #[error("the queue pair has failed or is gone")]
     Flushed,
     /// The time of [`Device::timeout`](crate::Device::timeout) is over.

@@ -17,6 +17,9 @@ use super::{Buffer, Device, Error};
 use crate::lock::{Guard, Lock};
 use crate::raw::{Cq, Qp};
 
+/// After so many polls without a completion, one asks whether a peer has disconnected. That is an exit.
+const POLLS_PER_CHECK: u32 = 1 << 13;
+
 /// A send, receive, read or write that has been posted.
 ///
 /// It resolves to the number of bytes, or a [`Message`], or an error, and to its buffer either way.
@@ -63,6 +66,7 @@ pub(super) struct Outstanding {
 struct State {
     requests: Slab<Request>,
     armed: bool,
+    empty_polls: u32,
     /// The queue pair has been reset for good.
     ended: bool,
 }
@@ -89,6 +93,7 @@ impl State {
 
     fn complete(&mut self, wc: &ibv_wc, after: &mut Aftermath) {
         let index = wc.wr_id as usize;
+        self.empty_polls = 0;
         let len =
             if wc.opcode & wc_opcode::RECV != 0 { wc.byte_len } else { self.requests[index].len };
         let message = Message {
@@ -197,6 +202,12 @@ impl Outstanding {
             // Even dropping a waker may run any code.
             request if armed => after.2 = request.waker.replace(waker),
             _ => after.0.push(waker),
+        }
+        state.empty_polls = (state.empty_polls + 1) % POLLS_PER_CHECK;
+        if state.empty_polls == 0 {
+            drop(state);
+            // After an error the next check finds the same events.
+            let _ = self.device.fetch_cm_events();
         }
         None
     }

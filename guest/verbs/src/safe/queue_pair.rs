@@ -17,13 +17,13 @@ use crate::raw::{CqInit, QpInit};
 
 /// About half a second of silence, in eight tries, means that the peer is lost.
 const TIMEOUT_67_MS: u8 = 14;
-const MOST_RETRIES: u8 = 7;
-const RNR_TIMER_120_US: u8 = 7;
+pub(super) const MOST_RETRIES: u8 = 7;
+pub(super) const RNR_TIMER_120_US: u8 = 7;
 
 /// One end of a reliable connection. Operations are posted by the call, and are carried out in
 /// that order whether or not they are awaited. Dropping it ends those that are outstanding.
 pub struct QueuePair {
-    queue: Arc<Outstanding>,
+    pub(super) queue: Arc<Outstanding>,
     endpoint: Endpoint,
 }
 
