@@ -1,6 +1,6 @@
 //! Each MPI as a user starts it: with no variable at all, and with `--only-verbs`.
 
-use verbring_testing::{is_in_lab, run, verbring_run};
+use verbring_testing::{in_own_network, is_in_lab, run, verbring_run};
 
 use crate::job::{Job, program_for};
 use crate::mpirun::{Mpi, loopback_shim};
@@ -94,6 +94,21 @@ mpis! {
     open_mpi_4: OpenMpi4,
     open_mpi_5: OpenMpi5,
     mpich_5: Mpich5,
+}
+
+/// libfabric connects through RDMA-CM, by the address of an interface other than loopback.
+#[test]
+fn mpich_runs_on_libfabrics_verbs_provider() {
+    in_own_network(|| {
+        let Some(mut job) = Job::on(Mpi::Mpich5, 2) else { return };
+        job.only_verbs = true;
+        for (name, sends) in [TRAFFIC, WINDOWS] {
+            let mut command = job.command("", &program_for(job.mpi, name));
+            command.env("MPIR_CVAR_CH4_NETMOD", "ofi").env("FI_PROVIDER", "verbs");
+            job.assert_passed(run(&mut command));
+            job.assert_carried(sends);
+        }
+    });
 }
 
 /// The fences of one-sided MPI need the guest library's help on a real adapter too.

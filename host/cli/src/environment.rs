@@ -27,6 +27,9 @@ const DEFAULTS: &[Setting] = &[
     // even for a neighbour. These are the lists that Debian's Open MPI has anyway.
     ("OMPI_MCA_mtl", "^ofi", &["OMPI_MCA_pml", "FI_PROVIDER"]),
     ("OMPI_MCA_btl", "^ofi,openib,uct", &["OMPI_MCA_btl_openib_allow_ib"]),
+    // libfabric learns of freed memory by patching `brk`, and UCX's patch of `sbrk` bypasses that. In a
+    // process that loads both, as MPICH does, messages would then go to memory that is gone.
+    ("FI_MR_CACHE_MONITOR", "disabled", &[]),
     // Without `mpirun`, Open MPI 4 would fork a daemon.
     ("OMPI_MCA_ess_singleton_isolated", "1", &[]),
 ];

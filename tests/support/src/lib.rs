@@ -3,6 +3,7 @@
 
 mod compiling;
 mod needs;
+mod network;
 mod pairs;
 mod process;
 mod seeds;
@@ -17,6 +18,7 @@ pub use needs::{
     conda_prefix, has_file, has_kvm, has_memory, has_namespaces, has_no_real_adapter, has_programs,
     has_ring_0, has_verbs_header, is_in_lab, is_root,
 };
+pub use network::in_own_network;
 pub use pairs::run_server_and_client;
 pub use process::{Finished, Running, run};
 pub use seeds::seeded_inputs;
