@@ -7,8 +7,9 @@ use crate::protocol::Task;
 use crate::reference::bare_ring::Traffic;
 use crate::reference::ucx;
 use crate::results::Metric::{self, *};
-use crate::subject::Route::{self, Exit, Native, Ring, Worker};
+use crate::subject::Route::{self, ByAddress, Exit, Native, Ring, Worker};
 use crate::subject::Setting::{self, AmongIdle, AmongPeers, OneCore, Plain};
+use crate::verbs::rdmacm;
 
 /// Names of the series that are no route.
 pub const BARE_RING: &str = "bare ring";
@@ -99,6 +100,9 @@ pub fn rows(options: &Options, kvm: bool, ucx: bool) -> Vec<Row> {
             Probe::Ranks(route, _) => {
                 options.guest.is_none() && (kvm || matches!(route, Native | Ring))
             }
+            Probe::Pair(ByAddress, _) => {
+                options.guest.is_none() && options.hca == "soft" && kvm && rdmacm::is_installed()
+            }
             Probe::Pair(_, [_, Task::Absent | Task::Doze | Task::Swap { .. }]) => {
                 options.guest.is_none() && kvm
             }
@@ -168,9 +172,9 @@ fn all_rows(options: &Options) -> Vec<Row> {
         row("one-core-rate", "One core, 8 B writes", &[Rate]).all(OneCore, writes),
         row("one-core-latency", "One core, post to completion", &[P50, P99]).all(OneCore, latency),
         row("two-vms-rate", "Two VMs, 8 B sends", &[Rate])
-            .in_pairs(&[Native, Ring, Exit, Worker], [Task::Stream, Task::Sink]),
+            .in_pairs(&[Native, Ring, Exit, Worker, ByAddress], [Task::Stream, Task::Sink]),
         row("two-vms-latency", "Two VMs, round trip", &[P50, P99])
-            .in_pairs(&[Native, Ring, Exit, Worker], [Task::Ping, Task::Pong]),
+            .in_pairs(&[Native, Ring, Exit, Worker, ByAddress], [Task::Ping, Task::Pong]),
         row("two-vms-absent", "Two VMs, receiver never polls", &[P50, P99])
             .in_pairs(&[Ring, Worker], [Task::Lone, Task::Absent]),
         row("two-vms-asleep", "Two VMs, receiver sleeps", &[P50, P99])
@@ -179,6 +183,8 @@ fn all_rows(options: &Options) -> Vec<Row> {
             &[Ring, Worker],
             [Task::Swap { work: 50, leads: 1 }, Task::Swap { work: 200, leads: 0 }],
         ),
+        row("connections", "Two VMs, RDMA-CM connections", &[PerSecond])
+            .beside(Ring.name(), Probe::Pair(ByAddress, [Task::Dial, Task::PickUp])),
         row("idle-peers", &format!("Empty poll, {peers} idle peers"), &[Mean])
             .routes(&[Ring], |route| Probe::Job(route, AmongPeers(peers), Task::Wait))
             .beside(ONE_PEER, Probe::Job(Ring, AmongPeers(1), Task::Wait)),

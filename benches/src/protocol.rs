@@ -1,5 +1,5 @@
 //! The lines that drive a subject, which `c/workload.c` speaks too, apart from the jobs of
-//! ranks and of peers that do not just poll.
+//! ranks, of librdmacm and of peers that do not just poll.
 //!
 //! A job is `NAME MICROSECONDS [NUMBER...]`, and its reply is `ok [NUMBER...]`. A subject also says
 //! `ok` once it has opened the device. It ends when its input does, or with a message on failure.
@@ -84,6 +84,15 @@ tasks! {
     "swap" => Swap { work, leads },
     /// Polls a completion queue that stays empty.
     "wait" => Wait,
+    /// Listens with librdmacm, and replies with the port.
+    "listen" => Listen,
+    /// As [`Task::Address`] and [`Task::Connect`], through the listener at `port`. For the listener
+    /// itself that is zero.
+    "meet" => Meet { port },
+    /// Connects to that listener and disconnects, again and again.
+    "dial" => Dial,
+    /// Accepts until the other's last connection.
+    "pick-up" => PickUp,
     /// Becomes a rank, and replies with its LID and its queue pair for each rank.
     "join" => Join { rank, ranks, cores },
     /// Connects the queue pair for another rank.

@@ -87,6 +87,8 @@ impl Exits {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Metric {
     Rate,
+    /// The same for slow operations.
+    PerSecond,
     /// With operations of this many bytes.
     Bandwidth(u64),
     P50,
@@ -105,6 +107,7 @@ impl Metric {
     pub fn unit(self) -> &'static str {
         match self {
             Self::Rate => "M/s",
+            Self::PerSecond => "a second",
             Self::Bandwidth(_) => "GB/s",
             Self::P50 => "p50 ns",
             Self::P99 => "p99 ns",
@@ -121,6 +124,7 @@ impl Metric {
         let (operations, seconds) = (sample.operations as f64, sample.seconds);
         Some(match self {
             Self::Rate => operations / seconds / 1e6,
+            Self::PerSecond => operations / seconds,
             Self::Bandwidth(size) => operations * size as f64 / seconds / 1e9,
             Self::P50 => sample.p50_ns? as f64,
             Self::P99 => sample.p99_ns? as f64,

@@ -167,7 +167,8 @@ impl Session<'_> {
         }
         let mut first = self.launcher.start(route, Setting::Peer(0))?;
         let mut second = self.launcher.start(route, Setting::Peer(1))?;
-        connect(&mut first, &mut second)?;
+        let join = if route == Route::ByAddress { connect_by_address } else { connect };
+        join(&mut first, &mut second)?;
         self.subjects.insert((route, Setting::Peer(0)), first);
         self.subjects.insert((route, Setting::Peer(1)), second);
         Ok(())
@@ -206,6 +207,15 @@ fn connect(first: &mut Subject, second: &mut Subject) -> Result<()> {
     first.prepare(to_second)?;
     second.prepare(to_first)?;
     Ok(())
+}
+
+/// The same through librdmacm. The second subject listens.
+fn connect_by_address(first: &mut Subject, second: &mut Subject) -> Result<()> {
+    let reply = second.prepare(Task::Listen)?;
+    let [port] = reply.0[..] else { bail!("\"{reply}\" is no port") };
+    second.begin(Task::Meet { port: 0 }.lasting(Duration::ZERO))?;
+    first.prepare(Task::Meet { port })?;
+    second.reply().map(drop)
 }
 
 /// One line that changes on a terminal, and a line for each round elsewhere.

@@ -25,6 +25,8 @@ pub enum Route {
     Exit,
     /// Rings without the direct path, as on a real adapter. It is measured beside the three.
     Worker,
+    /// Rings between two guests that librdmacm has connected. It is measured beside them too.
+    ByAddress,
 }
 
 impl Route {
@@ -36,6 +38,7 @@ impl Route {
             Self::Ring => "ring",
             Self::Exit => "exit",
             Self::Worker => "ring, --no-direct",
+            Self::ByAddress => "ring, by RDMA-CM",
         }
     }
 }
@@ -95,6 +98,7 @@ impl Launcher {
             command.args(["run", "--worker-cpus", &worker_cpus]);
             match route {
                 Route::Worker => command.arg("--no-direct"),
+                Route::ByAddress => &mut command,
                 _ => command.args(["--transport", route.name()]),
             };
             command.args(["--hca", &self.hca, "--workers", &workers.len().to_string()]);

@@ -62,6 +62,10 @@ const P50_TO_WORKER: Measure =
     ("p50, ring / --no-direct", |round| round.ratio("ring", Route::Worker.name(), P50));
 const MEAN_TO_WORKER: Measure =
     ("mean, ring / --no-direct", |round| round.ratio("ring", Route::Worker.name(), Mean));
+const BY_ADDRESS: Measure =
+    ("by RDMA-CM / ring", |round| round.ratio(Route::ByAddress.name(), "ring", Rate));
+const P50_BY_ADDRESS: Measure =
+    ("p50, by RDMA-CM / ring", |round| round.ratio(Route::ByAddress.name(), "ring", P50));
 const ADDED_TRIPS: Measure = ("p50, (ring - native) / round trip", |round| {
     Some((round.get("ring", P50)? - round.get("native", P50)?) / round.get(CACHE_LINE, P50)?)
 });
@@ -95,6 +99,8 @@ const TARGETS: &[(&str, Measure, Bound)] = &[
     ("one-core-latency", P50_TO_EXIT, AtMost(1.0)),
     ("two-vms-rate", TO_NATIVE, AtLeast(0.8)),
     ("two-vms-rate", EXITS, Under(100.0)),
+    ("two-vms-rate", BY_ADDRESS, AtLeast(0.9)),
+    ("two-vms-latency", P50_BY_ADDRESS, AtMost(1.1)),
     ("two-vms-latency", P50_TO_NATIVE, AtMost(1.5)),
     ("two-vms-latency", EXITS, Under(200.0)),
     ("two-vms-absent", P50_TO_WORKER, AtMost(1.25)),

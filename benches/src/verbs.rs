@@ -6,6 +6,8 @@ mod in_process;
 mod library;
 mod native;
 mod port;
+#[allow(unsafe_code)]
+pub mod rdmacm;
 
 use anyhow::{Result, bail};
 use verbring_abi::Errno;

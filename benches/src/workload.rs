@@ -1,5 +1,6 @@
 //! The one workload that every subject runs, whichever way it reaches the adapter.
 
+mod by_address;
 mod connection;
 mod histogram;
 mod mesh;
@@ -21,14 +22,15 @@ use verbring_abi::verbs::{ibv_wc, wc_status};
 use crate::cores;
 use crate::protocol::{Job, Outcome, Reply, Task};
 use crate::verbs::{Port, Verbs};
+use by_address::Party;
 use messages::Messenger;
 use ranks::Rank;
 use writes::Writer;
 
 /// Does the jobs on standard input. Without any, it has only opened the device.
 pub fn serve<V: Verbs>(verbs: V, doorbell: Option<fn()>) -> Result<()> {
-    let (writers, threads, local, remote, rank) = Default::default();
-    let mut workload = Workload { writers, threads, local, remote, rank, verbs, doorbell };
+    let (writers, threads, local, remote, rank, party) = Default::default();
+    let mut workload = Workload { writers, threads, local, remote, rank, party, verbs, doorbell };
     println!("{}", Reply::default());
     for line in io::stdin().lines() {
         let job: Job = line?.parse()?;
@@ -46,6 +48,7 @@ struct Workload<V: Verbs> {
     /// One for each other subject. Jobs use the last.
     remote: Vec<Messenger<V>>,
     rank: Option<Rank<V>>,
+    party: Option<Party<V>>,
     verbs: V,
     doorbell: Option<fn()>,
 }
@@ -84,6 +87,14 @@ impl<V: Verbs> Workload<V> {
             Task::Allreduce => self.rank()?.allreduce(duration),
             Task::AllToAll => self.rank()?.all_to_all(duration),
             Task::Halo => self.rank()?.halo(duration),
+            Task::Dial => self.party()?.dial(duration),
+            Task::PickUp => self.party()?.pick_up(),
+            Task::Listen => return Ok(Reply(vec![self.party()?.listen()?.into()])),
+            Task::Meet { port } => {
+                let messenger = self.party()?.meet(Some(port.try_into()?).filter(|it| *it != 0))?;
+                self.remote.push(messenger);
+                return Ok(Reply::default());
+            }
             Task::Join { rank, ranks, cores } => {
                 let rank = Rank::new(self.verbs.clone(), rank, ranks, ranks > cores)?;
                 return Ok(Reply(self.rank.insert(rank).mesh.address()));
@@ -117,6 +128,13 @@ impl<V: Verbs> Workload<V> {
 
     fn remote(&mut self) -> Result<&mut Messenger<V>> {
         self.remote.last_mut().context("no address was asked for")
+    }
+
+    fn party(&mut self) -> Result<&mut Party<V>> {
+        Ok(match &mut self.party {
+            Some(party) => party,
+            none => none.insert(Party::new(self.verbs.clone())?),
+        })
     }
 
     fn rank(&mut self) -> Result<&mut Rank<V>> {

@@ -40,7 +40,7 @@ fn created<T>(verb: &str, pointer: *mut T) -> Result<Object<T>> {
 }
 
 macro_rules! functions {
-    ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
+    ($file:literal: $($name:ident($($argument:ty),*) -> $result:ty;)*) => {
         #[derive(Clone, Copy)]
         struct Functions {
             $($name: unsafe extern "C" fn($($argument),*) -> $result,)*
@@ -51,15 +51,17 @@ macro_rules! functions {
                 // SAFETY: the library asks nothing of its loader and is never unloaded, and the
                 // types are those of its header.
                 unsafe {
-                    let library = Box::leak(Box::new(libloading::Library::new("libibverbs.so.1")?));
+                    let library = Box::leak(Box::new(libloading::Library::new($file)?));
                     Ok(Self { $($name: *library.get(stringify!($name).as_bytes())?,)* })
                 }
             }
         }
     };
 }
+pub(super) use functions;
 
 functions! {
+    "libibverbs.so.1":
     ibv_get_device_list(&mut c_int) -> *mut Object<ibv_device>;
     ibv_open_device(Object<ibv_device>) -> *mut ibv_context;
     ibv_query_port(Object<ibv_context>, u8, &mut ibv_port_attr) -> c_int;

@@ -78,7 +78,12 @@ impl<V: Verbs> Messenger<V> {
     }
 
     pub fn connect(&mut self, lid: u16, qp: u32) -> Result<()> {
-        connect(&self.verbs, &mut self.sender, Port::find(&self.verbs)?.at(lid), qp)?;
+        self.connect_by(|verbs, own| connect(verbs, own, Port::find(verbs)?.at(lid), qp))
+    }
+
+    /// The same, where `steps` takes the queue pair to its peer.
+    pub fn connect_by(&mut self, steps: impl FnOnce(&V, &mut V::Qp) -> Result<()>) -> Result<()> {
+        steps(&self.verbs, &mut self.sender)?;
         (0..RECEIVES).try_for_each(|n| self.post_receive(n))
     }
 

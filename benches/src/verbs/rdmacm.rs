@@ -1,0 +1,190 @@
+//! `librdmacm.so.1`, called as a C program calls it that moves its queue pairs itself.
+
+use std::ffi::{c_int, c_void};
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::ptr::{null, null_mut};
+use std::rc::Rc;
+
+use anyhow::{Context, Result, ensure};
+use verbring_abi::verbs::cm::{event, port_space, sockaddr_in6};
+use verbring_abi::verbs::{RETRY_FOR_EVER, ibv_qp_attr};
+
+use super::library::functions;
+
+const TIMEOUT_MS: c_int = 2000;
+
+type Raw = *mut c_void;
+
+#[repr(C)]
+struct Parameters {
+    private_data: *const u8,
+    private_data_len: u8,
+    /// Reads in each direction, and flow control.
+    unused: [u8; 3],
+    retry_counts: [u8; 2],
+    srq: u8,
+    qp_num: u32,
+}
+
+/// How an `rdma_cm_event` begins.
+#[repr(C)]
+struct Event {
+    id: Raw,
+    listen_id: Raw,
+    kind: u32,
+    status: c_int,
+    param: Parameters,
+}
+
+functions! {
+    "librdmacm.so.1":
+    rdma_create_event_channel() -> Raw;
+    rdma_create_id(Raw, &mut Raw, Raw, c_int) -> c_int;
+    rdma_destroy_id(Raw) -> c_int;
+    rdma_bind_addr(Raw, &sockaddr_in6) -> c_int;
+    rdma_listen(Raw, c_int) -> c_int;
+    rdma_get_src_port(Raw) -> u16;
+    rdma_resolve_addr(Raw, *const sockaddr_in6, &sockaddr_in6, c_int) -> c_int;
+    rdma_resolve_route(Raw, c_int) -> c_int;
+    rdma_init_qp_attr(Raw, &mut ibv_qp_attr, &mut u32) -> c_int;
+    rdma_connect(Raw, &Parameters) -> c_int;
+    rdma_accept(Raw, &Parameters) -> c_int;
+    rdma_establish(Raw) -> c_int;
+    rdma_disconnect(Raw) -> c_int;
+    rdma_get_cm_event(Raw, &mut *mut Event) -> c_int;
+    rdma_ack_cm_event(*mut Event) -> c_int;
+}
+
+pub fn is_installed() -> bool {
+    Functions::load().is_ok()
+}
+
+/// A blocking event channel, which stays open.
+pub struct Channel {
+    functions: Functions,
+    raw: Raw,
+}
+
+/// An identifier that exists, and whose events have all been acknowledged.
+pub struct Id {
+    channel: Rc<Channel>,
+    raw: Raw,
+}
+
+/// Calls a function of the library on an identifier, with arguments that are references or numbers.
+macro_rules! call {
+    ($id:expr, $name:ident $(, $argument:expr)*) => {{
+        // SAFETY: the identifier exists, and the types allow no other argument to be wrong.
+        let code = unsafe { ($id.channel.functions.$name)($id.raw $(, $argument)*) };
+        check(code).context(stringify!($name))
+    }};
+}
+
+fn check(code: c_int) -> io::Result<()> {
+    if code == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+fn loopback(port: u16) -> sockaddr_in6 {
+    SocketAddr::from((Ipv4Addr::LOCALHOST, port)).into()
+}
+
+fn parameters(qp_num: u32, note: &u8) -> Parameters {
+    let retry_counts = [7, RETRY_FOR_EVER];
+    Parameters {
+        private_data: note,
+        private_data_len: 1,
+        unused: [0; _],
+        retry_counts,
+        srq: 0,
+        qp_num,
+    }
+}
+
+impl Channel {
+    pub fn open() -> Result<Rc<Self>> {
+        let functions = Functions::load()?;
+        // SAFETY: the call needs nothing.
+        let raw = unsafe { (functions.rdma_create_event_channel)() };
+        check(raw.is_null().into()).context("rdma_create_event_channel")?;
+        Ok(Rc::new(Self { functions, raw }))
+    }
+
+    fn create_id(self: &Rc<Self>) -> Result<Id> {
+        let (create, mut raw) = (self.functions.rdma_create_id, null_mut());
+        // SAFETY: the channel is open.
+        check(unsafe { create(self.raw, &mut raw, null_mut(), port_space::TCP.into()) })?;
+        Ok(Id { channel: self.clone(), raw })
+    }
+
+    /// Waits for an event that must be of this kind. Returns its identifier, and its first byte of data.
+    fn next(&self, kind: u32) -> Result<(Raw, u8)> {
+        let mut event = null_mut();
+        // SAFETY: the channel is open, and an event and its data last until it is acknowledged.
+        let (Event { id, kind: found, status, .. }, note) = unsafe {
+            check((self.functions.rdma_get_cm_event)(self.raw, &mut event))?;
+            let copy = (event.read(), (*event).param.private_data.as_ref().map_or(0, |note| *note));
+            (self.functions.rdma_ack_cm_event)(event);
+            copy
+        };
+        ensure!(found == kind, "event {kind} was due, but {found} came with status {status}");
+        Ok((id, note))
+    }
+
+    pub fn expect(&self, kind: u32) -> Result<()> {
+        self.next(kind).map(drop)
+    }
+
+    /// Listens on loopback, and returns the port too.
+    pub fn listen(self: &Rc<Self>) -> Result<(Id, u16)> {
+        let id = self.create_id()?;
+        call!(id, rdma_bind_addr, &loopback(0))?;
+        call!(id, rdma_listen, 0)?;
+        // SAFETY: the identifier exists.
+        let port = unsafe { (self.functions.rdma_get_src_port)(id.raw) };
+        Ok((id, u16::from_be(port)))
+    }
+
+    /// Waits for a request, and returns its note too.
+    pub fn take_request(self: &Rc<Self>) -> Result<(Id, u8)> {
+        let (raw, note) = self.next(event::CONNECT_REQUEST)?;
+        Ok((Id { channel: self.clone(), raw }, note))
+    }
+
+    /// Asks the listener at `port` for a connection, and waits for its response.
+    pub fn request(self: &Rc<Self>, port: u16, qp_num: u32, note: u8) -> Result<Id> {
+        let id = self.create_id()?;
+        call!(id, rdma_resolve_addr, null(), &loopback(port), TIMEOUT_MS)?;
+        self.expect(event::ADDR_RESOLVED)?;
+        call!(id, rdma_resolve_route, TIMEOUT_MS)?;
+        self.expect(event::ROUTE_RESOLVED)?;
+        call!(id, rdma_connect, &parameters(qp_num, &note))?;
+        self.expect(event::CONNECT_RESPONSE).map(|()| id)
+    }
+}
+
+impl Id {
+    pub fn qp_attr(&self, qp_state: u32) -> Result<(ibv_qp_attr, u32)> {
+        let (mut attr, mut mask) = (ibv_qp_attr { qp_state, ..Default::default() }, 0);
+        call!(self, rdma_init_qp_attr, &mut attr, &mut mask).map(|()| (attr, mask))
+    }
+
+    pub fn accept(&self, qp_num: u32) -> Result<()> {
+        call!(self, rdma_accept, &parameters(qp_num, &0))?;
+        self.channel.expect(event::ESTABLISHED)
+    }
+
+    pub fn establish(&self) -> Result<()> {
+        call!(self, rdma_establish)
+    }
+
+    pub fn disconnect(&self) -> Result<()> {
+        call!(self, rdma_disconnect)
+    }
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        let _ = call!(self, rdma_destroy_id);
+    }
+}
