@@ -21,3 +21,9 @@ fn scribbles_on_the_direct_path_do_no_harm() {
     record_warnings();
     with_time_limit(|| seeded_inputs(200, 2000, verbring_fixture::adversary::inboxes));
 }
+
+#[test]
+fn random_commands_to_the_connection_manager_do_no_harm() {
+    record_warnings();
+    with_time_limit(|| seeded_inputs(200, 4000, verbring_fixture::adversary::commands));
+}

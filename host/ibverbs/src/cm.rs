@@ -3,6 +3,7 @@
 //! Every command is built here, from checked values. The kernel's numbers and our pointers stay on this
 //! side. Its connection manager serves all adapters, so what belongs to another is kept from the guest.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::Write;
 use std::net::SocketAddr;
@@ -26,6 +27,8 @@ pub struct Manager {
     /// The kernel's number for each of ours, which its events carry as their `uid`.
     ids: Numbered<u32>,
     groups: Numbered<u32>,
+    /// The identifiers whose request or reply has had no answer yet.
+    unanswered: HashSet<u32>,
 }
 
 impl Manager {
@@ -35,7 +38,8 @@ impl Manager {
             tracing::debug!(%error, "no RDMA-CM without {DEVICE_FILE}, from the module rdma_ucm");
             errno(error)
         })?;
-        Ok(Self { file, node_guid, ids: Numbered::default(), groups: Numbered::default() })
+        let (ids, groups, unanswered) = Default::default();
+        Ok(Self { file, node_guid, ids, groups, unanswered })
     }
 
     /// # Safety
@@ -83,6 +87,12 @@ impl Manager {
         self.own_route(self.ids[&id]).map(|_| self.ids[&id])
     }
 
+    /// The kernel's number, for a command that may reject the peer. If a message is unanswered then,
+    /// Linux goes on repeating it, and destroying the identifier blocks for minutes, past any signal.
+    fn free_to_reject(&self, id: u32) -> Result<u32, Errno> {
+        if self.unanswered.contains(&id) { Err(Errno::EINVAL) } else { Ok(self.ids[&id]) }
+    }
+
     /// The event as the guest is to see it, if at all.
     fn translate(&mut self, raw: &rdma_ucm_event_resp) -> Option<CmEvent> {
         let (ours, mut kind, mut status) = (raw.uid as u32, raw.event, raw.status);
@@ -100,6 +110,9 @@ impl Manager {
             }
             _ => CmSubject::Id(ours),
         };
+        if matches!(kind, event::CONNECT_RESPONSE..=event::DISCONNECTED) {
+            self.unanswered.remove(&ours);
+        }
         if kind == event::ADDR_RESOLVED
             && let Err(errno) = self.own_route(raw.id)
         {
@@ -124,6 +137,7 @@ impl ConnectionManager for Manager {
     }
 
     fn destroy(&mut self, id: u32) {
+        self.unanswered.remove(&id);
         if let Some(kernel_id) = self.ids.remove(&id) {
             self.destroy_in_kernel(kernel_id);
         }
@@ -181,18 +195,25 @@ impl ConnectionManager for Manager {
         self.tell(command::LISTEN, &rdma_ucm_listen { id: self.on_own_adapter(id)?, backlog: 0 })
     }
 
-    fn connect(&mut self, id: u32, param: &rdma_ucm_conn_param) -> Result<(), Errno> {
-        let id = self.on_own_adapter(id)?;
-        self.tell(command::CONNECT, &rdma_ucm_connect { conn_param: *param, id, reserved: 0 })
+    fn connect(&mut self, ours: u32, param: &rdma_ucm_conn_param) -> Result<(), Errno> {
+        let id = self.on_own_adapter(ours)?;
+        self.tell(command::CONNECT, &rdma_ucm_connect { conn_param: *param, id, reserved: 0 })?;
+        self.unanswered.insert(ours);
+        Ok(())
     }
 
-    fn accept(&mut self, id: u32, param: Option<&rdma_ucm_conn_param>) -> Result<(), Errno> {
-        let (uid, id, conn_param) = (id.into(), self.ids[&id], param.copied().unwrap_or_default());
-        self.tell(command::ACCEPT, &rdma_ucm_accept { uid, conn_param, id, reserved: 0 })
+    fn accept(&mut self, ours: u32, param: Option<&rdma_ucm_conn_param>) -> Result<(), Errno> {
+        let (id, conn_param) = (self.free_to_reject(ours)?, param.copied().unwrap_or_default());
+        self.tell(
+            command::ACCEPT,
+            &rdma_ucm_accept { uid: ours.into(), conn_param, id, reserved: 0 },
+        )?;
+        self.unanswered.extend(param.map(|_| ours));
+        Ok(())
     }
 
     fn reject(&mut self, id: u32, reason: u8, data: &[u8]) -> Result<(), Errno> {
-        let (id, private_data_len) = (self.ids[&id], data.len() as u8);
+        let (id, private_data_len) = (self.free_to_reject(id)?, data.len() as u8);
         let mut reject = rdma_ucm_reject { id, private_data_len, reason, ..Default::default() };
         reject.private_data[..data.len()].copy_from_slice(data);
         self.tell(command::REJECT, &reject)

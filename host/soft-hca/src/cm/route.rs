@@ -154,6 +154,7 @@ impl LocalPort {
                 (STATE | PKEY_INDEX | PORT_NUM | QKEY, qkey(identifier));
             return Ok(attr);
         }
+        require(identifier.state != Listening)?;
         // The later of the two messages has the last word on reads.
         let received = identifier.received.map(|message| message.as_received(false));
         let sent = identifier.sent.map(|message| message.param);
