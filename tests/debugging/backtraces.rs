@@ -169,7 +169,15 @@ fn hostile_names_are_escaped() {
 #[test]
 fn deeply_nested_debug_information_is_passed_over() {
     if has_kvm() {
-        assert_in_order(&report(&guests::nested(), "", SIGILL), &["#0  nested+0x", " in main\n"]);
+        assert_in_order(&report(&guests::nested(), "", SIGILL), &["#0  forged+0x", " in main\n"]);
+    }
+}
+
+#[test]
+fn debug_information_that_takes_minutes_to_read_is_given_up() {
+    if has_kvm() {
+        let report = report(&guests::slow_to_read(), "", SIGILL);
+        assert_in_order(&report, &["#0  forged+0x", " in main\n"]);
     }
 }
 

@@ -36,7 +36,11 @@ pub fn verbs() -> PathBuf {
 }
 
 pub fn nested() -> PathBuf {
-    compile("nested", "plain", "")
+    compile("forged", "nested", "")
+}
+
+pub fn slow_to_read() -> PathBuf {
+    compile("forged", "slow", "-DSLOW")
 }
 
 /// The file and number of the line that ends with this comment, such as `threads.c:12`.
@@ -50,7 +54,9 @@ pub fn line(name: &str, comment: &str) -> String {
 #[test]
 fn every_guest_compiles() {
     let plain = ["threads", "crashes", "running"].map(program);
-    for program in plain.into_iter().chain([stripped_crashes(), static_threads(), nested()]) {
+    for program in
+        plain.into_iter().chain([stripped_crashes(), static_threads(), nested(), slow_to_read()])
+    {
         assert!(program.is_file());
     }
     assert!(!has_verbs_header() || verbs().is_file());

@@ -35,9 +35,8 @@ pub fn backtrace(guest: &Inspector, thread: &ThreadState) -> String {
     }
     match end {
         End::Outermost => {}
-        End::Lost => {
-            lines.push("no caller found: the stack is damaged, or has no unwind table".into())
-        }
+        End::Lost => lines
+            .push("no caller found: the stack is damaged, or the code has no unwind table".into()),
         End::Cut => lines.push("further frames are left out".into()),
     }
     lines.iter().map(|line| format!("  {line}\n")).collect()
