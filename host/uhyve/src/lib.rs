@@ -25,36 +25,37 @@ pub use verbring_host::shared_ram;
 
 /// The adapter that a guest will get.
 pub struct Adapter {
-    /// Absent for the software adapter.
-    real: Option<String>,
+    name: String,
     paths: Vec<(PathBuf, bool)>,
     options: Options,
 }
 
-fn open(real: Option<&str>) -> io::Result<Arc<dyn Hca>> {
-    let Some(name) = real else { return Ok(Arc::new(SoftHca::new()?)) };
-    match RealHca::open(name) {
-        Ok(hca) => Ok(Arc::new(hca)),
-        Err(error) => Err(io::Error::other(format!("cannot use the adapter {name}: {error}"))),
-    }
+fn open(name: &str) -> io::Result<Arc<dyn Hca>> {
+    let unusable = |error| io::Error::other(format!("cannot use the adapter {name}: {error}"));
+    Ok(match name {
+        SoftHca::NAME => Arc::new(SoftHca::new()?),
+        SoftHca::ETHERNET_NAME => Arc::new(SoftHca::ethernet()?),
+        _ => Arc::new(RealHca::open(name).map_err(unusable)?),
+    })
 }
 
 impl Adapter {
     /// Chooses the adapter, and does what Landlock would forbid: it loads a real adapter's
     /// libraries, or starts the software adapter's broker.
     pub fn find(options: &Options) -> io::Result<Self> {
-        let real = match options.adapter.as_str() {
-            "soft" | SoftHca::NAME => None,
-            "auto" => RealHca::first_active().map(|hca| hca.name().into()),
-            name => Some(name.into()),
+        let first_real = || Some(RealHca::first_active()?.name().to_owned());
+        let name = match options.adapter.as_str() {
+            "auto" => first_real().unwrap_or(SoftHca::NAME.into()),
+            "soft" => SoftHca::NAME.into(),
+            name => name.into(),
         };
-        if real.is_none() {
+        if SoftHca::is_named(&name) {
             verbring_soft_hca::start_broker()?;
         }
         // It is closed again. Linux refuses commands on an adapter that was opened under other
         // credentials, and Landlock changes those.
-        let paths = open(real.as_deref())?.host_paths();
-        Ok(Self { real, paths, options: options.clone() })
+        let paths = open(&name)?.host_paths();
+        Ok(Self { name, paths, options: options.clone() })
     }
 
     /// What Landlock must still allow, each with whether for writing too.
@@ -70,7 +71,7 @@ impl Adapter {
         (config.ports.early, config.ports.late) = (None, None);
         (config.rings, config.direct) = (self.options.rings, self.options.direct);
         config.mapper = Some(Arc::new(Overlay(memory.clone())));
-        Device::new(memory.clone(), open(self.real.as_deref())?, config).map(Verbs)
+        Device::new(memory.clone(), open(&self.name)?, config).map(Verbs)
     }
 }
 
