@@ -10,7 +10,10 @@ use verbring_abi::Errno;
 use verbring_abi::verbs::{
     ibv_ah_attr, ibv_device_attr, ibv_device_attr_ex, ibv_gid, ibv_port_attr, qp_type,
 };
-use verbring_host::hca::{Ah, Cq, CqSpec, Extent, Hca, Mr, Mw, Pd, Qp, QpSpec, Srq, SrqSpec, Xrcd};
+use verbring_host::hca::{
+    Ah, Cq, CqSpec, Extent, Hca, IndirectionTable, Mr, Mw, Pd, Qp, QpSpec, Srq, SrqSpec, Wq,
+    WqSpec, Xrcd,
+};
 use verbring_soft_hca::SoftHca;
 
 use crate::machine::REGISTERED_AT;
@@ -29,11 +32,8 @@ pub struct Adapter {
 
 impl Adapter {
     pub fn new(profile: Profile) -> Self {
-        Self {
-            soft: SoftHca::new().expect("a software adapter"),
-            profile,
-            readable: Arc::default(),
-        }
+        let soft = if profile.is_ethernet { SoftHca::ethernet() } else { SoftHca::new() };
+        Self { soft: soft.expect("a software adapter"), profile, readable: Arc::default() }
     }
 }
 
@@ -56,6 +56,7 @@ impl Hca for Adapter {
         create_ah(pd: &Arc<dyn Pd>, address: &ibv_ah_attr) -> Result<Box<dyn Ah>, Errno>;
         open_xrcd(file: Option<File>, flags: i32) -> Result<Arc<dyn Xrcd>, Errno>;
         open_qp(xrcd: &Arc<dyn Xrcd>, number: u32) -> Result<Arc<dyn Qp>, Errno>;
+        create_indirection_table(queues: &[Arc<dyn Wq>]) -> Result<Arc<dyn IndirectionTable>, Errno>;
         progress(submit_receives: &mut dyn FnMut()) -> bool;
         wake_fd() -> BorrowedFd<'_>;
         prepare_sleep() -> Option<Duration>;
@@ -104,6 +105,9 @@ impl Hca for Adapter {
         let mut plain = spec.clone();
         plain.send_cq = spec.send_cq.as_ref().map(|cq| CompletionQueue::of(cq).soft.clone());
         plain.recv_cq = spec.recv_cq.as_ref().map(|cq| CompletionQueue::of(cq).soft.clone());
+        if spec.kind == qp_type::RAW_PACKET && self.profile.is_ethernet {
+            return self.soft.create_qp(&plain);
+        }
         if let (qp_type::RAW_PACKET, Some(header)) = (spec.kind, self.profile.packet_header) {
             plain.kind = qp_type::RC;
             let (soft, readable) = (self.soft.create_qp(&plain)?, self.readable.clone());
@@ -111,6 +115,12 @@ impl Hca for Adapter {
         }
         let receives = spec.recv_cq.as_ref().map(CompletionQueue::of);
         Ok(QueuePair::around(self.soft.create_qp(&plain)?, self.profile, receives))
+    }
+
+    fn create_wq(&self, spec: &WqSpec) -> Result<Arc<dyn Wq>, Errno> {
+        let mut plain = spec.clone();
+        plain.cq = CompletionQueue::of(&spec.cq).soft.clone();
+        self.soft.create_wq(&plain)
     }
 
     fn create_srq(&self, spec: &SrqSpec) -> Result<Arc<dyn Srq>, Errno> {

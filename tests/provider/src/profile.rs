@@ -33,6 +33,8 @@ pub struct Profile {
     /// It copies to the address in a request unless this variable is zero.
     pub scatter_switch: Option<&'static str>,
     pub copies_inline_data: bool,
+    /// Its port is a working Ethernet port.
+    pub is_ethernet: bool,
 }
 
 const BASIC: u32 = 1 << SEND
@@ -53,12 +55,18 @@ const ORDINARY: Profile = Profile {
     packet_header: None,
     scatter_switch: None,
     copies_inline_data: true,
+    is_ethernet: false,
 };
 
 impl Profile {
     /// The profile of the provider that `VERBRING_STAND_IN` names.
     pub fn chosen() -> Self {
-        match &*std::env::var("VERBRING_STAND_IN").expect("the name of a provider") {
+        Self::named(&std::env::var("VERBRING_STAND_IN").expect("the name of a provider"))
+    }
+
+    fn named(name: &str) -> Self {
+        match name {
+            "mlx4-ethernet" => Self { is_ethernet: true, ..Self::named("mlx4") },
             // `mlx4_ib_reg_user_mr` chooses pages of up to 2 GiB by the address.
             "mlx4" => Self {
                 device: "mlx4_0",

@@ -19,7 +19,7 @@ pub use needs::{
     has_ring_0, has_verbs_header, is_in_lab, is_root,
 };
 pub use network::in_own_network;
-pub use pairs::run_server_and_client;
+pub use pairs::{run_calibrated, run_server_and_client};
 pub use process::{Finished, Running, run};
 pub use seeds::seeded_inputs;
 pub use stand_in::{PROFILES, StandIn};

@@ -11,8 +11,14 @@ use crate::{Finished, Running, run};
 /// Runs the commands that `side` makes for `server` and `client`, which must both succeed. Returns
 /// what the client and then the server printed, with single spaces.
 pub fn run_server_and_client(side: impl Fn(&str) -> Command) -> String {
+    run_calibrated(|| run_sides(&side))
+}
+
+/// Repeats `attempt` while perftest cannot calibrate its clock. Both sides must succeed. Returns
+/// what they printed, with single spaces.
+pub fn run_calibrated(attempt: impl Fn() -> [Finished; 2]) -> String {
     const ATTEMPTS: usize = 8;
-    let mut attempts = (0..ATTEMPTS).map(|_| run_sides(&side));
+    let mut attempts = (0..ATTEMPTS).map(|_| attempt());
     let sides = attempts.find(|sides| !sides.iter().any(failed_to_calibrate));
     let sides = sides.expect("perftest to calibrate its clock");
     assert!(sides.iter().all(|side| side.status.success()), "{sides:#?}");

@@ -25,11 +25,12 @@ pub struct StandIn {
 }
 
 impl StandIn {
-    /// Installs it under the name of `provider`, which need not have a profile.
+    /// Installs it under the name of `provider`, which need not have a profile. A hyphen and what
+    /// follows it choose a variant of the profile.
     pub fn new(provider: &'static str) -> Self {
         let folder = tempfile::tempdir().expect("a folder");
         let built = env::current_exe().expect("a path").with_file_name("libverbring_provider.so");
-        let library = format!("lib{provider}-rdmav34.so");
+        let library = format!("lib{}-rdmav34.so", provider.split('-').next().unwrap_or(provider));
         fs::copy(built, folder.path().join(&library))
             .expect("the stand-in is built with the tests");
         symlink(library, folder.path().join("libibverbs.so.1")).expect("a link");
