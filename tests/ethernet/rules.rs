@@ -143,7 +143,11 @@ fn a_queue_pair_gets_one_copy_with_the_fields_of_a_receive() {
     alone(|| {
         for transport in [Transport::Ring, Transport::Exit] {
             let (sender, receiver) = (Port::on(transport), Port::on(transport));
-            let queue = receiver.queue(&[Rule::normal().tag(0xc0ffee), Rule::normal()]);
+            let queue = receiver.queue(&[
+                Rule::of_type(SNIFFER),
+                Rule::normal().tag(0xc0ffee),
+                Rule::normal(),
+            ]);
             sender.queue(&[]).send(&IPV4.bytes());
             let found = queue.expect(&IPV4.bytes());
             let wc = found.wc;

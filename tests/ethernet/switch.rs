@@ -1,5 +1,8 @@
 //! Which ports a frame goes to.
 
+use std::thread;
+use std::time::Duration;
+
 use verbring_fixture::{Receive, Wr};
 use verbring_guest::verbs::flow_type::{ALL_DEFAULT, SNIFFER};
 use verbring_guest::verbs::wc_status::SUCCESS;
@@ -7,7 +10,7 @@ use verbring_guest::verbs::{ibv_qp_cap, qp_type};
 
 use crate::alone;
 use crate::frame::*;
-use crate::port::{Port, Queue, RECEIVES};
+use crate::port::{Port, Queue, RECEIVES, SLOT};
 
 fn promiscuous(port: &Port) -> Queue {
     port.queue(&[Rule::of_type(ALL_DEFAULT)])
@@ -122,5 +125,39 @@ fn a_queue_that_runs_out_of_receives_pauses_its_sender_but_not_for_ever() {
         frames.iter().for_each(|frame| from.send(frame));
         receiver.expect_count(|counts| counts.no_receive, 3 * RECEIVES);
         assert_eq!(queue.frames(), frames[..RECEIVES as usize]);
+    });
+}
+
+#[test]
+fn every_burst_may_pause_whenever_it_comes_and_from_either_port() {
+    const BURST: u64 = 3 * RECEIVES;
+    alone(|| {
+        let (other, receiver) = (Port::new(), Port::new());
+        let queue = promiscuous(&receiver);
+        let frame = Frame { to: receiver.mac(), ..IPV4 }.bytes();
+        for sender in [&other, &other, &other, &receiver] {
+            let from = sender.queue(&[]);
+            let source =
+                from.end.at(RECEIVES as usize * SLOT..RECEIVES as usize * SLOT + frame.len());
+            source.set(&frame);
+            from.end.post((0..BURST).map(|id| Wr::send(id, [source])));
+            (0..BURST).for_each(|_| _ = queue.expect(&frame));
+            // Longer than a pause may last.
+            thread::sleep(Duration::from_millis(250));
+        }
+    });
+}
+
+#[test]
+fn an_address_that_moves_to_the_senders_port_is_followed() {
+    alone(|| {
+        let (here, there) = (Port::new(), Port::new());
+        let (sender, neighbour) = (here.queue(&[]), promiscuous(&here));
+        let from_bob = Frame { to: BROADCAST, from: BOB, ..IPV4 }.bytes();
+        there.queue(&[]).send(&from_bob);
+        neighbour.expect(&from_bob);
+        neighbour.send(&from_bob);
+        sender.send(&IPV4.bytes());
+        neighbour.expect(&IPV4.bytes());
     });
 }

@@ -13,7 +13,7 @@ mod files;
 pub mod incoming;
 pub mod link;
 mod node;
-mod pause;
+pub mod pause;
 #[allow(unsafe_code)]
 pub mod segment;
 

@@ -93,7 +93,7 @@ impl Wq for WorkQueue {
 }
 
 pub struct Table {
-    pub queues: Vec<Arc<QueuePair>>,
+    pub queues: Arc<[Arc<QueuePair>]>,
     number: u32,
     adapter: Arc<Adapter>,
 }

@@ -17,7 +17,7 @@ pub enum Receiver {
     /// Its own receive queue.
     Own(Arc<QueuePair>),
     /// The work queue of an indirection table that the hash picks.
-    Scaled(Hash, Vec<Arc<QueuePair>>),
+    Scaled(Hash, Arc<[Arc<QueuePair>]>),
 }
 
 impl Receiver {
@@ -207,6 +207,7 @@ impl Rules {
     ) -> bool {
         found.clear();
         let mut trapped_at = None;
+        let mut is_dropped = false;
         for (index, rule) in self.0.iter().enumerate() {
             if trapped_at.is_some_and(|rank| rank < rule.rank()) {
                 break;
@@ -216,16 +217,18 @@ impl Rules {
             }
             if rule.drops {
                 found.retain(|earlier| self.0[*earlier].rank() < rule.rank());
-                return true;
+                is_dropped = true;
+                break;
             }
             if rule.traps && !rule.is_sniffer() {
                 trapped_at = Some(rule.rank());
             }
-            if !found.iter().any(|earlier| Arc::ptr_eq(&self.0[*earlier].receiver, &rule.receiver))
-            {
-                found.push(index);
-            }
+            found.push(index);
         }
-        false
+        // Of a queue pair's rules the first counts, but a sniffer only if there is no other.
+        let receiver = |index: usize| Arc::as_ptr(&self.0[index].receiver);
+        found.sort_unstable_by_key(|index| (receiver(*index), self.0[*index].is_sniffer(), *index));
+        found.dedup_by_key(|index| receiver(*index));
+        is_dropped
     }
 }

@@ -85,10 +85,14 @@ impl Switch {
         &mut self,
         adapter: &Adapter,
         pd: u32,
-        destination: Mac,
+        [destination, source]: [Mac; 2],
         ports: &mut Vec<u16>,
     ) -> Origin {
         self.list_others(adapter);
+        if !self.learnt.is_empty() {
+            // The address may have moved here.
+            self.learnt.remove(&source);
+        }
         ports.clear();
         match owner_of(destination).or_else(|| self.learnt.get(&destination).copied()) {
             Some(lid) if lid == adapter.port.lid => Origin::Wire,

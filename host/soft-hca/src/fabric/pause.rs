@@ -8,31 +8,37 @@ use std::time::{Duration, Instant};
 use verbring_abi::inbox::INBOX_SLOTS;
 
 /// How long the pauses for one inbox-full of messages may go on. Other traffic waits behind them.
-const ALLOWANCE: Duration = Duration::from_millis(200);
+pub const ALLOWANCE: Duration = Duration::from_millis(200);
 /// How soon the host tries again, unless the guest calls it first.
 const INTERVAL: Duration = Duration::from_micros(500);
 
 #[derive(Default)]
 pub struct Pause {
-    /// When the present allowance began, and the inbox's position then.
-    since: Option<(Instant, u64)>,
+    /// When the first pause for the present messages began, and the inbox's position then.
+    first: Option<(Instant, u64)>,
     next_try: Option<Instant>,
 }
 
 impl Pause {
     /// Whether the message at `position` may wait.
     pub fn is_allowed(&mut self, position: u64, now: Instant) -> bool {
-        // A spent allowance is renewed only after the inbox has had as long to drain.
-        let is_current = |(start, first): &(Instant, u64)| {
-            position.wrapping_sub(*first) < INBOX_SLOTS && now < *start + 2 * ALLOWANCE
-        };
-        let (start, _) =
-            self.since.insert(self.since.filter(is_current).unwrap_or((now, position)));
-        now < *start + ALLOWANCE
+        self.first.take_if(|(_, first)| position.wrapping_sub(*first) >= INBOX_SLOTS);
+        self.first.is_none_or(|(start, _)| now < start + ALLOWANCE)
     }
 
-    pub fn begin(&mut self) {
-        self.next_try = Some(Instant::now() + INTERVAL);
+    pub fn begin(&mut self, position: u64, now: Instant) {
+        self.first.get_or_insert((now, position));
+        self.next_try = Some(now + INTERVAL);
+    }
+
+    #[inline]
+    pub fn has_begun(&self) -> bool {
+        self.first.is_some()
+    }
+
+    /// Notes that the inbox is empty, so that the next messages get a new allowance.
+    pub fn forget(&mut self) {
+        self.first = None;
     }
 
     pub fn end(&mut self) {
@@ -49,10 +55,9 @@ impl Pause {
 #[test]
 fn a_slow_receiver_cannot_hold_an_inbox_for_long() {
     let (mut pause, start) = (Pause::default(), Instant::now());
-    assert!(pause.is_allowed(0, start));
+    pause.begin(0, start);
     assert!(pause.is_allowed(2, start + ALLOWANCE / 2));
+    pause.begin(2, start + ALLOWANCE / 2);
     assert!(!pause.is_allowed(4, start + ALLOWANCE));
     assert!(pause.is_allowed(INBOX_SLOTS, start + ALLOWANCE));
-    assert!(!pause.is_allowed(INBOX_SLOTS, start + 2 * ALLOWANCE));
-    assert!(pause.is_allowed(INBOX_SLOTS, start + 3 * ALLOWANCE));
 }

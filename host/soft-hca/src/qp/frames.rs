@@ -2,6 +2,7 @@
 //! no queue pair, since the rules of the port that it reaches choose one.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use verbring_abi::entry::Head;
 use verbring_abi::inbox::{Envelope, Service};
@@ -15,6 +16,7 @@ use super::{QueuePair, Verdict};
 use crate::cq::Entry;
 use crate::ethernet::headers::{self, ETHERNET_HEADER_LEN, Headers, VLAN_TAG};
 use crate::ethernet::{MAX_FRAME, MIN_FRAME, Waiting};
+use crate::fabric::pause::ALLOWANCE;
 use crate::spans::{Payload, Span, Spans};
 
 /// Stands for the responder in a frame's envelope. No queue pair has this number.
@@ -49,11 +51,14 @@ pub struct Outgoing {
     ports: Vec<u16>,
     /// Its length before padding, once this port's own rules have had it.
     started: Option<u32>,
+    /// When it began to wait for a queue of this port.
+    paused_since: Option<Instant>,
 }
 
 impl Outgoing {
     pub fn forget(&mut self) {
         self.started = None;
+        self.paused_since = None;
     }
 
     /// Sends the oldest request, and returns its length, or `None` if an inbox is full.
@@ -114,11 +119,22 @@ impl Outgoing {
         padding.fill(0);
 
         let adapter = &qp.adapter;
-        let [to, _] = headers::addresses(&self.bytes);
-        let origin = adapter.ethernet.switch.lock().route(adapter, qp.pd, to, &mut self.ports);
+        let addresses = headers::addresses(&self.bytes);
+        let origin =
+            adapter.ethernet.switch.lock().route(adapter, qp.pd, addresses, &mut self.ports);
+        let waiting = match self.paused_since {
+            _ if !receives_current => Waiting::ForAny,
+            Some(start) if start.elapsed() > ALLOWANCE => Waiting::Never,
+            _ => Waiting::ForBusy,
+        };
         let mut steering = adapter.ethernet.steering.lock();
-        let waiting = if receives_current { Waiting::Never } else { Waiting::ForAny };
-        steering.steer(&self.bytes, origin, waiting)?;
+        match steering.steer(&self.bytes, origin, waiting) {
+            Err(NoReceive) if receives_current => {
+                self.paused_since.get_or_insert_with(Instant::now);
+                return Err(Verdict::Postponed);
+            }
+            outcome => outcome?,
+        }
         steering.counts.sent += 1;
         Ok(len as u32)
     }

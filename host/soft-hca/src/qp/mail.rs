@@ -149,7 +149,7 @@ pub fn receive_mail(
                 continue;
             }
             if matches!(verdict, Verdict::NotReady(_)) && number.is_none() {
-                inbox.pause.begin();
+                inbox.pause.begin(inbox.position(), Instant::now());
                 break None;
             }
             let Envelope { from, service, .. } = Envelope::of(message.head());
@@ -167,6 +167,9 @@ pub fn receive_mail(
         if let Some((qp, mut responder)) = responder {
             responder.commit(qp);
         }
+    }
+    if inbox.pause.has_begun() && !inbox.has_mail() {
+        inbox.pause.forget();
     }
     inbox.peer.as_ref().inspect(|peer| peer.notify(senders, refused));
 }
