@@ -15,6 +15,7 @@ use crate::verbs::rdmacm;
 pub const BARE_RING: &str = "bare ring";
 pub const CACHE_LINE: &str = "cache-line round trip";
 pub const MEMCPY: &str = "memcpy";
+pub const SENDS: &str = "ring, 8 B sends";
 pub const ONE_PEER: &str = "ring, one peer";
 pub const ONE_QP: &str = "ring, one QP alone";
 pub const UCX_PUT: &str = "UCX put_bw";
@@ -40,6 +41,8 @@ pub enum Probe {
     Pair(Route, [Task; 2]),
     /// [`RANKS`] connected subjects, of which the first is timed.
     Ranks(Route, Task),
+    /// A stream of frames between two guests.
+    Frames,
     Start(Route),
     BareRing(Traffic),
     CacheLine,
@@ -106,6 +109,7 @@ pub fn rows(options: &Options, kvm: bool, ucx: bool) -> Vec<Row> {
             Probe::Pair(_, [_, Task::Absent | Task::Doze | Task::Swap { .. }]) => {
                 options.guest.is_none() && kvm
             }
+            Probe::Frames => options.guest.is_none() && options.hca == "soft" && kvm,
             Probe::Job(_, _, Task::Wait) => options.guest.is_none() && options.hca == "soft",
             Probe::Job(Exit, ..)
             | Probe::Pair(Exit | Worker, _)
@@ -118,7 +122,9 @@ pub fn rows(options: &Options, kvm: bool, ucx: bool) -> Vec<Row> {
     let wanted = |row: &Row| {
         options.only.is_empty() || options.only.iter().any(|part| row.id.contains(part))
     };
-    rows.retain(|row| wanted(row) && !row.series.is_empty());
+    // A reference is of no use without what it is measured beside.
+    let has_subject = |row: &Row| row.series.iter().any(|(name, _)| *name != SENDS);
+    rows.retain(|row| wanted(row) && has_subject(row));
     rows
 }
 
@@ -185,6 +191,9 @@ fn all_rows(options: &Options) -> Vec<Row> {
         ),
         row("connections", "Two VMs, RDMA-CM connections", &[PerSecond])
             .beside(Ring.name(), Probe::Pair(ByAddress, [Task::Dial, Task::PickUp])),
+        row("two-vms-frames", "Two VMs, 64 B Ethernet frames", &[Rate])
+            .beside(Ring.name(), Probe::Frames)
+            .beside(SENDS, Probe::Pair(Ring, [Task::Stream, Task::Sink])),
         row("idle-peers", &format!("Empty poll, {peers} idle peers"), &[Mean])
             .routes(&[Ring], |route| Probe::Job(route, AmongPeers(peers), Task::Wait))
             .beside(ONE_PEER, Probe::Job(Ring, AmongPeers(1), Task::Wait)),

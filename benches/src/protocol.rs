@@ -18,6 +18,8 @@ pub const RECEIVES: u64 = 512;
 pub const RANK_WINDOW: u64 = 64;
 /// Sends to a receiver that does not poll, and so posts no further receives.
 pub const LONE_SENDS: u64 = 400;
+/// Frames outstanding, and receives kept posted for them. It is the size of DPDK's usual rings.
+pub const FRAME_RING: u64 = 1024;
 /// Completions asked for in one poll.
 pub const POLL: usize = 32;
 
@@ -93,6 +95,14 @@ tasks! {
     "dial" => Dial,
     /// Accepts until the other's last connection.
     "pick-up" => PickUp,
+    /// Makes a raw-packet queue pair with receives, and replies with its MAC address.
+    "plug" => Plug,
+    /// Makes one for sending to that address.
+    "aim" => Aim { address },
+    /// Keeps its send queue full of frames.
+    "frames" => Frames,
+    /// Receives until the last of the other's frames.
+    "frame-sink" => FrameSink,
     /// Becomes a rank, and replies with its LID and its queue pair for each rank.
     "join" => Join { rank, ranks, cores },
     /// Connects the queue pair for another rank.

@@ -81,6 +81,12 @@ impl Session<'_> {
                 let parts = (0..RANKS).rev().map(|rank| (Setting::Rank(rank), task));
                 return self.run(route, &Vec::from_iter(parts), duration);
             }
+            Probe::Frames => {
+                self.ensure_switched()?;
+                let parts =
+                    [(Setting::Station(1), Task::FrameSink), (Setting::Station(0), Task::Frames)];
+                return self.run(Route::Ring, &parts, duration);
+            }
             Probe::Start(route) => {
                 let start = Instant::now();
                 self.launcher.start(route, Setting::Plain)?.end()?;
@@ -172,6 +178,18 @@ impl Session<'_> {
         self.subjects.insert((route, Setting::Peer(0)), first);
         self.subjects.insert((route, Setting::Peer(1)), second);
         Ok(())
+    }
+
+    fn ensure_switched(&mut self) -> Result<()> {
+        let [sender, receiver] = [0, 1].map(Setting::Station);
+        if self.subjects.contains_key(&(Route::Ring, sender)) {
+            return Ok(());
+        }
+        self.ensure_started(Route::Ring, receiver)?;
+        let reply = self.subject(Route::Ring, receiver).prepare(Task::Plug)?;
+        let [address] = reply.0[..] else { bail!("\"{reply}\" is no address") };
+        self.ensure_started(Route::Ring, sender)?;
+        self.subject(Route::Ring, sender).prepare(Task::Aim { address }).map(drop)
     }
 
     fn ensure_joined(&mut self, route: Route) -> Result<()> {

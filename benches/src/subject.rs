@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use verbring_ibverbs::ENVIRONMENT;
+use verbring_soft_hca::SoftHca;
 
 use crate::child::{Child, PATIENCE};
 use crate::cores::Cores;
@@ -55,6 +56,8 @@ pub enum Setting {
     AmongPeers(usize),
     /// One of two connected subjects, which has the core of this number to itself.
     Peer(usize),
+    /// The same, on the software adapter's Ethernet port.
+    Station(usize),
     /// One of several that are all connected. They take the cores in turn, a core each.
     Rank(usize),
     Sweep {
@@ -83,13 +86,15 @@ impl Launcher {
             Setting::OneCore | Setting::AmongPeers(_) => {
                 (self.cores.take(0, 1), self.cores.take(0, 1))
             }
-            Setting::Peer(core) | Setting::Rank(core) => {
+            Setting::Peer(core) | Setting::Station(core) | Setting::Rank(core) => {
                 (self.cores.take(core, 1), self.cores.take(core, 1))
             }
             Setting::Sweep { workers, threads } => {
                 (self.cores.take(0, threads), self.cores.take(threads, workers))
             }
         };
+        let hca =
+            if let Setting::Station(_) = setting { SoftHca::ETHERNET_NAME } else { &self.hca };
         let worker_cpus = Vec::from_iter(workers.iter().map(usize::to_string)).join(",");
         let program = std::env::current_exe()?;
         let mut command = Command::new(&program);
@@ -101,22 +106,16 @@ impl Launcher {
                 Route::ByAddress => &mut command,
                 _ => command.args(["--transport", route.name()]),
             };
-            command.args(["--hca", &self.hca, "--workers", &workers.len().to_string()]);
+            command.args(["--hca", hca, "--workers", &workers.len().to_string()]);
             command.args(["--stats-socket", &socket.as_raw_fd().to_string(), "--"]);
             match &self.guest {
                 Some(guest) => command.arg(guest),
-                None => command.arg(&program).args([
-                    "bench",
-                    "--hca",
-                    &self.hca,
-                    "--subject",
-                    "library",
-                ]),
+                None => command.arg(&program).args(["bench", "--hca", hca, "--subject", "library"]),
             };
         } else if route == Route::Native {
-            command.args(["bench", "--hca", &self.hca, "--subject", "native"]);
+            command.args(["bench", "--hca", hca, "--subject", "native"]);
         } else {
-            command.args(["bench", "--hca", &self.hca, "--subject", "in-process"]);
+            command.args(["bench", "--hca", hca, "--subject", "in-process"]);
             command.args(["--worker-cpus", &worker_cpus]).envs(ENVIRONMENT.iter().copied());
         }
         let (jobs, socket) = Channel::pair()?;

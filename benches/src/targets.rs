@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::plan::{BARE_RING, CACHE_LINE, MEMCPY, ONE_PEER, ONE_QP, UCX_MESSAGE, UCX_PUT};
+use crate::plan::{BARE_RING, CACHE_LINE, MEMCPY, ONE_PEER, ONE_QP, SENDS, UCX_MESSAGE, UCX_PUT};
 use crate::results::Metric::*;
 use crate::results::{Results, Round};
 use crate::statistics::Summary;
@@ -51,6 +51,7 @@ const TO_NATIVE: Measure = ("ring / native", |round| round.ratio("ring", "native
 const TO_EXIT: Measure = ("ring / exit", |round| round.ratio("ring", "exit", Rate));
 const TO_ONE_QP: Measure = ("ring / one QP alone", |round| round.ratio("ring", ONE_QP, Rate));
 const TO_ONE_PEER: Measure = ("mean, ring / one peer", |round| round.ratio("ring", ONE_PEER, Mean));
+const TO_SENDS: Measure = ("frames / sends", |round| round.ratio("ring", SENDS, Rate));
 const TO_MEMCPY: Measure = ("native / memcpy", |round| round.ratio("native", MEMCPY, Rate));
 const TO_PUT: Measure = ("native / UCX put_bw", |round| round.ratio("native", UCX_PUT, Rate));
 const TO_MESSAGE: Measure = ("ring / UCX am_bw", |round| round.ratio("ring", UCX_MESSAGE, Rate));
@@ -106,6 +107,7 @@ const TARGETS: &[(&str, Measure, Bound)] = &[
     ("two-vms-absent", P50_TO_WORKER, AtMost(1.25)),
     ("two-vms-asleep", P50_TO_WORKER, AtMost(1.25)),
     ("two-vms-unbalanced", MEAN_TO_WORKER, AtMost(1.25)),
+    ("two-vms-frames", TO_SENDS, AtLeast(0.5)),
     ("idle-peers", TO_ONE_PEER, AtMost(1.25)),
     ("ranks-rate", TO_WORKER, AtLeast(1.0)),
     ("ranks-allreduce", MEAN_TO_WORKER, AtMost(0.5)),

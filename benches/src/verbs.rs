@@ -46,6 +46,10 @@ pub trait Verbs: Clone + Send {
     }
     /// Returns a reliably connected queue pair and its number.
     fn create_qp(&self, cq: &Self::Cq, cap: ibv_qp_cap) -> Result<(Self::Qp, u32)>;
+    /// Returns a raw-packet queue pair that receives the frames for `mac`.
+    fn create_raw_qp(&self, _: &Self::Cq, _: ibv_qp_cap, _mac: [u8; 6]) -> Result<Self::Qp> {
+        bail!("only a subject with libibverbs has raw packets")
+    }
     fn modify_qp(&self, qp: &mut Self::Qp, attr: &ibv_qp_attr, mask: u32) -> Result<(), Errno>;
 
     fn post_send(&mut self, qp: &mut Self::Qp, sends: &Sends) -> Result<(), Errno>;

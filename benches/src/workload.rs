@@ -2,6 +2,7 @@
 
 mod by_address;
 mod connection;
+mod frames;
 mod histogram;
 mod mesh;
 mod messages;
@@ -23,6 +24,7 @@ use crate::cores;
 use crate::protocol::{Job, Outcome, Reply, Task};
 use crate::verbs::{Port, Verbs};
 use by_address::Party;
+use frames::Station;
 use messages::Messenger;
 use ranks::Rank;
 use writes::Writer;
@@ -30,7 +32,8 @@ use writes::Writer;
 /// Does the jobs on standard input. Without any, it has only opened the device.
 pub fn serve<V: Verbs>(verbs: V, doorbell: Option<fn()>) -> Result<()> {
     let (writers, threads, local, remote, rank, party) = Default::default();
-    let mut workload = Workload { writers, threads, local, remote, rank, party, verbs, doorbell };
+    let mut workload =
+        Workload { writers, threads, local, remote, rank, party, station: None, verbs, doorbell };
     println!("{}", Reply::default());
     for line in io::stdin().lines() {
         let job: Job = line?.parse()?;
@@ -48,6 +51,7 @@ struct Workload<V: Verbs> {
     /// One for each other subject. Jobs use the last.
     remote: Vec<Messenger<V>>,
     rank: Option<Rank<V>>,
+    station: Option<Station<V>>,
     party: Option<Party<V>>,
     verbs: V,
     doorbell: Option<fn()>,
@@ -83,6 +87,17 @@ impl<V: Verbs> Workload<V> {
                 self.remote()?.swap(work, (leads != 0).then_some(duration))
             }
             Task::Wait => self.remote()?.wait(duration),
+            Task::Frames => self.station()?.stream(duration),
+            Task::FrameSink => self.station()?.sink(),
+            Task::Plug => {
+                let station = self.station.insert(Station::new(self.verbs.clone())?);
+                station.listen()?;
+                return Ok(Reply(vec![station.address]));
+            }
+            Task::Aim { address } => {
+                self.station.insert(Station::new(self.verbs.clone())?).aim_at(address);
+                return Ok(Reply::default());
+            }
             Task::Windows => self.rank()?.windows(duration),
             Task::Allreduce => self.rank()?.allreduce(duration),
             Task::AllToAll => self.rank()?.all_to_all(duration),
@@ -135,6 +150,10 @@ impl<V: Verbs> Workload<V> {
             Some(party) => party,
             none => none.insert(Party::new(self.verbs.clone())?),
         })
+    }
+
+    fn station(&mut self) -> Result<&mut Station<V>> {
+        self.station.as_mut().context("the subject has no raw-packet queue pair")
     }
 
     fn rank(&mut self) -> Result<&mut Rank<V>> {

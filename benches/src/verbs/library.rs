@@ -10,10 +10,12 @@ use anyhow::{Context, Result, ensure};
 use verbring_abi::Errno;
 use verbring_abi::ports::DOORBELL;
 use verbring_abi::verbs::{
-    ibv_context, ibv_cq, ibv_device, ibv_gid_entry, ibv_mr, ibv_pd, ibv_port_attr, ibv_qp,
-    ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr, ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_wc, qp_type,
+    flow_spec_type, ibv_context, ibv_cq, ibv_device, ibv_flow_attr, ibv_flow_spec, ibv_gid_entry,
+    ibv_mr, ibv_pd, ibv_port_attr, ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr, ibv_recv_wr,
+    ibv_send_wr, ibv_sge, ibv_wc, qp_type,
 };
 use vm_memory::MmapRegion;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::{ACCESS, Region, Sends, Verbs, receive_request};
 
@@ -23,6 +25,10 @@ const REQ_NOTIFY_CQ: usize = 12;
 const POST_SEND: usize = 25;
 const POST_RECV: usize = 26;
 
+/// How far before the context `struct verbs_context` has `ibv_create_flow`.
+const CREATE_FLOW: usize = 80;
+
+type CreateFlow = unsafe extern "C" fn(Object<ibv_qp>, *const u32) -> *mut c_void;
 type Poll = unsafe extern "C" fn(Object<ibv_cq>, c_int, *mut ibv_wc) -> c_int;
 type Notify = unsafe extern "C" fn(Object<ibv_cq>, c_int) -> c_int;
 type Post<W> = unsafe extern "C" fn(Object<ibv_qp>, &W, &mut *mut W) -> c_int;
@@ -100,6 +106,22 @@ impl Library {
             let context = created("ibv_open_device", (functions.ibv_open_device)(device))?;
             let pd = created("ibv_alloc_pd", (functions.ibv_alloc_pd)(context))?;
             Ok(Self { functions, context, pd })
+        }
+    }
+
+    fn create_any_qp(
+        &self,
+        qp_type: u32,
+        cq: &Object<ibv_cq>,
+        cap: ibv_qp_cap,
+    ) -> Result<(Object<ibv_qp>, u32)> {
+        let cq = cq.0.as_ptr() as u64;
+        let mut attr =
+            ibv_qp_init_attr { send_cq: cq, recv_cq: cq, cap, qp_type, ..Default::default() };
+        // SAFETY: the domain and the queue exist, and a result that is not null is a queue pair.
+        unsafe {
+            let qp = created("ibv_create_qp", (self.functions.ibv_create_qp)(self.pd, &mut attr))?;
+            Ok((qp, (*qp.0.as_ptr()).qp_num))
         }
     }
 
@@ -181,14 +203,23 @@ impl Verbs for Library {
     }
 
     fn create_qp(&self, cq: &Self::Cq, cap: ibv_qp_cap) -> Result<(Self::Qp, u32)> {
-        let (cq, qp_type) = (cq.0.as_ptr() as u64, qp_type::RC);
-        let mut attr =
-            ibv_qp_init_attr { send_cq: cq, recv_cq: cq, cap, qp_type, ..Default::default() };
-        // SAFETY: the domain and the queue exist, and a result that is not null is a queue pair.
-        unsafe {
-            let qp = created("ibv_create_qp", (self.functions.ibv_create_qp)(self.pd, &mut attr))?;
-            Ok((qp, (*qp.0.as_ptr()).qp_num))
-        }
+        self.create_any_qp(qp_type::RC, cq, cap)
+    }
+
+    fn create_raw_qp(&self, cq: &Self::Cq, cap: ibv_qp_cap, mac: [u8; 6]) -> Result<Self::Qp> {
+        let (qp, _) = self.create_any_qp(qp_type::RAW_PACKET, cq, cap)?;
+        let attr = ibv_flow_attr { num_of_specs: 1, port: 1, ..ibv_flow_attr::default() };
+        let spec = ibv_flow_spec { spec_type: flow_spec_type::ETH, size: 40 };
+        // The value and the mask each have 16 bytes, which begin with the destination.
+        let bytes =
+            [attr.as_bytes(), spec.as_bytes(), &mac, &[0; 10], &[0xff; 6], &[0; 12]].concat();
+        let rule = <[u32; 15]>::read_from_bytes(&bytes).expect("one specification");
+        // SAFETY: an extended context has such a function in that place, and the rule is whole.
+        created("ibv_create_flow", unsafe {
+            let create = self.context.0.byte_sub(CREATE_FLOW).cast::<CreateFlow>().read();
+            create(qp, rule.as_ptr())
+        })?;
+        Ok(qp)
     }
 
     fn modify_qp(&self, qp: &mut Self::Qp, attr: &ibv_qp_attr, mask: u32) -> Result<(), Errno> {
