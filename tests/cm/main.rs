@@ -2,6 +2,7 @@
 
 mod commands;
 mod guests;
+mod multicast;
 mod peers;
 mod programs;
 mod sequences;
@@ -16,6 +17,8 @@ use verbring_testing::verbring_run;
 enum Side {
     /// In a guest on the software adapter.
     Soft,
+    /// The same with its Ethernet port.
+    SoftEthernet,
     /// In a guest on the lab's Soft-RoCE.
     Guest,
     /// On the lab's Soft-RoCE, with no VM.
@@ -23,10 +26,15 @@ enum Side {
 }
 
 impl Side {
+    fn is_soft(self) -> bool {
+        matches!(self, Self::Soft | Self::SoftEthernet)
+    }
+
     /// A command that is ready for a program.
     fn command(self) -> Command {
         match self {
             Self::Soft => verbring_run!("soft"),
+            Self::SoftEthernet => verbring_run!("soft-eth"),
             Self::Guest => verbring_run!("rxe0"),
             Self::Native => Command::new("env"),
         }

@@ -176,6 +176,7 @@ impl QueuePair {
     /// Moves to the error state and flushes, or to reset and forgets.
     fn stop(&self, state: u32, peer: End) {
         let mut requester = self.current_requester();
+        requester.send_last_datagrams(self);
         self.disconnect(state);
         if state == qp_state::ERR {
             requester.flush(self);

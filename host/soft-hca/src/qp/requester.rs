@@ -243,6 +243,19 @@ impl Requester {
         }
     }
 
+    /// Sends the datagrams that wait only for receives to be submitted, as a verb has done by now.
+    /// Hardware would have sent them long before the verb that stops the queue pair.
+    pub fn send_last_datagrams(&mut self, qp: &QueuePair) {
+        while self.datagrams.is_some() && !self.backlog.is_empty() && qp.state() == qp_state::RTS {
+            let before = self.ledger.finished;
+            self.retries.due = None;
+            self.pump(qp, true);
+            if self.ledger.finished == before {
+                break;
+            }
+        }
+    }
+
     fn start_datagrams(
         &mut self,
         qp: &QueuePair,
