@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{env, fs};
 
 use verbring_testing::{
-    Running, conda_prefix, has_kvm, has_programs, in_own_network, is_in_lab, run,
+    Finished, Running, conda_prefix, has_kvm, has_programs, in_own_network, is_in_lab, run,
 };
 
 use crate::{LAB_ADDRESS, Side, turn_in_lab};
@@ -65,7 +65,7 @@ fn is_listening(side: Side, server: &str, port: u16) -> bool {
     if server.starts_with("fi_pingpong") {
         // It meets its client over TCP first.
         table("tcp").contains(&format!(":{port:04X} 00000000:0000 0A"))
-    } else if side == Side::Soft {
+    } else if side.is_soft() {
         let is_it =
             |line: &str| line.contains("@verbring-listen-") && line.contains(&format!("-{port}-"));
         table("unix").lines().any(is_it)
@@ -77,7 +77,7 @@ fn is_listening(side: Side, server: &str, port: u16) -> bool {
 
 /// `release` is the prefix of another rdma-core than Debian's.
 fn command(side: Side, line: &str, port: u16, release: Option<&PathBuf>) -> Command {
-    let host = if side == Side::Soft { "127.0.0.1" } else { LAB_ADDRESS };
+    let host = if side.is_soft() { "127.0.0.1" } else { LAB_ADDRESS };
     let line = line.replace("PORT", &port.to_string()).replace("HOST", host);
     let mut command = side.command();
     if let Some(prefix) = release {
@@ -92,32 +92,42 @@ fn can_run((server, client, _): Pair) -> bool {
     has_kvm() && has_programs(&[server, client].map(|line| line.split(' ').next().unwrap()))
 }
 
-fn passes(pair @ (server, client, report): Pair, sides: [Side; 2], release: Option<&PathBuf>) {
-    let port = if pair == UDADDY { UDADDY_PORT } else { new_port() };
-    let mut serving = Running::start(&mut command(sides[0], server, port, release));
-    serving.wait_until("a listener", |_| is_listening(sides[0], server, port).then_some(()));
-    let end = run(&mut command(sides[1], client, port, release));
-    // perftest gives up when noise spoils its comparison of the TSC with the clock.
-    if end.stderr.contains("Correlation coefficient r^2") {
-        drop(serving);
-        return passes(pair, sides, release);
-    }
-    let printed = Vec::from_iter(end.success().split_whitespace()).join(" ");
-    assert!(printed.contains(report), "{printed}");
-    let end = serving.finish();
-    if !end.stderr.contains("Correlation coefficient r^2") {
-        end.success();
-    }
+/// perftest gives up when noise spoils its comparison of the TSC with the clock. It also lets its
+/// client race the server's second `rdma_listen`, and crashes if a real adapter then rejects that.
+fn is_perftests_own_fault(end: &Finished, sides: [Side; 2]) -> bool {
+    end.stderr.contains("Correlation coefficient r^2")
+        || !sides[0].is_soft() && end.stderr.contains("Event: RDMA_CM_EVENT_REJECTED; error: 8")
 }
 
-fn between_guests(pair: Pair, release: Option<&str>) {
+fn passes(pair @ (server, client, report): Pair, sides: [Side; 2], release: Option<&PathBuf>) {
+    for _ in 0..8 {
+        let port = if pair == UDADDY { UDADDY_PORT } else { new_port() };
+        let mut serving = Running::start(&mut command(sides[0], server, port, release));
+        serving.wait_until("a listener", |_| is_listening(sides[0], server, port).then_some(()));
+        let end = run(&mut command(sides[1], client, port, release));
+        if is_perftests_own_fault(&end, sides) {
+            continue;
+        }
+        let printed = Vec::from_iter(end.success().split_whitespace()).join(" ");
+        assert!(printed.contains(report), "{printed}");
+        let end = serving.finish();
+        if !is_perftests_own_fault(&end, sides) {
+            end.success();
+            return;
+        }
+    }
+    panic!("perftest failed by its own fault in every attempt");
+}
+
+fn between_guests(pair: Pair, side: Side, release: Option<&str>) {
     let prefix = release.map(conda_prefix);
     if prefix == Some(None) || !can_run(pair) {
         return;
     }
-    let test = move || passes(pair, [Side::Soft; 2], prefix.flatten().as_ref());
+    let test = move || passes(pair, [side; 2], prefix.flatten().as_ref());
     // libfabric ignores the loopback interface, and two of udaddy would want the same port.
-    if pair.0.starts_with("fi_pingpong") || pair == UDADDY { in_own_network(test) } else { test() }
+    let needs_a_network = pair.0.starts_with("fi_pingpong") || pair == UDADDY;
+    if needs_a_network { in_own_network(test) } else { test() }
 }
 
 fn with_a_native_peer(pair: Pair) {
@@ -140,15 +150,18 @@ macro_rules! tests {
     };
 }
 
-tests!(rdma_core_44, |pair| between_guests(pair, None),
+tests!(rdma_core_44, |pair| between_guests(pair, Side::Soft, None),
     rping: RPING ucmatose: UCMATOSE rdma_server: RDMA_SERVER rstream: RSTREAM write_bw: WRITE_BW
     fabric_msg: FABRIC_MSG fabric_rxm: FABRIC_RXM fio: FIO udaddy: UDADDY migration: MIGRATION
     xrc: XRC ipv6: IPV6
 );
 // conda-forge has no perftest and no fio, so Debian's load its libraries.
-tests!(rdma_core_65, |pair| between_guests(pair, Some("mpich-5")),
+tests!(rdma_core_65, |pair| between_guests(pair, Side::Soft, Some("mpich-5")),
     rping: RPING ucmatose: UCMATOSE rdma_server: RDMA_SERVER rstream: RSTREAM write_bw: WRITE_BW
     fabric_msg: FABRIC_MSG fabric_rxm: FABRIC_RXM fio: FIO udaddy: UDADDY
+);
+tests!(on_the_ethernet_port, |pair| between_guests(pair, Side::SoftEthernet, None),
+    rping: RPING rstream: RSTREAM write_bw: WRITE_BW fabric_msg: FABRIC_MSG udaddy: UDADDY
 );
 tests!(on_soft_roce, with_a_native_peer,
     rping: RPING ucmatose: UCMATOSE rdma_server: RDMA_SERVER rstream: RSTREAM write_bw: WRITE_BW
@@ -176,9 +189,11 @@ fn a_group_reaches_its_member() {
     if !can_run(("mckey", "mckey", "")) {
         return;
     }
-    let line = format!("mckey -b HOST -m 239.7.{}.1", std::process::id() % 256);
-    // The sender waits three seconds after joining, and the member ends when it has every datagram.
-    let member = Running::start(&mut command(Side::Soft, &line, 0, None));
-    run(command(Side::Soft, &line, 0, None).arg("-s")).success();
-    assert!(member.finish().success().contains("data transfers complete"));
+    for side in [Side::Soft, Side::SoftEthernet] {
+        let line = format!("mckey -b HOST -m 239.7.{}.1", std::process::id() % 256);
+        // The sender waits three seconds after joining, and the member ends when it has every datagram.
+        let member = Running::start(&mut command(side, &line, 0, None));
+        run(command(side, &line, 0, None).arg("-s")).success();
+        assert!(member.finish().success().contains("data transfers complete"));
+    }
 }

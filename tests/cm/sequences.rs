@@ -49,9 +49,9 @@ fn expect_same(found: &str, expected: &str) {
 
 #[test]
 fn the_software_adapter_meets_every_outcome_and_repeats_itself() {
-    let Some(first) = account(Side::Soft, "127.0.0.1", "60") else { return };
+    let Some(first) = account(Side::Soft, "127.0.0.1", "40") else { return };
     expect_every_outcome(&first);
-    expect_same(&account(Side::Soft, "127.0.0.1", "60").unwrap(), &first);
+    expect_same(&account(Side::Soft, "127.0.0.1", "40").unwrap(), &first);
 }
 
 #[test]

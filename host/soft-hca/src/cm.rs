@@ -42,7 +42,7 @@ enum State {
     Arriving {
         listener: u32,
     },
-    /// It may also be waiting for room in the listener's backlog, and has no socket then.
+    /// It may also be waiting for another try at the listener, and has no socket then.
     RequestSent,
     RequestReceived,
     ReplySent,

@@ -1,12 +1,13 @@
 // sequences ADDRESS SEED ROUNDS [wait]: makes random calls, in turn and out of turn, on a few
 // identifiers that connect to each other, and prints every outcome and event.
 //
-// The software adapter has its events ready when a call returns. With `wait` the program gives the
-// kernel's threads time, by waiting until nothing else in the machine can run.
+// Apart from the answer to a request, the software adapter has its events ready when a call returns.
+// With `wait` the program gives the kernel's threads time, until nothing else in the machine can run.
 
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <rdma/rdma_cma.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -128,8 +129,10 @@ static enum call call_after(enum rdma_cm_event_type event) {
     }
 }
 
-static void take_events(void) {
+// Returns how many it has printed.
+static int take_events(void) {
     struct rdma_cm_event *event;
+    int count = 0;
     for (int more = 1; more;) {
         if (waits)
             wait_until_idle();
@@ -137,8 +140,10 @@ static void take_events(void) {
             struct rdma_cm_id *id = event->id;
             enum rdma_cm_event_type type = event->event;
             // When this one comes is a matter of time.
-            if (type != RDMA_CM_EVENT_TIMEWAIT_EXIT)
+            if (type != RDMA_CM_EVENT_TIMEWAIT_EXIT) {
                 print_event(event);
+                count++;
+            }
             rdma_ack_cm_event(event);
             int slot = slot_of_id(type == RDMA_CM_EVENT_CONNECT_REQUEST ? NULL : id);
             if (slot < 0) {
@@ -151,6 +156,7 @@ static void take_events(void) {
             }
         }
     }
+    return count;
 }
 
 static struct rdma_conn_param parameters(struct slot *slot) {
@@ -253,8 +259,10 @@ static void step(struct slot *slot, int is_in_turn) {
     slot->is_unanswered |= !error && (call == CONNECT || call == ACCEPT);
     // Linux says this for a port in use if either address is a wildcard.
     printf(": %s\n", strerror(error == EADDRNOTAVAIL ? EADDRINUSE : error));
-    if (call != CREATE && call != REUSE && call != ATTRIBUTES)
-        take_events();
+    if (call == CREATE || call == REUSE || call == ATTRIBUTES)
+        return;
+    while (!take_events() && call == CONNECT && !error)
+        poll(&(struct pollfd){.fd = channel->fd, .events = POLLIN}, 1, -1);
 }
 
 // Identifiers with something to do are likelier, so that handshakes get far.

@@ -22,7 +22,8 @@ const ANSWER_TIME: Duration = Duration::from_secs(1100);
 const DISCONNECT_TIME: Duration = Duration::from_secs(70);
 /// About how long it takes stray packets to die out there. Some programs wait for that event.
 const TIME_WAIT: Duration = Duration::from_secs(1);
-/// The pause before another try, when a backlog is full or the process has no descriptor left.
+/// The pause before another try, when nobody listens, a backlog is full or the process has no
+/// descriptor left.
 const PAUSE: Duration = Duration::from_millis(100);
 
 /// How many peers may have arrived without a request. One more turns the oldest away.
@@ -64,10 +65,12 @@ impl Manager {
         require(identifier.state == RouteResolved)?;
         require(matches!(identifier.qp_type, RC | UC | UD | XRC_SEND))?;
         self.id(id).sent = Some(self.offer(id, kind::REQUEST, param)?);
-        self.call_listener(id).inspect_err(|_| self.id(id).sent = None)
+        self.call_listener(id, true).inspect_err(|_| self.id(id).sent = None)
     }
 
-    fn call_listener(&mut self, id: u32) -> Result<(), Errno> {
+    /// If nobody listens, the first try is followed by a second. No network lets a client overtake its
+    /// server as easily as a shared core does, and perftest relies on that not to happen.
+    fn call_listener(&mut self, id: u32, is_first_try: bool) -> Result<(), Errno> {
         let (space, target) = (self.id(id).space, self.target(id));
         for scope in Scope::around(target.ip()) {
             match sockets::connect(&Binding { space, number: target.port(), scope }.listener()) {
@@ -83,7 +86,11 @@ impl Manager {
             }
             return Ok(());
         }
-        self.take_rejection(id, &Message { reason: INVALID_SERVICE_ID, ..rejection() });
+        if is_first_try {
+            self.enter(id, RequestSent, Some(PAUSE));
+        } else {
+            self.take_rejection(id, &Message { reason: INVALID_SERVICE_ID, ..rejection() });
+        }
         Ok(())
     }
 
@@ -331,7 +338,7 @@ impl Manager {
         let identifier = self.id(id);
         let (kind, status) = match (identifier.state, &identifier.socket) {
             (Listening, Some(socket)) => return socket.set_watched(true),
-            (RequestSent, None) => match self.call_listener(id) {
+            (RequestSent, None) => match self.call_listener(id, false) {
                 Ok(()) => return,
                 Err(errno) => (event::UNREACHABLE, -errno.0),
             },
