@@ -1,6 +1,7 @@
 //! RDMA-CM: unchanged programs, the device file, the commands' limits, and peers that misbehave.
 
 mod commands;
+mod ending;
 mod guests;
 mod multicast;
 mod peers;

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, RwLock, Weak};
 
 use verbring_abi::Errno;
 use verbring_abi::ports::LEGACY_POOL_LEN;
@@ -144,13 +144,15 @@ impl Drop for FileMapping {
 
 /// The file through which librdmacm reaches the device's connection manager.
 struct ChannelFile {
-    device: Arc<Attached>,
+    /// The device keeps the guest's descriptors, and must end although this one is open.
+    device: Weak<Attached>,
     channel: CmChannel,
 }
 
 impl DeviceFile for ChannelFile {
     fn write(&self, address: u64, len: u64) -> io::Result<()> {
-        self.device.ask(|device| device.write_cm_command(&self.channel, address, len))
+        let attached = self.device.upgrade().ok_or(io::Error::from_raw_os_error(libc::ENODEV))?;
+        attached.ask(|device| device.write_cm_command(&self.channel, address, len))
     }
 
     /// librdmacm asks the host's kernel for the device number, and refuses a file that has another.
@@ -167,7 +169,7 @@ impl DeviceFile for ChannelFile {
 fn show_rdma_cm(vm: &mut Vm, device: Arc<Attached>) {
     vm.add_device_file("/dev/infiniband/rdma_cm".as_ref(), move |notifier| {
         let channel = device.ask(|device| device.open_cm_channel(notifier))?;
-        Ok(Box::new(ChannelFile { device: device.clone(), channel }))
+        Ok(Box::new(ChannelFile { device: Arc::downgrade(&device), channel }))
     });
 }
 
