@@ -122,7 +122,7 @@ pub struct Verdict {
     pub row: &'static str,
     pub measure: String,
     pub target: Bound,
-    /// These two are `None` where the machine lacks KVM or UCX.
+    /// These two are `None` where the machine lacks KVM or UCX, and `met` also after a quick or busy run.
     pub measured: Option<Summary>,
     pub met: Option<bool>,
 }

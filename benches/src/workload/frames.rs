@@ -13,9 +13,8 @@ use super::payload::Words;
 use crate::protocol::{FRAME_RING, Outcome, POLL};
 use crate::verbs::{Sends, Verbs};
 
-/// A frame is one cache line. These are the words that say where it goes, and which it is.
+/// A frame is one cache line. It begins with its two addresses, and has its number in this word.
 const WORDS: u64 = 8;
-const DESTINATION: usize = 0;
 const NUMBER: usize = 2;
 /// Set in the number of a job's last frame.
 const LAST: u64 = 1 << 63;
@@ -58,7 +57,9 @@ impl<V: Verbs> Station<V> {
     /// Makes it the sender.
     pub fn aim_at(&mut self, address: u64) {
         for number in 0..FRAME_RING {
-            self.slots.at(first_word(number), WORDS)[DESTINATION].store(address, Relaxed);
+            let frame = self.slots.at(first_word(number), WORDS);
+            frame[0].store(address | self.address << 48, Relaxed);
+            frame[1].store(self.address >> 16, Relaxed);
         }
     }
 

@@ -72,6 +72,9 @@ impl Steering {
         waiting: Waiting,
     ) -> Result<(), NoReceive> {
         let Self { rules, counts, found, .. } = self;
+        if origin == Origin::Leaving && !rules.has_sniffer() {
+            return Ok(());
+        }
         let headers = Headers::of(frame);
         let may_take = |rule: &Rule| match origin {
             Origin::Wire => true,

@@ -193,6 +193,10 @@ impl Rules {
         self.0.retain(|known| !Arc::ptr_eq(known, rule));
     }
 
+    pub fn has_sniffer(&self) -> bool {
+        self.0.first().is_some_and(|rule| rule.is_sniffer())
+    }
+
     pub fn get(&self, index: usize) -> &Rule {
         &self.0[index]
     }

@@ -97,6 +97,15 @@ impl Incoming {
         self.pause.remaining().is_some()
     }
 
+    /// Starts fetching the messages that lie a little way on, if they are as long as `head`'s.
+    #[inline]
+    pub fn read_ahead(&self, head: Head) {
+        const DISTANCE: u64 = 8;
+        for slot in 0..slots_of(head.body_len).min(DISTANCE) {
+            self.inbox.read_ahead(self.position().wrapping_add(DISTANCE + slot));
+        }
+    }
+
     /// The next message, which must be given to [`Incoming::answer`] unless it is a datagram.
     #[inline]
     pub fn take<'a>(&mut self, words: &'a mut TicketWords) -> Option<Message<'a>> {

@@ -26,6 +26,9 @@ const DATAGRAM_PATIENCE: Duration = Duration::from_millis(250);
 /// How long a polling guest is given to take a message, before its host is woken.
 const GUEST_PATIENCE: Duration = Duration::from_micros(200);
 
+/// The most slots that one message has fetched for those behind it.
+const PREFETCHED_SLOTS: u64 = 4;
+
 /// Another adapter, and the way to it.
 pub struct Peer {
     pub node: Node,
@@ -292,7 +295,10 @@ impl Outbox {
         let position = record.written().get();
         write(Span { start: self.inbox.body(position), len: head.body_len.into() })?;
         let next = self.inbox.publish(position, head);
-        self.inbox.prefetch(next, room);
+        // The next messages are likely to be as long as this one.
+        for ahead in 0..slots_of(head.body_len).min(PREFETCHED_SLOTS) {
+            self.inbox.prefetch(next.wrapping_add(ahead), room.saturating_sub(ahead));
+        }
         record.written().set(next);
         if Envelope::of(head).service != Service::Datagram {
             record.awaited().set(next);

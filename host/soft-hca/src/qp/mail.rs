@@ -98,6 +98,7 @@ fn deliver_datagram(
 ) -> Result<(), Verdict> {
     match message {
         Message::Carried(head, body) if Envelope::of(head).to == ANY_QP => {
+            inbox.read_ahead(head);
             let waiting = if !receives_current {
                 Waiting::ForAny
             } else if inbox.pause.is_allowed(inbox.position(), Instant::now()) {
