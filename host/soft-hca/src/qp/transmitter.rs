@@ -26,12 +26,11 @@ pub struct Transmitter<'a> {
     pub qp: &'a QueuePair,
     /// Where the last message went.
     peer: Option<Arc<Peer>>,
-    is_blocked: bool,
 }
 
 impl<'a> Transmitter<'a> {
     pub fn new(qp: &'a QueuePair) -> Self {
-        Self { qp, peer: None, is_blocked: false }
+        Self { qp, peer: None }
     }
 
     /// Sends the message whose body `write` fills in to the adapter `lid`.
@@ -60,13 +59,14 @@ impl<'a> Transmitter<'a> {
             return Ok(Transmission::Dropped);
         }
         outbox.wait_for_acks(self.qp.number);
-        self.is_blocked = true;
         Ok(Transmission::Blocked)
     }
 
     fn notify(&mut self) {
         if let Some(peer) = self.peer.take() {
-            peer.notify(self.qp.class(), self.is_blocked);
+            // A full inbox is no reason to wake its host: that would take the core from a guest
+            // that is emptying it. The host is woken if the inbox then stands still.
+            peer.notify(self.qp.class(), false);
             self.qp.adapter.watch_for_death();
         }
     }
