@@ -165,7 +165,7 @@ tests!(on_the_ethernet_port, |pair| between_guests(pair, Side::SoftEthernet, Non
 );
 tests!(on_soft_roce, with_a_native_peer,
     rping: RPING ucmatose: UCMATOSE rdma_server: RDMA_SERVER rstream: RSTREAM write_bw: WRITE_BW
-    fabric_msg: FABRIC_MSG fio: FIO
+    fabric_msg: FABRIC_MSG fio: FIO udaddy: UDADDY
 );
 
 /// Datagram rsockets send along a resolved route, with no handshake that could correct it.

@@ -186,7 +186,8 @@ static int print_attributes(struct rdma_cm_id *id) {
 #define SHOW(bit, value) \
     if (mask & IBV_QP_##bit) \
         printf(" " #bit " %x", (unsigned)(value))
-    SHOW(ACCESS_FLAGS, attr.qp_access_flags);
+    // The higher bits are rights to flush, on an adapter that can.
+    SHOW(ACCESS_FLAGS, attr.qp_access_flags & 0xff);
     SHOW(PKEY_INDEX, attr.pkey_index);
     SHOW(PORT, attr.port_num);
     SHOW(QKEY, attr.qkey);
