@@ -26,6 +26,7 @@ const RSTREAM: Pair = (
     "rstream -T v -S 4096 -C 5 -I 4 -p PORT -s HOST",
     "custom 4k 5 4 160k",
 );
+/// With `-F` it goes on when noise spoils its comparison of the TSC with the clock.
 const WRITE_BW: Pair =
     ("ib_write_bw -R -F -n 16 -p PORT", "ib_write_bw -R -F -n 16 -p PORT HOST", " 65536 16 ");
 const FABRIC_MSG: Pair = (
@@ -92,31 +93,27 @@ fn can_run((server, client, _): Pair) -> bool {
     has_kvm() && has_programs(&[server, client].map(|line| line.split(' ').next().unwrap()))
 }
 
-/// perftest gives up when noise spoils its comparison of the TSC with the clock. It also lets its
-/// client race the server's second `rdma_listen`, and crashes if a real adapter then rejects that.
-fn is_perftests_own_fault(end: &Finished, sides: [Side; 2]) -> bool {
-    end.stderr.contains("Correlation coefficient r^2")
-        || !sides[0].is_soft() && end.stderr.contains("Event: RDMA_CM_EVENT_REJECTED; error: 8")
+/// perftest lets its client race the server's second `rdma_listen`, and crashes if a real adapter
+/// then rejects that.
+fn has_overtaken_its_server(client: &Finished) -> bool {
+    client.stderr.contains("Event: RDMA_CM_EVENT_REJECTED; error: 8")
 }
 
 fn passes(pair @ (server, client, report): Pair, sides: [Side; 2], release: Option<&PathBuf>) {
-    for _ in 0..8 {
+    let attempts = if pair == WRITE_BW && !sides[0].is_soft() { 4 } else { 1 };
+    for attempt in 1..=attempts {
         let port = if pair == UDADDY { UDADDY_PORT } else { new_port() };
         let mut serving = Running::start(&mut command(sides[0], server, port, release));
         serving.wait_until("a listener", |_| is_listening(sides[0], server, port).then_some(()));
         let end = run(&mut command(sides[1], client, port, release));
-        if is_perftests_own_fault(&end, sides) {
+        if attempt < attempts && has_overtaken_its_server(&end) {
             continue;
         }
         let printed = Vec::from_iter(end.success().split_whitespace()).join(" ");
         assert!(printed.contains(report), "{printed}");
-        let end = serving.finish();
-        if !is_perftests_own_fault(&end, sides) {
-            end.success();
-            return;
-        }
+        serving.finish().success();
+        return;
     }
-    panic!("perftest failed by its own fault in every attempt");
 }
 
 fn between_guests(pair: Pair, side: Side, release: Option<&str>) {
