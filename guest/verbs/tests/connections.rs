@@ -1,7 +1,7 @@
 //! Two guests that meet by socket address, in the safe interface.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::pin::pin;
@@ -133,6 +133,37 @@ fn a_receive_alone_learns_that_its_peer_has_gone() {
     });
 }
 
+#[test]
+fn a_queue_pair_of_another_device_is_refused() {
+    with_time_limit(|| {
+        let (server, client) = (guest(), guest());
+        let listener = server.listen(ANY_PORT.into()).unwrap();
+        let (foreign, refusal) = (|| client.queue_pair(1).unwrap(), Error::Refused(Errno::EINVAL));
+        assert_eq!(block_on(listener.accept(foreign())).err(), Some(refusal));
+        let accepting = async { listener.request().await?.accept(foreign()).await };
+        let (accepted, made) = block_on(zip(accepting, dial(&client, listener.local_address())));
+        assert_eq!((accepted.err(), made.err()), (Some(refusal), Some(Error::Rejected)));
+    });
+}
+
+#[test]
+fn one_interrupt_takes_a_bounded_number_of_events() {
+    with_time_limit(|| {
+        let machine = Machine::new(Arc::new(SoftHca::new().unwrap()), Config::default()).unwrap();
+        let (server, client) =
+            (Device::connect(machine.clone(), Options::default()).unwrap(), guest());
+        let listener = server.listen(ANY_PORT.into()).unwrap();
+        let mut calls =
+            Vec::from_iter((0..100).map(|_| Box::pin(dial(&client, listener.local_address()))));
+        for call in &mut calls {
+            assert!(call.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        }
+        let before = machine.stats().verbs["cm_command"];
+        server.handle_interrupt().unwrap();
+        assert_eq!(machine.stats().verbs["cm_command"] - before, 64);
+    });
+}
+
 /// Its one interrupt is an eventfd, and it counts wake-ups.
 struct Sleeper(OwnedFd, AtomicUsize);
 
@@ -163,10 +194,17 @@ fn a_listener_sleeps_until_its_interrupt() {
 
         let mut dialling = pin!(dial(&client, listener.local_address()));
         assert!(dialling.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
-        File::from(line).read_exact(&mut [0; 8]).unwrap();
+        let (mut line, mut count) = (File::from(line), [0; 8]);
+        line.read_exact(&mut count).unwrap();
         assert_eq!(sleeper.1.load(Relaxed), 0);
         server.handle_interrupt().unwrap();
         assert_eq!(sleeper.1.load(Relaxed), 1);
+
+        // Completions signal the same line, and looking for events must not swallow that.
+        line.write_all(&7_u64.to_ne_bytes()).unwrap();
         assert!(matches!(request.poll(&mut context), Poll::Ready(Ok(_))));
+        line.write_all(&1_u64.to_ne_bytes()).unwrap();
+        line.read_exact(&mut count).unwrap();
+        assert_eq!(u64::from_ne_bytes(count), 8);
     });
 }

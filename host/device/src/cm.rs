@@ -23,7 +23,7 @@ use crate::limits::Budget;
 use crate::memory::{Memory, Window};
 use crate::workers::with_signals_blocked;
 pub(crate) use queue_pairs::{OwnQueuePairs, Ownership};
-use session::Session;
+use session::{Readiness, Session};
 
 /// Absent once the device has ended or the manager has panicked.
 type Shared = Arc<Mutex<Option<Session>>>;
@@ -41,7 +41,8 @@ impl Device {
     /// there are more.
     pub fn open_cm_channel(&self, notifier: OwnedFd) -> Result<CmChannel, Errno> {
         let channel = self.handlers().new_cm_channel()?;
-        channel.attach_notifier(notifier).map(|()| channel)
+        let notifier = Readiness::File(Notifier::checked(notifier)?);
+        channel.with(|session| session.attach_notifier(channel.number, notifier)).map(|()| channel)
     }
 
     /// Carries out the command of `len` bytes that the guest has at the window address `address`.
@@ -63,7 +64,7 @@ impl CmChannel {
     }
 
     pub(crate) fn attach_notifier(&self, descriptor: OwnedFd) -> Result<(), Errno> {
-        let notifier = Notifier::checked(descriptor)?;
+        let notifier = Readiness::Interrupt(Notifier::checked(descriptor)?);
         self.with(|session| session.attach_notifier(self.number, notifier))
     }
 

@@ -13,6 +13,7 @@
 #include <sys/epoll.h>
 #include <sys/stat.h>
 #include <sys/time.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #define CHECK(condition) \
@@ -73,6 +74,11 @@ static void readable_exactly_while_an_event_waits(void) {
         expect(channel, RDMA_CM_EVENT_ADDR_RESOLVED);
         CHECK(is_readable(channel, 0));
     }
+    char bytes[8] = {99};
+    struct iovec part = {bytes, sizeof bytes};
+    CHECK(read(channel->fd, bytes, sizeof bytes) == -1 && errno == EINVAL);
+    CHECK(readv(channel->fd, &part, 1) == -1 && writev(channel->fd, &part, 1) == -1);
+    CHECK(is_readable(channel, 0));
     // An identifier takes its events along.
     CHECK(rdma_destroy_id(ids[2]) == 0 && !is_readable(channel, 0));
     CHECK(rdma_resolve_route(ids[0], LONG_MS) == 0 && is_readable(channel, LONG_MS));

@@ -18,6 +18,8 @@ use crate::raw::{CmChannel, CmEvent};
 
 /// How many requests may wait for one listener. Further ones are rejected.
 const BACKLOG: usize = 1024;
+/// How many events are fetched in one go, so that no peer can keep the caller here.
+const BATCH: usize = 64;
 
 #[derive(Default)]
 pub(super) struct CmEvents {
@@ -72,9 +74,10 @@ impl Device {
         Ok(())
     }
 
-    /// Takes each waiting event to its inbox. Without listeners and connections that costs no exit.
+    /// Takes waiting events to their inboxes. Without listeners and connections that costs no exit.
+    /// The host interrupts again for those that are left.
     pub(super) fn fetch_cm_events(&self) -> Result<(), Error> {
-        loop {
+        for _ in 0..BATCH {
             // Held from the fetch on, so that two threads cannot swap events.
             let mut events = self.cm_events();
             let channel = events.channel.as_ref().filter(|_| !events.inboxes.is_empty());
@@ -103,6 +106,7 @@ impl Device {
                 let _ = queue.qp.modify(&error, qp_attr_mask::STATE);
             }
         }
+        Ok(())
     }
 }
 

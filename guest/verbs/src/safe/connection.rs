@@ -26,6 +26,7 @@ pub struct Listener {
 /// A peer's wish for a connection. Dropping it rejects the peer.
 pub struct Request {
     id: CmId,
+    device: Device,
     /// How many reads the peer will have outstanding, and how many it will answer.
     reads: (u8, u8),
     addresses: [SocketAddr; 2],
@@ -68,6 +69,7 @@ impl Listener {
     ///
     /// This waits for that peer's confirmation. To serve others meanwhile, use [`Listener::request`].
     pub async fn accept(&self, queue_pair: QueuePair) -> Result<Connection, Error> {
+        queue_pair.check_device(&self.events.device)?;
         self.request().await?.accept(queue_pair).await
     }
 
@@ -80,7 +82,8 @@ impl Listener {
             // One whose peer has given up has no attributes.
             if id.qp_attr(qp_state::INIT).is_ok() {
                 let reads = (param.responder_resources, param.initiator_depth);
-                return Ok(Request { addresses: addresses(&id)?, id, reads });
+                let device = self.events.device.clone();
+                return Ok(Request { addresses: addresses(&id)?, id, device, reads });
             }
         }
     }
@@ -92,9 +95,10 @@ impl Request {
         self.addresses[1]
     }
 
-    /// Connects a new queue pair to the peer.
+    /// Connects a new queue pair of the listener's device to the peer.
     pub async fn accept(self, queue_pair: QueuePair) -> Result<Connection, Error> {
-        let Self { id, reads, addresses } = self;
+        let Self { id, device, reads, addresses } = self;
+        queue_pair.check_device(&device)?;
         let events = queue_pair.subscribe()?;
         queue_pair.follow(&id)?;
         let own = queue_pair.parameters();
@@ -155,6 +159,11 @@ fn peer_has_left(errno: Errno) -> Error {
 }
 
 impl QueuePair {
+    /// An identifier's events come to the device that has listened, and to no other.
+    fn check_device(&self, device: &Device) -> Result<(), Errno> {
+        if Arc::ptr_eq(&self.device().0, &device.0) { Ok(()) } else { Err(Errno::EINVAL) }
+    }
+
     fn subscribe(&self) -> Result<Subscription, Error> {
         self.device().subscribe(Arc::downgrade(&self.queue))
     }

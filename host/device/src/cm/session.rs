@@ -26,9 +26,17 @@ pub struct Session {
     groups: HashMap<u32, Group>,
 }
 
+/// How a channel shows that events wait.
+pub enum Readiness {
+    /// The eventfd is the channel's alone, and is readable exactly then.
+    File(Notifier),
+    /// It is signalled, and never read here, since other channels may signal it too.
+    Interrupt(Notifier),
+}
+
 struct Channel {
     waiting: VecDeque<Waiting>,
-    notifier: Option<Notifier>,
+    notifier: Option<Readiness>,
     _charge: Charge,
 }
 
@@ -60,12 +68,13 @@ struct Waiting {
 }
 
 impl Channel {
-    /// Makes the notifier readable exactly if an event waits.
     fn update_notifier(&self) {
-        match &self.notifier {
-            Some(notifier) if self.waiting.is_empty() => notifier.count_down(),
-            Some(notifier) => notifier.count_up(),
-            None => {}
+        match (&self.notifier, self.waiting.is_empty()) {
+            (Some(Readiness::File(notifier) | Readiness::Interrupt(notifier)), false) => {
+                notifier.count_up();
+            }
+            (Some(Readiness::File(notifier)), true) => notifier.count_down(),
+            _ => {}
         }
     }
 
@@ -95,7 +104,7 @@ impl Session {
         Ok(self.channels.insert(Channel { waiting: VecDeque::new(), notifier: None, _charge }))
     }
 
-    pub fn attach_notifier(&mut self, channel: usize, notifier: Notifier) -> Result<(), Errno> {
+    pub fn attach_notifier(&mut self, channel: usize, notifier: Readiness) -> Result<(), Errno> {
         let channel = &mut self.channels[channel];
         if channel.notifier.is_some() {
             return Err(Errno::EBUSY);

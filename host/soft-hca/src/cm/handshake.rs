@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno as SystemError;
 use verbring_abi::Errno;
@@ -65,6 +65,7 @@ impl Manager {
         require(identifier.state == RouteResolved)?;
         require(matches!(identifier.qp_type, RC | UC | UD | XRC_SEND))?;
         self.id(id).sent = Some(self.offer(id, kind::REQUEST, param)?);
+        self.id(id).asks_until = Some(Instant::now() + ANSWER_TIME);
         self.call_listener(id, true).inspect_err(|_| self.id(id).sent = None)
     }
 
@@ -72,21 +73,23 @@ impl Manager {
     /// server as easily as a shared core does, and perftest relies on that not to happen.
     fn call_listener(&mut self, id: u32, is_first_try: bool) -> Result<(), Errno> {
         let (space, target) = (self.id(id).space, self.target(id));
+        let mut tries_again = is_first_try;
         for scope in Scope::around(target.ip()) {
             match sockets::connect(&Binding { space, number: target.port(), scope }.listener()) {
-                Err(SystemError::CONNREFUSED) => continue,
-                Err(SystemError::AGAIN) => self.enter(id, RequestSent, Some(PAUSE)),
+                Err(SystemError::CONNREFUSED) => {}
+                // A full backlog does not say whose it is, so ours may still be a wider one.
+                Err(SystemError::AGAIN) => tries_again = true,
                 socket => {
                     let socket = socket.and_then(|socket| self.watcher.watch(socket, id));
                     let identifier = self.id(id);
                     let request = identifier.sent.expect("there is a request");
                     identifier.socket.insert(socket.map_err(errno)?).send(&request);
                     self.enter(id, RequestSent, Some(ANSWER_TIME));
+                    return Ok(());
                 }
             }
-            return Ok(());
         }
-        if is_first_try {
+        if tries_again {
             self.enter(id, RequestSent, Some(PAUSE));
         } else {
             self.take_rejection(id, &Message { reason: INVALID_SERVICE_ID, ..rejection() });
@@ -334,14 +337,16 @@ impl Manager {
         }
     }
 
-    pub(super) fn time_out(&mut self, id: u32) {
+    pub(super) fn time_out(&mut self, id: u32, now: Instant) {
         let identifier = self.id(id);
         let (kind, status) = match (identifier.state, &identifier.socket) {
             (Listening, Some(socket)) => return socket.set_watched(true),
-            (RequestSent, None) => match self.call_listener(id, false) {
-                Ok(()) => return,
-                Err(errno) => (event::UNREACHABLE, -errno.0),
-            },
+            (RequestSent, None) if Some(now) < identifier.asks_until => {
+                match self.call_listener(id, false) {
+                    Ok(()) => return,
+                    Err(errno) => (event::UNREACHABLE, -errno.0),
+                }
+            }
             (RequestSent | ReplySent, _) => (event::UNREACHABLE, -Errno::ETIMEDOUT.0),
             (DisconnectSent, _) => {
                 self.raise(id, event::DISCONNECTED, -Errno::ETIMEDOUT.0);

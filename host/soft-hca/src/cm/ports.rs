@@ -3,6 +3,7 @@
 //! Bindings with different names can conflict too, as a wildcard does with any address. So a binder
 //! first takes its name and then looks for the others. Of two that race, at least one sees the other.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
@@ -18,6 +19,10 @@ use crate::fabric;
 
 /// Linux's default range.
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
+/// How often a wildcard may lose the race for a port that was free a moment ago.
+const MOST_RACES: usize = 16;
+/// A shared binding's name cannot be guessed, so it also takes one of this many marks for its port.
+const MARKS: usize = 16;
 
 /// The addresses that a binding covers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,9 +81,19 @@ pub struct Binding {
 }
 
 impl Binding {
-    /// What the names of this kind begin with, whatever their scope.
+    /// What the names of this kind begin with, in the whole port space.
+    fn space_prefix(self, kind: &str) -> String {
+        format!("verbring-{kind}-{}-{:x}-", geteuid().as_raw(), self.space)
+    }
+
+    /// The same for this port, whatever their scope.
     fn prefix(self, kind: &str) -> String {
-        format!("verbring-{kind}-{}-{:x}-{}-", geteuid().as_raw(), self.space, self.number)
+        format!("{}{}-", self.space_prefix(kind), self.number)
+    }
+
+    fn marks(self) -> impl Iterator<Item = String> {
+        let prefix = self.prefix("mark");
+        (0..MARKS).map(move |index| format!("{prefix}{index}"))
     }
 
     fn name(self, kind: &str) -> String {
@@ -126,10 +141,10 @@ fn hold(name: &str) -> Result<OwnedFd, Errno> {
     Ok(socket)
 }
 
-fn is_held(name: &str) -> Result<bool, Errno> {
+fn is_any_held(mut names: impl Iterator<Item = String>) -> Result<bool, Errno> {
     let probe = unix_socket(SocketType::DGRAM).map_err(errno)?;
-    let reached = net::connect(&probe, &abstract_address(name).map_err(errno)?);
-    Ok(reached != Err(rustix::io::Errno::CONNREFUSED))
+    let reach = |name: &str| net::connect(&probe, &abstract_address(name)?);
+    Ok(names.any(|name| reach(&name) != Err(rustix::io::Errno::CONNREFUSED)))
 }
 
 impl Port {
@@ -143,29 +158,39 @@ impl Port {
         if shared {
             name = format!("{name}-{share}");
         }
-        let port = Self { binding, share, names: vec![hold(&name)?] };
+        let mut port = Self { binding, share, names: vec![hold(&name)?] };
+        if shared {
+            // If all are taken, others show that the port is shared.
+            port.names.extend(binding.marks().find_map(|mark| hold(&mark).ok()));
+        }
         port.check_neighbours(None).map(|()| port)
     }
 
     fn take_any(binding: Binding) -> Result<Self, Errno> {
         let start = random()? as usize % EPHEMERAL.len();
-        for number in EPHEMERAL.cycle().skip(start).take(EPHEMERAL.len()) {
-            match Self::take_unshared(Binding { number, ..binding }) {
-                Err(Errno::EADDRINUSE) => {}
-                outcome => return outcome,
-            }
-        }
-        Err(Errno::EADDRNOTAVAIL)
+        let numbers = EPHEMERAL.cycle().skip(start).take(EPHEMERAL.len());
+        let mut candidates = numbers.map(|number| Binding { number, ..binding });
+        let is_decided = |outcome: &Result<Self, Errno>| !matches!(outcome, Err(Errno::EADDRINUSE));
+        let outcome = if let Scope::One(address) = binding.scope {
+            candidates.find_map(|next| Some(Self::take_unlisted(next, address)).filter(is_decided))
+        } else {
+            // Each try lists every name, so one list first rules out the ports that would fail.
+            let names = fabric::names_after(&binding.space_prefix("port")).map_err(errno)?;
+            let number = |name: &String| name.split('-').next()?.parse::<u16>().ok();
+            let taken = HashSet::<u16>::from_iter(names.iter().filter_map(number));
+            let free = candidates.filter(|next| !taken.contains(&next.number)).take(MOST_RACES);
+            free.map(|next| Self::take(next, false)).find(is_decided)
+        };
+        outcome.unwrap_or(Err(Errno::EADDRNOTAVAIL))
     }
 
-    /// Every connection comes here, so this avoids the list of all names where it can.
-    fn take_unshared(binding: Binding) -> Result<Self, Errno> {
-        let Scope::One(address) = binding.scope else { return Self::take(binding, false) };
+    /// Every connection comes here, so this does without the list of all names.
+    fn take_unlisted(binding: Binding, address: IpAddr) -> Result<Self, Errno> {
         let names = vec![hold(&binding.name("port"))?];
-        for scope in &Scope::around(address)[1..] {
-            if is_held(&Binding { scope: *scope, ..binding }.name("port"))? {
-                return Err(Errno::EADDRINUSE);
-            }
+        let [_, wildcards @ ..] = Scope::around(address).map(|scope| Binding { scope, ..binding });
+        let rivals = wildcards.into_iter().map(|wildcard| wildcard.name("port"));
+        if is_any_held(rivals.chain(binding.marks()))? {
+            return Err(Errno::EADDRINUSE);
         }
         Ok(Self { binding, share: String::new(), names })
     }
@@ -204,6 +229,43 @@ impl Port {
             // Another of this adapter's identifiers shares the port.
             Err(Errno::EADDRINUSE) => Ok(()),
             held => held.map(|name| self.names.push(name)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+
+    /// In a port space that nobody else has.
+    fn binding(number: u16, scope: Scope) -> Binding {
+        Binding { space: 0x8000 | std::process::id() as u16, number, scope }
+    }
+
+    #[test]
+    fn a_shared_port_is_not_handed_out_while_anybody_has_it() {
+        let own = binding(7, Scope::One(LOOPBACK));
+        let [first, second] =
+            [own.scope, Scope::Ipv4].map(|scope| Port::take(binding(7, scope), true));
+        for sharer in [first, second] {
+            assert_eq!(Port::take_unlisted(own, LOOPBACK).err(), Some(Errno::EADDRINUSE));
+            drop(sharer.unwrap());
+        }
+        assert!(Port::take_unlisted(own, LOOPBACK).is_ok());
+    }
+
+    /// More ports in a row are taken than it may try, so it must skip them without trying.
+    #[test]
+    fn a_wildcard_passes_over_the_ports_that_are_taken() {
+        let taken = EPHEMERAL.take(600).map(|number| binding(number, Scope::One(LOOPBACK)));
+        let _held = Vec::from_iter(taken.map(|it| hold(&it.name("port")).unwrap()));
+        for _ in 0..300 {
+            let number = Port::take(binding(0, Scope::Ipv4), false).unwrap().binding.number;
+            assert!(number >= EPHEMERAL.start() + 600, "{number}");
         }
     }
 }

@@ -20,6 +20,15 @@ fn errno(error: std::io::Error) -> Errno {
     Errno::from_io_error(&error).unwrap_or(Errno::IO)
 }
 
+/// Whether this call would read or write the eventfd behind a device's file.
+pub fn moves_bytes(call: i64) -> bool {
+    use libc::*;
+    let reads = [SYS_read, SYS_readv, SYS_pread64, SYS_preadv, SYS_preadv2];
+    let writes = [SYS_writev, SYS_pwrite64, SYS_pwritev, SYS_pwritev2];
+    let copies = [SYS_sendfile, SYS_splice, SYS_copy_file_range];
+    reads.contains(&call) || writes.contains(&call) || copies.contains(&call)
+}
+
 pub fn open(thread: &Thread, open: &OpenDevice, flags: i32) -> Result<u64> {
     thread.descriptors().check_room(1, 0)?;
     let flags = (flags & (libc::O_CLOEXEC | libc::O_NONBLOCK)) as u32;

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use rustix::io::Result;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Request, paths};
+use super::{Request, device_files, paths};
 use crate::descriptors::Descriptor;
 #[cfg(any(test, fuzzing))]
 use crate::fuzzing as host;
@@ -151,6 +151,9 @@ impl<'a> Call<'a> {
     /// Keeps a guest descriptor open until the call ends, and returns its host number.
     pub fn hold(&mut self, number: i32) -> Result<u64> {
         let descriptor = self.thread.descriptors().get(number)?;
+        if descriptor.device.is_some() && device_files::moves_bytes(self.number) {
+            return Err(rustix::io::Errno::INVAL);
+        }
         let host = descriptor.raw();
         self.descriptors.push(descriptor);
         Ok(host)
