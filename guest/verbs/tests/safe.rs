@@ -108,6 +108,9 @@ fn immediate_data_comes_with_sends_and_writes() {
         });
         let expected =
             [(1, None, false, b'a'), (2, Some(0), false, b'b'), (3, Some(0x0102_0304), true, b'.')];
+        let plain = b.receive(rig.buffer(b"."), ..);
+        drop(a.write_with_immediate(rig.buffer(b"ccc"), .., window.remote(), 0));
+        assert_eq!(block_on(plain).0, Ok(0));
         assert_eq!((found, &*window.into_buffer()), (expected, &b"ccc."[..]));
     });
 }

@@ -121,8 +121,9 @@ impl QueuePair {
     }
 
     /// Offers `range` of `buffer` for the peer's next message, and resolves to that one's length.
+    /// A write with immediate data also takes a receive, but puts nothing into it, and so gives zero.
     pub fn receive(&self, buffer: Buffer, range: impl RangeBounds<usize>) -> Operation {
-        self.post_receive(buffer, range, |message| message.len)
+        self.post_receive(buffer, range, |message| if message.is_write { 0 } else { message.len })
     }
 
     /// [`QueuePair::receive`], but it also tells the message's immediate data.
