@@ -174,3 +174,28 @@ fn a_folder_that_takes_no_file_is_reported() {
         assert_in_order(&report, &["in null", "verbring: cannot dump core: "]);
     }
 }
+
+/// Runs the crashing guest's `case` under these options of `ulimit`.
+fn run_limited(folder: &Path, limits: &str, case: &str) -> verbring_testing::Finished {
+    let script = format!("ulimit {limits} && exec \"$@\"");
+    let mut shell = Command::new("bash");
+    shell.args(["-c", &script, "bash", env!("CARGO_BIN_EXE_verbring"), "run", "--hca", "soft"]);
+    run(shell.arg(program("crashes")).arg(case).current_dir(folder))
+}
+
+#[test]
+fn a_guest_that_has_used_up_its_descriptors_leaves_a_core_file() {
+    if has_kvm() {
+        let folder = tempfile::tempdir().unwrap();
+        let end = run_limited(folder.path(), "-c unlimited -n 200", "leak");
+        assert!(end.stderr.contains("null") && end.stderr.contains("core dumped"), "{end:?}");
+    }
+}
+
+#[test]
+fn a_small_limit_on_file_size_gives_an_error_and_no_signal() {
+    if has_kvm() {
+        let end = run_limited(tempfile::tempdir().unwrap().path(), "-S -f 4096", "null");
+        assert!(end.status.code() == Some(125) && end.stderr.contains("ulimit -f"), "{end:?}");
+    }
+}

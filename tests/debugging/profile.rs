@@ -26,6 +26,7 @@ fn processor_time_goes_to_the_functions_that_used_it() {
     // The guest watches its own processor time, so these do not depend on the machine's speed.
     assert!(milliseconds_in(";long_job;burn") > 300, "{profile}");
     assert!(milliseconds_in(";main;jobs;short_job;burn") > 100, "{profile}");
+    assert!(profile.contains("[unsampled] "), "{profile}");
     assert!(milliseconds_in(";nap") < 100, "{profile}");
 
     let manual = fs::read_to_string(in_repository("docs/debugging.md")).unwrap();

@@ -1,5 +1,6 @@
 //! The options of `verbring run` that look inside the guest, and the report of a crash.
 
+use std::fs::File;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,6 +15,9 @@ use crate::output_file::OutputFile;
 
 /// What `--trace` adds to the log.
 pub const TRACE_TARGETS: [&str; 2] = [verbring_debug::SYSTEM_CALL_TARGET, "verbring_host::verb"];
+
+/// Enough for the modules of a usual backtrace, and then for a core file.
+const SPARE_DESCRIPTORS: usize = 8;
 
 #[derive(clap::Args)]
 pub struct DebugOptions {
@@ -34,12 +38,16 @@ pub struct Aids {
     guest: Inspector,
     gdb: Option<GdbSession>,
     profile: Option<(Arc<Profiler>, OutputFile)>,
+    /// Closed at the end, so that a guest that has used up all descriptors still gets its report.
+    spare_descriptors: Vec<File>,
 }
 
 impl Aids {
     /// With `--gdb`, this returns once gdb has connected.
     pub fn attach(options: &DebugOptions, vm: &mut Vm) -> Result<Self> {
-        let mut aids = Self { guest: vm.inspector(), gdb: None, profile: None };
+        let spare_descriptors =
+            (0..SPARE_DESCRIPTORS).map(|_| File::open("/dev/null")).collect::<io::Result<_>>()?;
+        let mut aids = Self { guest: vm.inspector(), gdb: None, profile: None, spare_descriptors };
         if options.trace {
             verbring_debug::trace_system_calls(vm);
         }
@@ -57,6 +65,7 @@ impl Aids {
     }
 
     pub fn finish(self, end: &Exit) -> Result<()> {
+        drop(self.spare_descriptors);
         if let Some(crash) = self.guest.crash() {
             report_crash(&self.guest, &crash, end);
         }

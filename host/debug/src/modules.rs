@@ -8,6 +8,8 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSection, ObjectSegment, ReadCache};
@@ -17,9 +19,18 @@ use verbring_vm::debug::{FileView, Inspector, Region};
 use crate::libraries::auxiliary_value;
 use crate::text::printable;
 
-/// Larger files and sections are not read. A sparse or compressed one costs its maker nothing.
+/// Larger files are not read. A sparse or compressed one costs its maker nothing.
 const MAX_FILE: u64 = 4 << 30;
-const MAX_SECTION: u64 = 1 << 30;
+/// For the same reason, the sections of all files together may take only so much memory.
+const MAX_SECTIONS: u64 = 1 << 30;
+/// Debug information shrinks to a tenth at best. Zeroes shrink to a thousandth.
+const MAX_COMPRESSION: u64 = 100;
+
+/// Whether a section of `len` bytes, `stored` in the file, may be read. If so, it is added to `total`.
+fn admit(total: &AtomicU64, stored: u64, len: u64) -> bool {
+    let add = |total: u64| total.checked_add(len).filter(|sum| *sum <= MAX_SECTIONS);
+    len / MAX_COMPRESSION <= stored && total.fetch_update(Relaxed, Relaxed, add).is_ok()
+}
 
 /// Files are read and not mapped, since a mapping of one that shrinks would kill the runner.
 pub type Reader<'a> = ReadCache<&'a File>;
@@ -43,9 +54,11 @@ pub struct Section<'a> {
 
 impl<'a> Section<'a> {
     pub fn read(elf: &Elf<'a>, name: &str) -> Self {
+        static TOTAL: AtomicU64 = AtomicU64::new(0);
         let read = || {
             let section = elf.section_by_name(name)?;
-            if section.compressed_file_range().ok()?.uncompressed_size > MAX_SECTION {
+            let range = section.compressed_file_range().ok()?;
+            if !admit(&TOTAL, range.compressed_size, range.uncompressed_size) {
                 return None;
             }
             Some(Self { address: section.address(), content: section.uncompressed_data().ok()? })
@@ -160,4 +173,13 @@ fn copy_to_file(guest: &Inspector, region: &Region) -> Option<Arc<File>> {
     let mut file = File::from(memfd_create("vdso", MemfdFlags::CLOEXEC).ok()?);
     file.write_all(&content).ok()?;
     Some(Arc::new(file))
+}
+
+#[test]
+fn sections_that_cost_their_maker_nothing_cannot_fill_the_memory() {
+    let total = AtomicU64::new(0);
+    let (stored, len) = (50 << 20, 400 << 20);
+    assert!(!admit(&total, 400 << 10, len));
+    assert_eq!([(); 3].map(|()| admit(&total, stored, len)), [true, true, false]);
+    assert!(admit(&total, 4096, 4096));
 }

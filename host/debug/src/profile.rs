@@ -62,6 +62,9 @@ impl Profiler {
             for key in stack.iter().rev() {
                 functions.extend(function_names(key.map(|key| &samples.locations[&key]), &names));
             }
+            if functions.is_empty() {
+                functions.push("[unsampled]".into());
+            }
             *times.entry(functions.join(";")).or_default() += *time;
         }
         let mut lines = Vec::from_iter(times);
@@ -104,6 +107,14 @@ impl Samples {
         *self.stacks.entry(stack).or_default() += time;
         sampled.last = thread_time();
     }
+
+    /// Charges the rest of the thread's time to the empty stack. A short thread may have no other.
+    fn end(&mut self, thread: i32) {
+        if let Some(sampled) = self.threads.remove(&thread) {
+            *self.stacks.entry(Vec::new()).or_default() +=
+                thread_time().saturating_sub(sampled.last);
+        }
+    }
 }
 
 impl Debugger for Profiler {
@@ -111,7 +122,7 @@ impl Debugger for Profiler {
         match event {
             Event::ProgramStart | Event::ThreadStart => self.0.lock().start(thread.id),
             Event::Interrupt => self.0.lock().take(thread),
-            Event::ThreadEnd | Event::ProgramEnd => drop(self.0.lock().threads.remove(&thread.id)),
+            Event::ThreadEnd | Event::ProgramEnd => self.0.lock().end(thread.id),
             Event::Step | Event::Signal(_) | Event::Fault(_) => {}
         }
         Resume::undisturbed(event)

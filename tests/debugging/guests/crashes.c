@@ -139,6 +139,13 @@ static void memory(void)
 	null();
 }
 
+static void leak(void)
+{
+	while (dup(2) >= 0)
+		;
+	null();
+}
+
 int main(int, char **argv)
 {
 #define CASE(name) if (!strcmp(argv[1], #name)) name()
@@ -157,4 +164,5 @@ int main(int, char **argv)
 	CASE(circular_libraries);
 	CASE(in_verbs);
 	CASE(memory);
+	CASE(leak);
 }

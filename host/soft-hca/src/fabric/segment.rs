@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU32, AtomicU64};
 
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+use rustix::process::{Resource, getrlimit};
 use verbring_abi::direct::{LinkRecord, MAX_KEYS, MAX_LINKS};
 use verbring_abi::inbox::{INBOX_LINES, Inbox};
 use verbring_abi::ring::{HEADER_LINES, Ring};
@@ -176,6 +177,16 @@ pub struct Segment(MmapRegion);
 
 impl Segment {
     pub fn create(name: &str) -> io::Result<Self> {
+        // Growing a file past the limit would raise SIGXFSZ instead of failing.
+        if getrlimit(Resource::Fsize)
+            .current
+            .is_some_and(|limit| limit < size_of::<Layout>() as u64)
+        {
+            let needed = size_of::<Layout>().div_ceil(1024);
+            return Err(io::Error::other(format!(
+                "it needs a file size limit of {needed} KiB; raise ulimit -f"
+            )));
+        }
         let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         rustix::fs::ftruncate(&file, size_of::<Layout>() as u64)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
