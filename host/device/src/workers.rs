@@ -259,7 +259,11 @@ impl Workers {
         self.submit_published();
         // Also waits out the first worker, which may be halfway through that work.
         let mut queues = self.shared.lanes[0].queues.lock();
-        (0..ROUNDS).find(|_| !self.shared.progress(Some(&mut queues)));
+        for _ in 0..ROUNDS {
+            if !self.shared.progress(Some(&mut queues)) {
+                break;
+            }
+        }
     }
 
     /// Lets a vCPU that polls by exit handle the adapter's traffic.

@@ -180,7 +180,11 @@ pub fn fabric(input: &[u8]) {
         liar.connect(index, &victim);
     }
     while !input.is_empty() && step(&mut input, &victim, &liar).is_ok() {}
-    (0..64).find(|_| !victim.hca.progress(&mut || ()));
+    for _ in 0..64 {
+        if !victim.hca.progress(&mut || ()) {
+            break;
+        }
+    }
     let mut pages = [[0; PAGE as usize]; 4];
     victim.memory.as_volatile_slice().read_slice(pages.as_flattened_mut(), 0).unwrap();
     assert!([0, 2, 3].iter().all(|page| pages[*page] == [0; PAGE as usize]), "a stray write");

@@ -144,7 +144,11 @@ impl Queues {
     /// Lets `job` change a forwarder that has caught up with its queue.
     pub fn with_forwarder(&mut self, index: usize, job: impl FnOnce(&mut Forwarder)) {
         let forwarder = &mut self.forwarders[index];
-        (0..LENT_ROUNDS).find(|_| !forwarder.forward(&mut self.buffer, &mut self.tally));
+        for _ in 0..LENT_ROUNDS {
+            if !forwarder.forward(&mut self.buffer, &mut self.tally) {
+                break;
+            }
+        }
         job(forwarder);
     }
 
@@ -241,7 +245,11 @@ impl Queues {
     /// Works until idle, within a bound, and returns whether the guest got a completion.
     pub fn serve(&mut self, watching: bool) -> bool {
         self.delivered = false;
-        (0..LENT_ROUNDS).find(|_| self.round(watching) == Found::Nothing);
+        for _ in 0..LENT_ROUNDS {
+            if self.round(watching) == Found::Nothing {
+                break;
+            }
+        }
         self.delivered
     }
 
@@ -261,7 +269,11 @@ impl Queues {
                 }
             }
         }
-        (0..MAX_SLOTS as usize / Batch::CAPACITY).find(|_| !self.forward());
+        for _ in 0..MAX_SLOTS as usize / Batch::CAPACITY {
+            if !self.forward() {
+                break;
+            }
+        }
     }
 
     /// Stops polling idle rings. One that turns out to have work stays.
