@@ -101,11 +101,6 @@ impl Direct {
         }
         let Some(mut tables) = self.try_tables(link) else { return Progress::default() };
         let (mut served, mut needs_host, mut awaits) = (false, false, false);
-        let patience = control.patience().position();
-        // The host makes the guest impatient when other threads want its core.
-        if patience >= AWAITING_POLLS && polled.expects_more() {
-            tables.peers.linger();
-        }
         for turn in 0.. {
             let Some(peer) = tables.peers.at_turn(turn) else { break };
             awaits |= peer.awaits();
@@ -118,6 +113,7 @@ impl Direct {
             tables.peers.note_look(index, has_news);
         }
         tables.peers.end_poll();
+        let patience = control.patience().position();
         let quiet = !tables.peers.is_empty() && control.is_quiet();
         let patience =
             quiet.then_some(if awaits { patience.min(AWAITING_POLLS) } else { patience });

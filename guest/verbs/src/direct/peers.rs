@@ -17,7 +17,6 @@ use crate::platform::Shared;
 const HOT: usize = 8;
 /// A hot peer cools when it has had no traffic during this many polls.
 const COOLING_POLLS: u32 = 1 << 12;
-const LINGERING_LOOKS: usize = 128;
 const PAGE: usize = 4096;
 /// Both inboxes, wherever the first page boundary falls.
 const MEMORY: usize = 2 * INBOX_LINES * size_of::<Line>() + PAGE;
@@ -87,17 +86,6 @@ impl Peers {
     #[inline(always)]
     pub fn of(&self, connection: &Connection) -> Option<&Peer> {
         self.all.get(connection.peer?)
-    }
-
-    /// Watches the hot peers for some 200 ns, or until one has news. A reply that comes meanwhile
-    /// need not wait for the program to go round its other queues.
-    #[inline(never)]
-    pub fn linger(&self) {
-        for index in self.hot.iter().cycle().take(LINGERING_LOOKS) {
-            if self.all[*index].has_news() {
-                return;
-            }
-        }
     }
 
     /// The peer that this poll looks at in its `turn`: the hot ones, and then one other.

@@ -41,13 +41,6 @@ enum Hindrance {
 /// The completion queue that is being polled, which is locked already.
 pub(crate) struct Polled<'a>(pub Option<(&'a CqState, &'a mut Completions)>);
 
-impl Polled<'_> {
-    #[inline(always)]
-    pub(super) fn expects_more(&self) -> bool {
-        self.0.as_ref().is_some_and(|(_, completions)| completions.expects_more())
-    }
-}
-
 pub(super) struct Steps<'a> {
     link: &'a Link,
     control: Control,
@@ -345,9 +338,6 @@ impl<'a> Steps<'a> {
     fn deliver(&mut self, polled: &mut Polled, most: usize) -> Result<(), Stop> {
         let (mut next, mut count) = (self.next_message(), 0);
         let mut outcome = Ok(());
-        if let Some(head) = next {
-            self.peer.inbox.read_ahead(self.peer.record.read().get() + slots_of(head.body_len));
-        }
         while let (Some(head), Ok(())) = (next, outcome) {
             let connection = self.tables.connections.get(Envelope::of(head).to);
             let connection =

@@ -19,8 +19,6 @@ use crate::platform::Shared;
 
 /// After this many empty polls each one pauses, since the worker may share this core's units.
 const EAGER_POLLS: u32 = 128;
-/// For how many empty polls after a completion the queue [expects more](Completions::expects_more).
-const EXPECTANT_POLLS: u32 = 8;
 
 /// What stands in place of [`Completion::solicited`] in an entry that is set aside.
 mod origin {
@@ -186,13 +184,6 @@ impl Completions {
             | flag(origins.any(|origin| origin == origin::RING), arming::HOLDS_ENTRIES)
             | flag(has_news, arming::HOLDS_NEWS)
             | flag(core::mem::take(&mut self.polled), arming::HAS_POLLED)
-    }
-
-    /// Whether the direct path brought this queue a completion a moment ago, so that another is
-    /// likely to follow. The first empty poll does not count: the program may only be draining it.
-    #[inline(always)]
-    pub fn expects_more(&self) -> bool {
-        self.polled && (1..EXPECTANT_POLLS).contains(&self.empty_polls)
     }
 
     /// Counts an empty poll, and returns whether it is time for a wait exit. `polls` overrides the
