@@ -20,8 +20,9 @@ const LID: u16 = 0xc001;
 
 /// A group that no other test has, although all of them share the fabric.
 pub fn group_of(founder: &End, index: u16) -> ibv_gid {
-    let address = founder.address();
-    let own = u128::from(address.lid) << 48 | u128::from(address.qp) << 16 | u128::from(index);
+    // By the GID, since on Ethernet every LID is zero.
+    let port = u128::from_be_bytes(founder.gid().raw) & 0xffff;
+    let own = port << 48 | u128::from(founder.qp.number()) << 16 | u128::from(index);
     ibv_gid { raw: (0xff12 << 112 | own).to_be_bytes() }
 }
 
