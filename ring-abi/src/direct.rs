@@ -1,8 +1,10 @@
-//! What a guest and its host share so that either can carry messages between guests.
+//! The shared state of the direct path, on which guests pass RC sends to each other without a
+//! worker. Either the guest or its host can move a message along.
 //!
-//! The guest does only what succeeds, and leaves everything else in place for the host. So the
-//! cursors of queues and inboxes lie in guest memory, and belong to whoever holds the guest's one
-//! lock. The host only ever tries that lock, and bounds every cursor that it reads.
+//! The guest handles only operations that succeed, and leaves every other one in place for the
+//! host. So the indices of the queues and inboxes are in guest memory, where both can reach them,
+//! under a single lock for each guest. The host never waits for that lock, and checks the bounds of
+//! every index that it reads.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
@@ -23,7 +25,8 @@ pub const AWAITING_POLLS: u32 = 1 << 11;
 const LINKS_LINE: usize = 8;
 const KEYS_LINE: usize = LINKS_LINE + MAX_LINKS;
 
-/// A word of a record. The lock orders its accesses, or nothing needs to.
+/// One word of a shared record. Accesses are relaxed: either the control block's lock orders them,
+/// or they need no ordering.
 #[derive(Clone, Copy)]
 pub struct Field<'a>(&'a AtomicU64);
 
@@ -52,7 +55,7 @@ impl Field<'_> {
         self.0.store(value.into(), Relaxed);
     }
 
-    /// Adds to the value. Only one may do so at a time.
+    /// Adds to the value. This is a load and a store, so only one thread may do it at a time.
     #[inline(always)]
     pub fn add(self, amount: u64) {
         self.set(self.get().wrapping_add(amount));
@@ -83,7 +86,7 @@ macro_rules! fields {
 pub enum Holder {
     /// One of the guest's threads.
     Guest = 1,
-    /// Any number of the host's.
+    /// The host, whose threads may hold it together.
     Host = 2,
 }
 
@@ -98,17 +101,19 @@ fields!(Control {
     received = 0, 2;
     /// Set by the guest whenever it polls, and cleared by the host.
     polling = 2, 0;
-    /// Set by the guest when it has left something for the host, which clears it.
+    /// Set by the guest when it finds work that only the host can do. The host clears it.
     call = 2, 1;
-    /// The guest's own [hint](crate::inbox::Inbox::hint). It leaves other queue pairs to the host.
+    /// The guest's own [hint](crate::inbox::Inbox::hint). The guest leaves queue pairs of any other
+    /// class to the host.
     hint = 4, 0;
     /// Changes when there is a peer to map or to unmap.
     news = 4, 1;
-    /// Empty polls before a wait exit, in place of the board's advice while the host is quiet.
+    /// How many empty polls to make before a wait exit. It replaces the board's advice while
+    /// [`Control::is_quiet`] is true.
     patience = 4, 2;
     /// Set while the host has work that a wait exit would speed up.
     busy = 4, 3;
-    /// How many workers are awake. While any is, it may have lost its core to the guest.
+    /// How many workers are awake. An awake worker may be waiting for the core that the guest uses.
     awake = 4, 4;
 });
 
@@ -127,7 +132,7 @@ impl Control {
     #[inline(always)]
     #[must_use]
     pub fn try_lock(&self, holder: Holder) -> bool {
-        // Pairs with `unlock`: the cursors are as the last holder left them.
+        // Pairs with the release in `unlock`, so we see the indices as the last holder left them.
         self.lock_word().compare_exchange(0, holder as u64, Acquire, Relaxed).is_ok()
     }
 
@@ -137,12 +142,14 @@ impl Control {
         self.lock_word().store(0, Release);
     }
 
-    /// Host, after [`Control::set_key`] has taken a key away: whether the guest may be using it.
+    /// Whether the guest holds the lock. The host asks this after revoking a key with
+    /// [`Control::set_key`], since the guest may then still be copying with that key.
     pub fn is_held_by_guest(&self) -> bool {
         self.lock_word().load(Relaxed) == Holder::Guest as u64
     }
 
-    /// Whether the host has nothing under way, so that the guest finds all its news by polling.
+    /// Whether the host has no work in progress, so that a wait exit would bring the guest nothing
+    /// that polling does not.
     #[inline(always)]
     pub fn is_quiet(&self) -> bool {
         self.busy().get() | self.awake().get() == 0
@@ -167,22 +174,24 @@ impl Control {
         word.load(Relaxed) & bit != 0
     }
 
-    /// Host: allows or forbids that. Only one thread may do so at a time.
+    /// Host: allows or forbids the guest's own copies for this local key. Only one thread may call
+    /// this at a time.
     pub fn set_key(&self, key: u32, allowed: bool) {
         let (word, bit) = self.key_bit(key);
         word.store(word.load(Relaxed) & !bit | if allowed { bit } else { 0 }, Relaxed);
-        // The guest's locked instruction is the other fence: it sees the bit, or we see its lock.
+        // Pairs with the guest's locked compare-and-swap in `try_lock`, which is a full fence on
+        // x86. Either the guest sees the changed bit, or the host sees that it holds the lock.
         fence(SeqCst); // Not modelled: loom does not take a locked instruction for a fence.
     }
 }
 
-/// Which bit of the control block stands for a local key. No two living keys share one.
+/// Which bit of the control block stands for a local key. No two live keys share a bit.
 #[inline(always)]
 pub fn key_index(key: u32) -> usize {
     (key >> 8) as usize % MAX_KEYS
 }
 
-/// The cursors in the two inboxes that join a guest to one peer.
+/// The guest's positions in the two inboxes, one for each direction, that link it to one peer.
 #[derive(Clone, Copy)]
 pub struct LinkRecord(Lines);
 
@@ -193,9 +202,9 @@ fields!(LinkRecord {
     written = 0, 1;
     /// Every message to the peer before this position is acknowledged, and has completed.
     settled = 0, 2;
-    /// Somebody waits for the acknowledgements up to this position.
+    /// The end of the last message whose ACK somebody is waiting for.
     awaited = 0, 3;
-    /// Set while a request waits for acknowledgements, or for the room that they bring.
+    /// Set while a work request is waiting for ACKs, or for the inbox slots that they free.
     blocked = 0, 4;
     /// The position of the next message from the peer.
     read = 0, 5;
@@ -217,7 +226,7 @@ fields!(QpRecord {
     send_permit = 1, 0;
     /// The send ring's position of the oldest request that has not finished.
     finished = 1, 1;
-    /// The position of the oldest that is not in the peer's inbox.
+    /// The position of the oldest WQE that has not been copied to the peer's inbox.
     started = 1, 2;
     /// The position from which a worker that watches the ring looks for new requests.
     offered = 1, 3;
@@ -225,11 +234,12 @@ fields!(QpRecord {
     sequence = 1, 4;
     /// Acknowledgements before this position of the inbox are for messages that were taken back.
     oldest = 1, 5;
-    /// How many entries of the send queue's completion ring must come before one of the guest's.
+    /// How many CQEs the guest must have read from the send CQ's ring before it may add a send
+    /// completion of its own. This keeps the host's and the guest's completions in order.
     send_barrier = 1, 6;
     /// The permit while the guest may deliver, and otherwise zero.
     receive_permit = 3, 0;
-    /// The sequence number of the message that is due.
+    /// The sequence number that the next incoming message must have.
     expected = 3, 1;
     /// As [`QpRecord::send_barrier`], for receives.
     receive_barrier = 3, 2;
@@ -242,7 +252,8 @@ impl QpRecord {
     }
 }
 
-/// What names a connection: the peer's number, and the number of its queue pair.
+/// The value that identifies a connection: the peer's number in the high half, and the remote queue
+/// pair's number in the low half.
 pub fn permit(peer: u32, qp: u32) -> u64 {
     u64::from(peer) << 32 | u64::from(qp)
 }
@@ -254,7 +265,8 @@ pub struct ReceiveRecord(Lines);
 fields!(ReceiveRecord {
     /// The position of the oldest receive that no message has taken.
     taken = 3, 0;
-    /// The guest takes a receive only if the slot this far on is published too.
+    /// Unless this is zero, the guest takes a receive only if the slot this many positions further
+    /// on is published too.
     reserve = 3, 1;
 });
 

@@ -1,7 +1,7 @@
-//! What the slots of the rings hold.
+//! The formats of WQEs and CQEs in the rings.
 //!
-//! A request is a [`Head`] and a body: the [`Operands`] that it has, and then either
-//! scatter/gather elements or inline bytes. The first 32 bytes of the body share the head's slot.
+//! A WQE is a [`Head`] followed by a body. The body holds the [`Operands`], if the work request has
+//! any, and then either SGEs or inline data. Its first 32 bytes share the head's slot.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -15,7 +15,8 @@ pub const MAX_INLINE: u32 = 1024;
 pub const HEAD_WORDS: usize = 4;
 /// Words of the largest request.
 pub const MAX_REQUEST_WORDS: usize = HEAD_WORDS + 1 + MAX_INLINE as usize / 8;
-/// In [`Head::flags`]: many requests are outstanding, so a short pause for a batch costs nothing.
+/// In [`Head::flags`]: a hint that many work requests are outstanding, so the worker may pause
+/// briefly to collect a batch at no cost.
 pub const STREAMING: u8 = 1 << 7;
 /// In [`Head::flags`]: the body begins with a word that holds an XRC shared receive queue's number.
 pub const TO_SHARED_QUEUE: u8 = 1 << 6;
@@ -34,10 +35,10 @@ pub struct Head {
     pub body_len: u16,
     /// Comes back in the completion. The host gives it no meaning.
     pub wr_id: u64,
-    /// The target of a write, read, atomic or bind. For a datagram, the Q_Key above the number of
-    /// the address handle.
+    /// The target of a write, read, atomic or bind. For a UD send, the Q_Key in the high half and
+    /// the address handle's number in the low half.
     pub remote_addr: u64,
-    /// The key to `remote_addr`. For a datagram, the number of the queue pair.
+    /// The key for `remote_addr`. For a UD send, the number of the destination queue pair.
     pub rkey: u32,
     /// Immediate data in network byte order, the key to invalidate, or the local key of the
     /// region to bind to.
@@ -45,7 +46,7 @@ pub struct Head {
 }
 
 impl Head {
-    /// The head as it lies in a slot. The low half of the first word belongs to the ring.
+    /// The head in its slot format. The low half of the first word is left for the ring's stamp.
     #[inline(always)]
     pub fn to_words(self) -> [u64; HEAD_WORDS] {
         [
@@ -113,7 +114,8 @@ impl Head {
     }
 }
 
-/// The slot of a request of the commonest shape: a [`Head`] and one element, and nothing else.
+/// The commonest kind of WQE, as it lies in its slot: a [`Head`] and one SGE, with no operands and
+/// no inline data.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 #[allow(missing_docs, reason = "the fields are those of `Head`")]
@@ -134,10 +136,10 @@ layout!(Plain, 64, opcode = 4, sge = 32);
 /// What some requests need beyond their head, in the order of the body.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Operands {
-    /// One word, with [`TO_SHARED_QUEUE`].
+    /// The number of the XRC SRQ. It takes one word, and is present only with [`TO_SHARED_QUEUE`].
     pub shared_queue: u32,
-    /// Two words. Atomics: `compare_add` and `swap`. Binds: the length, and a key of the window
-    /// above the access flags.
+    /// Two words. For an atomic, `compare_add` and `swap`. For a bind, the length, and then a word
+    /// with a key of the memory window in its high half and the access flags in its low half.
     pub values: [u64; 2],
 }
 
@@ -152,7 +154,8 @@ impl From<[u64; 2]> for Operands {
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Completion {
-    /// From an adapter: not zero if a sender asked for an event. In a ring this is the ring's own.
+    /// As an adapter returns it: not zero if the requester asked for a solicited event. In a ring,
+    /// this field holds the stamp instead.
     pub solicited: u32,
     /// The tag of the flow rule that steered the packet, if the queue was created to report it.
     pub flow_tag: u32,
@@ -164,8 +167,8 @@ pub struct Completion {
 layout!(Completion, 64, wc = 8);
 
 impl Completion {
-    /// Whether this only returns a shared receive whose queue pair was reset or destroyed. Programs
-    /// never see such a completion.
+    /// Whether this CQE only frees an SRQ slot, whose receive was taken by a queue pair that has
+    /// since been reset or destroyed. Programs never see such a completion.
     #[inline(always)]
     pub fn is_orphan(&self) -> bool {
         self.wc.qp_num == 0

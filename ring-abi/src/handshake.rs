@@ -1,8 +1,14 @@
-//! How a worker learns of requests without scanning idle queues, and when it needs the doorbell.
+//! The doorbell handshake: how a worker finds new WQEs without scanning idle queues, and when the
+//! guest must ring the doorbell to wake it.
 //!
-//! A worker *watches* the rings that were busy lately. A post to any other ring *marks* it on the
-//! worker's board, and rings the doorbell only if the worker has announced sleep. Both steps are
-//! the same race: each side stores, fences, and then loads what the other stores, so at least one
+//! A worker *watches* the rings that were busy lately: it polls them, and sets a flag in each one's
+//! header to say so. After a post the guest reads that flag. If it is clear, the guest *marks* the
+//! ring by setting its bit on the worker's *board*, a bitmap in shared memory. It then reads the
+//! board's asleep flag, and rings the doorbell only if that is set.
+//!
+//! Each of the two steps races with the worker. The guest may publish a WQE just as the worker
+//! stops watching, and it may mark a ring just as the worker goes to sleep. Both races are settled
+//! in the same way: each side stores, fences, and then loads what the other stores, so at least one
 //! of them sees the other.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -11,15 +17,15 @@ use crate::memory::Lines;
 use crate::ring::Ring;
 use crate::sync::{AtomicU64, compiler_fence, fence};
 
-/// The rings that one board can mark.
+/// How many rings one board has bits for.
 pub const BOARD_RINGS: u32 = 64 * GROUP_WORDS as u32 * 64;
-/// The size of one worker's board.
+/// The size of one worker's board, in cache lines.
 pub const BOARD_LINES: usize = MARKS_LINE + BOARD_RINGS as usize / 512;
 
 const STATE_LINE: usize = 0;
 const SUMMARY_LINE: usize = 2;
 const MARKS_LINE: usize = 4;
-/// Words of marks behind each bit of the summary.
+/// How many words of marks each bit of the summary word stands for.
 const GROUP_WORDS: usize = 16;
 
 /// Who pays for the fence between publishing a request and reading the watch flag.
@@ -32,10 +38,11 @@ pub enum Fencing {
 }
 
 impl Fencing {
-    /// Worker, between [`Watch::end`] and its last look at the ring. `fence_all` must make every
-    /// vCPU, and the caller, pass a full fence.
+    /// Worker: call this after [`Watch::end`] and before polling the ring one last time.
+    /// `fence_all` must make every vCPU, and the caller, execute a full fence.
     pub fn after_ending(self, fence_all: impl FnOnce()) {
-        // Pairs with `Watch::is_kept`: a guest that saw the old flag has its request seen afterwards.
+        // Pairs with the fence in `Watch::is_kept`. If the guest still saw the flag set, and so did
+        // not mark the ring, the worker's last poll is sure to see its WQE.
         match self {
             Self::Guest => fence(SeqCst),
             Self::Host => fence_all(),
@@ -43,7 +50,7 @@ impl Fencing {
     }
 }
 
-/// A submission ring's watch flag.
+/// A request ring's watch flag, which is set while a worker polls the ring.
 #[derive(Clone, Copy)]
 pub struct Watch(Ring);
 
@@ -58,11 +65,14 @@ impl Watch {
         Self(ring.without_consumer_word())
     }
 
-    /// Guest, after publishing: whether the worker will find the request unaided.
+    /// Guest, after publishing a WQE: whether a worker is watching the ring. If not, the guest must
+    /// mark it.
     #[inline(always)]
     pub fn is_kept(&self, fencing: Fencing) -> bool {
-        // Pairs with `Fencing::after_ending`. Without it the guest could see the old flag
-        // while the worker misses the new entry, and the request would wait for ever.
+        // Pairs with `Fencing::after_ending`. Without it the guest could see the flag still set
+        // while the worker misses the new WQE, which would then wait for ever. With host fencing
+        // the host's `membarrier` supplies the processor's fence, so only the compiler must be kept
+        // from reordering.
         match fencing {
             Fencing::Guest => fence(SeqCst),
             Fencing::Host => compiler_fence(SeqCst),
@@ -87,11 +97,13 @@ impl Watch {
 pub struct Patience {
     /// After this many empty polls in a row.
     pub polls: u32,
-    /// Cores are short, so also at once if any board has marks.
+    /// The host is short of cores, so the guest should also exit at once if it has marked a send
+    /// ring and any board still has marks.
     pub crowded: bool,
 }
 
-/// One worker's shared state, which starts out zeroed.
+/// One worker's shared state: its asleep flag, one mark bit for each ring, and a summary word that
+/// says which groups of marks to scan. It starts out zeroed.
 #[derive(Clone, Copy)]
 pub struct Board(Lines);
 
@@ -114,20 +126,24 @@ impl Board {
         &self.0[MARKS_LINE + word / 8].0[word % 8]
     }
 
-    /// Guest, after publishing to unwatched ring number `ring`: marks it, and returns whether to
-    /// ring the doorbell. One caller per sleep gets true.
+    /// Guest, after publishing to an unwatched ring: marks ring number `ring`, and returns whether
+    /// to ring the doorbell. This clears the asleep flag, so only one caller gets true each time
+    /// the worker sleeps.
     #[must_use]
     pub fn mark(&self, ring: u32) -> bool {
         self.mark_quietly(ring);
-        // Pairs with the fence in `announce_sleep`, or the worker could sleep on this mark.
+        // Pairs with the fence in `announce_sleep`: either we see the asleep flag, or the worker
+        // sees the mark. Otherwise it could go to sleep with this mark unserved.
         fence(SeqCst);
         self.asleep().load(Relaxed) != 0 && self.asleep().swap(0, Relaxed) != 0
     }
 
-    /// Guest: marks a ring and wakes nobody, because an exit follows that will take the mark.
+    /// Guest: marks a ring without waking the worker. The caller is about to make a VM exit in
+    /// which the host serves the mark.
     pub fn mark_quietly(&self, ring: u32) {
         let word = ring as usize / 64;
-        // Both pair with the swaps in `take_marks`: whoever takes a bit sees what lies behind it.
+        // Both pair with the swaps in `take_marks`. A worker that takes the summary bit sees the
+        // mark, and one that takes the mark sees the WQE.
         self.marks(word).fetch_or(1 << (ring % 64), Release);
         self.summary().fetch_or(1 << (word / GROUP_WORDS), Release);
     }
@@ -138,7 +154,8 @@ impl Board {
         self.summary().load(Relaxed) != 0
     }
 
-    /// Worker: clears the marks and reports each, as a number below [`BOARD_RINGS`].
+    /// Worker: clears the marks, and calls `marked` with the number of each ring that had one. The
+    /// numbers are below [`BOARD_RINGS`].
     pub fn take_marks(&self, mut marked: impl FnMut(u32)) {
         for group in set_bits(self.summary().swap(0, Acquire)) {
             for word in group * GROUP_WORDS..(group + 1) * GROUP_WORDS {
@@ -150,21 +167,23 @@ impl Board {
         }
     }
 
-    /// Worker, watching no ring: asks for the doorbell, and returns whether it may now sleep.
+    /// Worker, once it watches no ring: sets the asleep flag, so that the next guest to mark a ring
+    /// rings the doorbell. Returns true if there are no marks, and the worker may sleep.
     #[must_use]
     pub fn announce_sleep(&self) -> bool {
         self.asleep().store(1, Relaxed);
-        // Pairs with the fence in `mark`.
+        // Pairs with the fence in `mark`: either we see the mark, or the guest sees the asleep flag
+        // and rings the doorbell.
         fence(SeqCst);
         !self.has_marks()
     }
 
-    /// Worker: says that it will look at the marks again without a doorbell.
+    /// Worker: clears the asleep flag. It is checking the marks again and needs no doorbell.
     pub fn announce_waking(&self) {
         self.asleep().store(0, Relaxed);
     }
 
-    /// Guest: the host's current advice, which stands on the first board.
+    /// Guest: the host's current advice on when to make a wait exit. Only the first board has it.
     #[inline]
     pub fn patience(&self) -> Patience {
         let word = self.0[STATE_LINE].0[1].load(Relaxed);

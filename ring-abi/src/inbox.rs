@@ -1,8 +1,9 @@
 //! The ring that carries messages from one software adapter to another.
 //!
-//! On the direct path both guests map it, so each side checks all that it reads here. A message is a
-//! [`Head`] and its body, in one piece. The responder acknowledges by position, in place, so an
-//! acknowledgement never needs room and two full inboxes cannot block each other.
+//! On the direct path both guests map the inbox, so each side checks everything that it reads from
+//! it. A message is a [`Head`] followed by its body, in contiguous memory. The responder ACKs by
+//! storing its position in the header, and NAKs by rewriting the message's head. Neither takes a
+//! slot, so two full inboxes cannot deadlock.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
@@ -11,28 +12,31 @@ use crate::memory::{Line, Lines};
 use crate::sync::{AtomicU64, fence};
 use crate::verbs::{qp_type, send_flags};
 
-/// How many slots may be unsettled.
+/// How many slots a requester may fill before it has processed their ACKs.
 pub const INBOX_SLOTS: u64 = 1024;
 /// The longest payload of a message.
 pub const MAX_PAYLOAD: usize = 16 << 10;
 /// The size of an inbox, which is a whole number of pages.
 pub const INBOX_LINES: usize = HEADER_LINES + INBOX_SLOTS as usize + OVERFLOW_LINES;
 
-/// Opcodes that only messages have.
+/// Opcodes that occur only in inboxes, never in a WQE.
 pub mod opcode {
-    /// Stands for a message whose element list only the two hosts can see.
+    /// A placeholder for a message whose SGE list only the two hosts can see.
     pub const TICKET: u8 = 0xfd;
-    /// What a responder's host makes of a message that failed. The flags are then its verdict.
+    /// The responder's host writes this over the opcode of a message that failed. The flags field
+    /// then holds the reason.
     pub const NAK: u8 = 0xfe;
-    /// Tells a responder of a one-sided request that broke its rules. The verdict is in `rkey`.
+    /// Tells the responder that a one-sided operation on its memory failed a check. `rkey` holds
+    /// the reason.
     pub const FAULT_NOTICE: u8 = 0xff;
 }
 
 const HEADER_LINES: usize = 64;
-/// A message that begins near the last slot runs on into these, and not into the first.
+/// Extra lines after the last slot. A message that begins near the end continues into these, so it
+/// never wraps around.
 const OVERFLOW_LINES: usize = 256;
 const HEAD_LEN: usize = 8 * HEAD_WORDS;
-/// A payload behind the number of an XRC queue.
+/// The longest body: an XRC SRQ number followed by the longest payload.
 const MAX_BODY: u16 = MAX_PAYLOAD as u16 + 8;
 const _: () = assert!(slots_of(MAX_BODY) <= 1 + OVERFLOW_LINES as u64);
 /// How many slots ahead of its writes a requester claims cache lines.
@@ -44,7 +48,7 @@ pub const fn slots_of(body_len: u16) -> u64 {
     (HEAD_LEN + body_len as usize).div_ceil(size_of::<Line>()) as u64
 }
 
-/// Only queue pairs of the same service reach each other.
+/// The transport service. Only queue pairs of the same service can reach each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Service {
     /// RC.
@@ -69,7 +73,7 @@ impl Service {
         }
     }
 
-    /// Whether a requester learns of what happens at the responder.
+    /// Whether the requester gets ACKs and NAKs from the responder.
     #[inline(always)]
     pub fn is_acknowledged(self) -> bool {
         matches!(self, Self::Reliable | Self::Extended)
@@ -82,16 +86,16 @@ impl Service {
     }
 }
 
-/// The two ends of a message. It travels in place of the head's `wr_id`.
+/// A message's source, destination and sequence number. They are packed into the head's `wr_id`.
 #[derive(Clone, Copy)]
 pub struct Envelope {
     /// The responder's queue pair.
     pub to: u32,
-    /// The requester's.
+    /// The requester's queue pair.
     pub from: u32,
     /// The low bits of the PSN. For a datagram, the service level.
     pub sequence: u16,
-    /// Travels in the two lowest flags, which mean nothing to a responder.
+    /// Packed into the two lowest send flags, which a responder has no use for.
     pub service: Service,
 }
 
@@ -155,13 +159,15 @@ impl Inbox {
         slot.cast::<u8>().cast_mut().wrapping_add(HEAD_LEN)
     }
 
-    /// Requester: publishes a message whose body is written, and returns the position behind it.
+    /// Requester: publishes a message whose body is already written, and returns the position of
+    /// the next message.
     #[inline(always)]
     pub fn publish(&self, position: u64, head: Head) -> u64 {
         let (words, next) = (head.to_words(), position.wrapping_add(slots_of(head.body_len)));
         let slot = &self.slot(position).0;
         (1..HEAD_WORDS).for_each(|index| slot[index].store(words[index], Relaxed));
-        // Only heads are stamped, so an old body could pass for the next message.
+        // Only heads are stamped, so payload left from an earlier lap could look like the next
+        // message's stamp. If it does, spoil it before publishing this message.
         let following = &self.slot(next).0[0];
         if following.load(Relaxed) as u32 == stamp(next) {
             following.store((!stamp(next)).into(), Relaxed);
@@ -171,7 +177,8 @@ impl Inbox {
         next
     }
 
-    /// Requester: takes ownership of a slot that it will soon write, if `room` slots are free.
+    /// Requester: prefetches for writing a slot that it will soon fill, unless that slot is beyond
+    /// the `room` free ones.
     #[inline(always)]
     pub fn prefetch(&self, position: u64, room: u64) {
         if room > PREFETCH {
@@ -191,7 +198,8 @@ impl Inbox {
         self.slot(position).0[0].load(Acquire) as u32 == stamp(position)
     }
 
-    /// A copy of the head at `position`, with a length that the inbox can hold.
+    /// A copy of the head at `position`. Its length is clamped, so the body lies within the inbox
+    /// whatever the peer wrote.
     #[inline(always)]
     pub fn head(&self, position: u64) -> Head {
         let slot = &self.slot(position).0;
@@ -199,7 +207,8 @@ impl Inbox {
         Head { body_len: head.body_len.min(MAX_BODY), ..head }
     }
 
-    /// Responder's host: notes that the message at `position` failed, before it acknowledges that.
+    /// Responder's host: turns the message at `position` into a NAK with the reason `verdict`. Call
+    /// this before acknowledging the message.
     pub fn refuse(&self, position: u64, head: Head, verdict: u8) {
         let word = Head { opcode: opcode::NAK, flags: verdict, ..head }.to_words()[0];
         self.slot(position).0[0].store(word | u64::from(stamp(position)), Relaxed);
@@ -208,7 +217,8 @@ impl Inbox {
     /// Responder: says that it is done with every message before `position`.
     #[inline(always)]
     pub fn acknowledge(&self, position: u64) {
-        // Pairs with `acknowledged`: the verdicts are written, and the bodies have been read.
+        // Pairs with the acquire in `acknowledged`. A requester that sees this position also sees
+        // the NAKs before it, and may reuse the slots, since their bodies have been read.
         self.acknowledgement_word().store(position, Release);
     }
 
@@ -218,25 +228,28 @@ impl Inbox {
         self.acknowledgement_word().load(Acquire)
     }
 
-    /// The [classes](Service::class) of queue pairs that the owner's guest serves by polling. News
-    /// for any other must be brought to its host.
+    /// The [classes](Service::class) of queue pairs that the responder's guest serves by polling.
+    /// After a message or ACK for any other class, the sender must wake the responder's host.
     #[inline(always)]
     pub fn hint(&self) -> u64 {
         self.hint_word().load(Relaxed)
     }
 
-    /// The same, for one who has just published news: in this inbox, or as an acknowledgement in the
-    /// opposite one.
+    /// Reads the hint after a full fence. Use this right after publishing a message in this inbox,
+    /// or an ACK in the opposite one.
     #[inline(always)]
     pub fn hint_after_news(&self) -> u64 {
-        // Pairs with `set_hint`: either the host sees the news, or we see that it wants waking.
+        // Pairs with the fence in `set_hint`: either the host sees our message or ACK, or we see
+        // its new hint and wake it.
         fence(SeqCst);
         self.hint()
     }
 
-    /// The owner's host: changes the hint. It must look for news afterwards.
+    /// Responder's host: changes the hint. It must then check for messages and ACKs that were
+    /// published under the old one.
     pub fn set_hint(&self, classes: u64) {
         self.hint_word().store(classes, Relaxed);
+        // Pairs with the fence in `hint_after_news`, so no message is missed by both sides.
         fence(SeqCst);
     }
 }

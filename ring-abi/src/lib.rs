@@ -1,4 +1,5 @@
-//! What a verbring guest and its host agree on. `docs/abi.md` states the same as numbered rules.
+//! The ABI between a verbring guest and its host: the layouts of rings, I/O ports and argument
+//! blocks, and the checks on a work request. `docs/abi.md` states the same as numbered rules.
 #![no_std]
 #![deny(unsafe_code)]
 

@@ -1,4 +1,4 @@
-//! Memory that the other side may change at any moment, and so is only touched atomically.
+//! Views of shared memory. The other side may change it at any moment, so every access is atomic.
 
 use core::ops::Deref;
 use core::ptr::NonNull;
@@ -29,7 +29,7 @@ impl Line {
     }
 }
 
-/// The same for the line at any address, which need not be mapped.
+/// Starts fetching the cache line at `address` for writing. The address need not be mapped.
 #[inline(always)]
 pub fn prefetch_for_write(address: usize) {
     #[cfg(target_arch = "x86_64")]
@@ -39,13 +39,13 @@ pub fn prefetch_for_write(address: usize) {
     }
 }
 
-/// A run of shared cache lines that somebody else keeps mapped.
+/// Consecutive cache lines of shared memory. The view does not own them or keep them mapped.
 #[derive(Clone, Copy)]
 pub struct Lines(NonNull<[Line]>);
 
-// SAFETY: this is a shared reference to atomics in all but its lifetime.
+// SAFETY: `Lines` acts as a `&[Line]` without a lifetime, and a `Line` holds only atomics.
 unsafe impl Send for Lines {}
-// SAFETY: as above.
+// SAFETY: every access through the view is atomic, so threads may share it.
 unsafe impl Sync for Lines {}
 
 impl Lines {
@@ -70,7 +70,8 @@ impl Deref for Lines {
 
     #[inline(always)]
     fn deref(&self) -> &[Line] {
-        // SAFETY: the contract of `new`.
+        // SAFETY: the caller of `new` promised that the lines are aligned and stay mapped while the
+        // view is used.
         unsafe { self.0.as_ref() }
     }
 }
@@ -96,10 +97,11 @@ impl Slots {
     }
 }
 
-/// `value`, in a way that keeps the compiler from loading it together with its neighbours.
+/// Returns `value` through an empty `asm!` block, which keeps the compiler from merging its load
+/// with those of neighbouring fields.
 #[inline(always)]
 pub(crate) fn apart(mut value: u32) -> u32 {
-    // SAFETY: there is no instruction.
+    // SAFETY: the assembly is only a comment, so it executes nothing.
     unsafe {
         core::arch::asm!("/* {0:e} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags))
     };

@@ -1,9 +1,14 @@
 //! The I/O ports and their argument blocks.
 //!
-//! A guest fills a packed block, writes its 32-bit physical address to the port, and finds the
-//! result right behind the arguments. Pointers in a legacy block are *window addresses*: physical
-//! addresses plus a constant. An object's handle is the window address of its copy in the pool.
-//! Extension blocks hold plain physical addresses.
+//! To call a verb, a guest fills a packed argument block and writes the block's 32-bit
+//! guest-physical address to the verb's port. The host stores the result directly after the
+//! arguments.
+//!
+//! Pointers in a legacy block are *window addresses*: guest-physical addresses plus a constant
+//! base. They have nothing to do with memory windows. The host keeps a copy of each object's C
+//! structure in the *pool*, an area of guest memory, and the object's handle is the window address
+//! of that copy. In extension blocks, the addresses of rings, boards, the pool and extents are
+//! plain guest-physical addresses.
 #![allow(missing_docs, reason = "fields are named after the arguments of the C verbs")]
 
 mod map;
@@ -14,22 +19,22 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub use map::PortMap;
 pub use table::*;
 
-/// Wakes sleeping workers. The value means nothing.
+/// Wakes sleeping workers. The value is ignored.
 pub const DOORBELL: u16 = 0x6a0;
-/// Lends the vCPU's thread to the host for a bounded time. The value means nothing.
+/// The wait exit: the vCPU's thread does the workers' job for a bounded time. The value is ignored.
 pub const WAIT: u16 = 0x6a1;
 
-/// Calls any verb, also one whose map is off. The value is the address of a word that holds the
-/// verb's usual port, and its block follows that.
+/// Calls any verb, even one whose port range is switched off. The value is the guest-physical
+/// address of a word that holds the verb's usual port number. The argument block follows that word.
 pub const ANY_VERB: u16 = 0x6bf;
-/// [`ANY_VERB`] for memory above 4 GiB: the value is the word's address in units of [`PAGE`]. One
-/// write says all, so vCPUs and threads cannot mix each other's calls up.
+/// [`ANY_VERB`] for memory above 4 GiB: the value is the word's address in units of [`PAGE`]. A
+/// call is still a single write, so calls from different vCPUs or threads cannot be mixed up.
 pub const ANY_VERB_BY_PAGE: u16 = 0x6be;
 /// The unit of [`ANY_VERB_BY_PAGE`], which thus reaches the first 16 TiB.
 pub const PAGE: u64 = 4 << 10;
 
-/// Put in the result of a verb that returns a pointer, this asks for a negated error number on
-/// failure. Without it the result is null, as legacy guests expect.
+/// A guest stores this in the result field before calling a verb that returns a pointer, to get a
+/// negated error number on failure. Otherwise a failure gives null, as legacy guests expect.
 pub const WANT_ERRNO: u64 = u64::from_le_bytes(*b"errno?\0\xa5");
 
 /// Bits of [`Offer::features`] and [`Enable::features`].
@@ -38,12 +43,13 @@ pub mod feature {
     pub const RINGS: u64 = 1 << 0;
     /// [`Fencing::Host`](crate::handshake::Fencing::Host).
     pub const HOST_FENCING: u64 = 1 << 1;
-    /// The guest waits for events, and for their acknowledgement, itself. So getting an event never
-    /// blocks, and none needs acknowledging through a port.
+    /// The guest itself waits for events and for their acknowledgement. Fetching an event therefore
+    /// never blocks in the host, and no event is acknowledged through a port.
     pub const GUEST_WAITS: u64 = 1 << 2;
-    /// The adapter does not see receives that are still in a ring, so a message may beat them. For
-    /// every mark on a receive ring the host gives a [receipt](crate::ring::Producer::has_receipt),
-    /// which the guest awaits where a late receive would lose a message.
+    /// The adapter cannot see receive WQEs that are still in a ring, so a message may arrive before
+    /// its receive is posted. Each time a receive ring is marked, the host answers with a
+    /// [receipt](crate::ring::Producer::has_receipt) once it has posted the WQEs. The guest waits
+    /// for that on queues where a late receive would lose a message.
     pub const RECEIPTS: u64 = 1 << 3;
     /// The guest awaits the receipt of every receive.
     pub const STRICT_RECEIVES: u64 = 1 << 4;
@@ -64,7 +70,7 @@ pub mod arming {
     pub const SOLICITED_ONLY: i32 = 1 << 0;
     /// The guest holds entries that it has taken from the ring and the program has yet to poll.
     pub const HOLDS_ENTRIES: i32 = 1 << 1;
-    /// It holds entries of its own making that are due an event.
+    /// The guest holds CQEs that it made itself on the direct path, and that should raise an event.
     pub const HOLDS_NEWS: i32 = 1 << 2;
     /// The program has polled entries that the guest held, since the queue was last armed.
     pub const HAS_POLLED: i32 = 1 << 3;
@@ -79,7 +85,7 @@ pub struct Offer {
     /// The number of boards that [`Enable`] must bring.
     pub workers: u32,
     pub features: u64,
-    /// What turns a physical address into a window address.
+    /// Added to a guest-physical address, this gives its window address.
     pub window_base: u64,
     /// [`PortMap::early`], or zero.
     pub early_ports: u16,
@@ -88,7 +94,8 @@ pub struct Offer {
     pub reserved: [u16; 2],
 }
 
-/// The answer to [`AttachRing`]: where to mark a submission ring.
+/// The answer to [`AttachRing`]. For a request ring, `worker` says which board to mark it on, and
+/// `ring` which bit.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Attached {
@@ -123,6 +130,6 @@ pub const LEGACY_POOL_LEN: u64 = 4 << 20;
 /// The arguments of one verb.
 pub trait Call: FromBytes + IntoBytes + Immutable + Copy {
     const VERB: Verb;
-    /// What the host stores behind the arguments.
+    /// What the host stores directly after the arguments.
     type Result: FromBytes + IntoBytes + Immutable + Copy;
 }

@@ -1,19 +1,22 @@
-//! The single-producer, single-consumer ring that carries requests and completions.
+//! The single-producer, single-consumer ring that carries WQEs to the host and CQEs to the guest.
 //!
-//! No index is shared: a slot is valid when the low half of its first word equals its position
-//! plus one, so passing an entry moves one cache line. Each side keeps its cursor private, and
-//! whatever the peer writes can only change the *content* that comes out.
+//! The producer does not publish an index. Instead the low half of each slot's first word is a
+//! *stamp*, and the slot is valid when its stamp equals its position plus one. Passing an entry
+//! therefore moves only one cache line between cores. Each side keeps its own index in private
+//! memory, so a misbehaving peer can change the content of an entry but cannot cause an access
+//! outside the ring.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::memory::{Lines, Slots};
 use crate::sync::AtomicU64;
 
-/// Lines before the first slot. Only every second is used, since processors fetch lines in pairs.
+/// Cache lines of header before the first slot. Processors fetch lines in pairs, so the words that
+/// this module uses are on lines 0 and 2. The direct path keeps its state on lines 1 and 3.
 pub const HEADER_LINES: usize = 4;
 /// The most slots that a ring may have.
 pub const MAX_SLOTS: u32 = 1 << 22;
-/// Words of an entry that each slot after its first carries.
+/// Words of an entry in each continuation slot. The slot's first word holds its stamp.
 const CONTINUED_WORDS: usize = 7;
 
 /// The slots taken by an entry that has `extra` words beyond the eight of its first slot.
@@ -46,7 +49,8 @@ impl Ring {
         self.slots.count()
     }
 
-    /// Whether the slot at `position` is published, for one who will not read it.
+    /// Whether the slot at `position` is published. The load is relaxed, so the caller must not go
+    /// on to read the entry.
     #[inline(always)]
     pub fn is_published(&self, position: u32) -> bool {
         self.slots.at(position).0[0].load(Relaxed) as u32 == position.wrapping_add(1)
@@ -56,31 +60,33 @@ impl Ring {
         self.header
     }
 
-    /// The word that the consumer writes: a submission ring's watch flag, or how far a
-    /// completion ring has been read.
+    /// The word that the consumer writes: a request ring's watch flag, or a completion ring's
+    /// consumer index.
     #[inline(always)]
     pub(crate) fn consumer_word(&self) -> &AtomicU64 {
         &self.header[0].0[0]
     }
 
-    /// The same ring with a consumer's word that nobody writes.
+    /// A view of the ring whose header starts one line later, so that its consumer word is one that
+    /// nobody writes. Only `Watch::never` uses it.
     pub(crate) fn without_consumer_word(self) -> Self {
         Self { header: self.header.split_at(1).1, ..self }
     }
 
-    /// The word that the host sets when it gives the ring up.
+    /// The word that the host sets when it stops serving the ring for good.
     #[inline(always)]
     fn closed_word(&self) -> &AtomicU64 {
         &self.header[2].0[0]
     }
 
-    /// How far the adapter has been given a receive ring's requests.
+    /// In a receive ring, the position up to which the host has posted WQEs to the adapter.
     fn receipt_word(&self) -> &AtomicU64 {
         &self.header[2].0[1]
     }
 
     fn close(&self) {
-        // Pairs with `Consumer::has_ended`, so that the last entries are not given up for lost.
+        // Pairs with the acquire in `Consumer::has_ended`: a consumer that sees the ring closed
+        // also sees every entry that was published before that.
         self.closed_word().store(1, Release);
     }
 }
@@ -90,8 +96,8 @@ fn stamped(word: u64, position: u32) -> u64 {
     word & !u64::from(u32::MAX) | u64::from(position.wrapping_add(1))
 }
 
-/// The writing end of a ring. It must know that there is room before it writes: for requests from
-/// the queue's depth, for completions from [`Producer::room`].
+/// The writing end of a ring. Writes do not check for room, so the caller must. For WQEs it keeps
+/// within the queue's depth, and for CQEs it asks [`Producer::room`].
 pub struct Producer {
     ring: Ring,
     tail: u32,
@@ -99,7 +105,8 @@ pub struct Producer {
     limit: u32,
 }
 
-/// An entry that is in the ring but still invisible, as is everything after it.
+/// An entry that is written but not yet stamped. The consumer reads in order, so it sees neither
+/// this entry nor any later one until this one is published.
 #[must_use]
 pub struct Staged {
     position: u32,
@@ -113,7 +120,8 @@ impl Producer {
     }
 
     /// Writes an entry, except for the word that makes it valid. The low half of `first[0]` is
-    /// the ring's own. Words of the slot that `first` does not reach keep their old content.
+    /// replaced by the stamp. If `first` has fewer than eight words, the rest of the slot keeps its
+    /// old content.
     #[inline(always)]
     pub fn stage<const WORDS: usize>(&mut self, first: [u64; WORDS], extra: &[u64]) -> Staged {
         let position = self.tail;
@@ -131,14 +139,16 @@ impl Producer {
     fn stage_extra(&mut self, extra: &[u64]) {
         for words in extra.chunks(CONTINUED_WORDS) {
             let slot = &self.ring.slots.at(self.tail).0;
-            // Stamped too: a stamp left from 2^32 positions ago would pass for an entry.
+            // Continuation slots are stamped too. Otherwise a stamp left from 2^32 positions ago
+            // could be mistaken for a new entry.
             slot[0].store(stamped(0, self.tail), Relaxed);
             slot[1..].iter().zip(words).for_each(|(to, word)| to.store(*word, Relaxed));
             self.tail = self.tail.wrapping_add(1);
         }
     }
 
-    /// Makes a staged entry valid. Publishing the first of a list last shows the list at once.
+    /// Makes a staged entry valid. If the first entry of a list is published last, the consumer
+    /// sees the whole list at once.
     #[inline(always)]
     pub fn publish(&mut self, entry: Staged) {
         // Pairs with the acquire in `Consumer::peek`, which would otherwise let a half-written
@@ -153,7 +163,8 @@ impl Producer {
         self.publish(entry);
     }
 
-    /// Publishes entries of one slot, each at once, prefetching `ahead` as it goes.
+    /// Writes single-slot entries and publishes each as soon as it is written. After each one it
+    /// prefetches the slot `ahead` positions on.
     #[inline(always)]
     pub fn push_each(&mut self, entries: &[[u64; 8]], ahead: u32) {
         // A copy, which the compiler can keep in registers across the atomic accesses.
@@ -165,14 +176,16 @@ impl Producer {
         self.tail = ring.tail;
     }
 
-    /// Takes ownership of the slot `ahead` places on, which the consumer read a lap ago.
+    /// Prefetches for writing the slot `ahead` positions past the producer index. The consumer read
+    /// that cache line a lap ago, so a store to it would otherwise stall.
     #[inline(always)]
     pub fn prefetch(&self, ahead: u32) {
         self.ring.slots.at(self.tail.wrapping_add(ahead)).prefetch_for_write();
     }
 
-    /// How many of `wanted` slots are free, for a consumer that calls [`Consumer::release`].
-    /// Reads the consumer's word only when the room last seen is too little.
+    /// How many of `wanted` slots are free. The consumer must be one that calls
+    /// [`Consumer::release`]. The consumer index is cached, and reloaded only when the cached value
+    /// leaves too little room.
     #[inline]
     pub fn room(&mut self, wanted: u32) -> u32 {
         if self.limit.wrapping_sub(self.tail) < wanted {
@@ -189,17 +202,20 @@ impl Producer {
         self.is_unread(self.ring.slots.count())
     }
 
-    /// Whether the consumer has yet to release the entry that lies `age` slots before the last.
+    /// Whether more than `age` slots are unreleased, so that the consumer has yet to release the
+    /// entry `age` slots before the newest one.
     pub fn is_unread(&self, age: u32) -> bool {
         self.unread() > age
     }
 
-    /// How many slots the consumer has yet to release, by its own account.
+    /// How many slots the consumer has yet to release. This comes from the index that the consumer
+    /// wrote, and is not checked.
     pub fn unread(&self) -> u32 {
         self.tail.wrapping_sub(self.ring.consumer_word().load(Relaxed) as u32)
     }
 
-    /// Whether [`Consumer::give_receipt`] has covered every entry.
+    /// Whether the host has confirmed, with [`Consumer::give_receipt`], that it has posted every
+    /// WQE in this receive ring to the adapter.
     pub fn has_receipt(&self) -> bool {
         self.ring.receipt_word().load(Acquire) == self.tail.into()
     }
@@ -248,7 +264,8 @@ impl Consumer {
     #[inline(always)]
     pub fn peek(&self) -> Option<[u64; 8]> {
         let slot = &self.ring.slots.at(self.head).0;
-        // Pairs with `Producer::publish`.
+        // Pairs with the release in `Producer::publish`: if the stamp is visible, so is the rest of
+        // the entry.
         let first = slot[0].load(Acquire);
         (first as u32 == self.head.wrapping_add(1))
             .then(|| core::array::from_fn(|i| if i == 0 { first } else { slot[i].load(Relaxed) }))
@@ -265,8 +282,8 @@ impl Consumer {
         }
     }
 
-    /// Copies entries of one slot to `out` while `accept` takes their first words. Returns their
-    /// number, and whether it stopped at an entry that was not accepted.
+    /// Copies single-slot entries to `out` for as long as `accept` returns true for their first
+    /// word. Returns how many it copied, and whether it stopped at an entry that `accept` rejected.
     #[inline(always)]
     pub fn take_while(
         &mut self,
@@ -288,9 +305,10 @@ impl Consumer {
         (ring.head.wrapping_sub(core::mem::replace(&mut self.head, ring.head)) as usize, refused)
     }
 
-    /// Tells the producer that the adapter has the requests read so far.
+    /// Tells the producer that the WQEs read so far have been posted to the adapter.
     pub fn give_receipt(&self) {
-        // Pairs with `Producer::has_receipt`, so that whatever the guest does next comes after.
+        // Pairs with the acquire in `Producer::has_receipt`, so that whatever the guest does next
+        // happens after the receives were posted.
         self.ring.receipt_word().store(self.head.into(), Release);
     }
 
@@ -305,11 +323,12 @@ impl Consumer {
         self.ring.closed_word().load(Acquire) != 0 && self.peek().is_none()
     }
 
-    /// Tells the producer that the slots read so far are free. Not for submission rings, whose
-    /// producer learns that from completions.
+    /// Publishes the consumer index, which frees the slots read so far. Only for completion rings:
+    /// the producer of a request ring learns from CQEs which slots are free.
     #[inline(always)]
     pub fn release(&self) {
-        // Pairs with `Producer::room`.
+        // Pairs with the acquire in `Producer::room`: our reads of the slots finish before the
+        // producer overwrites them.
         self.ring.consumer_word().store(self.head.into(), Release);
     }
 }

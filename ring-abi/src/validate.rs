@@ -1,5 +1,5 @@
-//! The checks that a provider makes when a request is posted. The guest makes them so that errors
-//! come back from the call, and the host makes them again because it trusts no guest.
+//! The checks that a verbs provider makes when a work request is posted. The guest makes them so
+//! that errors come back from the call, and the host repeats them because it trusts no guest.
 
 use zerocopy::IntoBytes;
 
@@ -12,7 +12,8 @@ use crate::verbs::wr_opcode::*;
 use crate::verbs::{ibv_qp_cap, ibv_send_wr, ibv_sge, qp_type, send_flags};
 
 const SGE_LEN: usize = size_of::<ibv_sge>();
-/// The flags that reach every adapter. Providers ignore unknown ones, and so do we.
+/// The send flags that are passed on to every adapter. Providers ignore unknown flags, and so do
+/// we.
 const PASSED_FLAGS: u32 = send_flags::FENCE | send_flags::SIGNALED | send_flags::SOLICITED;
 
 const MESSAGES: u32 = 1 << SEND | 1 << SEND_WITH_IMM;
@@ -27,6 +28,8 @@ fn among(set: u32, opcode: u32) -> bool {
     set.checked_shr(opcode).is_some_and(|bits| bits & 1 != 0)
 }
 
+/// A mask over the high half of a WQE's first word: opcode, flags and body length. It leaves out
+/// `free_flags` and the opcode's low five bits, which `plain_opcodes` checks instead.
 const fn plain_mask(free_flags: u8) -> u32 {
     !((free_flags as u32) << 8 | 31)
 }
@@ -46,9 +49,9 @@ pub enum Reference {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Rules {
     opcodes: u32,
-    /// Those that need no further check with one element and no unusual flag.
+    /// The opcodes that need no further check if the WQE has one SGE and no unusual flag.
     plain_opcodes: u32,
-    /// The bits of opcode, flags and length that such a request has no choice in.
+    /// The bits of opcode, flags and body length that have a fixed value in such a WQE.
     plain_mask: u32,
     /// The flags that a head may have, and those that it must.
     flags: (u8, u8),
@@ -81,7 +84,7 @@ impl Rules {
         }
     }
 
-    /// The same without these opcodes, one bit each.
+    /// These rules, less the opcodes whose bits are set in `opcodes`.
     #[must_use]
     pub fn without(self, opcodes: u32) -> Self {
         Self {
@@ -123,8 +126,9 @@ impl Rules {
         usize::try_from(num_sge).ok().filter(|count| *count <= self.max_sge).ok_or(Errno::EINVAL)
     }
 
-    /// How many elements of a send request's list are in use. Programs leave a bind's unset, and
-    /// inline data may always come in one piece.
+    /// How many SGEs of a send work request are in use. A bind or a local invalidate has none,
+    /// whatever `num_sge` says, because programs leave it unset. Inline data may always come in one
+    /// SGE, even if the queue allows none.
     #[inline(always)]
     pub fn send_sge_count(&self, wr: &ibv_send_wr) -> Result<usize, Errno> {
         match wr.num_sge {
@@ -177,8 +181,8 @@ impl Rules {
         fits && among(self.opcodes, opcode) && head.flags & (!allowed | required) == required
     }
 
-    /// The checked head of a send request of the commonest shape: one element that is not inline,
-    /// no operands and no references.
+    /// The fast path of `send_head`, for the commonest kind of work request: one SGE, no inline
+    /// data, no operands and no pointers to objects. `None` means that the full check is needed.
     #[inline(always)]
     pub fn plain_head(&self, wr: &ibv_send_wr) -> Option<Head> {
         let plain = among(self.plain_opcodes, wr.opcode) && wr.num_sge == 1;
@@ -193,7 +197,8 @@ impl Rules {
         })
     }
 
-    /// The checked head of an inline send on a connection, whose list is `sges`.
+    /// The fast path for an inline send on an RC or UC queue pair, whose SGEs are `sges`. `None`
+    /// means that the full check is needed.
     #[inline(always)]
     pub fn inline_head(&self, wr: &ibv_send_wr, sges: &[ibv_sge]) -> Option<Head> {
         let is_send = among(self.plain_opcodes & MESSAGES, wr.opcode);
@@ -210,8 +215,8 @@ impl Rules {
         })
     }
 
-    /// A copy of the fields that `wr` uses, in which `replace` has replaced each pointer to an
-    /// object. The others may be unset, and in old programs do not exist.
+    /// Copies the fields that `wr` uses, passing each pointer to an object through `replace`. The
+    /// other fields are not read: they may be unset, and old programs' structures lack them.
     pub fn resolve(
         &self,
         wr: &ibv_send_wr,
@@ -242,8 +247,8 @@ impl Rules {
         Ok(copy)
     }
 
-    /// The checked head of the send request `wr`, whose list is `sges` and whose references are as
-    /// the adapter knows them.
+    /// Checks the send work request `wr`, whose SGEs are `sges`, and returns its head. Its pointers
+    /// to objects must already be replaced, as by [`Rules::resolve`].
     #[inline(always)]
     pub fn send_head(&self, wr: &ibv_send_wr, sges: &[ibv_sge]) -> Result<Head, Errno> {
         match self.plain_head(wr) {
@@ -289,7 +294,7 @@ impl Rules {
 }
 
 impl ibv_send_wr {
-    /// The operands of a request whose references are as the adapter knows them.
+    /// The operands of a work request whose pointers to objects [`Rules::resolve`] has replaced.
     #[inline(always)]
     pub fn operands(&self) -> Operands {
         let window =
@@ -299,8 +304,8 @@ impl ibv_send_wr {
     }
 }
 
-/// Writes the request that has the checked `head` into `words`, which need not be longer than
-/// [`MAX_REQUEST_WORDS`]. `read` fetches inline data from the address in an element.
+/// Encodes a WQE into `words`. `head` must have been checked, so [`MAX_REQUEST_WORDS`] words are
+/// always enough. `read` fetches inline data from the address in an SGE.
 #[inline(always)]
 pub fn encode(
     head: Head,

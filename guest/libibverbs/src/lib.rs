@@ -1,9 +1,12 @@
 //! The C interface of libibverbs, for verbring guests.
 //!
-//! Nothing links to this crate in Rust. With `standalone/lib.rs`, the command line's build script
-//! makes `libibverbs.so.1` of it, and with the feature `unikernel` also `libverbring.a`. The contract
-//! of each function is its manual page, and "the verb's contract" in a safety argument means that the
-//! caller keeps to it.
+//! No Rust code links to this crate. The `verbring` command's build script compiles it, with
+//! `standalone/lib.rs`, into `libibverbs.so.1`, and with the feature `unikernel` into
+//! `libverbring.a`.
+//!
+//! Each function's contract is its libibverbs manual page. In a safety comment, "the verb's
+//! contract" means that the C caller keeps to that page: its pointers are valid, its objects are
+//! live, and it makes calls in the required order.
 #![no_std]
 
 extern crate alloc;

@@ -1,4 +1,5 @@
-//! What every C object is made of, and the ways in which C verbs report failure.
+//! The layout common to all objects that a C program gets, and the ways in which C verbs report
+//! failure.
 
 use alloc::boxed::Box;
 use core::cell::UnsafeCell;
@@ -10,7 +11,7 @@ use core::ptr;
 use verbring_abi::Errno;
 use verbring_guest::raw::Refused;
 
-/// The structure that the program sees, followed by the object behind it.
+/// The C structure that the program sees, followed by the Rust object that implements it.
 #[repr(C)]
 pub struct Object<C, T> {
     /// The program may write to it at any time.
@@ -19,7 +20,7 @@ pub struct Object<C, T> {
 }
 
 impl<C, T> Object<C, T> {
-    /// How far the object lies behind the program's pointer.
+    /// The offset of the Rust object from the program's pointer.
     pub const INNER: usize = core::mem::offset_of!(Self, inner);
 
     pub fn from_parts(shown: C, inner: T) -> Self {
@@ -30,18 +31,19 @@ impl<C, T> Object<C, T> {
         Box::into_raw(Box::new(Self::from_parts(shown, inner)))
     }
 
-    /// The pointer that the program has, as the structures hold it.
+    /// The program's pointer to this object, as the integer that the ABI's structures store.
     pub fn address(&self) -> u64 {
         ptr::from_ref(self).expose_provenance() as u64
     }
 
-    /// The object that a structure points to.
+    /// The object that a pointer field of a C structure refers to. Null gives `EINVAL`.
     ///
     /// # Safety
     ///
     /// `address` must be null or that of a living object of this kind.
     pub unsafe fn at<'a>(address: u64) -> Result<&'a Self, Errno> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the pointer is null or points to a live object of this
+        // type.
         unsafe { ptr::with_exposed_provenance::<Self>(address as usize).as_ref() }
             .ok_or(Errno::EINVAL)
     }
@@ -55,10 +57,12 @@ impl<C, T> Object<C, T> {
         object: *mut Self,
         destroy: impl FnOnce(&T) -> Result<(), Errno>,
     ) -> c_int {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the pointer is null or points to a live object of this
+        // type.
         let outcome =
             unsafe { object.as_ref() }.map_or(Err(Errno::EINVAL), |object| destroy(object));
-        // SAFETY: as above.
+        // SAFETY: the pointer is not null, so it came from the `Box` in `new`, and the caller
+        // promises that no other thread is using it.
         code(outcome.map(|()| drop(unsafe { Box::from_raw(object) })))
     }
 }
@@ -74,7 +78,7 @@ impl<C, T> Deref for Object<C, T> {
 
 #[cold]
 pub fn set_errno(errno: Errno) -> c_int {
-    // SAFETY: the location is this thread's.
+    // SAFETY: `system::errno` returns the address of the calling thread's `errno`.
     unsafe { *crate::system::errno() = errno.0 };
     errno.0
 }
@@ -99,7 +103,7 @@ pub fn store<T>(place: &mut MaybeUninit<T>, value: Result<T, Errno>) -> Result<(
     value.map(|value| _ = place.write(value))
 }
 
-/// `bad_wr`.
+/// The `bad_wr` argument of a post verb, which may be null.
 pub type BadRequest<'a, W> = Option<&'a mut MaybeUninit<*const W>>;
 
 #[inline(always)]

@@ -1,4 +1,4 @@
-//! Queue pairs.
+//! The verbs that modify, query, destroy and post to a queue pair.
 
 use core::ffi::c_int;
 use core::mem::{MaybeUninit, offset_of};
@@ -28,11 +28,11 @@ impl Qp {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_destroy_qp(qp: *mut Qp) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, this library created `qp` and no other thread is using it.
     unsafe { Object::destroy(qp, |qp| events::destroy(qp.raw.id(), || qp.raw.destroy())) }
 }
 
-/// The structure ended here before it gained `rate_limit`, and so it does in old programs.
+/// The size of `ibv_qp_attr` in programs that were built before it gained `rate_limit`.
 const OLD_ATTR_LEN: usize = offset_of!(ibv_qp_attr, rate_limit);
 
 fn attr_len(mask: c_int) -> usize {
@@ -43,7 +43,7 @@ fn attr_len(mask: c_int) -> usize {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_modify_qp(qp: &Qp, given: *const u8, mask: c_int) -> c_int {
     let mut attr = ibv_qp_attr::default();
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, `given` has the fields that `mask` implies.
     unsafe { (&raw mut attr).cast::<u8>().copy_from_nonoverlapping(given, attr_len(mask)) };
     code(qp.raw.modify(&attr, mask as u32).map(|()| {
         if mask as u32 & qp_attr_mask::STATE != 0 {
@@ -60,14 +60,14 @@ unsafe extern "C" fn ibv_query_qp(
     init: &mut MaybeUninit<ibv_qp_init_attr>,
 ) -> c_int {
     code(qp.raw.query().map(|attr| {
-        // SAFETY: the verb's contract.
+        // SAFETY: by the verb's contract, `out` has room for the fields that `mask` implies.
         unsafe { out.copy_from_nonoverlapping((&raw const attr).cast(), attr_len(mask)) };
         init.write(qp.init);
         qp.show_state(attr.qp_state);
     }))
 }
 
-/// Only the last byte of a write is ordered after the others.
+/// Reports no ordering guarantee: only the last byte of a write is ordered after the others.
 #[unsafe(no_mangle)]
 extern "C" fn ibv_query_qp_data_in_order(_qp: &Qp, _opcode: c_int, _flags: u32) -> c_int {
     0
@@ -78,7 +78,8 @@ pub unsafe extern "C" fn post_send(
     first: *const ibv_send_wr,
     bad_wr: BadRequest<ibv_send_wr>,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, the list of work requests and all that it points to are
+    // readable.
     unsafe {
         match first.as_ref() {
             Some(request) if ucx::may_be_flush(request) => post_flush(qp, request, bad_wr),
@@ -93,7 +94,7 @@ pub unsafe extern "C" fn post_send(
 #[cold]
 #[inline(never)]
 unsafe fn post_flush(qp: &Qp, request: &ibv_send_wr, bad_wr: BadRequest<ibv_send_wr>) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises a readable list, and the mended copy points to nothing else.
     let outcome = unsafe {
         match ucx::mended(request) {
             Some(mended) => qp.raw.post_send(&mended).map_err(|why| Refused { request, ..why }),
@@ -108,6 +109,6 @@ pub unsafe extern "C" fn post_recv(
     first: *const ibv_recv_wr,
     bad_wr: BadRequest<ibv_recv_wr>,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, the list of work requests and its SGEs are readable.
     posted(unsafe { qp.raw.post_recv(first) }, bad_wr)
 }

@@ -21,7 +21,8 @@ use crate::srq::{Srq, Xrcd};
 use crate::windows::Mw;
 use crate::{events, work};
 
-/// The opcodes that `IBV_QP_EX_WITH_*` flags stand for. All but one are in the same place.
+/// Converts `IBV_QP_EX_WITH_*` flags to a set with one bit for each opcode. Only the atomic write's
+/// bit has to move. An unknown flag sets every bit, which no queue pair supports.
 fn opcodes(flags: u64) -> u64 {
     const ATOMIC_WRITE: u64 = 1 << 12;
     match flags & !(ATOMIC_WRITE | 0x7ff) {
@@ -52,7 +53,8 @@ unsafe fn create(attr: &ibv_qp_init_attr_ex) -> Result<raw::Qp, Errno> {
         (given(CREATE_FLAGS, attr.create_flags.into()) as u32, attr.source_qpn);
     let Offsets { ah, mw, mr, .. } = &mut init.offsets;
     (*ah, *mw, *mr) = (Ah::INNER, Mw::INNER, Mr::INNER);
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises that each pointer in use is null or valid. `given` turns those
+    // that `comp_mask` leaves out into null.
     unsafe {
         if attr.qp_type == qp_type::XRC_RECV {
             return Xrcd::at(given(XRCD, attr.xrcd))?.create_qp();
@@ -101,7 +103,7 @@ fn wrap(
 unsafe extern "C" fn ibv_create_qp(pd: &Pd, init: &mut ibv_qp_init_attr) -> *mut Qp {
     pointer(|| {
         let attr = ibv_qp_init_attr_ex::basic(pd.address(), *init);
-        // SAFETY: the verb's contract.
+        // SAFETY: by the verb's contract, the attributes point to live objects or are null.
         let raw = unsafe { create(&attr) }?;
         init.cap = raw.cap();
         Ok(wrap(pd.context(), raw, &ibv_qp_init_attr_ex { cap: init.cap, ..attr }, 0, false))
@@ -114,12 +116,13 @@ pub unsafe extern "C" fn create_extended(
 ) -> *mut Qp {
     pointer(|| {
         let extended = attr.comp_mask & qp_init_mask::SEND_OPS_FLAGS != 0;
-        // SAFETY: with that flag, `send_ops_flags` follows the fields of older programs.
+        // SAFETY: a program that sets that flag has the newer structure, in which `send_ops_flags`
+        // directly follows the fields that `ibv_qp_init_attr_ex` declares here.
         let flags = if extended { unsafe { *ptr::from_mut(attr).add(1).cast() } } else { 0 };
         if opcodes(flags) & !u64::from(context.raw.send_opcodes(attr.qp_type)) != 0 {
             return Err(Errno::EOPNOTSUPP);
         }
-        // SAFETY: the verb's contract.
+        // SAFETY: by the verb's contract, the attributes point to live objects or are null.
         let raw = unsafe { create(attr) }?;
         attr.cap = raw.cap();
         Ok(wrap(context.address(), raw, attr, 0, extended))
@@ -134,7 +137,7 @@ pub unsafe extern "C" fn open(context: &Context, attr: &ibv_qp_open_attr) -> *mu
         {
             return Err(Errno::EINVAL);
         }
-        // SAFETY: the verb's contract.
+        // SAFETY: by the verb's contract, the attributes point to live objects or are null.
         let raw = unsafe { Xrcd::at(attr.xrcd) }?.open_qp(attr.qp_num)?;
         let (state, qp_context) = (
             raw.query()?.qp_state,

@@ -52,7 +52,8 @@ impl Shown {
     }
 }
 
-/// Until it is complete, `sg_list` is an index into `sges`, and an inline address one into `data`.
+/// The work requests built since `ibv_wr_start`. The vectors may move as they grow, so until `link`
+/// runs, `sg_list` is an index into `sges`, and an inline SGE's address is an offset into `data`.
 #[derive(Default)]
 pub struct Batch {
     requests: Vec<ibv_send_wr>,
@@ -101,7 +102,8 @@ unsafe fn batch(qp: &Qp) -> ManuallyDrop<Guard<'_, Batch>> {
 ///
 /// As for [`batch`].
 unsafe fn begin(qp: &Qp, opcode: u32, request: ibv_send_wr) {
-    // SAFETY: the caller's promise, by which no other thread writes these fields.
+    // SAFETY: the caller is inside a batch, so it holds the lock and no other thread writes `wr_id`
+    // or `wr_flags`.
     unsafe {
         let (wr_id, flags) = ((*qp.shown.get()).wr_id, (*qp.shown.get()).wr_flags);
         batch(qp).requests.push(ibv_send_wr {
@@ -149,7 +151,7 @@ unsafe extern "C" fn atomic_write(qp: &Qp, key: u32, to: u64, word: *const u8) {
     }
 }
 
-/// No queue pair can be created for this.
+/// TSO is not supported, and no queue pair can be created with it. This makes the batch fail.
 unsafe extern "C" fn send_segmented(qp: &Qp, _header: *mut c_void, _len: u16, _segment: u16) {
     // SAFETY: the verb's contract.
     unsafe { batch(qp) }.invalid = true;
@@ -180,14 +182,14 @@ unsafe extern "C" fn set_inline_list(qp: &Qp, count: usize, pieces: *const Piece
     let mut batch = unsafe { batch(qp) };
     let first = batch.data.len();
     for index in 0..count {
-        // SAFETY: the verb's contract.
+        // SAFETY: by the verb's contract, the piece points to `len` readable bytes.
         match unsafe { &*pieces.add(index) } {
             Piece(_, 0) => {}
             Piece(_, len) if *len > MAX_INLINE as usize - (batch.data.len() - first) => {
                 batch.invalid = true
             }
             Piece(data, len) => {
-                // SAFETY: the verb's contract.
+                // SAFETY: by the verb's contract, `pieces` has `count` elements.
                 batch.data.extend_from_slice(unsafe { slice::from_raw_parts(*data, *len) })
             }
         }

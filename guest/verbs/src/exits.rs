@@ -12,13 +12,13 @@ use crate::Transport;
 use crate::link::Mailbox;
 use crate::request::{Checked, List, Refused, WorkRequest};
 
-/// What one request may take in a mailbox. Inline data is gathered behind a single element.
+/// The most bytes that one work request takes in a mailbox. Inline data is gathered into one SGE.
 const LARGEST: usize = size_of::<ibv_send_wr>() + size_of::<ibv_sge>() + MAX_INLINE as usize;
 const NEXT: u64 = core::mem::offset_of!(ibv_send_wr, next) as u64;
 const _: () = assert!(NEXT as usize == core::mem::offset_of!(ibv_recv_wr, next));
 
-/// Posts a list by `call`, which is given `wr` and `bad_wr`. That takes one exit unless the list
-/// outgrows the mailbox.
+/// Copies a list into the mailbox and posts it with `call`, which is given `wr` and `bad_wr`. That
+/// takes one exit, or several if the list does not fit in the mailbox.
 pub(crate) fn post<W: WorkRequest>(
     mailbox: &mut Mailbox,
     rules: &Rules,
@@ -68,7 +68,7 @@ fn copy<W: WorkRequest>(mailbox: &mut Mailbox, checked: &Checked<W>) -> u64 {
     mailbox.put(&checked.request.with_list(sg_list, count))
 }
 
-/// Polls by `call`, which is given the number of entries and their place.
+/// Polls with `call`, which is given the number of entries and their address in the mailbox.
 pub(crate) fn poll<T: FromBytes>(
     mailbox: &mut Mailbox,
     out: &mut [MaybeUninit<T>],

@@ -1,4 +1,4 @@
-//! The life of the host's half of an object.
+//! Handles, which name the objects in the host and destroy them when dropped.
 
 use alloc::sync::Arc;
 use core::sync::atomic::AtomicU64;
@@ -30,7 +30,8 @@ impl Handle {
         Self { value: value.into(), destroy, link: self.link.clone(), parent: Some(self.clone()) }
     }
 
-    /// Zero, which the host refuses, once the object is gone. Its old value may name another.
+    /// The value to pass to the host. Once the object or its parent is destroyed this is zero,
+    /// which the host refuses, because the old value may by then name another object.
     pub fn get(&self) -> u64 {
         let orphaned = self.parent.as_ref().is_some_and(|parent| parent.get() == 0);
         if orphaned { 0 } else { self.value.load(Relaxed) }
@@ -40,12 +41,13 @@ impl Handle {
         self.parent.as_ref()
     }
 
-    /// The context of an object that is not one itself.
+    /// The device context that the object belongs to. Panics if it is a context itself.
     pub fn context(&self) -> &Arc<Self> {
         core::iter::successors(self.parent(), |handle| handle.parent()).last().expect("a parent")
     }
 
-    /// The value of another object's handle, or zero for none. It must be a living one of this host.
+    /// The value of `other`, or zero for `None`. Fails with `EINVAL` if that object is destroyed or
+    /// belongs to another connection to the device.
     pub fn optional(&self, other: Option<&Self>) -> Result<u64, Errno> {
         let living = |other: &Self| {
             Some(other.get()).filter(|value| *value != 0 && Arc::ptr_eq(&self.link, &other.link))
@@ -71,8 +73,8 @@ impl Handle {
 
     /// Destroys an object that nothing uses, unless that has happened.
     pub fn release(&self) {
-        // Only the want of a mailbox can fail this, and one comes free. Giving up is no option,
-        // since the object's rings are freed next.
+        // Retry only if no mailbox was free, since one will be in time. Giving up then would be
+        // unsafe: the caller frees the object's rings next, and the host would still be using them.
         while self.get() != 0 && self.destroy() == Err(Errno::ENOMEM) {
             self.link.lend_thread();
         }

@@ -25,7 +25,7 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 //!
-//! A buffer that an operation has is out of reach:
+//! An operation owns its buffer until it completes, so this does not compile:
 //!
 //! ```compile_fail,E0382
 //! # fn f(qp: verbring_guest::QueuePair, mut buffer: verbring_guest::Buffer) {

@@ -18,7 +18,7 @@ use crate::lock::{Guard, Lock};
 use crate::platform::{Placement, Platform, Shared};
 pub(crate) use mailbox::Mailbox;
 
-/// Tries for a lock before its holder is taken to have lost its core.
+/// How many times to spin on a lock before assuming that its holder has been preempted.
 const LOCK_SPINS: usize = 1 << 10;
 
 /// How requests and completions travel.
@@ -37,8 +37,8 @@ pub enum Transport {
 pub struct Options {
     /// The transport to use if the device offers it. Default: rings.
     pub transport: Transport,
-    /// Bytes in which the host shows its objects, at 48 per region, 128 per completion queue and
-    /// 160 per queue pair. Default: 1 MiB.
+    /// The size of the pool, the guest memory where the host keeps a copy of each object's C
+    /// structure. A memory region takes 48 bytes, a CQ 128 and a queue pair 160. Default: 1 MiB.
     pub pool_len: usize,
     /// Whether to carry messages to and from other guests without the host, if the device offers
     /// that. The library then copies through the addresses that memory was registered with, and
@@ -73,13 +73,14 @@ pub(crate) struct Link {
     pub boards: Vec<Board>,
     /// Present if the guest may carry messages itself.
     pub direct: Option<Direct>,
-    /// Some poll found a completion since a poll last ran out of patience.
+    /// Set when a poll of any CQ finds a completion. A poll that reaches its limit of empty polls
+    /// clears it, and skips the wait exit if it was set.
     pub progressed: AtomicBool,
     /// A send was posted to a ring that no worker watches, since the last wait exit.
     pub sends_waiting: AtomicBool,
     /// A send has been posted to a ring.
     pub has_sent: AtomicBool,
-    /// Never freed, like the boards: the host keeps both for good.
+    /// Never freed, like the boards, because the host may write to both for as long as the VM runs.
     pool: Shared,
     spare_mailboxes: Lock<Vec<Shared>>,
 }
@@ -111,7 +112,7 @@ impl Link {
         link.negotiate(options)?;
         link.pool.keep_for_good();
         if link.features & feature::DIRECT != 0 {
-            // Without memory for it, the host carries every message.
+            // If this fails, for lack of memory say, the host carries every message.
             link.direct = Direct::enable(&link).ok();
         }
         Ok(link)
@@ -163,12 +164,12 @@ impl Link {
         Shared::new(&self.platform, len, Placement::default())
     }
 
-    /// Calls a verb whose block points to nothing.
+    /// Calls a verb whose arguments point to no other data in the mailbox.
     pub fn call<C: Call>(&self, call: C) -> Result<C::Result, Errno> {
         Ok(Mailbox::take(self)?.call(call))
     }
 
-    /// The host's copy of the object behind `handle`.
+    /// Reads the C structure that the host has written to the pool for the object `handle`.
     pub fn shown<T: FromBytes>(&self, handle: u64) -> T {
         self.pool.read((handle - self.window_base - self.pool.physical) as usize)
     }
@@ -178,7 +179,7 @@ impl Link {
         self.signal(DOORBELL);
     }
 
-    /// The wait exit.
+    /// Makes a wait exit, in which this vCPU's thread does the workers' job for a bounded time.
     pub fn lend_thread(&self) {
         self.sends_waiting.store(false, Relaxed);
         self.signal(WAIT);
@@ -187,7 +188,8 @@ impl Link {
     #[allow(unsafe_code)]
     fn signal(&self, usual: u16) {
         let port = self.ports.actual(usual).expect("the extensions are always on");
-        // SAFETY: the values of the doorbell and the wait port name no memory.
+        // SAFETY: the host ignores the value written to the doorbell or the wait port, so it writes
+        // to no block.
         unsafe { self.platform.write_port(port, 0) }
     }
 

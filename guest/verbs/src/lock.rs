@@ -52,7 +52,7 @@ impl<T> Deref for Guard<'_, T> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        // SAFETY: this guard is the only one.
+        // SAFETY: `try_lock` gives out one guard at a time, so nothing else can reach the value.
         unsafe { &*self.0.value.get() }
     }
 }
@@ -60,7 +60,7 @@ impl<T> Deref for Guard<'_, T> {
 impl<T> DerefMut for Guard<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: this guard is the only one.
+        // SAFETY: `try_lock` gives out one guard at a time, so nothing else can reach the value.
         unsafe { &mut *self.0.value.get() }
     }
 }

@@ -14,15 +14,15 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 ///
 /// # Safety
 ///
-/// The host reads and writes memory on the strength of these answers, so each method must do what
-/// it says.
+/// The host reads and writes guest memory at the addresses that these methods return, so each must
+/// do exactly what its documentation says.
 pub unsafe trait Platform: Send + Sync {
     /// Executes a 32-bit `out`. The host may read and write any guest memory meanwhile.
     ///
     /// # Safety
     ///
-    /// The value may name a block, and the host then writes to that and to whatever it points to.
-    /// The caller must be free to write to all of that memory.
+    /// The value may be the address of an argument block. The host then writes to the block and to
+    /// whatever it points to, so the caller must be allowed to write to all of that memory.
     unsafe fn write_port(&self, port: u16, value: u32);
 
     /// Returns `len` zeroed bytes that are aligned to 128 and, unless `placement` says otherwise,
@@ -36,9 +36,9 @@ pub unsafe trait Platform: Send + Sync {
     /// `start` and `len` must be those of one [`Platform::allocate`], and no longer be used.
     unsafe fn free(&self, start: NonNull<u8>, len: usize);
 
-    /// Where the `len` bytes at `address` begin in physical memory, and how many of them are
-    /// known to be contiguous there, such as the rest of a page.
-    /// They must stay there while they are allocated or registered.
+    /// The guest-physical address of `address`, and how many of the `len` bytes from there are
+    /// known to be physically contiguous, such as the rest of a page. The memory must not move
+    /// while it is allocated or registered.
     fn translate(&self, address: usize, len: usize) -> Option<Extent>;
 
     /// Called while this thread waits for another, which may hold a lock that this one needs. A
@@ -50,8 +50,8 @@ pub unsafe trait Platform: Send + Sync {
         None
     }
 
-    /// A flag that is set only while no two threads can run at once or preempt each other, and that
-    /// the one thread clears before it makes another. Locks are cheaper while it is set.
+    /// A flag that is set only while no two threads can run at once or preempt each other. The only
+    /// thread must clear it before it starts a second. Locks are cheaper while it is set.
     fn alone(&self) -> &'static AtomicBool {
         static NEVER: AtomicBool = AtomicBool::new(false);
         &NEVER
@@ -62,8 +62,8 @@ pub unsafe trait Platform: Send + Sync {
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Placement {
-    /// It must end below the physical address 16 TiB. Below 4 GiB is best where the kernel has such
-    /// memory, since hosts of release 0.1.0 reach no other.
+    /// It must end below the guest-physical address 16 TiB. Prefer memory below 4 GiB if the kernel
+    /// has any, since a host of release 0.1.0 can reach an argument block only there.
     pub low: bool,
     /// A hint: most of it may never be touched.
     pub sparse: bool,
@@ -92,19 +92,19 @@ pub(crate) fn extents(
     Ok(extents)
 }
 
-/// Memory that the host has access to.
+/// An allocation that is shared with the host.
 pub(crate) struct Shared {
     start: NonNull<u8>,
     pub len: usize,
-    /// Zero for memory that may be scattered.
+    /// The guest-physical address, or zero for memory that may be scattered.
     pub physical: u64,
-    /// Who gets it back, if anybody.
+    /// The platform that frees it on drop, or `None` if it is leaked.
     platform: Option<Arc<dyn Platform>>,
 }
 
 // SAFETY: the memory belongs to no thread, and writing to it takes `&mut self` or atomics.
 unsafe impl Send for Shared {}
-// SAFETY: as above.
+// SAFETY: through `&self` the memory is only read, or accessed atomically.
 unsafe impl Sync for Shared {}
 
 impl Shared {
@@ -130,12 +130,12 @@ impl Shared {
         self.start
     }
 
-    /// Leaks the memory, but not the platform.
+    /// Keeps the memory allocated for ever, and drops the reference to the platform.
     pub fn keep_for_good(&mut self) {
         self.platform = None;
     }
 
-    /// The memory as cache lines. Whoever keeps the view must keep `self` beside it.
+    /// The memory as cache lines. The view has no lifetime, so its holder must keep `self` alive.
     pub fn lines(&self) -> Lines {
         // SAFETY: the platform aligned the memory, and it is freed only when `self` is dropped.
         unsafe { Lines::new(self.start.cast(), self.len / size_of::<Line>()) }
@@ -144,7 +144,7 @@ impl Shared {
     /// Reads what the host left at `offset`. Panics if that is out of bounds.
     pub fn read<T: FromBytes>(&self, offset: usize) -> T {
         assert!(offset <= self.len && size_of::<T>() <= self.len - offset);
-        // SAFETY: the bytes are in bounds, and any content is a `T`.
+        // SAFETY: the bytes are in bounds, and `FromBytes` makes any bit pattern a valid `T`.
         unsafe { self.start.add(offset).cast::<T>().read_unaligned() }
     }
 
@@ -162,7 +162,7 @@ impl Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         let Some(platform) = &self.platform else { return };
-        // SAFETY: this is what `new` allocated.
+        // SAFETY: `start` and `len` are those that `new` allocated, and no view outlives `self`.
         unsafe { platform.free(self.start, self.len) }
     }
 }

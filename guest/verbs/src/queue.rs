@@ -13,14 +13,14 @@ use crate::request::{List, Refused, WorkRequest};
 use crate::rings::{Book, OwnBook, Requests};
 use crate::{Transport, exits};
 
-/// On cache lines of its own, since another thread may use its neighbour.
+/// Aligned to a cache line, since different threads may post to the two queues of a queue pair.
 #[repr(align(64))]
 pub(crate) struct Queue<B> {
-    /// Empty on the exit transport, and after destruction. Exits hold the lock too, or another
-    /// thread's requests could land inside a long list.
+    /// `None` on the exit transport, and after destruction. Posts by exit hold the lock too: a long
+    /// list takes several exits, and another thread's work requests must not land in between.
     pub ring: Lock<Option<Requests<B>>>,
     pub rules: Rules,
-    /// Where all its requests complete, if that is one place.
+    /// The CQ on which all its work requests complete. An SRQ has no single one.
     pub cq: Option<Arc<CqState>>,
 }
 
@@ -29,7 +29,8 @@ impl<B: Book> Queue<B> {
         Self { ring: Lock::new(None), rules, cq }
     }
 
-    /// `by_exit` calls the verb with the handle, `wr` and `bad_wr`.
+    /// Posts `list` to the ring. Without a ring it calls `by_exit` with the queue's handle, `wr`
+    /// and `bad_wr`, to make the exit.
     #[inline(always)]
     pub fn post<W: WorkRequest>(
         &self,
@@ -44,7 +45,8 @@ impl<B: Book> Queue<B> {
         }
     }
 
-    /// Posts every request or none. The first call of `by_exit` is also given their number.
+    /// Posts every work request or none. The last argument of `by_exit` is the length of the whole
+    /// list on the first call, and zero on later ones.
     pub fn post_all<W: WorkRequest>(
         &self,
         owner: &Handle,
@@ -53,7 +55,7 @@ impl<B: Book> Queue<B> {
     ) -> Result<(), Errno> {
         let check = |count: u32, list: List<W>| match list.plain(&self.rules) {
             Some(_) => Ok(count + 1),
-            // That transport's check also finds the objects that are gone.
+            // Check as for the exit transport, which also rejects destroyed objects.
             None => list.check(&self.rules, Transport::Exit).map(|_| count + 1),
         };
         let mut count = list.iter().try_fold(0, check)?;
@@ -84,7 +86,8 @@ impl<B: Book> Queue<B> {
         link.lock(&self.ring).iter_mut().for_each(|ring| ring.beware_of_late_receives(link));
     }
 
-    /// Takes the ring away once the host has let go of it. If the host will not, it is leaked.
+    /// Removes the ring after the owner's destruction. If the owner still exists, the host may
+    /// still use the ring, so its memory is leaked and this returns `None`.
     pub fn take_ring(&self, owner: &Handle) -> Option<Requests<B>> {
         let ring = owner.link.lock(&self.ring).take();
         if owner.get() == 0 { ring } else { ring.map(core::mem::forget).and(None) }
@@ -92,7 +95,7 @@ impl<B: Book> Queue<B> {
 }
 
 impl Queue<OwnBook> {
-    /// Gives the queue a ring of this kind, if it takes requests and its completions have one.
+    /// Gives the queue a ring of this kind, if it accepts work requests and its CQ has a ring.
     pub fn attach(&mut self, owner: &Handle, kind: u32, depth: u32) -> Result<(), Errno> {
         let ring = self.cq.as_ref().and_then(|cq| cq.ring.as_ref());
         if let Some(completions) = ring.filter(|_| self.rules.opcodes() != 0) {
@@ -106,7 +109,9 @@ impl Queue<OwnBook> {
         Ok(())
     }
 
-    /// Follows a change of state. The completion ring is locked after request rings.
+    /// Applies a change of the queue pair's state: `open` says whether posting is allowed, and
+    /// `reset` drops the outstanding work requests. Lock order: request rings first, then the
+    /// completion ring.
     pub fn follow(
         &self,
         link: &Link,
@@ -125,7 +130,7 @@ impl Queue<OwnBook> {
         }
     }
 
-    /// After the owner's destruction.
+    /// Frees the ring and the queue's entry in its CQ's directory, once the owner is destroyed.
     pub fn detach(&self, owner: &Handle) {
         if let (Some(ring), Some(completions)) =
             (self.take_ring(owner), self.cq.as_ref().and_then(|cq| cq.ring.as_ref()))

@@ -1,4 +1,5 @@
-//! The caller's lists of work requests. This is the only module that follows their pointers.
+//! Reads and checks the caller's lists of work requests. No other module dereferences the pointers
+//! in them.
 
 use core::{fmt, ptr, slice};
 
@@ -25,8 +26,8 @@ impl<W> fmt::Debug for Refused<W> {
     }
 }
 
-/// How far this library's objects lie behind the pointers in a send request. By default the
-/// pointers are to the objects themselves; a C library puts its own structures first.
+/// The byte offsets from the pointers in a send work request to this library's objects. They are
+/// zero by default. A C library sets them, because it puts its own structure before each object.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Offsets {
@@ -38,7 +39,7 @@ pub struct Offsets {
     pub mr: usize,
 }
 
-/// What the pointers to objects in a list may lead to.
+/// How to interpret a work request's pointers to objects.
 pub(crate) struct Pointers {
     pub offsets: Offsets,
     /// The type of window that may be bound.
@@ -59,14 +60,15 @@ pub(crate) trait WorkRequest: FromBytes + IntoBytes + Immutable + Copy {
 
     /// `next` and `sg_list`.
     fn links(&self) -> (u64, u64);
-    /// The checked head, if the request has one element and nothing else.
+    /// The checked head, if the work request has one SGE and no operands, inline data or objects.
     fn plain_head(&self, rules: &Rules) -> Option<Head>;
-    /// The checked head, if the request is a send whose data are inline in `sges`, and nothing else.
+    /// The checked head, if this is an RC or UC send whose data is inline. `sges` is its SGE list.
     fn inline_head(&self, rules: &Rules, sges: &[ibv_sge]) -> Option<Head>;
     /// Whether the direct path carries requests with its opcode.
     fn is_message(&self) -> bool;
     fn sge_count(&self, rules: &Rules) -> Result<usize, Errno>;
-    /// A copy without links, whose pointers to objects `replace` has replaced.
+    /// A copy without `next` and `sg_list`, with each pointer to an object passed through
+    /// `replace`.
     fn resolve(
         &self,
         rules: &Rules,
@@ -172,7 +174,7 @@ impl WorkRequest for ibv_recv_wr {
     }
 }
 
-/// A request in a list, and so the rest of that list.
+/// A position in the caller's linked list: one work request, and through it all that follow.
 #[derive(Clone, Copy)]
 pub(crate) struct List<'a, W> {
     request: &'a W,
@@ -184,16 +186,18 @@ impl<'a, W: WorkRequest> List<'a, W> {
     ///
     /// # Safety
     ///
-    /// The requests, their lists, their inline data and their objects must be readable for `'a`.
+    /// The work requests, their SGE lists, their inline data and the objects that they point to
+    /// must be readable for `'a`.
     #[inline(always)]
     pub unsafe fn new(first: *const W, pointers: &'a Pointers) -> Option<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that `first` is null or readable for `'a`.
         unsafe { first.as_ref() }.map(|request| Self { request, pointers })
     }
 
     #[inline(always)]
     pub fn rest(self) -> Option<Self> {
-        // SAFETY: the contract of `new`.
+        // SAFETY: `count` is the checked number of SGEs, which are readable by the contract of
+        // `new`.
         unsafe { Self::new(pointer(self.request.links().0), self.pointers) }
     }
 
@@ -201,11 +205,11 @@ impl<'a, W: WorkRequest> List<'a, W> {
         core::iter::successors(Some(self), |list| list.rest())
     }
 
-    /// The first request, checked, if it has one element and nothing else.
+    /// The checked head and the SGE of the first work request, if it is of the plain kind.
     #[inline(always)]
     pub fn plain(self, rules: &Rules) -> Option<(Head, ibv_sge)> {
         let head = self.request.plain_head(rules)?;
-        // SAFETY: the contract of `new`.
+        // SAFETY: `plain_head` found one SGE, and by the contract of `new` it is readable.
         Some((head, unsafe { *pointer(self.request.links().1) }))
     }
 
@@ -214,33 +218,39 @@ impl<'a, W: WorkRequest> List<'a, W> {
         self.request.is_message()
     }
 
-    /// The first request, checked, and its data, if those are inline and fit in its first slot.
+    /// The checked head and the data of the first work request, if it is an inline send whose data
+    /// fits in the WQE's first slot.
     #[inline(always)]
     pub fn short(self, rules: &Rules) -> Option<(Head, [u64; 4])> {
         let count = self.request.sge_count(rules).ok().filter(|count| *count > 0)?;
-        // SAFETY: the contract of `new`.
+        // SAFETY: `count` is the checked number of SGEs, which are readable by the contract of
+        // `new`.
         let sges = unsafe { slice::from_raw_parts(pointer(self.request.links().1), count) };
         let mut data = [0_u64; 4];
         let head = self.request.inline_head(rules, sges)?;
         let mut rest = data.as_mut_bytes().get_mut(..head.body_len.into())?;
         for sge in sges.iter().filter(|sge| sge.length != 0) {
-            // SAFETY: the contract of `new`.
+            // SAFETY: the work request is inline, and by the contract of `new` its data is
+            // readable.
             let piece = unsafe { slice::from_raw_parts(pointer(sge.addr), sge.length as usize) };
             copy_short(rest.split_off_mut(..piece.len())?, piece);
         }
         Some((head, data))
     }
 
-    /// Checks the first request. Its objects become what the host knows them by on `transport`.
+    /// Checks the first work request, and replaces its pointers to objects: with handles for the
+    /// exit transport, and with numbers or keys for a ring.
     pub fn check(self, rules: &Rules, transport: Transport) -> Result<Checked<'a, W>, Errno> {
         let sges = match self.request.sge_count(rules)? {
             0 => &[],
-            // SAFETY: the contract of `new`.
+            // SAFETY: `count` is the checked number of SGEs, which are readable by the contract of
+            // `new`.
             count => unsafe { slice::from_raw_parts(pointer(self.request.links().1), count) },
         };
         let request = self.request.resolve(rules, |kind, address| {
             let Pointers { offsets, windows } = self.pointers;
-            // SAFETY: the contract of `new`.
+            // SAFETY: by the contract of `new`, the objects that a work request points to are
+            // readable. `resolve` has rejected null pointers.
             let (handle, number) = unsafe {
                 match kind {
                     Reference::AddressHandle => {
@@ -283,13 +293,14 @@ impl<'a, W> Checked<'a, W> {
     pub fn inline_data(&self) -> impl Iterator<Item = &'a [u8]> + use<'a, W> {
         let sges = if self.head.is_inline() { self.sges } else { &[] };
         sges.iter().filter(|sge| sge.length != 0).map(|sge| {
-            // SAFETY: the contract of `List::new`.
+            // SAFETY: the work request is inline, and by the contract of `List::new` its data is
+            // readable for `'a`.
             unsafe { slice::from_raw_parts(pointer(sge.addr), sge.length as usize) }
         })
     }
 }
 
-/// Copies up to 32 bytes between slices of one length, which a call would take longer to do.
+/// Copies 1 to 32 bytes between slices of equal length, faster than a call to `memcpy` would.
 #[inline(always)]
 fn copy_short(to: &mut [u8], from: &[u8]) {
     #[inline(always)]

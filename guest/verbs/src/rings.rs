@@ -1,4 +1,4 @@
-//! Posting and polling through shared rings.
+//! The ring transport: posting WQEs and polling CQEs through rings that the host shares.
 
 mod completions;
 mod ledger;
@@ -14,8 +14,9 @@ pub(crate) use completions::Completions;
 pub(crate) use ledger::{Book, OwnBook, SharedBook, SharedLedger};
 pub(crate) use requests::Requests;
 
-/// The slots of a ring that must hold `needed`. Spare slots keep the lines that the two sides work
-/// on apart, which matters until there are about a thousand.
+/// How many slots to give a ring that must hold `needed` entries. A small ring gets up to eight
+/// times as many, which keeps producer and consumer on different cache lines. Beyond about a
+/// thousand slots that no longer matters.
 fn slots_to_hold(needed: u32) -> Result<u32, Errno> {
     let roomy = needed.saturating_mul(8).min(1024);
     needed.max(roomy).checked_next_power_of_two().ok_or(Errno::ENOMEM)

@@ -1,10 +1,11 @@
-//! Where a device has its ports. Everywhere else a port goes by its usual number.
+//! Where a VMM has placed the device's I/O ports. All other code names a port by its *usual*
+//! (default) number, and this module translates between that and the actual one.
 
 use core::ops::Range;
 
 const EARLY: Range<u16> = 0x510..0x571;
 const LATE: Range<u16> = 0x610..0x66a;
-/// With room for later versions.
+/// Includes ports that are reserved for later versions.
 const EXTENSIONS: Range<u16> = 0x6a0..0x6c0;
 
 /// The first port of each of a device's three ranges. Start from [`PortMap::default`], which has
@@ -27,13 +28,13 @@ impl Default for PortMap {
 }
 
 impl PortMap {
-    /// The ranges that are on, each with its first port here.
+    /// The enabled ranges: each one's usual ports, and its actual first port.
     fn ranges(self) -> impl Iterator<Item = (Range<u16>, u16)> + Clone {
         let all = [(EARLY, self.early), (LATE, self.late), (EXTENSIONS, Some(self.extensions))];
         all.into_iter().filter_map(|(usual, first)| Some((usual, first?)))
     }
 
-    /// Whether the ranges lie apart, above port 0 and within the 65,536.
+    /// Whether the ranges do not overlap, do not include port 0, and end within the 65,536 ports.
     pub fn is_sound(self) -> bool {
         let spans =
             self.ranges().map(|(usual, first)| (first.into(), usize::from(first) + usual.len()));
@@ -48,12 +49,12 @@ impl PortMap {
         self.ranges().flat_map(|(usual, first)| (first..=u16::MAX).take(usual.len()))
     }
 
-    /// The usual number of a port here.
+    /// Translates an actual port to its usual number.
     pub fn usual(self, port: u16) -> Option<u16> {
         self.ranges().find_map(|(mut usual, first)| usual.nth(port.checked_sub(first)?.into()))
     }
 
-    /// The port here that has this usual number, unless its range is off.
+    /// Translates a usual number to the actual port. `None` if its range is switched off.
     pub fn actual(self, usual: u16) -> Option<u16> {
         let (range, first) = self.ranges().find(|(range, _)| range.contains(&usual))?;
         first.checked_add(usual - range.start)

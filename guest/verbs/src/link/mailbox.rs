@@ -1,4 +1,5 @@
-//! Memory for one call: its block, and whatever the block points to.
+//! Calling a verb through a port. A *mailbox* is the shared memory for one call: it holds the
+//! argument block, and whatever the block points to.
 
 use verbring_abi::Errno;
 use verbring_abi::ports::{ANY_VERB, ANY_VERB_BY_PAGE, Call, PAGE, Verb, WANT_ERRNO};
@@ -8,12 +9,13 @@ use super::Link;
 use crate::platform::{Placement, Shared};
 
 const LEN: usize = 64 << 10;
-/// The block comes behind the word that names its verb.
+/// The offset of the argument block from the word that holds the verb's port number.
 const BLOCK: usize = 8;
-/// The room for both, which come first.
+/// The bytes reserved for that word, the block and its result, at the start of the mailbox.
 const BLOCK_LEN: usize = 128;
 
-/// A mailbox that is this thread's until it is dropped. Its places are window addresses.
+/// A mailbox that one thread has to itself until it drops it. A *place* in it is given as a window
+/// address, which can go straight into an argument block.
 pub(crate) struct Mailbox<'a> {
     link: &'a Link,
     /// Absent only while it is being given back.
@@ -24,7 +26,7 @@ pub(crate) struct Mailbox<'a> {
     used: usize,
 }
 
-/// Whether a port's 32 bits can name it only by a page.
+/// Whether `memory` ends above 4 GiB, so that a 32-bit port write must give its page number.
 fn is_high(memory: &Shared) -> bool {
     memory.physical + LEN as u64 > 1 << 32
 }
@@ -49,12 +51,12 @@ impl<'a> Mailbox<'a> {
         LEN - self.used
     }
 
-    /// Frees every place.
+    /// Frees everything that was reserved in the mailbox.
     pub fn clear(&mut self) {
         self.used = self.first + BLOCK_LEN;
     }
 
-    /// Sets `len` bytes aside. They must fit.
+    /// Reserves `len` bytes, and returns their window address. Panics if they do not fit.
     pub fn reserve(&mut self, len: usize) -> u64 {
         let place = self.window + self.used as u64;
         self.used += len.next_multiple_of(8);
@@ -62,7 +64,7 @@ impl<'a> Mailbox<'a> {
         place
     }
 
-    /// Copies `value` to a new place.
+    /// Copies `value` into the mailbox, and returns its window address.
     pub fn put<T: IntoBytes + Immutable + ?Sized>(&mut self, value: &T) -> u64 {
         let place = self.reserve(size_of_val(value));
         self.set(place, value);
@@ -84,7 +86,7 @@ impl<'a> Mailbox<'a> {
         self.get(self.window + (self.first + BLOCK) as u64)
     }
 
-    /// The result is zero where no device answers.
+    /// Calls a verb. The result is zero if no device answers.
     pub fn call<C: Call>(&mut self, call: C) -> C::Result {
         self.call_with(call, C::Result::new_zeroed())
     }
@@ -97,14 +99,14 @@ impl<'a> Mailbox<'a> {
         }
     }
 
-    /// Calls a verb that fills in a `T` at the place that `call` is given.
+    /// Calls a verb that fills in a `T`. `call` builds the arguments from the address of that `T`.
     pub fn query<C, T>(&mut self, call: impl FnOnce(u64) -> C) -> Result<T, Errno>
     where
         C: Call<Result = i32>,
         T: FromBytes,
     {
         let place = self.reserve(size_of::<T>());
-        // Some queries can only say -1.
+        // Some queries return -1 on failure, with no error number.
         let code = self.call(call(place));
         Errno::check(if code < 0 { Errno::EINVAL.0 } else { code }).map(|()| self.get(place))
     }
@@ -113,7 +115,9 @@ impl<'a> Mailbox<'a> {
         const { assert!(BLOCK + size_of::<C>() + size_of::<C::Result>() <= BLOCK_LEN) };
         let (link, first, usual) = (self.link, self.first, C::VERB.ports()[0]);
         let (block, memory) = (first + BLOCK, self.memory());
-        // The direct path calls these itself, with its tables locked.
+        // No other thread may take the control block's lock during a verb (ABI rule 17), so hold
+        // the direct path's tables. The direct path calls these three verbs itself, and already
+        // holds them.
         let own = matches!(C::VERB, Verb::MapPeer | Verb::UnmapPeer | Verb::WakePeer);
         let _tables = link.direct.as_ref().filter(|_| !own).map(|direct| link.lock(&direct.tables));
         memory.write(first, &u64::from(usual));

@@ -29,7 +29,7 @@ pub struct Channel(Arc<Handle>);
 #[derive(Default)]
 #[non_exhaustive]
 pub struct CqInit<'a> {
-    /// The least capacity.
+    /// The minimum capacity. The adapter may grant more.
     pub entries: u32,
     /// Where its events go.
     pub channel: Option<&'a Channel>,
@@ -99,13 +99,13 @@ impl Context {
 }
 
 impl Channel {
-    /// Has the host count waiting events in what the VMM makes of `descriptor`. Whoever then takes
-    /// an event must first take one count.
+    /// Has the host count pending events in the notifier that `descriptor` names to the VMM: an
+    /// eventfd, in the runner. From then on, take one from that count before taking each event.
     pub fn attach_notifier(&self, descriptor: i32) -> Result<(), Errno> {
         Errno::check(self.0.link.call(AttachNotifier { object: self.0.get(), descriptor })?)
     }
 
-    /// `ibv_get_cq_event`, but it never waits: the queue of the oldest event, if there is one.
+    /// `ibv_get_cq_event`, except that it never blocks. Returns the CQ of the oldest event, if any.
     pub fn take_event(&self) -> Result<Option<Id>, Errno> {
         let mut mailbox = self.0.mailbox()?;
         let cq_context = mailbox.reserve(8);
@@ -119,7 +119,7 @@ impl Channel {
 }
 
 impl Cq {
-    /// What its events name it by.
+    /// The ID that identifies this CQ in events.
     pub fn id(&self) -> Id {
         Id(self.0.handle.get())
     }
@@ -167,11 +167,12 @@ impl Cq {
         );
         let count = found.unwrap_or_else(|| self.exit(out, by_exit))?;
         #[allow(unsafe_code)]
-        // SAFETY: that many were initialised.
+        // SAFETY: every way of polling returns the number of leading entries of `out` that it
+        // wrote.
         Ok(unsafe { out[..count].assume_init_mut() })
     }
 
-    /// Serves the peers, and polls again. `None` asks for a wait exit.
+    /// Runs the direct path, which may make CQEs, and polls again. `None` asks for a wait exit.
     #[inline(never)]
     fn poll_directly<T: From<Completion>>(
         &self,
@@ -203,7 +204,8 @@ impl Cq {
             (Some(ring), _) => {
                 handle.link.lend_thread();
                 let (link, mut completions) = (&handle.link, handle.link.lock(ring));
-                // A program that yields after an empty poll would pay for another exit.
+                // Run the direct path now. Otherwise this poll could come back empty, and a program
+                // that yields after an empty poll would pay for another exit.
                 if let Some(direct) = link.direct.as_ref().filter(|direct| direct.is_in_use()) {
                     direct.progress(link, Polled(Some((&self.0, &mut completions))));
                 }
@@ -230,7 +232,8 @@ impl Cq {
         };
         let mut completions = ring.as_ref().map(|ring| handle.link.lock(ring));
         if let Some(completions) = completions.as_mut().filter(|_| entries < self.capacity()) {
-            // Changes nothing, but like every control verb brings the ring up to date.
+            // Resizing to the same size changes nothing. But like every control verb it makes the
+            // host bring the ring up to date, so that the CQEs can be counted.
             resize(self.capacity())?;
             if completions.compact(None) > entries as usize {
                 return Err(Errno::EINVAL);
@@ -238,7 +241,8 @@ impl Cq {
         }
         resize(entries)?;
         capacity.store(handle.shown::<ibv_cq>().cqe as u32, Relaxed);
-        // Without a larger ring the rest waits in the adapter's queue, so nothing is lost.
+        // If there is no memory for a larger ring, CQEs that do not fit wait in the adapter's CQ,
+        // so none is lost.
         let _ = completions.map(|mut completions| completions.make_room(handle, self.capacity()));
         Ok(())
     }

@@ -41,7 +41,7 @@ pub(super) struct QpState {
 }
 
 impl Qp {
-    /// What its events name it by.
+    /// The ID that identifies this queue pair in events.
     pub fn id(&self) -> Id {
         Id(self.0.handle.get())
     }
@@ -56,16 +56,18 @@ impl Qp {
         self.0.cap
     }
 
-    /// `ibv_post_send`. The pointers to objects are to this library's, at the queue pair's
+    /// `ibv_post_send`. Where a work request points to an address handle, memory window or region,
+    /// this library's object must lie at that pointer plus the queue pair's
     /// [`Offsets`](super::Offsets).
     ///
     /// # Safety
     ///
-    /// The requests from `first` on, their lists, their inline data and their objects must be
-    /// readable. Their other buffers belong to the adapter until they complete.
+    /// The work requests from `first` on must be readable, as must their SGE lists, their inline
+    /// data and the objects that they point to. Buffers that are not inline belong to the adapter
+    /// until their work request completes.
     #[inline(always)]
     pub unsafe fn post_send(&self, first: *const ibv_send_wr) -> Result<(), Refused<ibv_send_wr>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the list and all that it points to are readable.
         self.0.post_send(unsafe { List::new(first, &self.0.pointers) })
     }
 
@@ -75,7 +77,7 @@ impl Qp {
     ///
     /// As for [`Qp::post_send`].
     pub unsafe fn post_send_all(&self, first: *const ibv_send_wr) -> Result<(), Errno> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the list and all that it points to are readable.
         let Some(list) = (unsafe { List::new(first, &self.0.pointers) }) else { return Ok(()) };
         self.0.send.post_all(&self.0.handle, list, |mailbox, qp, wr, bad_wr, count| {
             mailbox.call(PostSendAll { qp, wr, bad_wr, count })
@@ -89,7 +91,7 @@ impl Qp {
     /// As for [`Qp::post_send`].
     #[inline(always)]
     pub unsafe fn post_recv(&self, first: *const ibv_recv_wr) -> Result<(), Refused<ibv_recv_wr>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the list and all that it points to are readable.
         let list = unsafe { List::new(first, &Pointers::DIRECT) };
         self.0.receive.post(&self.0.handle, list, |mailbox, qp, wr, bad_wr| {
             mailbox.call(PostRecv { qp, wr, bad_wr })
@@ -109,12 +111,14 @@ impl Qp {
             let request =
                 bind.to_request(core::ptr::from_ref(mw).expose_provenance() as u64, next_rkey(old));
             let pointers = Pointers { windows: mw_type::TYPE_1, ..Pointers::DIRECT };
-            // SAFETY: the request has no list, and its pointers come from references.
+            // SAFETY: the work request has no SGEs and no successor, and its pointers come from
+            // references that outlive the post.
             let list = unsafe { List::new(&raw const request, &pointers) };
             self.0.post_send(list).map_err(|refused| refused.errno)?;
         } else {
             bind.bind_info.mr = qp.optional(mr.map(|mr| mr.names().0))?;
-            // Held as by any post, which keeps the bind out of another thread's long list.
+            // Hold the send queue's lock as any post does, so that the bind cannot land in the
+            // middle of another thread's list.
             let (_posting, mut mailbox) = (qp.link.lock(&self.0.send.ring), qp.mailbox()?);
             let call = BindMw { qp: qp.get(), mw: window.get(), bind: mailbox.put(&bind) };
             Errno::check(mailbox.call(call))?;
@@ -131,7 +135,8 @@ impl Qp {
         if state == Some(qp_state::RESET) {
             self.0.make_room_for_shared_receives();
         }
-        // The count that matters is the sender's, but the two ends mostly have the same.
+        // A finite RNR retry count lets a late receive break the connection. It is the remote
+        // requester's count that matters, but both ends usually set the same one.
         if attr_mask & qp_attr_mask::RNR_RETRY != 0 && attr.rnr_retry < RETRY_FOR_EVER {
             self.0.beware_of_late_receives();
         }
@@ -215,7 +220,8 @@ impl QpState {
         }
     }
 
-    /// Runs a verb that may tell the state, with no post under way, and follows that state.
+    /// Runs `verb` with both queues locked, so that no post is under way. If it returns the queue
+    /// pair's state, updates both queues to match.
     fn follow_state<T>(
         &self,
         verb: impl FnOnce() -> Result<(T, Option<u32>), Errno>,
@@ -235,7 +241,8 @@ impl QpState {
         Ok(result)
     }
 
-    /// Empties the completion ring, so that the next verb can forward every receive that it orphans.
+    /// Drains the receive CQ's ring before a reset or destruction. The host then has room for a CQE
+    /// for each SRQ receive that this queue pair has taken, which frees that receive's slot.
     fn make_room_for_shared_receives(&self) {
         self.compact_shared_receives(None);
     }
@@ -258,7 +265,7 @@ impl QpState {
         Errno::check(mailbox.call(call)).map(|()| groups.retain(|known| *known != (group, lid)))
     }
 
-    /// Comes before the rings are freed.
+    /// Must be called before the rings are freed, since the direct path has pointers to them.
     fn leave_direct_path(&self) {
         let link = &self.handle.link;
         let number = link.lock(&self.send.ring).as_mut().and_then(|ring| ring.direct.take());
@@ -277,10 +284,11 @@ impl QpState {
 
 impl Drop for QpState {
     fn drop(&mut self) {
-        // Also when its context has been closed, and the host's half with it.
+        // This is needed even if the context was closed, which has destroyed the host's queue pair.
         self.leave_direct_path();
         if self.handle.get() != 0 {
-            // A group that cannot be left keeps the host's half alive, and the rings are leaked.
+            // If a multicast group cannot be left, the host's queue pair cannot be destroyed, and
+            // its rings are leaked.
             self.groups
                 .get_mut()
                 .clone()

@@ -16,7 +16,7 @@ use crate::handle::Handle;
 use crate::queue::Queue;
 use crate::request::Pointers;
 
-/// The queue pair to create. What its type has no use for is ignored.
+/// The attributes of a queue pair to create. Fields that do not apply to its type are ignored.
 #[derive(Default)]
 #[non_exhaustive]
 pub struct QpInit<'a> {
@@ -26,11 +26,11 @@ pub struct QpInit<'a> {
     pub send_cq: Option<&'a Cq>,
     /// Where receives complete.
     pub recv_cq: Option<&'a Cq>,
-    /// Takes the place of its own receive queue.
+    /// An SRQ to use instead of a receive queue of its own.
     pub srq: Option<&'a Srq>,
     /// Spreads what it receives over work queues.
     pub rss: Option<Rss<'a>>,
-    /// The least capacities.
+    /// The minimum capacities. The adapter may grant more.
     pub cap: ibv_qp_cap,
     /// Whether every send is signalled.
     pub signal_all: bool,
@@ -38,7 +38,7 @@ pub struct QpInit<'a> {
     pub create_flags: u32,
     /// The number for `IBV_QP_CREATE_SOURCE_QPN`.
     pub source_qpn: u32,
-    /// How its requests point to objects.
+    /// Where this library's objects lie, relative to the pointers in its send work requests.
     pub offsets: Offsets,
 }
 
@@ -135,7 +135,7 @@ fn create(domain: &Arc<Handle>, init: &QpInit, mut attr: ibv_qp_init_attr_ex) ->
             ..Default::default()
         };
     }
-    // The extended attributes begin with the basic ones.
+    // `ibv_qp_init_attr_ex` begins with `ibv_qp_init_attr`, so one copy serves either verb.
     let init_attr = mailbox.put(&attr);
     let qp = match attr.comp_mask {
         qp_init_mask::PD => mailbox.create(CreateQp { pd: attr.pd, init_attr }),
@@ -146,7 +146,9 @@ fn create(domain: &Arc<Handle>, init: &QpInit, mut attr: ibv_qp_init_attr_ex) ->
     adopt(domain, qp, init, cap)
 }
 
-/// Builds the guest's half of a new queue pair, from the parts that the host has used.
+/// Builds the guest's state for the queue pair that the host has just created, and attaches its
+/// rings. Of the CQs and the SRQ in `init`, it keeps only those that the host's `ibv_qp` shows to
+/// be in use.
 fn adopt(domain: &Arc<Handle>, qp: u64, init: &QpInit, cap: ibv_qp_cap) -> Result<Qp, Errno> {
     let handle = domain.child(qp, |mailbox, qp| mailbox.call(DestroyQp { qp }));
     let shown: ibv_qp = handle.shown();

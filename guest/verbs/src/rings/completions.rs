@@ -1,4 +1,4 @@
-//! The guest's end of a completion ring.
+//! The guest's end of a completion ring: polling CQEs, and deciding when to make a wait exit.
 
 use alloc::collections::VecDeque;
 use core::mem::MaybeUninit;
@@ -17,10 +17,11 @@ use crate::handle::Handle;
 use crate::link::Link;
 use crate::platform::Shared;
 
-/// After this many empty polls each one pauses, since the worker may share this core's units.
+/// After this many empty polls, each further one executes `pause`, since the worker may be on a
+/// sibling hyperthread.
 const EAGER_POLLS: u32 = 128;
 
-/// What stands in place of [`Completion::solicited`] in an entry that is set aside.
+/// Where a CQE in `set_aside` came from. This is stored in its [`Completion::solicited`] field.
 mod origin {
     pub const RING: u32 = 0;
     pub const GUEST: u32 = 1;
@@ -30,13 +31,15 @@ mod origin {
 pub(crate) struct Completions {
     ring: Consumer,
     pub directory: Directory,
-    /// Made on the direct path, or taken from the ring to get past them. They come before the ring's.
+    /// CQEs held in the library: those made on the direct path, and those moved out of the ring to
+    /// keep the order or to free its slots. They are polled before any that are still in the ring.
     set_aside: VecDeque<Completion>,
-    /// Entries were added or polled there, since an event last announced those of the guest.
+    /// The guest has added to `set_aside` or polled from it since it last asked for an event for
+    /// its own CQEs.
     stirred: bool,
-    /// Entries were polled there, since the queue was last armed.
+    /// The program has polled from `set_aside` since the CQ was last armed.
     polled: bool,
-    /// How many entries earlier rings have had.
+    /// How many CQEs were read from the rings that this CQ had before it was resized.
     earlier: u32,
     empty_polls: u32,
     memory: Shared,
@@ -81,7 +84,8 @@ impl Completions {
         Some(completion)
     }
 
-    /// The completion as the program sees it, unless it is disowned.
+    /// Frees the CQE's queue slots and restores the program's `wr_id`. Returns `None` if the
+    /// program must not see it, because its queue has been reset or destroyed.
     #[inline(always)]
     fn retire(&self, completion: Completion) -> Option<Completion> {
         let wc = ibv_wc { wr_id: self.directory.retire(&completion.wc)?, ..completion.wc };
@@ -149,11 +153,13 @@ impl Completions {
         self.ring.release();
     }
 
-    /// How many entries the guest may [add](Completions::add) to a queue of `capacity`: none unless
-    /// the ring has had the `barrier` entries that must come first, and none after an overrun.
+    /// How many CQEs the guest may [add](Completions::add) to a CQ of `capacity`. That is zero
+    /// until `barrier` CQEs have been read from the ring, since those must come first, and zero
+    /// after an overrun.
     #[inline(always)]
     pub fn room_behind(&mut self, barrier: u32, capacity: u32) -> usize {
-        // What the program never polls must overrun the adapter's queue in the end.
+        // Stop draining the ring once `set_aside` is full. A program that never polls must
+        // eventually overrun the adapter's CQ, as it would natively.
         if self.ring.peek().is_some() && self.set_aside.len() < capacity as usize {
             self.set_ring_aside();
         }
@@ -173,7 +179,8 @@ impl Completions {
         self.stirred = true;
     }
 
-    /// The flags with which to arm the queue, which tell of the entries that the host cannot see.
+    /// The flags for arming the CQ. They tell the host about the CQEs in `set_aside`, which it
+    /// cannot see.
     pub fn arming_flags(&mut self, solicited_only: bool) -> i32 {
         let mut origins = self.set_aside.iter().map(|completion| completion.solicited);
         let least = if solicited_only { origin::GUEST_SOLICITED } else { origin::GUEST };
@@ -212,8 +219,9 @@ impl Completions {
         !link.progressed.swap(false, Relaxed) && !link.direct.as_ref().is_some_and(is_alone)
     }
 
-    /// Drops disowned completions, and the shared receives of the queue pair `gone`, so that they
-    /// take no room from the others. Returns how many are left.
+    /// Drains the ring into `set_aside`, and drops the CQEs of queues that were reset or destroyed,
+    /// and the SRQ receives of queue pair `gone`, so that they take up no room in the CQ. Returns
+    /// how many CQEs are left.
     pub fn compact(&mut self, gone: Option<u32>) -> usize {
         self.set_ring_aside();
         self.set_aside.retain(|completion| self.directory.keeps(&completion.wc, gone));

@@ -1,8 +1,9 @@
-//! What connects a completion with its request.
+//! Matches each CQE with its work request, and tracks how many slots of each queue are in use.
 //!
-//! In place of a `wr_id` the host gets a *cookie*: the queue's tag above the request's sequence
-//! number, or for a shared queue above its slot. So a completion says which slots it frees, even
-//! when it is an error, and one that outlived its queue matches no tag.
+//! The program's `wr_id` stays in the guest, and the WQE carries a *cookie* instead. The cookie's
+//! high half is a *tag* that identifies the queue. Its low half is the work request's sequence
+//! number or, on an SRQ, its slot. So every CQE says which slots it frees, even one with an error
+//! status, and a CQE for a queue that was reset or destroyed matches no tag.
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
@@ -15,22 +16,25 @@ use verbring_abi::verbs::ibv_wc;
 
 use super::Completions;
 
-/// A tag is a place in the directory, under a count of that place's uses.
+/// The most queues in one `Directory`. A tag is the queue's index there, plus a generation number
+/// times this constant. The generation changes when the queue is reset or destroyed.
 const PLACES: u32 = 1 << 18;
-/// Marks the tags of shared queues, which are the same in every directory.
+/// Set in the tag of an SRQ. An SRQ may complete to several CQs, and has the same tag in each.
 const SHARED: u32 = 1 << 31;
 
-/// The poster's side of a queue's outstanding requests.
+/// Tracks a queue's outstanding work requests, for the thread that posts.
 pub(crate) trait Book {
-    /// Takes a slot for a request. Returns its cookie, and how many others are known to be taken.
+    /// Takes a slot for a work request, or returns `None` if the queue is full. Returns the cookie,
+    /// and how many other slots are taken. An SRQ does not count them, and gives its depth.
     fn enter(&mut self, wr_id: u64) -> Option<(u64, u32)>;
     fn has_room(&self, count: u32) -> bool;
     /// Whether at least `count` slots are taken.
     fn holds(&self, count: u32) -> bool;
 }
 
-/// The outstanding requests of a queue that completes in order: how many have their slots back,
-/// and then the `wr_id`s by sequence number. One allocation, so that reaching either is one load.
+/// The state that poster and poller share for a queue that completes in order. Word 0 counts the
+/// work requests whose slots have been freed. The other words hold the `wr_id`s, indexed by
+/// sequence number. They share one allocation so that either is a single load away.
 #[derive(Clone)]
 struct Ledger(Arc<[AtomicU64]>);
 
@@ -50,6 +54,7 @@ impl Ledger {
     }
 }
 
+/// The `Book` of a queue that completes in order to one CQ, which is any queue but an SRQ.
 pub(crate) struct OwnBook {
     posted: u32,
     depth: u32,
@@ -72,11 +77,12 @@ impl OwnBook {
 
     #[inline(always)]
     fn outstanding(&self) -> u32 {
-        // Pairs with `Directory::retire`, which must have read a `wr_id` before it is replaced.
+        // Pairs with the release under `Directory::retire`: the poller has read a slot's `wr_id`
+        // before we see the slot as free and overwrite it.
         self.posted.wrapping_sub(self.ledger.retired().load(Acquire) as u32)
     }
 
-    /// Frees every slot, and disowns the completions that are still on their way.
+    /// Frees every slot, and moves to a new tag so that CQEs of the old work requests are dropped.
     pub fn forget_requests(&mut self, completions: &mut Completions) {
         self.tag = self.tag.wrapping_add(PLACES) & !SHARED;
         completions.directory.places[(self.tag % PLACES) as usize].0 = self.tag;
@@ -112,10 +118,10 @@ impl Book for OwnBook {
     }
 }
 
-/// The outstanding receives of a shared queue, which complete in any order and place.
+/// The outstanding receives of an SRQ, which may complete in any order and on any CQ.
 pub(crate) struct SharedLedger {
     tag: u32,
-    /// Whether each is taken, and its `wr_id`.
+    /// For each slot, whether it is taken, and its `wr_id`.
     slots: Box<[(AtomicBool, AtomicU64)]>,
     closed: AtomicBool,
 }
@@ -130,14 +136,15 @@ impl SharedLedger {
         Arc::new(Self { tag, slots, closed: AtomicBool::new(false) })
     }
 
-    /// Disowns the completions that are still on their way.
+    /// Marks the SRQ as destroyed, so that its remaining CQEs are dropped.
     pub fn close(&self) {
         self.closed.store(true, Relaxed);
     }
 }
 
 pub(crate) struct SharedBook {
-    /// Receives are mostly used in order, so the slot after the last one taken is mostly free.
+    /// Where to start looking for a free slot. Receives are usually consumed in order, so the slot
+    /// after the last one taken is usually free.
     next: usize,
     ledger: Arc<SharedLedger>,
 }
@@ -152,7 +159,8 @@ impl Book for SharedBook {
     #[inline(always)]
     fn enter(&mut self, wr_id: u64) -> Option<(u64, u32)> {
         let SharedLedger { tag, slots, .. } = &*self.ledger;
-        // Pairs with `Directory::retire`, which must have read a `wr_id` before it is replaced.
+        // Pairs with the release under `Directory::retire`: the poller has read a slot's `wr_id`
+        // before we see the slot as free and overwrite it.
         let slot = (self.next..slots.len())
             .chain(0..self.next)
             .find(|slot| !slots[*slot].0.load(Acquire))?;
@@ -166,7 +174,8 @@ impl Book for SharedBook {
         self.ledger.slots.iter().filter(|slot| !slot.0.load(Acquire)).count() >= count as usize
     }
 
-    /// Looks only at the slots that were taken last, so it may say no wrongly.
+    /// Checks only the `count` slots before `next`, so it may return false although enough other
+    /// slots are taken.
     fn holds(&self, count: u32) -> bool {
         let (newer, older) = self.ledger.slots.split_at(self.next);
         let mut latest = older.iter().chain(newer).rev().take(count as usize);
@@ -174,7 +183,7 @@ impl Book for SharedBook {
     }
 }
 
-/// The queues that complete to one completion queue.
+/// The table of the queues that complete to one CQ, looked up by tag.
 #[derive(Default)]
 pub(crate) struct Directory {
     places: Vec<(u32, Option<Ledger>)>,
@@ -201,7 +210,8 @@ impl Directory {
             .find(|ledger| ledger.tag == tag && !ledger.closed.load(Relaxed))
     }
 
-    /// Frees the slots up to a completion's request, and returns its `wr_id` unless it is disowned.
+    /// Frees the slot of a CQE's work request and, except on an SRQ, those of all earlier ones.
+    /// Returns the program's `wr_id`, or `None` if the CQE is to be dropped.
     #[inline(always)]
     pub fn retire(&self, wc: &ibv_wc) -> Option<u64> {
         let (tag, sequence) = ((wc.wr_id >> 32) as u32, wc.wr_id as u32);
@@ -222,8 +232,9 @@ impl Directory {
         Some(wr_id)
     }
 
-    /// Whether a completion is still wanted. A shared receive of the queue pair `gone` is not, and
-    /// gets its slot back here.
+    /// Whether the program should still see a CQE. It should not if the queue was reset or
+    /// destroyed, or if this is an SRQ receive of queue pair `gone` or of no queue pair. Such a
+    /// receive's slot is freed here.
     pub fn keeps(&self, wc: &ibv_wc, gone: Option<u32>) -> bool {
         let tag = (wc.wr_id >> 32) as u32;
         if tag & SHARED != 0 && (wc.qp_num == 0 || Some(wc.qp_num) == gone) {

@@ -1,4 +1,4 @@
-//! The guest's end of a send or receive ring.
+//! The guest's end of a send or receive ring: writing WQEs, and notifying the worker.
 
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -21,14 +21,16 @@ use crate::request::{Checked, List, Refused, WorkRequest};
 const STREAM: u32 = 8;
 /// How many slots ahead of its writes a streaming guest claims cache lines.
 const PREFETCH: u32 = 16;
-/// Behind this many receives, one more is taken to reach the adapter before its message does.
+/// With this many receives outstanding, a new one is assumed to reach the adapter before a message
+/// needs it, so the post does not wait for a receipt.
 const ENOUGH_RECEIVES: u32 = 64;
-/// How often to look for a receipt before an exit fetches it.
+/// How many times to poll for a receipt before making a `Submit` exit instead.
 const RECEIPT_SPINS: usize = 1 << 8;
 
 pub(crate) struct Requests<B> {
     ring: Producer,
-    /// Never set once receives are awaited, so that other queues pay nothing for that.
+    /// The ring's watch flag. On a queue that waits for receipts it is `Watch::never`, which sends
+    /// every post to `call_worker`. Other queues thus need no extra test on their fast path.
     watch: Watch,
     /// A post waits for its receipt while fewer receives than this are outstanding.
     awaited: u32,
@@ -45,7 +47,7 @@ pub(crate) struct Requests<B> {
 }
 
 impl<B: Book> Requests<B> {
-    /// Attaches a ring of this kind, or gives the book back.
+    /// Attaches a ring of this kind. On failure it returns `book`, for the caller to close.
     pub fn attach(
         owner: &Handle,
         kind: u32,
@@ -53,7 +55,7 @@ impl<B: Book> Requests<B> {
         rules: &Rules,
         book: B,
     ) -> Result<Self, (B, Errno)> {
-        // The host never says how far it has read, so the ring has room for the worst case.
+        // The host publishes no consumer index, so the ring must hold `depth` of the largest WQE.
         let attached = super::slots_to_hold(depth).and_then(|slots| {
             super::attach(owner, kind, slots.max(depth * rules.max_slots()).next_power_of_two())
         });
@@ -81,7 +83,8 @@ impl<B: Book> Requests<B> {
         }
     }
 
-    /// Notes that a message for this queue is lost, or ends its connection, if it finds no receive.
+    /// Makes posts wait for receipts while few receives are outstanding. This is for queues where a
+    /// message that finds no receive is dropped or breaks the connection.
     pub fn beware_of_late_receives(&mut self, link: &Link) {
         if link.features & feature::RECEIPTS != 0 {
             self.watch = Watch::never(self.layout);
@@ -149,7 +152,8 @@ impl<B: Book> Requests<B> {
         })
     }
 
-    /// Marks the ring, and waits for a receipt if one is due. Fails if the host has given it up.
+    /// The slow path of a post: marks the ring and rings the doorbell as needed, or waits for a
+    /// receipt if one is due. Fails if the host has closed the ring.
     #[cold]
     fn call_worker<W: WorkRequest>(&self, link: &Link) -> Result<(), Errno> {
         let (board, ring) = self.place;
@@ -176,8 +180,9 @@ impl<B: Book> Requests<B> {
         Ok(())
     }
 
-    /// Returns once the adapter has every receive. A worker that has a core of its own is quickest.
-    /// Otherwise one exit does its job, with neither a spin nor a doorbell before it.
+    /// Returns once the host has posted every receive WQE to the adapter. If the worker is awake
+    /// and has a core of its own, spinning for its receipt is quickest. Otherwise, or if the spin
+    /// runs out, a `Submit` exit posts them on this thread.
     fn await_receipt(&self, link: &Link, watched: bool) {
         let (board, ring) = self.place;
         let mut spins = RECEIPT_SPINS;
@@ -185,7 +190,7 @@ impl<B: Book> Requests<B> {
             board.mark_quietly(ring);
             spins = 0;
         } else if !watched && board.mark(ring) {
-            // For the posts after this one.
+            // Wake the worker for later posts. This one does not wait for it.
             link.ring_doorbell();
             spins = 0;
         }
@@ -195,19 +200,21 @@ impl<B: Book> Requests<B> {
                 return;
             }
         }
-        // The request is posted, so this must not fail. A mailbox comes free in time.
+        // The WQE is already published, so the post cannot fail now. The call fails only if there
+        // is no mailbox, and one will come free.
         while link.call(Submit {}).is_err() && !self.ring.has_receipt() {
             link.platform.relax();
         }
     }
 
-    /// The slots of a ring that the host has given up never come back.
+    /// The error for a full queue. It is `EIO` if the host has closed the ring, since the slots
+    /// will then never be freed.
     #[cold]
     fn why_full(&self) -> Errno {
         if self.ring.is_closed() { Errno::EIO } else { Errno::ENOMEM }
     }
 
-    /// Takes a slot, and returns `head` as the host is to see it.
+    /// Takes a queue slot, and returns `head` with the cookie in place of its `wr_id`.
     #[inline(always)]
     fn admit<W: WorkRequest>(&mut self, mut head: Head) -> Result<Head, Errno> {
         if !self.open {
@@ -217,7 +224,7 @@ impl<B: Book> Requests<B> {
         head.wr_id = cookie;
         if outstanding >= STREAM {
             self.ring.prefetch(PREFETCH);
-            // Receives are outstanding in numbers even when nothing is happening.
+            // Only sends get the hint: many receives are outstanding even on an idle queue.
             head.flags |= if W::IS_SEND { STREAMING } else { 0 };
         }
         Ok(head)
