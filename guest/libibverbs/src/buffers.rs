@@ -70,7 +70,7 @@ unsafe extern "C" fn ibv_reg_buf_mr(
 ) -> *mut Mr {
     pointer(|| {
         buffer.check_range(pd, start, len)?;
-        // SAFETY: the verb's contract.
+        // SAFETY: the range lies in the buffer, which by the verb's contract outlives the region.
         Ok(unsafe { ibv_reg_mr_iova2(pd, start, len, start as u64, access) })
     })
 }

@@ -1,4 +1,5 @@
-//! Contexts, and the tables through which the header's inline functions reach the library.
+//! Device contexts, and the function tables through which the inline functions of `verbs.h` call
+//! the library.
 
 use alloc::boxed::Box;
 use core::ffi::c_int;
@@ -23,14 +24,16 @@ pub struct Open {
 
 pub type Context = Object<ibv_context, Open>;
 
-/// `struct verbs_context`, whose functions lie before the context. The last word is its size.
+/// `struct verbs_context`: a table of functions, followed by the `ibv_context`. The table's last
+/// word holds the size of the C structure.
 #[repr(C)]
 struct Extended {
     functions: [u64; 40],
     context: Context,
 }
 
-/// The functions, by their offset from the context. The header refuses those that are left out.
+/// The functions, each with its byte offset from the `ibv_context`. The others stay null, and the
+/// inline functions of `verbs.h` then report them as unsupported.
 fn functions() -> [(isize, *const ()); 24] {
     [
         (-168, ethernet::destroy_table as _),

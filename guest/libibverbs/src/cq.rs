@@ -1,4 +1,4 @@
-//! Completion queues. Every one is extended, though only `ibv_create_cq_ex` says so.
+//! Completion queues. Every CQ is an `ibv_cq_ex` internally, even one from `ibv_create_cq`.
 
 use core::ffi::{c_int, c_void};
 use core::mem::{ManuallyDrop, MaybeUninit};
@@ -34,7 +34,8 @@ pub type Cq = Object<Shown, Queue>;
 macro_rules! reader {
     (|$entry:ident| -> $type:ty $body:block) => {{
         unsafe extern "C" fn read(cq: &Cq) -> $type {
-            // SAFETY: the verb's contract, by which a poll is under way.
+            // SAFETY: by the verb's contract, this thread's `ibv_start_poll` succeeded and left the
+            // mutex locked.
             let $entry = unsafe { cq.current.resume() };
             $body
         }
@@ -60,7 +61,7 @@ fn functions() -> [*const (); 18] {
         reader!(|entry| -> u64 { entry.timestamp }),
         reader!(|entry| -> u16 { entry.wc.cvlan }),
         reader!(|entry| -> u32 { entry.flow_tag }),
-        // Tag matching and wall-clock time cannot be asked for.
+        // Tag matching and wall-clock time are not supported, so they have no readers.
         core::ptr::null(),
         core::ptr::null(),
     ]
@@ -80,7 +81,7 @@ pub unsafe extern "C" fn create_extended(context: &Context, init: &ibv_cq_init_a
             return Err(Errno::EOPNOTSUPP);
         }
         let mut spec = CqInit::default();
-        // SAFETY: the verb's contract.
+        // SAFETY: by the verb's contract, `channel` is null or a live completion channel.
         spec.channel = unsafe { Channel::at(channel) }.ok().map(|channel| &channel.0);
         spec.entries = init.cqe;
         spec.ignore_overrun = flags & cq_flags::IGNORE_OVERRUN != 0;
@@ -114,7 +115,7 @@ unsafe extern "C" fn ibv_create_cq(
 ) -> *mut Cq {
     let (cqe, cq_context, channel, comp_vector) =
         (entries as u32, cq_context as u64, channel as u64, vector as u32);
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, `channel` is null or a live completion channel.
     unsafe {
         create_extended(
             context,
@@ -135,7 +136,7 @@ extern "C" fn ibv_resize_cq(cq: &Cq, entries: c_int) -> c_int {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_destroy_cq(cq: *mut Cq) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, this library created `cq` and no other thread is using it.
     unsafe { Object::destroy(cq, |cq| events::destroy(cq.raw.id(), || cq.raw.destroy())) }
 }
 
@@ -147,7 +148,7 @@ pub unsafe extern "C" fn poll(cq: &Cq, room: c_int, out: *mut MaybeUninit<ibv_wc
     if room <= 0 {
         return 0;
     }
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, `out` has space for `room` completions.
     let out = unsafe { slice::from_raw_parts_mut(out, room as usize) };
     cq.raw.poll(out).map_or_else(|errno| -set_errno(errno), |found| found.len() as c_int)
 }
@@ -181,12 +182,14 @@ extern "C" fn start_poll(cq: &Cq, comp_mask: Option<&u32>) -> c_int {
 }
 
 unsafe extern "C" fn next_poll(cq: &Cq) -> c_int {
-    // SAFETY: the verb's contract, by which a poll is under way.
+    // SAFETY: by the verb's contract, this thread's `ibv_start_poll` succeeded and left the mutex
+    // locked.
     let mut current = unsafe { cq.current.resume() };
     advance(cq, &mut current)
 }
 
 unsafe extern "C" fn end_poll(cq: &Cq) {
-    // SAFETY: the verb's contract, by which a poll is under way.
+    // SAFETY: by the verb's contract, this thread's `ibv_start_poll` succeeded and left the mutex
+    // locked.
     drop(ManuallyDrop::into_inner(unsafe { cq.current.resume() }));
 }

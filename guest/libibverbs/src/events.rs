@@ -17,20 +17,21 @@ use crate::system::Notifier;
 /// The objects that events can name.
 struct Subjects {
     addresses: BTreeMap<Id, u64>,
-    /// By address. Absent means none.
+    /// The number of unacknowledged events, by the object's address. Zero has no entry.
     unacknowledged: BTreeMap<u64, u32>,
 }
 
 static SUBJECTS: Mutex<Subjects> =
     Mutex::new(Subjects { addresses: BTreeMap::new(), unacknowledged: BTreeMap::new() });
 
-/// Lets events name a new object.
+/// Records a new object's address, so that events with its `id` can point to it.
 pub fn register<T>(id: Id, object: *mut T) -> *mut T {
     SUBJECTS.lock().addresses.insert(id, object.expose_provenance() as u64);
     object
 }
 
-/// Destroys an object by `verb`, and waits until the events that it gave out are acknowledged.
+/// Destroys an object by calling `verb`, and then waits until the program has acknowledged all the
+/// events that it fetched for the object.
 pub fn destroy(id: Id, verb: impl FnOnce() -> Result<(), Errno>) -> Result<(), Errno> {
     let mut subjects = SUBJECTS.lock();
     verb()?;
@@ -51,7 +52,8 @@ fn acknowledge(address: u64, count: u32) {
 }
 
 impl Notifier {
-    /// Waits for an event, which `take` fetches with its subject. Returns the subject's address.
+    /// Waits for an event and fetches it with `take`, which also gives the ID of the object that it
+    /// concerns. Returns that object's address, or zero, and the event.
     fn next<T>(
         &self,
         take: impl Fn() -> Result<Option<(Option<Id>, T)>, Errno>,
@@ -62,7 +64,7 @@ impl Notifier {
             looks += 1;
             // Held from here on, so that the subject cannot be freed before its event is counted.
             let mut subjects = SUBJECTS.lock();
-            // There is none if it was taken back after the read.
+            // There may be no event after all: the host withdraws those of a destroyed object.
             if let Some((subject, event)) = take()? {
                 let address = subject.and_then(|id| subjects.addresses.get(&id).copied());
                 if let Some(address) = address {
@@ -90,7 +92,8 @@ extern "C" fn ibv_create_comp_channel(context: &Context) -> *mut Channel {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_destroy_comp_channel(channel: *mut Channel) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, this library created `channel` and no other thread is using
+    // it.
     unsafe { Object::destroy(channel, |(channel, _)| channel.destroy()) }
 }
 

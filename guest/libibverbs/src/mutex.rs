@@ -1,4 +1,5 @@
-//! A mutex for what must sleep or stay locked from one verb to the next.
+//! A mutex with a condition variable, for code that must sleep or hold a lock from one verb to the
+//! next.
 
 use core::cell::UnsafeCell;
 use core::ops::{Deref, DerefMut};
@@ -26,7 +27,7 @@ impl<T> Mutex<T> {
         Guard(self)
     }
 
-    /// Takes up a guard that an earlier verb has forgotten.
+    /// Recreates the guard that an earlier verb passed to `mem::forget` to keep the mutex locked.
     ///
     /// # Safety
     ///
@@ -38,7 +39,7 @@ impl<T> Mutex<T> {
 }
 
 impl<T> Guard<'_, T> {
-    /// Sleeps, unlocked, until [`Guard::announce`] or for no reason.
+    /// Unlocks, sleeps until [`Guard::announce`] or a spurious wake-up, and locks again.
     pub fn wait(&mut self) {
         // SAFETY: this thread holds the mutex.
         unsafe { self.0.raw.wait() };

@@ -1,7 +1,8 @@
-//! Parts from which `verbring run` makes the names that this library lacks and the original has.
+//! Stubs and spare space that `verbring run` uses to add the symbols which the installed libibverbs
+//! has and this library lacks.
 //!
-//! Most are the private interface of providers. Programs link to libmlx5 and libefa, which need
-//! those names to load, and then find no device of theirs.
+//! Most of those symbols are the private interface for providers. Programs link to libmlx5 and
+//! libefa, which need the symbols in order to load, and which then find no device to drive.
 
 use core::ffi::{c_char, c_int, c_void};
 

@@ -20,7 +20,7 @@ unsafe extern "C" fn ibv_read_sysfs_file(
     out: *mut u8,
     room: usize,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, both are C strings.
     let [folder, name] = [folder, name].map(|text| unsafe { CStr::from_ptr(text) }.to_bytes());
     if folder.is_empty() {
         return minus_one(Err(Errno::EINVAL));

@@ -1,4 +1,5 @@
-//! What the library needs from around it: from Linux's C library, or from a unikernel's hooks.
+//! The operating system services that the library needs. They come from Linux's C library, or from
+//! hooks that a unikernel supplies.
 
 #[cfg(feature = "unikernel")]
 mod hooks;
@@ -15,7 +16,8 @@ pub use hooks::*;
 #[cfg(not(feature = "unikernel"))]
 pub use linux::*;
 
-/// A panic as a C string. This allocates nothing, since a want of memory may be the cause.
+/// Formats a panic as a C string. This does not allocate, since the panic may be for lack of
+/// memory.
 fn describe(info: &PanicInfo) -> [u8; 256] {
     struct Cursor<'a>(core::slice::IterMut<'a, u8>);
 

@@ -118,7 +118,7 @@ unsafe fn begin(qp: &Qp, opcode: u32, request: ibv_send_wr) {
 macro_rules! operations {
     ($($name:ident($($argument:ident: $type:ty),*) $opcode:ident { $($fields:tt)* })*) => {$(
         unsafe extern "C" fn $name(qp: &Qp, $($argument: $type),*) {
-            // SAFETY: the verb's contract.
+            // SAFETY: by the verb's contract, this thread has opened a batch with `ibv_wr_start`.
             unsafe { begin(qp, wr_opcode::$opcode, ibv_send_wr { $($fields)* ..ibv_send_wr::default() }) }
         }
     )*};
@@ -140,7 +140,7 @@ operations! {
 }
 
 unsafe extern "C" fn atomic_write(qp: &Qp, key: u32, to: u64, word: *const u8) {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, a batch is open and `word` has 8 readable bytes.
     unsafe {
         begin(
             qp,
@@ -153,18 +153,18 @@ unsafe extern "C" fn atomic_write(qp: &Qp, key: u32, to: u64, word: *const u8) {
 
 /// TSO is not supported, and no queue pair can be created with it. This makes the batch fail.
 unsafe extern "C" fn send_segmented(qp: &Qp, _header: *mut c_void, _len: u16, _segment: u16) {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, this thread has opened a batch with `ibv_wr_start`.
     unsafe { batch(qp) }.invalid = true;
 }
 
 unsafe extern "C" fn set_address(qp: &Qp, ah: u64, number: u32, qkey: u32) {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, this thread has opened a batch with `ibv_wr_start`.
     unsafe { batch(qp) }
         .change_last(|wr| wr.wr = [ah, u64::from(qkey) << 32 | u64::from(number), 0, 0]);
 }
 
 unsafe extern "C" fn set_shared_queue(qp: &Qp, number: u32) {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, this thread has opened a batch with `ibv_wr_start`.
     unsafe { batch(qp) }.change_last(|wr| wr.remote_srqn = number);
 }
 
@@ -173,23 +173,23 @@ unsafe extern "C" fn set_shared_queue(qp: &Qp, number: u32) {
 struct Piece(*const u8, usize);
 
 unsafe extern "C" fn set_inline(qp: &Qp, data: *const u8, len: usize) {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, a batch is open and `data` has `len` readable bytes.
     unsafe { set_inline_list(qp, 1, &Piece(data, len)) }
 }
 
 unsafe extern "C" fn set_inline_list(qp: &Qp, count: usize, pieces: *const Piece) {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, this thread has opened a batch with `ibv_wr_start`.
     let mut batch = unsafe { batch(qp) };
     let first = batch.data.len();
     for index in 0..count {
-        // SAFETY: by the verb's contract, the piece points to `len` readable bytes.
+        // SAFETY: by the verb's contract, `pieces` has `count` elements.
         match unsafe { &*pieces.add(index) } {
             Piece(_, 0) => {}
             Piece(_, len) if *len > MAX_INLINE as usize - (batch.data.len() - first) => {
                 batch.invalid = true
             }
             Piece(data, len) => {
-                // SAFETY: by the verb's contract, `pieces` has `count` elements.
+                // SAFETY: by the verb's contract, `data` points to `len` readable bytes.
                 batch.data.extend_from_slice(unsafe { slice::from_raw_parts(*data, *len) })
             }
         }
@@ -200,12 +200,12 @@ unsafe extern "C" fn set_inline_list(qp: &Qp, count: usize, pieces: *const Piece
 }
 
 unsafe extern "C" fn set_element(qp: &Qp, lkey: u32, addr: u64, length: u32) {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, this thread has opened a batch with `ibv_wr_start`.
     unsafe { batch(qp) }.set_list(&[ibv_sge { addr, length, lkey }], 0);
 }
 
 unsafe extern "C" fn set_list(qp: &Qp, count: usize, sges: *const ibv_sge) {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, a batch is open and `sges` has `count` elements.
     unsafe {
         match count {
             0 => batch(qp).set_list(&[], 0),
@@ -220,7 +220,8 @@ extern "C" fn start(qp: &Qp) {
 }
 
 unsafe extern "C" fn complete(qp: &Qp) -> c_int {
-    // SAFETY: the verb's contract, and `link` makes every pointer to the batch's own lists valid.
+    // SAFETY: by the verb's contract a batch is open, and `link` turns the batch's indices into
+    // valid pointers.
     code(unsafe {
         let outcome = match &mut **batch(qp) {
             Batch { invalid: true, .. } => Err(Errno::EINVAL),
@@ -232,7 +233,7 @@ unsafe extern "C" fn complete(qp: &Qp) -> c_int {
 }
 
 unsafe extern "C" fn abort(qp: &Qp) {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, this thread has opened a batch with `ibv_wr_start`.
     let mut batch = ManuallyDrop::into_inner(unsafe { batch(qp) });
     batch.requests.clear();
     batch.sges.clear();

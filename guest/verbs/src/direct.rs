@@ -1,6 +1,7 @@
 //! The direct path: this guest puts its sends into its peers' inboxes, and delivers from its own.
 //!
-//! It does only what succeeds. Anything else stays where it is, and the host is called for it.
+//! The guest handles only operations that succeed. It leaves any other in its ring or inbox, and
+//! notifies the host, which deals with retries and errors.
 
 mod connections;
 #[allow(unsafe_code)]
@@ -31,7 +32,8 @@ const TURN: usize = 32;
 
 pub(crate) struct Direct {
     control: Control,
-    /// Control verbs hold this, so that the host finds the lock in the control block free.
+    /// Control verbs hold this lock too, so that no other thread can take the control block's lock
+    /// while the host needs it.
     pub tables: Lock<Tables>,
 }
 
@@ -42,18 +44,18 @@ pub(crate) struct Tables {
     peers: Peers,
 }
 
-/// What an empty poll has learnt.
+/// The result of running the direct path from a poll that found its CQ empty.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Progress {
-    /// Some peer had news.
+    /// Some peer had a new message or an awaited ACK.
     pub served: bool,
-    /// The host has work, and no core to do it on.
+    /// Work was left for the host, which is short of cores, so the guest should make a wait exit.
     pub needs_exit: bool,
     /// Empty polls before a wait exit, if the board's advice does not apply.
     pub patience: Option<u32>,
 }
 
-/// Both locks, for a post.
+/// The two locks that a post on the direct path holds: the tables' and the control block's.
 pub(crate) struct Turn<'a> {
     direct: &'a Direct,
     tables: Guard<'a, Tables>,
@@ -73,7 +75,7 @@ impl Direct {
         self.control.news().is_set()
     }
 
-    /// The tables, with every peer mapped that the host has announced.
+    /// Tries to lock the tables, and first maps or unmaps any peers that the host has announced.
     #[inline(always)]
     fn try_tables<'a>(&'a self, link: &Link) -> Option<Guard<'a, Tables>> {
         let mut tables = link.try_lock(&self.tables)?;
@@ -84,15 +86,16 @@ impl Direct {
         Some(tables)
     }
 
-    /// Takes the locks if they are free. That comes before a send is published, or a worker that
-    /// watches the ring would race for it.
+    /// Takes both locks if they are free. Call this before publishing the WQE, or a worker that
+    /// watches the ring would race with the guest to send it.
     #[inline(always)]
     pub fn begin<'a>(&'a self, link: &Link) -> Option<Turn<'a>> {
         let tables = self.try_tables(link)?;
         self.control.try_lock(Holder::Guest).then(|| Turn { direct: self, tables })
     }
 
-    /// Looks at the peers that were busy lately, and at one of the others in turn.
+    /// Checks for messages and ACKs from the peers that were busy lately, and from one of the other
+    /// peers, in rotation.
     #[inline(always)]
     pub fn progress(&self, link: &Link, mut polled: Polled) -> Progress {
         let control = self.control;
@@ -128,31 +131,33 @@ impl Direct {
         peer: &Peer,
         polled: &mut Polled,
     ) -> Result<(), Stop> {
-        // The host may have it for as long as its copies take.
+        // Do not spin: the host may hold the lock for as long as its copies take.
         if !self.control.try_lock(Holder::Guest) {
             return Err(Stop::Host);
         }
         let mut steps = Steps::new(link, self.control, tables, peer);
-        // Looking for a second message costs a cache miss, which a lone one should not wait for.
+        // Checking for a second message costs a cache miss. Skip that unless the peer is streaming,
+        // so that a lone message is not delayed.
         let outcome = steps.serve(polled, if peer.is_streaming { TURN } else { 1 });
         self.control.unlock();
         notify(link, peer, &steps);
         outcome
     }
 
-    /// Has the host look at what was left for it. Returns whether that takes a wait exit.
+    /// Asks the host to handle what the guest has left for it. Returns true if cores are short, in
+    /// which case the caller must make a wait exit.
     #[cold]
     fn call_host(&self, link: &Link) -> bool {
         self.control.call().set(true);
         let crowded = link.boards[0].patience().crowded;
-        // Any mark makes the first worker go round once more.
+        // Any mark will do: it makes the first worker run its loop once more.
         if !crowded && link.boards[0].mark(BOARD_RINGS - 1) {
             link.ring_doorbell();
         }
         crowded
     }
 
-    /// Takes a connection up.
+    /// Puts a connection on the direct path.
     pub fn add(&self, link: &Link, connection: Connection) {
         let Tables { connections, peers, .. } = &mut *link.lock(&self.tables);
         if let Some(old) = connections.remove(connection.number) {
@@ -161,7 +166,7 @@ impl Direct {
         peers.introduce(connections.insert(connection));
     }
 
-    /// Comes before the rings of a queue pair are freed.
+    /// Takes a queue pair off the direct path. Call this before freeing its rings.
     pub fn remove(&self, link: &Link, number: u32) {
         let Tables { connections, peers, .. } = &mut *link.lock(&self.tables);
         if let Some(old) = connections.remove(number) {
@@ -171,8 +176,8 @@ impl Direct {
 }
 
 impl Turn<'_> {
-    /// Starts the sends that the queue pair has published. Returns false if the host must be told
-    /// of its ring.
+    /// Starts the sends that queue pair `number` has published, and releases both locks. Returns
+    /// false if the caller must notify the worker, as after an ordinary post.
     #[inline]
     pub fn send(self, link: &Link, number: u32) -> bool {
         let Self { direct: Direct { control, .. }, mut tables } = self;
@@ -198,11 +203,13 @@ impl Turn<'_> {
     }
 }
 
-/// Wakes the peer's host, unless its guest polls for all the queue pairs that have news.
+/// Wakes the peer's host, unless the peer's guest polls for every queue pair that has just been
+/// sent a message or an ACK.
 #[inline(always)]
 fn notify(link: &Link, peer: &Peer, steps: &Steps) {
-    // A fence would keep every delivery waiting for the acknowledgement's line. A host that awaits
-    // acknowledgements looks again by itself, so missing its hint by nanoseconds only delays it.
+    // After a send, fence before reading the hint. After only ACKs, skip the fence, which would
+    // stall every delivery until the ACK's cache line is ours. A host that is waiting for ACKs
+    // checks again on a timer, so reading a stale hint only delays it.
     let hint = if steps.sent_to == 0 { peer.outbox.hint() } else { peer.outbox.hint_after_news() };
     if (steps.sent_to | steps.acknowledged) & !hint != 0 {
         wake(link, peer);
@@ -211,7 +218,8 @@ fn notify(link: &Link, peer: &Peer, steps: &Steps) {
 
 #[cold]
 fn wake(link: &Link, peer: &Peer) {
-    // The peer may be asleep for good, so this must not fail. A mailbox comes free in time.
+    // Without this call the peer might never wake, so retry. It fails only if there is no mailbox,
+    // and one will come free.
     while link.call(WakePeer { peer: peer.number }).is_err() {
         link.platform.relax();
     }

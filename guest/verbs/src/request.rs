@@ -196,8 +196,7 @@ impl<'a, W: WorkRequest> List<'a, W> {
 
     #[inline(always)]
     pub fn rest(self) -> Option<Self> {
-        // SAFETY: `count` is the checked number of SGEs, which are readable by the contract of
-        // `new`.
+        // SAFETY: the contract of `new` covers every work request in the list.
         unsafe { Self::new(pointer(self.request.links().0), self.pointers) }
     }
 

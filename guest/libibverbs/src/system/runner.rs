@@ -1,4 +1,4 @@
-//! The platform of `verbring run`, where virtual addresses are physical ones.
+//! The `Platform` for `verbring run`, where virtual and guest-physical addresses are equal.
 
 use core::ptr::{self, NonNull};
 use core::sync::atomic::AtomicBool;
@@ -29,7 +29,8 @@ unsafe impl Platform for Runner {
     }
 
     unsafe fn free(&self, start: NonNull<u8>, len: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that this is a mapping from `allocate` that is no longer
+        // used.
         unsafe { libc::munmap(start.as_ptr().cast(), len) };
     }
 

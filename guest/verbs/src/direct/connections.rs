@@ -10,21 +10,22 @@ use verbring_abi::ring::Ring;
 
 use crate::raw::CqState;
 
-/// The software adapter's queue pairs differ in these bits of their numbers. Of two that did not,
-/// one would be left to the host.
+/// The size of the table, which is indexed by the low bits of the queue pair number. The software
+/// adapter's live queue pairs all differ in those bits. If two did collide, one would be left to
+/// the host.
 const PLACES: usize = 1 << 15;
 
-/// It is removed before its rings are freed.
+/// An RC queue pair on the direct path. It must be removed before its rings are freed.
 pub(crate) struct Connection {
     pub number: u32,
-    /// What the record must show while the guest may act.
+    /// The value that a permit field of its `QpRecord` must hold for the guest to act.
     pub permit: u64,
-    /// Where its peer is among the peers, if that is mapped.
+    /// Its peer's index in `Peers`, if that peer is mapped.
     pub peer: Option<usize>,
     pub sends: Ring,
     /// The worker's board, and the send ring's number on it.
     pub place: (Board, u32),
-    /// Its own, or that of its shared queue.
+    /// Its own receive ring, or its SRQ's.
     pub receives: Ring,
     pub signal_all: bool,
     /// The protection domains of its sends and of its receives, by their handles.

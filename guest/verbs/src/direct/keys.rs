@@ -1,4 +1,5 @@
-//! From local keys to the guest's own addresses, and the copies through them.
+//! Translates SGEs to the guest's own addresses through their local keys, and copies to and from
+//! those addresses for the direct path.
 
 use alloc::vec::Vec;
 use core::ptr;
@@ -17,7 +18,7 @@ pub(crate) struct Key {
     pub domain: u64,
     pub iova: u64,
     pub len: u64,
-    /// Its first byte, with exposed provenance.
+    /// The virtual address of its first byte, with exposed provenance.
     pub start: usize,
 }
 
@@ -31,7 +32,7 @@ pub(super) struct Piece {
     pub len: usize,
 }
 
-/// The pieces of a list that fits in a request's first slot.
+/// The memory of an SGE list that fits in a WQE's first slot, which is at most two SGEs.
 pub(super) struct Buffer([Piece; 2]);
 
 impl Keys {
@@ -45,7 +46,9 @@ impl Keys {
         self.0.get_mut(key_index(lkey))?.take_if(|key| key.lkey == lkey)
     }
 
-    /// The first `limit` bytes of the list in `body`, if its keys grant them.
+    /// Resolves the first `limit` bytes of the SGE list in `body`. Returns `None` if there are more
+    /// than two SGEs, if one fails the key, domain, access or bounds check, or if the host has not
+    /// allowed its key.
     #[inline(always)]
     pub(super) fn resolve(
         &self,
@@ -89,13 +92,14 @@ impl Buffer {
     #[inline(always)]
     pub unsafe fn copy_to(&self, mut target: *mut u8) {
         for piece in self.0.iter().filter(|piece| piece.len > 0) {
-            // SAFETY: the piece is registered, and the caller answers for the target.
+            // SAFETY: the piece is registered memory, and the caller promises room at `target`.
             unsafe { target.copy_from_nonoverlapping(piece.start, piece.len) };
             target = target.wrapping_add(piece.len);
         }
     }
 
-    /// The last byte is stored last, since programs watch it.
+    /// Fills the buffer from `source`. The last byte is stored last, with release ordering, since
+    /// programs poll it to detect that a message has arrived.
     ///
     /// # Safety
     ///
@@ -104,7 +108,8 @@ impl Buffer {
     pub unsafe fn fill_from(&self, mut source: *const u8) {
         for piece in &self.0 {
             let Some(before) = piece.len.checked_sub(1) else { continue };
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller promises that the piece is writable and that `source` has as many
+            // bytes.
             unsafe {
                 piece.start.copy_from_nonoverlapping(source, before);
                 let last = source.add(before).read_volatile();

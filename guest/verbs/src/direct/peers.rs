@@ -1,6 +1,8 @@
 //! The peers whose inboxes are mapped, and the order in which polls look at them.
 //!
-//! No bitmap says which have news, because one peer could then erase another's mark.
+//! There is no shared bitmap of the peers that have sent something, because one peer could then
+//! erase another's bit. Instead every poll checks the *hot* peers, which were busy lately, and one
+//! *cold* peer, in rotation.
 
 use alloc::vec::Vec;
 
@@ -18,7 +20,7 @@ const HOT: usize = 8;
 /// A hot peer cools when it has had no traffic during this many polls.
 const COOLING_POLLS: u32 = 1 << 12;
 const PAGE: usize = 4096;
-/// Both inboxes, wherever the first page boundary falls.
+/// The allocation for both inboxes, with a spare page so that they can be aligned to a page.
 const MEMORY: usize = 2 * INBOX_LINES * size_of::<Line>() + PAGE;
 
 pub(super) struct Peer {
@@ -30,7 +32,7 @@ pub(super) struct Peer {
     pub outbox: Inbox,
     /// The queue pairs that are connected to it.
     pub connections: Vec<u32>,
-    /// It had news at the last look.
+    /// Whether to expect several messages: it had one or an ACK at the last check, or it is cold.
     pub is_streaming: bool,
     is_hot: bool,
     /// It has had traffic since the hot peers were last reviewed.
@@ -40,7 +42,7 @@ pub(super) struct Peer {
 
 #[derive(Default)]
 pub(super) struct Peers {
-    /// The host's count of news, when it was last followed.
+    /// The value of the control block's `news` word when peers were last mapped and unmapped.
     pub news: u64,
     all: Vec<Peer>,
     /// Indices of `all`.
@@ -48,7 +50,7 @@ pub(super) struct Peers {
     next_to_cool: usize,
     next_cold: usize,
     polls: u32,
-    /// Left from the try that found no further peer.
+    /// Memory left over from the last `MapPeer` call, which failed. The next call reuses it.
     spare: Option<Shared>,
 }
 
@@ -59,7 +61,8 @@ impl Peer {
         self.record.awaited().get() > self.record.settled().get() || self.record.blocked().is_set()
     }
 
-    /// Acknowledgements are read only when needed, since each read takes their line from the peer.
+    /// Whether awaited ACKs have arrived. The ACK word is read only when some are awaited, since
+    /// each read takes its cache line away from the peer.
     #[inline(always)]
     pub fn has_wanted_acks(&self) -> bool {
         self.awaits() && self.outbox.acknowledged() != self.record.settled().get()
@@ -70,7 +73,7 @@ impl Peer {
         self.inbox.has_message(self.record.read().get()) | self.has_wanted_acks()
     }
 
-    /// Whether the host still leaves the link to the guest.
+    /// Whether the host still lets the guest use this link.
     #[inline(always)]
     pub fn is_open(&self) -> bool {
         self.record.peer().get() == u64::from(self.number)
@@ -88,7 +91,7 @@ impl Peers {
         self.all.get(connection.peer?)
     }
 
-    /// The peer that this poll looks at in its `turn`: the hot ones, and then one other.
+    /// The peer to check at step `turn` of a poll: first the hot ones, and then one cold one.
     #[inline(always)]
     pub fn at_turn(&self, turn: usize) -> Option<&Peer> {
         match self.hot.get(turn) {
@@ -121,11 +124,11 @@ impl Peers {
     #[inline(always)]
     pub fn note_look(&mut self, index: usize, had_news: bool) {
         let peer = &mut self.all[index];
-        // One that is seldom looked at may have many messages waiting.
+        // A cold peer is seldom checked, so it may have many messages waiting.
         peer.is_streaming = had_news || !peer.is_hot;
     }
 
-    /// Has every poll look at a peer, for a while.
+    /// Makes a peer hot, so that every poll checks it for a while.
     #[inline(always)]
     pub fn warm(&mut self, index: usize) {
         let peer = &mut self.all[index];
@@ -167,7 +170,8 @@ impl Peers {
                 closed.memory.keep_for_good();
             }
         }
-        // Without memory a peer stays with the host, until the next news.
+        // If there is no memory, the host goes on serving the peer. The next change of `news`
+        // brings another try.
         while let Some(memory) = self.spare.take().or_else(|| link.allocate(MEMORY).ok()) {
             let skipped = memory.physical.next_multiple_of(PAGE as u64) - memory.physical;
             let Ok(Mapped { errno: 0, peer: number, link: index, lid }) =
@@ -205,7 +209,7 @@ impl Peers {
 }
 
 impl Drop for Peers {
-    /// The host keeps what it has mapped for as long as the device lives.
+    /// Leaks the inboxes, since the host keeps them mapped for as long as the device lives.
     fn drop(&mut self) {
         self.all.iter_mut().for_each(|peer| peer.memory.keep_for_good());
     }

@@ -1,5 +1,7 @@
-//! What the guest does with one peer while it holds the lock: it *starts* sends by copying them to
-//! the peer's inbox, *delivers* from its own, and *settles* acknowledgements into completions.
+//! The three steps of the direct path, which the guest takes for one peer while it holds the
+//! control block's lock. It *starts* a send by copying it to the peer's inbox, *delivers* a message
+//! from its own inbox to a receive buffer, and *settles* ACKs by completing the sends that they
+//! cover.
 //!
 //! The peer can write both inboxes at any time. So a head is copied once, and the copy is checked
 //! against what the guest's own rings and records say.
@@ -33,7 +35,7 @@ pub(super) enum Stop {
 enum Hindrance {
     /// The inbox is full.
     Room,
-    /// It is the host's, and must wait for the messages before it.
+    /// Only the host can carry this work request, and earlier ones are still in flight.
     Order,
     Host,
 }
@@ -46,7 +48,8 @@ pub(super) struct Steps<'a> {
     control: Control,
     tables: &'a Tables,
     peer: &'a Peer,
-    /// The classes of the peer's queue pairs that have had messages, and acknowledgements.
+    /// The classes of the peer's queue pairs that were sent messages. `acknowledged` has those that
+    /// were sent ACKs.
     pub sent_to: u64,
     pub acknowledged: u64,
 }
@@ -74,7 +77,8 @@ impl<'a> Steps<'a> {
         Self { link, control, tables, peer, sent_to: 0, acknowledged: 0 }
     }
 
-    /// Whether the host leaves the half of a connection that has `permit` to the guest.
+    /// Whether the host lets the guest serve one direction of `connection`. `permit` is that
+    /// direction's permit field.
     #[inline(always)]
     fn may_serve(&self, connection: &Connection, permit: Field) -> bool {
         permit.get() == connection.permit
@@ -82,7 +86,8 @@ impl<'a> Steps<'a> {
             && self.control.hint().get() & class(connection.number) != 0
     }
 
-    /// Runs `job` on a completion queue whose ring has been read up to `barrier`.
+    /// Locks `cq`, unless it is the one being polled, and runs `job` with it and the number of CQEs
+    /// that may be added. Fails if it is full, or its ring has not been read up to `barrier`.
     #[inline(always)]
     fn with_queue<T>(
         &self,
@@ -105,7 +110,7 @@ impl<'a> Steps<'a> {
         }
     }
 
-    /// After a post. Returns false if the host must be told of the send ring.
+    /// Starts the sends that were just posted. Returns false if the worker must be notified.
     #[inline(always)]
     pub fn start(&mut self, connection: &Connection) -> bool {
         match self.peer.is_open().then(|| self.start_sends(connection)) {
@@ -120,7 +125,8 @@ impl<'a> Steps<'a> {
         let record = &self.peer.record;
         let before = record.settled().get();
         let settled = self.settle(&mut Polled(None));
-        // No poll will find these acknowledgements, which other queue pairs may have waited for.
+        // These ACKs are now settled, so no later poll will see them. Restart any other queue pairs
+        // that were waiting for them.
         if record.blocked().is_set() && record.settled().get() != before {
             self.unblock();
         }
@@ -128,7 +134,8 @@ impl<'a> Steps<'a> {
         if hindrance != Hindrance::Host {
             self.peer.record.blocked().set(true);
         }
-        // Polls go on with a send that waits for room, and so does the host if there are none.
+        // A send that only waits for room needs no notification: a later poll starts it, or the
+        // host does if the program stops polling.
         hindrance == Hindrance::Room && settled != Err(Stop::Host)
     }
 
@@ -138,7 +145,8 @@ impl<'a> Steps<'a> {
         let remote_class = class(connection.remote());
         while let Some((request, body)) = request_at(connection.sends, record.started().position())
         {
-            // A peer that does not poll must be woken, which the host does once for many sends.
+            // A peer that is not polling must be woken. Leave that to the host, which can wake it
+            // once for many sends.
             if !self.may_serve(connection, record.send_permit())
                 || outbox.hint() & remote_class == 0
             {
@@ -168,7 +176,9 @@ impl<'a> Steps<'a> {
             let room = INBOX_SLOTS.checked_sub(unsettled).ok_or(Hindrance::Room)?;
 
             let target = outbox.body(written);
-            // SAFETY: the body has room for the payload, in whole words and for at least one slot.
+            // SAFETY: the length is at most `MAX_PAYLOAD`, which fits at any position of an inbox,
+            // even when rounded up to whole words. The first slot always has room for four words of
+            // body.
             unsafe {
                 match buffer {
                     Some(buffer) => buffer.copy_to(target),
@@ -203,7 +213,8 @@ impl<'a> Steps<'a> {
             }
             record.sequence().set(sequence.wrapping_add(1));
             record.started().set(started.wrapping_add(request.slots()));
-            // The host may have read it already, and left it for want of room.
+            // Count the send only if the host has not: it may have read this WQE already, and left
+            // it because the inbox was full.
             if record.offered().position() == started {
                 record.offered().set(record.started().get());
                 self.control.sent().add(1);
@@ -213,7 +224,7 @@ impl<'a> Steps<'a> {
         Ok(())
     }
 
-    /// After a poll has seen news. It delivers at `most` so many messages.
+    /// Settles the ACKs that are awaited, and then delivers up to `most` messages.
     #[inline(always)]
     pub fn serve(&mut self, polled: &mut Polled, most: usize) -> Result<(), Stop> {
         if !self.peer.is_open() {
@@ -229,7 +240,7 @@ impl<'a> Steps<'a> {
         self.deliver(polled, most)
     }
 
-    /// Goes on with every queue pair that may have waited for acknowledgements.
+    /// Retries the sends of all the peer's queue pairs, since any may have been waiting for ACKs.
     #[inline(never)]
     fn unblock(&mut self) {
         let (Peer { record, connections, .. }, tables) = (self.peer, self.tables);
@@ -281,7 +292,7 @@ impl<'a> Steps<'a> {
         Ok(())
     }
 
-    /// Completes the request whose message at `position` has arrived.
+    /// Completes the work request whose message at `position` has been acknowledged.
     #[inline(always)]
     fn finish(
         &self,
@@ -326,7 +337,8 @@ impl<'a> Steps<'a> {
         Ok(())
     }
 
-    /// A copy of the next message's head, unless it must wait.
+    /// A copy of the next message's head. `None` if there is none, or if ACKs must be settled
+    /// first.
     #[inline(always)]
     fn next_message(&self) -> Option<Head> {
         let (inbox, position) = (&self.peer.inbox, self.peer.record.read().get());
@@ -347,7 +359,7 @@ impl<'a> Steps<'a> {
                 break;
             };
             let (record, before) = (connection.record(), count);
-            // One lock serves a run of messages to the same queue pair.
+            // Lock the CQ once for a run of messages to the same queue pair.
             outcome = self.with_queue(
                 polled,
                 (&connection.recv_cq, record.receive_barrier()),
@@ -368,7 +380,8 @@ impl<'a> Steps<'a> {
                             None
                         };
                     }
-                    // Before the program can see the messages, so that no reply overtakes this.
+                    // ACK before the program can see the completions, so that no reply overtakes
+                    // the ACK.
                     self.peer.inbox.acknowledge(self.peer.record.read().get());
                     outcome
                 },
@@ -376,11 +389,13 @@ impl<'a> Steps<'a> {
             self.acknowledged |= if count > before { class(connection.remote()) } else { 0 };
         }
         self.control.received().add(count as u64);
-        // What the program does with these may help the next, as when it posts receives.
+        // After any delivery, do not call the host yet. The program may react by posting the
+        // receives that the next message needs.
         if count > 0 { Ok(()) } else { outcome }
     }
 
-    /// Copies the message with this head to the oldest receive, if nothing is unusual about either.
+    /// Copies the message with this head into the oldest receive's buffer, and returns the CQE.
+    /// Returns `None`, and changes nothing, if either the message or the receive needs the host.
     #[inline(always)]
     fn place(&self, connection: &Connection, head: Head) -> Option<ibv_wc> {
         let (record, queue) = (connection.record(), ReceiveRecord::of(connection.receives));
@@ -401,12 +416,14 @@ impl<'a> Steps<'a> {
             return None;
         }
         let position = self.peer.record.read().get();
-        // SAFETY: the inbox has room for any head's body, and the keys grant writing.
+        // SAFETY: `Inbox::head` clamped the length to what the inbox holds, and `resolve` checked
+        // that the buffer is writable and no longer than that.
         unsafe { buffer.fill_from(self.peer.inbox.body(position)) };
-        // A list of two elements fits in one slot.
+        // `resolve` accepts at most two SGEs, so this WQE takes one slot.
         queue.taken().set(taken.wrapping_add(1));
         if let Some((_, [address, ..])) = request_at(connection.receives, taken.wrapping_add(1)) {
-            // Requests mostly name memory by its own address.
+            // Prefetch the next receive's buffer. Its IOVA is usually its virtual address, and a
+            // wrong guess is harmless.
             prefetch_for_write(address as usize);
         }
         record.expected().set(sequence.wrapping_add(1));

@@ -29,12 +29,13 @@ impl Context {
 }
 
 impl Pd {
-    /// `ibv_reg_mr_iova`: registers the `len` bytes at `start`, which requests then address from
-    /// `iova` on. Normally the two are equal.
+    /// `ibv_reg_mr_iova`: registers the `len` bytes at `start`. Work requests address the first of
+    /// them as `iova`, which normally equals `start`.
     ///
     /// # Safety
     ///
-    /// While the region exists, the adapter reads and writes the bytes as requests and peers say.
+    /// While the region exists, the adapter may read and write the bytes at any time, for local
+    /// work requests and for remote peers. The caller must allow for that.
     pub unsafe fn reg_mr(
         &self,
         start: *mut u8,
@@ -54,7 +55,7 @@ impl Pd {
                 mailbox.create(RegMrExtents { pd, iova, extents: list.physical, count, access })
             }
         }?;
-        // Not the domain's child, since it may move to another.
+        // The parent is the context, since reregistration may move the region to another domain.
         let handle = self.0.context().child(mr, |mailbox, mr| mailbox.call(DeregMr { mr }));
         let ibv_mr { lkey, rkey, .. } = handle.shown();
         let (len, start) = (len as u64, start.expose_provenance());
@@ -105,7 +106,7 @@ pub struct Mr {
 #[derive(Default)]
 #[non_exhaustive]
 pub struct Rereg<'a> {
-    /// Its start and length. Requests then address it from that start on.
+    /// A new start and length. The IOVA becomes the new start.
     pub memory: Option<(*mut u8, usize)>,
     /// Its protection domain.
     pub pd: Option<&'a Pd>,
@@ -124,7 +125,7 @@ impl Mr {
         self.rkey.load(Relaxed)
     }
 
-    /// What the host knows it by: in a legacy block, and in a ring.
+    /// Its handle, which names it in a legacy block, and its local key, which names it in a WQE.
     pub(crate) fn names(&self) -> (&Handle, u32) {
         (&self.handle, self.lkey())
     }
@@ -144,7 +145,7 @@ impl Mr {
             share(link, &extents(&*link.platform, start.expose_provenance(), len)?)?;
         let flag = |wanted: bool, flag: u32| if wanted { flag } else { 0 };
         let mut pd = link.lock(&self.pd);
-        // The key may stay the same, so the direct path must not know it meanwhile.
+        // The key may stay the same while the memory changes, so take it off the direct path first.
         let old = self.forget();
         let outcome = self.handle.optional(change.pd.map(|pd| &*pd.0)).and_then(|domain| {
             link.call(ReregMrExtents {
@@ -185,7 +186,8 @@ impl Mr {
         link.lock(&link.direct.as_ref()?.tables).keys.remove(self.lkey())
     }
 
-    /// `ibv_dereg_mr`. While a window is bound to the region this fails, and dropping leaks it.
+    /// `ibv_dereg_mr`. This fails while a memory window is bound to the region, and dropping the
+    /// region then leaks it.
     pub fn destroy(&self) -> Result<(), Errno> {
         self.handle.destroy().inspect(|()| _ = self.forget())
     }
@@ -214,7 +216,8 @@ impl Mw {
         self.rkey.store(rkey, Relaxed);
     }
 
-    /// What the host knows it by, if it is of this type. Each type has its own way of being bound.
+    /// Its handle and its key. Fails unless the window is of type `kind`, since type 1 and type 2
+    /// windows are bound by different verbs.
     pub(crate) fn names(&self, kind: u32) -> Result<(&Handle, u32), Errno> {
         if self.kind == kind { Ok((&self.handle, self.rkey())) } else { Err(Errno::EINVAL) }
     }

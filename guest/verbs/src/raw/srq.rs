@@ -62,7 +62,7 @@ impl Pd {
     pub fn create_srq(&self, attr: ibv_srq_attr, xrc: Option<(&Xrcd, &Cq)>) -> Result<Srq, Errno> {
         use srq_init_mask::{CQ, PD, TYPE, XRCD};
         let (pd, mut mailbox) = (self.0.get(), self.0.mailbox()?);
-        // The extended attributes begin with the basic ones.
+        // `ibv_srq_init_attr_ex` begins with `ibv_srq_init_attr`, so one copy serves either verb.
         let init_attr = mailbox.put(&ibv_srq_init_attr_ex {
             attr,
             comp_mask: TYPE | PD | XRCD | CQ,
@@ -102,12 +102,12 @@ impl Pd {
 }
 
 impl Srq {
-    /// What its events name it by.
+    /// The ID that identifies this SRQ in events.
     pub fn id(&self) -> Id {
         Id(self.0.handle.get())
     }
 
-    /// The depth and the list length that were granted.
+    /// The `max_wr` and `max_sge` that were granted.
     pub fn cap(&self) -> (u32, u32) {
         (self.0.attr.max_wr, self.0.attr.max_sge)
     }
@@ -124,7 +124,7 @@ impl Srq {
     /// As for [`Qp::post_send`](super::Qp::post_send).
     #[inline(always)]
     pub unsafe fn post_recv(&self, first: *const ibv_recv_wr) -> Result<(), Refused<ibv_recv_wr>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the list and its SGEs are readable.
         let list = unsafe { List::new(first, &Pointers::DIRECT) };
         self.0.queue.post(&self.0.handle, list, |mailbox, srq, wr, bad_wr| {
             mailbox.call(PostSrqRecv { srq, wr, bad_wr })
@@ -150,7 +150,7 @@ impl Srq {
 }
 
 impl SrqState {
-    /// Lets `cq` make sense of the queue's completions.
+    /// Adds the SRQ to `cq`'s directory, so that polling can match its CQEs with their receives.
     pub fn complete_to(&self, cq: &CqState) {
         if let (Some(ledger), Some(ring)) = (&self.ledger, &cq.ring) {
             self.handle.link.lock(ring).directory.add_shared(ledger);
