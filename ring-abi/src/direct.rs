@@ -266,7 +266,8 @@ fields!(ReceiveRecord {
     /// The position of the oldest receive that no message has taken.
     taken = 3, 0;
     /// Unless this is zero, the guest takes a receive only if the slot this many positions further
-    /// on is published too.
+    /// on is published too. The host sets it from an SRQ's limit, so that it takes the receive that
+    /// crosses the limit itself.
     reserve = 3, 1;
 });
 

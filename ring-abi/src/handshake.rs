@@ -60,7 +60,8 @@ impl Watch {
         Self(ring)
     }
 
-    /// A flag that is never set, for a guest that wants to leave its fast path on every post.
+    /// For a receive ring: a flag that is never set, so that every post takes the guest's slow
+    /// path.
     pub fn never(ring: Ring) -> Self {
         Self(ring.without_consumer_word())
     }

@@ -67,8 +67,8 @@ impl Ring {
         &self.header[0].0[0]
     }
 
-    /// A view of the ring whose header starts one line later, so that its consumer word is one that
-    /// nobody writes. Only `Watch::never` uses it.
+    /// A view of the ring whose header starts one line later. In a receive ring nobody writes that
+    /// line, so the view's consumer word stays zero.
     pub(crate) fn without_consumer_word(self) -> Self {
         Self { header: self.header.split_at(1).1, ..self }
     }

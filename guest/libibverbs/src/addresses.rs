@@ -28,15 +28,15 @@ extern "C" fn ibv_create_ah(pd: &Pd, attr: &ibv_ah_attr) -> *mut Ah {
 
 /// # Safety
 ///
-/// If the completion has a header, `header` must be readable. It lies in a receive buffer, and so
-/// may be unaligned.
+/// If the completion has the GRH flag, `header` must be readable. It lies in a receive buffer, and
+/// so may be unaligned.
 unsafe fn return_address(
     context: &Context,
     port: u8,
     wc: &ibv_wc,
     header: *const ibv_grh,
 ) -> Result<ibv_ah_attr, Errno> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the GRH flag is set, so the caller promises that `header` is readable.
     let header = (wc.wc_flags & wc_flags::GRH != 0).then(|| unsafe { header.read_unaligned() });
     context.raw.return_address(port, wc, &header.unwrap_or_default())
 }
@@ -49,7 +49,7 @@ unsafe extern "C" fn ibv_init_ah_from_wc(
     header: *const ibv_grh,
     attr: &mut MaybeUninit<ibv_ah_attr>,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, `header` is readable if the completion has a GRH.
     minus_one(store(attr, unsafe { return_address(context, port, wc, header) }))
 }
 
@@ -68,7 +68,7 @@ unsafe extern "C" fn ibv_create_ah_from_wc(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_destroy_ah(ah: *mut Ah) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, this library created it and no other thread is using it.
     unsafe { Object::destroy(ah, raw::Ah::destroy) }
 }
 

@@ -30,7 +30,7 @@ pub unsafe extern "C" fn create_wq(context: &Context, init: &mut ibv_wq_init_att
             (0, 1) => init.create_flags,
             _ => return Err(Errno::EINVAL),
         };
-        // SAFETY: the verb's contract.
+        // SAFETY: by the verb's contract, `pd` and `cq` are null or live objects.
         let wq =
             unsafe { Pd::at(pd)?.create_wq(&Cq::at(cq)?.raw, (init.max_wr, init.max_sge), flags) }?;
         (init.max_wr, init.max_sge) = wq.cap();
@@ -59,7 +59,7 @@ pub extern "C" fn modify_wq(wq: &Wq, attr: &ibv_wq_attr) -> c_int {
 }
 
 pub unsafe extern "C" fn destroy_wq(wq: *mut Wq) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, this library created it and no other thread is using it.
     unsafe { Object::destroy(wq, |wq| events::destroy(wq.id(), || wq.destroy())) }
 }
 
@@ -68,7 +68,7 @@ unsafe extern "C" fn post_recv(
     first: *const ibv_recv_wr,
     bad_wr: BadRequest<ibv_recv_wr>,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, the list of work requests and its SGEs are readable.
     posted(unsafe { wq.post_recv(first) }, bad_wr)
 }
 
@@ -80,7 +80,7 @@ pub unsafe extern "C" fn create_table(
         if init.comp_mask != 0 || init.log_ind_tbl_size >= u16::BITS || init.ind_tbl == 0 {
             return Err(Errno::EINVAL);
         }
-        // SAFETY: the verb's contract.
+        // SAFETY: by the verb's contract, `ind_tbl` points to that many live work queues.
         let queues: Result<Vec<&raw::Wq>, Errno> = unsafe {
             let list: &[u64] = slice::from_raw_parts(
                 ptr::with_exposed_provenance(init.ind_tbl as usize),
@@ -101,7 +101,7 @@ pub unsafe extern "C" fn create_table(
 }
 
 pub unsafe extern "C" fn destroy_table(table: *mut Table) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, this library created it and no other thread is using it.
     unsafe { Object::destroy(table, raw::IndirectionTable::destroy) }
 }
 
@@ -121,6 +121,6 @@ pub unsafe extern "C" fn create_flow(qp: &Qp, attr: *const ibv_flow_attr) -> *mu
 }
 
 pub unsafe extern "C" fn destroy_flow(flow: *mut Flow) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, this library created it and no other thread is using it.
     unsafe { Object::destroy(flow, raw::Flow::destroy) }
 }

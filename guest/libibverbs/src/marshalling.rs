@@ -1,4 +1,5 @@
-//! Between the structures of the connection manager and those of programs. librdmacm calls these.
+//! Conversions between the kernel's RDMA-CM structures and those that programs use. librdmacm calls
+//! these.
 //!
 //! The connection manager's structures are aligned to four bytes only.
 
@@ -7,7 +8,8 @@ use verbring_abi::verbs::{ibv_ah_attr, ibv_qp_attr};
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_copy_ah_attr_from_kern(to: &mut ibv_ah_attr, from: *const ibv_ah_attr) {
-    // SAFETY: the verb's contract. `ib_uverbs_ah_attr` has the same fields in the same places.
+    // SAFETY: by the verb's contract, `from` is a readable `ib_uverbs_ah_attr`, which has the same
+    // fields at the same offsets.
     *to = unsafe { from.read_unaligned() };
 }
 
@@ -16,7 +18,7 @@ unsafe extern "C" fn ibv_copy_qp_attr_from_kern(
     to: &mut ibv_qp_attr,
     from: *const ib_uverbs_qp_attr,
 ) {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, `from` is readable.
     unsafe { from.read_unaligned() }.copy_to(to);
 }
 

@@ -27,7 +27,7 @@ extern "C" fn ibv_alloc_pd(context: &Context) -> *mut Pd {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_dealloc_pd(pd: *mut Pd) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, this library created it and no other thread is using it.
     unsafe { Object::destroy(pd, raw::Pd::destroy) }
 }
 
@@ -40,7 +40,8 @@ pub unsafe extern "C" fn ibv_reg_mr_iova2(
     access: c_uint,
 ) -> *mut Mr {
     pointer(|| {
-        // SAFETY: the verb's contract.
+        // SAFETY: by the verb's contract, the program lets the adapter use these bytes until it
+        // deregisters them.
         let mr = unsafe { pd.reg_mr(start.cast(), len, iova, access) }?;
         let shown = ibv_mr {
             context: pd.context(),
@@ -63,17 +64,19 @@ unsafe extern "C" fn ibv_reg_mr_iova(
     iova: u64,
     access: c_int,
 ) -> *mut Mr {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, the program lets the adapter use these bytes until it
+    // deregisters them.
     unsafe { ibv_reg_mr_iova2(pd, start, len, iova, access as c_uint) }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_reg_mr(pd: &Pd, start: *mut c_void, len: usize, access: c_int) -> *mut Mr {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, the program lets the adapter use these bytes until it
+    // deregisters them.
     unsafe { ibv_reg_mr_iova(pd, start, len, start as u64, access) }
 }
 
-/// Every failure leaves the region as it was, which is what `IBV_REREG_MR_ERR_INPUT`, -1, says.
+/// A failure leaves the region unchanged, so it always returns -1, `IBV_REREG_MR_ERR_INPUT`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_rereg_mr(
     mr: &Mr,
@@ -104,7 +107,7 @@ unsafe extern "C" fn ibv_rereg_mr(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_dereg_mr(mr: *mut Mr) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, this library created it and no other thread is using it.
     unsafe { Object::destroy(mr, raw::Mr::destroy) }
 }
 

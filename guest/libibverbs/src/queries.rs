@@ -1,4 +1,4 @@
-//! What the device and its ports are like.
+//! The verbs that query the device and its ports.
 
 use core::ffi::{c_int, c_uint};
 use core::mem::MaybeUninit;
@@ -41,7 +41,7 @@ pub unsafe extern "C" fn query_device_ex(
             unsupported: [0; _],
             ports: old.orig_attr.phys_port_cnt.into(),
         };
-        // SAFETY: the verb's contract.
+        // SAFETY: by the verb's contract, `out` has `size` writable bytes.
         unsafe {
             out.write_bytes(0, size);
             out.copy_from_nonoverlapping((&raw const attr).cast(), size.min(size_of_val(&attr)));
@@ -167,7 +167,8 @@ unsafe extern "C" fn _ibv_query_gid_table(
                 match gid_entry(context, port.into(), index) {
                     Err(Errno::ENODATA) => continue,
                     Ok(_) if count == room => return Err(Errno::EINVAL),
-                    // SAFETY: the verb's contract.
+                    // SAFETY: by the verb's contract, `entries` has room for this many entries of
+                    // `size` bytes.
                     entry => unsafe { entries.byte_add(count * size).write(entry?) },
                 }
                 count += 1;

@@ -32,7 +32,7 @@ pub extern "C" fn open_xrcd(context: &Context, attr: &ibv_xrcd_init_attr) -> *mu
 }
 
 pub unsafe extern "C" fn close_xrcd(xrcd: *mut Xrcd) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, this library created it and no other thread is using it.
     unsafe { Object::destroy(xrcd, raw::Xrcd::destroy) }
 }
 
@@ -58,7 +58,7 @@ pub unsafe extern "C" fn create_extended(_: &Context, init: &mut ibv_srq_init_at
     use srq_init_mask::{CQ, PD, TYPE, XRCD};
     let mask = init.comp_mask;
     let given = |bit: u32, value: u64| if mask & bit == 0 { 0 } else { value };
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, the pointers that `comp_mask` names are null or live objects.
     pointer(|| unsafe {
         let xrc = match given(TYPE, init.srq_type.into()) as u32 {
             _ if mask & !(TYPE | PD | XRCD | CQ) != 0 => return Err(Errno::EOPNOTSUPP),
@@ -88,7 +88,7 @@ extern "C" fn ibv_query_srq(srq: &Srq, attr: &mut MaybeUninit<ibv_srq_attr>) -> 
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_destroy_srq(srq: *mut Srq) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, this library created it and no other thread is using it.
     unsafe { Object::destroy(srq, |srq| events::destroy(srq.id(), || srq.destroy())) }
 }
 
@@ -97,6 +97,6 @@ pub unsafe extern "C" fn post_recv(
     first: *const ibv_recv_wr,
     bad_wr: BadRequest<ibv_recv_wr>,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, the list of work requests and its SGEs are readable.
     posted(unsafe { srq.post_recv(first) }, bad_wr)
 }

@@ -1,4 +1,4 @@
-//! Verbs that answer `EOPNOTSUPP`, each in the way in which it reports failure.
+//! Unsupported verbs. Each fails with `EOPNOTSUPP`, using its own convention for errors.
 
 use core::ffi::{c_int, c_void};
 
@@ -26,5 +26,5 @@ refuse!(c_int = libc::EOPNOTSUPP,
     ibv_read_err_comp_cntr ibv_set_comp_cntr ibv_set_ece ibv_set_err_comp_cntr
 );
 refuse!(c_int = -1, ibv_dm_export_dmabuf_fd);
-// These take only what one of the above would have returned.
+// These undo the import verbs above, which always fail, so there is nothing to do.
 refuse!(() = (), ibv_unimport_dm ibv_unimport_mr ibv_unimport_pd);

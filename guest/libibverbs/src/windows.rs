@@ -36,6 +36,6 @@ pub unsafe extern "C" fn bind(qp: &Qp, mw: &Mw, bind: &ibv_mw_bind) -> c_int {
 }
 
 pub unsafe extern "C" fn deallocate(mw: *mut Mw) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: by the verb's contract, this library created it and no other thread is using it.
     unsafe { Object::destroy(mw, raw::Mw::destroy) }
 }

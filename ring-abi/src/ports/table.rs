@@ -162,8 +162,9 @@ verbs! {
 
     /// Asks what the device offers to a guest of this ABI version.
     Hello "hello" [0x6a2] { version: u32 } -> Offer;
-    /// Accepts some of the features, once. `boards` holds one zeroed board per worker if rings are
-    /// accepted. The pool is where the host shows the objects that it creates from now on.
+    /// Accepts some of the offered features, and can be called only once. If rings are accepted,
+    /// `boards` holds one zeroed board per worker. From now on the host writes the C structure of
+    /// each object that it creates into the pool.
     Enable "enable" [0x6a3] { features: u64, boards: u64, pool: u64, pool_len: u64 } -> i32;
     /// Registers the concatenation of `count` [`Extent`](super::Extent)s under the address `iova`.
     RegMrExtents "reg_mr_extents" [0x6a4]
@@ -171,14 +172,16 @@ verbs! {
     /// Gives a queue its zeroed ring, which is the host's until the queue is destroyed. A completion
     /// queue may be given another, and the host then lets go of the old one.
     AttachRing "attach_ring" [0x6a5] { queue: u64, address: u64, slots: u32, kind: u32 } -> Attached;
-    /// Has a channel or a context count its waiting events in what the VMM makes of `descriptor`.
+    /// Has the host count a channel's or a context's pending events in the notifier that
+    /// `descriptor` names to the VMM.
     AttachNotifier "attach_notifier" [0x6a6] { object: u64, descriptor: i32 } -> i32;
-    /// [`ReregMr`] with the memory of [`RegMrExtents`]. The result is an error number.
+    /// [`ReregMr`], with the memory given as in [`RegMrExtents`]. The result is an error number.
     ReregMrExtents "rereg_mr_extents" [0x6a7]
         { mr: u64, flags: u32, pd: u64, iova: u64, extents: u64, count: u32, access: u32 } -> i32;
     /// [`PollCq`] for whole [`Completion`](crate::entry::Completion)s, at a window address.
     PollCqExtended "poll_cq_extended" [0x6a8] { cq: u64, num_entries: i32, completions: u64 } -> i32;
-    /// [`PostSend`], with its window addresses, unless fewer than `count` slots are free.
+    /// Like [`PostSend`], window addresses included, but posts nothing unless `count` slots are
+    /// free.
     PostSendAll "post_send_all" [0x6a9] { qp: u64, wr: u64, bad_wr: u64, count: u32 } -> i32;
     /// `ibv_query_gid_ex`, with the entry at a window address.
     QueryGidEntry "query_gid_entry" [0x6aa] { context: u64, port_num: u8, index: u32, entry: u64 } -> i32;
@@ -188,15 +191,16 @@ verbs! {
     EnableDirect "enable_direct" [0x6ac] { control: u64 } -> i32;
     /// Lets both sides take requests from a connected queue pair's rings. The result is its permit.
     ShareQp "share_qp" [0x6ad] { qp: u64 } -> u64;
-    /// Maps the inbox from the next peer at `address`, and the one to it behind that.
+    /// Maps the next new peer's two inboxes at `address`: first the one from it, then the one to
+    /// it.
     MapPeer "map_peer" [0x6ae] { address: u64 } -> Mapped;
-    /// Gives the guest its own memory back there.
+    /// Unmaps a peer's inboxes, and puts the guest's own memory back in their place.
     UnmapPeer "unmap_peer" [0x6af] { peer: u32 } -> i32;
     /// Wakes a peer's host.
     WakePeer "wake_peer" [0x6b0] { peer: u32 } -> ();
     /// Opens an event channel of the connection manager.
     OpenCmChannel "open_cm_channel" [0x6b1] { context: u64 } -> u64;
-    /// Closes one, and destroys its identifiers.
+    /// Closes such a channel, and destroys its identifiers.
     CloseCmChannel "close_cm_channel" [0x6b2] { channel: u64 } -> i32;
     /// Carries out one of the [commands](crate::verbs::cm). Its pointers are window addresses.
     CmCommand "cm_command" [0x6b3] { channel: u64, command: u64, len: u32 } -> i32;

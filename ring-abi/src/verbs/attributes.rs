@@ -1,4 +1,4 @@
-//! What the query, create and modify verbs exchange.
+//! The attribute structures of the query, create and modify verbs.
 
 super::structures! {
     ibv_device_attr (232, node_guid = 64, max_qp = 108, atomic_cap = 164, phys_port_cnt = 227) {

@@ -175,7 +175,7 @@ structures! {
         preference: u8,
     }
 
-    /// The same as programs have it, from `<infiniband/sa.h>`.
+    /// The path record in the form that programs use, from `<infiniband/sa.h>`.
     ibv_sa_path_rec (64, reversible = 48, pkey = 54) {
         dgid: ibv_gid,
         sgid: ibv_gid,

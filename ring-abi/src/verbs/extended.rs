@@ -116,7 +116,7 @@ super::structures! {
 }
 
 impl ibv_qp_init_attr_ex {
-    /// What `ibv_create_qp(pd, init)` asks for.
+    /// The extended attributes that are equivalent to `ibv_create_qp(pd, init)`.
     pub fn basic(pd: u64, init: super::ibv_qp_init_attr) -> Self {
         let super::ibv_qp_init_attr {
             qp_context,
@@ -143,7 +143,7 @@ impl ibv_qp_init_attr_ex {
         }
     }
 
-    /// The queue pair that they describe, in its first state.
+    /// The `ibv_qp` for a queue pair that was just created with these attributes.
     pub fn to_qp(self, context: u64, qp_num: u32) -> super::ibv_qp {
         let Self { qp_context, pd, send_cq, recv_cq, srq, qp_type, .. } = self;
         super::ibv_qp {

@@ -104,7 +104,8 @@ pub fn port_state(state: i32) -> &'static CStr {
     name(&[c"no state change (NOP)", c"down", c"init", c"armed", c"active", c"active defer"], state)
 }
 
-/// From `IBV_RATE_2_5_GBPS`, which is 2, on: the multiple of 2.5 Gbit/s or -1, and Mbit/s.
+/// One row for each `ibv_rate`, starting at `IBV_RATE_2_5_GBPS`, which is 2. A row has the rate as
+/// a multiple of 2.5 Gbit/s, or -1 if it has none, and the rate in Mbit/s.
 #[rustfmt::skip]
 const RATES: [[i32; 2]; 23] = [
     [1, 2_500], [4, 10_000], [12, 30_000], [2, 5_000], [8, 20_000], [16, 40_000], [24, 60_000],

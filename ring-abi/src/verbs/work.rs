@@ -11,8 +11,9 @@ super::structures! {
         opcode: u32,
         send_flags: u32,
         imm_data: u32,
-        /// A union. RDMA: address, key. Atomics: address, `compare_add`, `swap`, key. Datagrams:
-        /// address handle, then the queue pair's number under the Q_Key.
+        /// A union. For RDMA: address, key. For atomics: address, `compare_add`, `swap`, key. For
+        /// UD: the address handle, then a word with the remote QPN in its low half and the Q_Key in
+        /// its high half.
         wr: [u64; 4],
         remote_srqn: u32,
         _padding: u32,
@@ -69,8 +70,8 @@ impl ibv_async_event {
 }
 
 impl ibv_sge {
-    /// The element as it lies in a slot. It is read field by field: a program has often just
-    /// written one, and a wider load would have to wait for that store.
+    /// The SGE in its slot format. It is read field by field, because the program has often just
+    /// stored one field, and a wider load could not be forwarded from that store.
     #[inline(always)]
     pub fn to_words(&self) -> [u64; 2] {
         [self.addr, u64::from(self.length) | u64::from(crate::memory::apart(self.lkey)) << 32]

@@ -1,4 +1,5 @@
-//! A unikernel with no C library, which supplies the functions that `verbring.h` lists.
+//! System services for a unikernel with no C library. The kernel supplies the hook functions that
+//! `verbring.h` lists.
 
 use alloc::sync::Arc;
 use core::alloc::{GlobalAlloc, Layout};
@@ -21,9 +22,9 @@ unsafe extern "C" {
     fn verbring_abort(reason: *const c_char) -> !;
 }
 
-/// Zero for the usual one.
+/// The first of the extension ports, or zero for the default.
 static FIRST_PORT: AtomicU16 = AtomicU16::new(0);
-/// Negative for none.
+/// The interrupt that announces events, or a negative number if there is none.
 static INTERRUPT: AtomicI32 = AtomicI32::new(-1);
 
 #[unsafe(no_mangle)]
@@ -44,10 +45,10 @@ pub(crate) fn errno() -> *mut c_int {
     verbring_errno()
 }
 
-/// The heap, and the rest of the kernel.
+/// Both the global allocator and the `Platform`, built on the kernel's hooks.
 pub struct Allocator;
 
-// SAFETY: the hooks' contract.
+// SAFETY: `verbring.h` requires the allocation hook to honour the size and alignment.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         verbring_allocate(layout.size(), layout.align())
@@ -59,7 +60,8 @@ unsafe impl GlobalAlloc for Allocator {
     }
 }
 
-// SAFETY: the hooks' contract. The library itself refuses memory that is scattered or too high.
+// SAFETY: `verbring.h` requires of the hooks what `Platform` does. The library itself refuses
+// memory that is not contiguous or is too high.
 unsafe impl Platform for Allocator {
     unsafe fn write_port(&self, port: u16, value: u32) {
         // SAFETY: a unikernel may use its ports.
@@ -76,7 +78,7 @@ unsafe impl Platform for Allocator {
     }
 
     unsafe fn free(&self, start: NonNull<u8>, len: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that this came from `allocate` and is no longer used.
         unsafe { verbring_free(start.as_ptr(), len) }
     }
 
@@ -130,7 +132,7 @@ impl RawMutex {
     pub fn announce(&self) {}
 }
 
-/// Stands where a descriptor would. The program sees -1.
+/// Takes the place of an eventfd. The program sees the descriptor -1.
 pub(crate) struct Notifier {
     has_interrupt: bool,
 }
@@ -145,7 +147,8 @@ impl Notifier {
         -1
     }
 
-    /// Waits until an event may be there. Nothing counts them, so the first look is free.
+    /// Waits until there may be an event. Events are not counted here, so the first call, with
+    /// `looks` zero, returns at once and lets the caller check.
     pub fn wait(&self, looks: usize) -> Result<(), Errno> {
         if looks > 0 {
             verbring_wait(self.has_interrupt);

@@ -1,4 +1,4 @@
-//! A program under `verbring run`, which has a C library.
+//! System services for a program under `verbring run`, which has a C library.
 
 use alloc::sync::Arc;
 use core::alloc::{GlobalAlloc, Layout};
@@ -13,7 +13,8 @@ use verbring_guest::{Options, Platform, raw};
 use super::runner::Runner;
 use crate::mutex::Mutex;
 
-/// Makes the platform. A library that holds the device too, in an ordinary process, has its own.
+/// The function that creates the platform. A library that embeds the device in an ordinary process
+/// replaces it.
 pub static PLATFORM: Mutex<fn() -> Arc<dyn Platform>> = Mutex::new(|| Arc::new(Runner));
 
 pub(crate) fn connect() -> Result<raw::Device, Errno> {
@@ -82,7 +83,7 @@ impl RawMutex {
     /// This thread must hold the mutex.
     #[inline]
     pub unsafe fn unlock(&self) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that this thread holds the mutex.
         unsafe { libc::pthread_mutex_unlock(self.0.get()) };
     }
 
@@ -90,7 +91,7 @@ impl RawMutex {
     ///
     /// As for `unlock`.
     pub unsafe fn wait(&self) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that this thread holds the mutex.
         unsafe { libc::pthread_cond_wait(self.1.get(), self.0.get()) };
     }
 
@@ -120,9 +121,9 @@ impl Notifier {
         self.0
     }
 
-    /// Takes one count.
+    /// Takes one from the eventfd's count, and blocks while that is zero.
     pub fn wait(&self, _looks: usize) -> Result<(), Errno> {
-        // SAFETY: the call writes one count.
+        // SAFETY: the buffer has the 8 bytes that the call may write.
         let read = unsafe { libc::read(self.0, [0_u8; 8].as_mut_ptr().cast(), 8) };
         if read < 0 { Err(last_errno()) } else { Ok(()) }
     }

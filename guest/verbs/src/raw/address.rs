@@ -14,7 +14,7 @@ pub struct Ah {
 }
 
 impl Context {
-    /// `ibv_init_ah_from_wc`. The header counts only if the completion says that there is one.
+    /// `ibv_init_ah_from_wc`. The GRH is used only if the completion's flags say that there is one.
     pub fn return_address(
         &self,
         port_num: u8,
@@ -52,7 +52,7 @@ impl Pd {
 }
 
 impl Ah {
-    /// What the host knows it by: in a legacy block, and in a ring.
+    /// Its handle, which names it in a legacy block, and its number, which names it in a WQE.
     pub(crate) fn names(&self) -> (&Handle, u32) {
         (&self.handle, self.number)
     }

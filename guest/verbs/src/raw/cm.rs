@@ -1,4 +1,5 @@
-//! The connection manager (RDMA-CM). No call waits: what takes time ends in an event.
+//! The connection manager (RDMA-CM). No call blocks: a slow operation reports its result as an
+//! event.
 
 use alloc::sync::Arc;
 use core::net::SocketAddr;
@@ -28,9 +29,10 @@ pub struct CmEvent {
     pub kind: u32,
     /// A negated error number, or the peer's reason.
     pub status: i32,
-    /// The tag of its identifier. For a request that is the listener.
+    /// The tag of the `rdma_cm_id` that it concerns. For a connection request, that is the
+    /// listener.
     pub tag: u64,
-    /// The new identifier, for a request.
+    /// The new `rdma_cm_id`, if this is a connection request.
     pub request: Option<CmId>,
     param: [u8; 304],
 }
@@ -47,7 +49,8 @@ impl CmEvent {
     }
 }
 
-/// Gives the command that `body` makes from the place for an answer, and returns the answer.
+/// Sends a command and returns its response. `body` builds the command from the address at which
+/// the host is to store the response.
 fn ask<B, T>(channel: &Handle, cmd: u32, body: impl FnOnce(u64) -> B) -> Result<T, Errno>
 where
     B: IntoBytes + Immutable,
@@ -67,7 +70,7 @@ impl Context {
     /// `rdma_create_event_channel`.
     pub fn create_cm_channel(&self) -> Result<CmChannel, Errno> {
         let channel = self.0.mailbox()?.create(OpenCmChannel { context: self.0.get() })?;
-        // A host without these ports leaves the request for an error number in place.
+        // A host that lacks these ports leaves `WANT_ERRNO` in the result untouched.
         if channel == verbring_abi::ports::WANT_ERRNO {
             return Err(Errno::EOPNOTSUPP);
         }
@@ -78,12 +81,13 @@ impl Context {
 }
 
 impl CmChannel {
-    /// Has the host signal what the VMM makes of `descriptor` while events wait.
+    /// Has the host signal pending events on the notifier that `descriptor` names to the VMM.
     pub fn attach_notifier(&self, descriptor: i32) -> Result<(), Errno> {
         Errno::check(self.0.link.call(AttachNotifier { object: self.0.get(), descriptor })?)
     }
 
-    /// `rdma_create_id`, in the TCP or the UDP port space. Its events have `tag`, which must not be zero.
+    /// `rdma_create_id`, in the TCP or the UDP port space. Its events carry `tag`, which must not
+    /// be zero.
     pub fn create_id(&self, ps: u16, tag: u64) -> Result<CmId, Errno> {
         let create = |response| rdma_ucm_create_id { uid: tag, response, ps, ..Default::default() };
         Ok(CmId { id: ask(&self.0, command::CREATE_ID, create)?, channel: self.0.clone() })
@@ -154,7 +158,7 @@ impl CmId {
         self.tell(command::CONNECT, rdma_ucm_connect { conn_param, id: self.id, reserved: 0 })
     }
 
-    /// `rdma_accept`. From now on it has events, with `tag`.
+    /// `rdma_accept`. From now on this identifier gets events, which carry `tag`.
     pub fn accept(&self, tag: u64, param: &rdma_ucm_conn_param) -> Result<(), Errno> {
         let conn_param = rdma_ucm_conn_param { valid: 1, ..*param };
         self.tell(
@@ -184,7 +188,8 @@ impl CmId {
 
 impl Drop for CmId {
     fn drop(&mut self) {
-        // Only the want of a mailbox can fail this for an identifier that exists, and one comes free.
+        // Retry if no mailbox was free, since one will be in time. Nothing else can fail for an
+        // identifier that exists.
         while self.query::<u32>(command::DESTROY_ID, 0) == Err(Errno::ENOMEM) {
             self.channel.link.lend_thread();
         }

@@ -58,7 +58,8 @@ impl Device {
     }
 }
 
-/// What events name an object by. Once it is destroyed, no event names it and another may get this.
+/// Identifies an object in events. Once the object is destroyed no event refers to it, and its ID
+/// may be reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id(pub(super) u64);
 

@@ -33,7 +33,7 @@ struct WqState {
 }
 
 impl Pd {
-    /// `ibv_create_wq`, with the least depth and list length, and `IBV_WQ_FLAGS_*` flags.
+    /// `ibv_create_wq`, with the minimum `max_wr` and `max_sge`, and `IBV_WQ_FLAGS_*` flags.
     pub fn create_wq(
         &self,
         cq: &Cq,
@@ -66,17 +66,17 @@ impl Pd {
 }
 
 impl Wq {
-    /// What its events name it by.
+    /// The ID that identifies this work queue in events.
     pub fn id(&self) -> Id {
         Id(self.0.handle.get())
     }
 
-    /// What its completions have as `qp_num`.
+    /// The number that its completions report in `qp_num`.
     pub fn number(&self) -> u32 {
         self.0.number
     }
 
-    /// The depth and the list length that were granted.
+    /// The `max_wr` and `max_sge` that were granted.
     pub fn cap(&self) -> (u32, u32) {
         self.0.cap
     }
@@ -87,7 +87,7 @@ impl Wq {
     ///
     /// As for [`Qp::post_send`].
     pub unsafe fn post_recv(&self, first: *const ibv_recv_wr) -> Result<(), Refused<ibv_recv_wr>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the list and its SGEs are readable.
         let list = unsafe { List::new(first, &Pointers::DIRECT) };
         self.0.queue.post(&self.0.handle, list, |mailbox, wq, wr, bad_wr| {
             mailbox.call(PostWqRecv { wq, wr, bad_wr })
