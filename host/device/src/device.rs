@@ -1,4 +1,4 @@
-//! The embedding interface.
+//! The interface through which a VMM creates the device and passes port writes to it.
 
 use std::io;
 use std::ops::Range;
@@ -55,8 +55,9 @@ impl Vmm for NoServices {}
 pub struct Config {
     /// Whether to offer rings. Without them every post and poll is an exit. Default: true.
     pub rings: bool,
-    /// Whether posting a receive to a ring always waits until a real adapter has it. Without that a
-    /// message can come before its receive. It takes one worker to turn it off. Default: true.
+    /// Whether posting a receive to a ring always waits until a real adapter has it. If not, a
+    /// message can arrive before its receive is posted. `false` has an effect only with a single
+    /// worker. Default: true.
     pub strict_receives: bool,
     /// The number of worker threads, from 1 to [`MAX_WORKERS`]. Default: 1.
     pub workers: usize,
@@ -64,20 +65,22 @@ pub struct Config {
     pub worker_cpus: Vec<usize>,
     /// Where the ports are. Default: all in their usual places.
     pub ports: PortMap,
-    /// What the guest adds to a physical address in a legacy block. Default: 0.
+    /// The offset that the guest adds to a guest-physical address to form a pointer in a legacy
+    /// argument block. Default: 0.
     pub window_base: u64,
     /// Guest-physical memory for the objects of a guest that brings no pool. Default: none.
     pub pool: Option<Range<u64>>,
-    /// Finds registered memory. Default: the guest memory as it is mapped.
+    /// Finds and pins the host memory behind a region that the guest registers. Default: the guest
+    /// memory as it is mapped.
     pub pinner: Option<Arc<dyn Pinner>>,
-    /// Reaches blocks, pools and rings. Default: the guest memory as it is mapped.
+    /// Gives access to argument blocks, pools and rings. Default: the guest memory as it is mapped.
     pub address_space: Option<Arc<dyn AddressSpace>>,
     /// Whether guests may carry messages between them without their hosts, if the adapter and the
     /// VMM allow. Default: true.
     pub direct: bool,
     /// Maps inboxes into the guest, for that direct path. Default: none.
     pub mapper: Option<Arc<dyn Mapper>>,
-    /// What the guest may hold. The defaults are above what MPI jobs bring.
+    /// Limits on the guest's resources. The defaults are above what MPI jobs need.
     pub limits: Limits,
     /// Default: no services.
     pub vmm: Arc<dyn Vmm>,
@@ -160,12 +163,14 @@ impl Device {
         self.handlers.as_ref().expect("the device has not been dropped")
     }
 
-    /// The ports whose 32-bit writes belong to [`Device::write`]. It ignores some of them.
+    /// The ports whose 32-bit writes the VMM must pass to [`Device::write`]. Some have no verb, and
+    /// writes to those are ignored.
     pub fn ports(&self) -> Vec<u16> {
         self.handlers().ports.ports().collect()
     }
 
-    /// The doorbell's port and event. Register them as an ioeventfd to spare it the exit.
+    /// The doorbell's port and eventfd. Register them as an ioeventfd, so that KVM handles a
+    /// doorbell without returning to the VMM.
     pub fn doorbell(&self) -> (u16, &EventFd) {
         let port = self.handlers().ports.actual(DOORBELL).expect("the extensions are always on");
         (port, self.handlers().workers.doorbell())
@@ -217,16 +222,17 @@ impl Device {
         workers.has_boards().then(|| self.guarded(|| workers.lend_thread(true))).is_some()
     }
 
-    /// A VMM with a [`Mapper`] must call this before it unmaps, replaces, discards, moves or protects
-    /// pinned memory in the physical `range`. The guest then leaves copies there to the host.
+    /// A VMM with a [`Mapper`] must call this before it unmaps, replaces, discards, moves or
+    /// protects pinned memory in the guest-physical `range`. The guest then stops copying
+    /// direct-path messages to and from that memory itself, and leaves them to the host.
     pub fn memory_changes(&self, range: Range<u64>) {
         if let Some(direct) = self.handlers().workers.direct() {
             direct.revoke_within(range);
         }
     }
 
-    /// The paths that a VMM which confines itself, as with Landlock, must still allow, each with
-    /// whether for writing too. A folder stands for all below it.
+    /// The paths that a VMM must still allow if it confines itself, as with Landlock. Each comes
+    /// with whether it must be writable. A directory stands for everything below it.
     pub fn host_paths(&self) -> Vec<(PathBuf, bool)> {
         self.handlers().hca.host_paths()
     }

@@ -1,6 +1,7 @@
-//! What the device needs from an adapter. Dropping an object destroys it.
+//! The traits that an adapter implements for the device. Dropping an object destroys it.
 //!
-//! A method with a default is optional, and by default answers `EOPNOTSUPP`.
+//! A method with a default is optional. Unless it says otherwise, the default of one that can fail
+//! returns `EOPNOTSUPP`.
 
 mod addressing;
 mod batch;
@@ -60,28 +61,29 @@ pub trait Hca: Send + Sync {
     /// `ibv_create_qp_ex`.
     fn create_qp(&self, spec: &QpSpec) -> Result<Arc<dyn Qp>, Errno>;
 
-    /// Handles incoming traffic and due timers, and returns whether there was any. It is cheap
-    /// when there is none, and never waits for another caller.
+    /// Handles incoming traffic and due timers, and returns whether there was any. It is cheap when
+    /// there is none, and never waits for another caller.
     ///
-    /// Receives may be on their way. Before it treats a receive queue as empty, an adapter that
-    /// [asks for them](Hca::asks_for_receives) calls `submit_receives`, holding no lock that posting
-    /// takes, and looks again.
+    /// Receives that the guest has posted may still be in a ring. So before an adapter that [asks
+    /// for them](Hca::asks_for_receives) treats a receive queue as empty, it calls
+    /// `submit_receives` and checks the queue again. During that call it must hold no lock that
+    /// posting takes.
     fn progress(&self, submit_receives: &mut dyn FnMut()) -> bool;
     /// Becomes readable, after [`Hca::prepare_sleep`], when [`Hca::progress`] has work.
     fn wake_fd(&self) -> BorrowedFd<'_>;
     /// Empties and arms the wake descriptor, and returns the longest that the caller may sleep.
     fn prepare_sleep(&self) -> Option<Duration>;
-    /// Says that the sleep is over, so that nobody need pay for a wake-up.
+    /// Disarms the wake descriptor, so that nobody pays for waking a caller that is awake.
     fn end_sleep(&self);
 
-    /// Whether it uses the argument of [`Hca::progress`]. Hardware cannot, so its guests must
-    /// sometimes wait until a receive has been posted.
+    /// Whether the adapter calls the `submit_receives` argument of [`Hca::progress`]. Hardware
+    /// cannot, so its guests must sometimes wait until a receive has been posted.
     fn asks_for_receives(&self) -> bool {
         false
     }
 
-    /// Present if guests may carry its messages themselves. It must [ask for
-    /// receives](Hca::asks_for_receives) then.
+    /// The direct path, if guests may exchange messages without their hosts. An adapter that has
+    /// one must also [ask for receives](Hca::asks_for_receives).
     fn direct_path(&self) -> Option<Arc<dyn DirectPath>> {
         None
     }
@@ -96,7 +98,8 @@ pub trait Hca: Send + Sync {
         0
     }
 
-    /// What it opens from now on, and whether for writing too. A folder stands for all below it.
+    /// The paths that the adapter may still open, each with whether it needs to write. A directory
+    /// stands for everything below it.
     fn host_paths(&self) -> Vec<(PathBuf, bool)> {
         Vec::new()
     }
@@ -111,7 +114,8 @@ pub trait Hca: Send + Sync {
         addressing::gid_entry(self, port, index)
     }
 
-    /// `ibv_init_ah_from_wc`, by default for InfiniBand. The header counts only if `wc` says so.
+    /// `ibv_init_ah_from_wc`, by default for InfiniBand. `header` is used only if `wc` has
+    /// `IBV_WC_GRH`.
     fn return_address(
         &self,
         port: u8,
@@ -121,10 +125,10 @@ pub trait Hca: Send + Sync {
         infiniband_return_address(self, port, wc, header)
     }
 
-    /// Reports what happens to the adapter and its ports to `events` too, from now on.
+    /// Adds `events` to the receivers of the adapter's and its ports' asynchronous events.
     fn report_to(&self, events: DeviceEvents) {}
 
-    /// What has become of Ethernet frames, if the adapter counts them.
+    /// The counters of Ethernet frames, if the adapter keeps them.
     fn frame_counts(&self) -> Option<Frames> {
         None
     }

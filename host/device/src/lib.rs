@@ -1,7 +1,8 @@
 //! The verbring device, which a VMM embeds to give its guest RDMA verbs.
 //!
-//! The device is the security boundary. Every guest address is checked, every object
-//! pointer is only a key into a table, and nothing that the host shows in guest memory is read back.
+//! The device is the security boundary. It checks every guest address, and treats an object pointer
+//! from the guest only as a key into its own table. It writes verbs structures into guest memory
+//! for the guest to read, but never reads them back.
 #![deny(unsafe_code)]
 
 mod cm;

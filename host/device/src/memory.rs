@@ -1,4 +1,4 @@
-//! Every access that the device makes to guest memory, checked.
+//! Checked access to guest memory. Every access that the device makes goes through this module.
 
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -84,7 +84,8 @@ impl AddressSpace for GuestMemoryMmap {
     }
 }
 
-/// An address as legacy blocks carry it: physical, plus the window's base.
+/// A pointer in a legacy argument block: a guest-physical address plus `Config::window_base`. It
+/// has nothing to do with memory windows.
 #[derive(Clone, Copy)]
 pub(crate) struct Window(pub u64);
 
@@ -112,7 +113,7 @@ pub(crate) struct Memory {
     ram: Arc<dyn AddressSpace>,
     pub window_base: u64,
     pub pinner: Arc<dyn Pinner>,
-    /// Where rings and boards lie.
+    /// The guest-physical ranges that rings and boards occupy, so that no two overlap.
     taken: Taken,
 }
 
@@ -159,7 +160,8 @@ impl Memory {
         self.ram.check(address.physical(self)?, len)
     }
 
-    /// `count` aligned lines at `address`, for a ring or a board. They may overlap no others.
+    /// Pins `count` cache lines at `address` for a ring or a board. They must be aligned, writable
+    /// and contiguous in the host, and must overlap no other ring or board.
     pub fn lines(
         &self,
         address: Physical,
@@ -180,8 +182,9 @@ impl Memory {
             return Err(Errno::EBUSY);
         }
         taken.insert(range.clone());
-        // SAFETY: the lines are aligned and lie in one writable mapping, which `_pin` keeps.
-        // Whoever copies the view out keeps the `SharedLines` beside it.
+        // SAFETY: the checks above show that the lines are aligned and lie in one writable mapping,
+        // which `_pin` keeps alive. `Lines` is `Copy` and has no lifetime, so whoever copies it out
+        // must keep the `SharedLines` for as long as the copy is used.
         let lines = unsafe { Lines::new(first, count) };
         Ok(SharedLines { lines, _pin: pin, _bytes, place: (range, self.taken.clone()) })
     }
@@ -202,7 +205,7 @@ impl Drop for SharedLines {
 }
 
 impl SharedLines {
-    /// The same lines, for several owners.
+    /// Converts to a reference-counted form, so that the lines can have several owners.
     pub fn share(self) -> GuestLines {
         GuestLines::new(self.lines, Arc::new(self))
     }

@@ -1,4 +1,7 @@
-//! The table behind the handles. A handle is only ever a key: a stale, forged or wrongly typed one
+//! The table of the guest's verbs objects, by handle.
+//!
+//! A handle is the address of the verbs structure that the host wrote for the object in the pool, a
+//! part of guest memory. The host uses it only as a key, so a stale, forged or wrongly typed handle
 //! finds nothing.
 
 use std::any::Any;
@@ -13,7 +16,7 @@ use crate::pool::Pool;
 
 struct Entry {
     object: Box<dyn Any + Send + Sync>,
-    /// The part of the pool that shows it.
+    /// The address and size of its structure in the pool.
     place: (u64, usize),
     serial: u64,
     /// The objects that must outlive this one. The first, if any, is its context.
@@ -30,8 +33,9 @@ pub(crate) struct Objects {
 }
 
 impl Objects {
-    /// Adds the object that `make` makes for a handle, shows the guest the structure that comes
-    /// with it, and returns the handle. Parents that are zero are left out.
+    /// Creates an object and returns its handle. `make` gets the handle, and returns the host's
+    /// object and the verbs structure to write to the pool for the guest. Zeros in `parents` are
+    /// ignored.
     pub fn create<T: Any + Send + Sync, S: IntoBytes + Immutable>(
         &mut self,
         memory: &Memory,
@@ -42,7 +46,7 @@ impl Objects {
         self.create_framed(memory, charge, (0, 0), parents, make)
     }
 
-    /// The same, with so many zero bytes before and after the structure.
+    /// Like `create`, with `before` and `after` zero bytes around the structure.
     pub fn create_framed<T: Any + Send + Sync, S: IntoBytes + Immutable>(
         &mut self,
         memory: &Memory,
@@ -112,7 +116,8 @@ impl Objects {
         Ok(())
     }
 
-    /// Destroys what was created in `context`, or everything. Newest first is children first.
+    /// Destroys the objects that were created in `context`, or all objects for `None`. It goes from
+    /// newest to oldest, so that children are destroyed before their parents.
     pub fn destroy_within(&mut self, context: Option<u64>) {
         let mut doomed: Vec<(u64, u64)> = (self.entries.iter())
             .filter(|(_, entry)| context.is_none() || entry.parents.first() == context.as_ref())

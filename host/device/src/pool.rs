@@ -1,4 +1,5 @@
-//! Hands out the guest memory in which the host shows its objects. All records are private.
+//! Allocates from the pool: the guest memory in which the host writes a verbs structure for each
+//! object. The allocator's own records are in host memory, where the guest cannot corrupt them.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::CStr;
@@ -8,7 +9,7 @@ use verbring_abi::Errno;
 
 const ALIGNMENT: u64 = 16;
 
-/// An allocator of window addresses.
+/// An allocator whose addresses are in the form of the guest's pointers, with `window_base` added.
 #[derive(Default)]
 pub(crate) struct Pool {
     fresh: Range<u64>,
@@ -33,7 +34,8 @@ impl Pool {
         Ok(())
     }
 
-    /// Freed places are taken last and oldest first, so that a stale handle stays invalid for long.
+    /// Reuses a freed block only if the pool has no fresh space or more than 256 of that size are
+    /// free, and then takes the oldest. A stale handle thus stays invalid for a long time.
     pub fn allocate(&mut self, size: usize) -> Result<u64, Errno> {
         let size = (size as u64).next_multiple_of(ALIGNMENT);
         let fresh = self.fresh.end - self.fresh.start >= size;
@@ -48,7 +50,7 @@ impl Pool {
         )
     }
 
-    /// The place of a string that is never freed.
+    /// The address reserved for `text`, which is allocated on first use and never freed.
     pub fn constant(&mut self, text: &'static CStr) -> Result<u64, Errno> {
         if let Some(place) = self.constants.get(text) {
             return Ok(*place);

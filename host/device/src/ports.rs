@@ -1,4 +1,5 @@
-//! The handlers behind the ports, and the state that they share.
+//! The handlers of the I/O ports through which a guest calls verbs, and the state that they share.
+//! They run on the thread of the vCPU that made the exit.
 
 mod addresses;
 mod block;
@@ -42,10 +43,11 @@ pub(crate) struct Handlers {
     pub hca: Arc<dyn Hca>,
     pub workers: Workers,
     pub ports: PortMap,
-    /// Control verbs write and data-path verbs read, so nothing is destroyed under a call.
+    /// Control verbs lock this for writing and data-path verbs for reading, so no object is
+    /// destroyed while a call is using it.
     objects: RwLock<Objects>,
     connections: Connections,
-    /// The features to offer that concern rings.
+    /// The ring-related feature bits that `hello` offers.
     ring_features: u64,
     vmm: Arc<dyn Vmm>,
     pub mapper: Option<Arc<dyn Mapper>>,
@@ -82,7 +84,7 @@ impl Handlers {
         }
     }
 
-    /// The port number in the word at a physical address.
+    /// Reads a port number from the `u64` at a guest-physical address, for the any-verb ports.
     pub fn port_named_at(&self, address: u64) -> Option<u16> {
         self.memory.read::<u64>(Physical(address)).ok()?.try_into().ok()
     }
@@ -99,7 +101,8 @@ impl Handlers {
         Errno::EIO
     }
 
-    /// The table, for a verb that must come after every request published before it.
+    /// Submits every request published in the rings, and then locks the object table. This is for a
+    /// verb that must take effect after those requests.
     fn after_submitting(&self) -> RwLockWriteGuard<'_, Objects> {
         self.workers.submit_published();
         self.objects.write()
@@ -111,7 +114,8 @@ impl Drop for Handlers {
         self.workers.stop();
         self.connections.stop();
         self.objects.get_mut().destroy_within(None);
-        // Before the adapter ends, since its peers then give its inboxes to others.
+        // Unmap the inboxes from the guest before the adapter is dropped, because its peers then
+        // reuse them for other guests.
         if let Some(direct) = self.workers.direct() {
             direct.path.disable();
             direct.mappings.lock().clear();

@@ -1,4 +1,5 @@
-//! Guest memory in a shared file, which peers can reach and inboxes can be mapped over.
+//! Guest memory that is backed by a shared file. Peer processes can map it, and the direct path's
+//! inboxes can be mapped over parts of it.
 
 use std::fs::File;
 use std::io;
@@ -30,7 +31,8 @@ pub struct Overlay(pub GuestMemoryMmap);
 struct Undo(Overlay, u64, u64);
 
 impl Overlay {
-    /// Maps a file over guest memory, or else that memory's own file again.
+    /// Maps the file and offset in `with` over a range of guest memory. With `None`, it restores
+    /// the range's original mapping.
     fn replace(&self, address: u64, len: u64, with: Option<(&File, u64)>) -> io::Result<()> {
         let region =
             self.0.find_region(GuestAddress(address)).ok_or(io::ErrorKind::InvalidInput)?;
@@ -41,7 +43,9 @@ impl Overlay {
         let start = region.as_ptr().wrapping_add(within as usize).cast();
         let (rights, flags) =
             (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
-        // SAFETY: the range is guest memory, which nothing refers to but by raw pointers and atomics.
+        // SAFETY: the range was checked to lie within one region of guest memory. The host reaches
+        // that only through raw pointers and atomics, so `MAP_FIXED` replaces no ordinary Rust
+        // data.
         let mapped = unsafe {
             libc::mmap(start, len as usize, rights, flags, file.as_raw_fd(), offset as i64)
         };

@@ -1,7 +1,8 @@
-//! The worker pool. Each worker has a *lane*: the rings that it alone serves.
+//! The pool of worker threads, which move work requests from the guest's rings to the adapter, and
+//! completions back. Each ring belongs to one worker, and a worker's rings are called its *lane*.
 //!
-//! Whoever holds a lane's lock is its worker for the moment. A control verb or a waiting vCPU takes
-//! the lock and does the work itself, which is quicker than waking the worker and waiting for it.
+//! Any thread that holds a lane's lock may do that worker's job. A vCPU thread does so for a
+//! control verb or a wait exit, which is quicker than waking the worker and waiting for it.
 
 mod alarm;
 mod attachment;
@@ -50,7 +51,7 @@ pub(crate) use target::{Direction, Sink, Target};
 
 /// How long a wait exit may go on looking for work when cores are short.
 const LINGER: Duration = Duration::from_micros(60);
-/// How long it may stand aside for a worker that has lost its core.
+/// How long a wait exit may block on a lane's lock, so that a preempted worker can run and free it.
 const STAND_ASIDE: Duration = Duration::from_micros(200);
 
 struct Shared {
@@ -60,7 +61,8 @@ struct Shared {
     contention: Contention,
     /// Set whenever a vCPU does the workers' job, and cleared by the first worker.
     helped: CachePadded<AtomicBool>,
-    /// The first worker's last rest was a nap that the adapter cannot end.
+    /// The first worker's last rest was a nap (a timed sleep) for which it did not arm the
+    /// adapter's wake descriptor, so incoming traffic does not wake it.
     deaf: AtomicBool,
     stopping: AtomicBool,
     failed: AtomicBool,
@@ -70,7 +72,9 @@ struct Shared {
 }
 
 impl Shared {
-    /// Drives the adapter. `held` is the first lane, if the caller has it locked.
+    /// Lets the adapter handle incoming traffic and timers, and returns whether there was any. The
+    /// adapter may call back for the receives in every lane, so a caller that has the first lane
+    /// locked must pass it as `held`.
     #[inline]
     fn progress(&self, mut held: Option<&mut Queues>) -> bool {
         self.hca.progress(&mut || {
@@ -93,7 +97,7 @@ pub(crate) struct Workers {
 
 impl Workers {
     pub fn start(hca: Arc<dyn Hca>, count: usize, cpus: &[usize]) -> io::Result<Self> {
-        // First, because registering is slow once the process has several threads.
+        // Register before starting the workers: it is slow once the process has several threads.
         let membarrier = scheduler::register_membarrier();
         let shared = Arc::new(Shared {
             hca,
@@ -132,15 +136,18 @@ impl Workers {
     }
 
     pub fn ring_doorbell(&self) {
-        // Fails only when the count is about to overflow, and then the event is set already.
+        // The write fails only if the counter would overflow, and then the eventfd is readable
+        // already.
         let _ = self.shared.doorbell.write(1);
     }
 
-    /// The doorbells so far. Workers wake on the event's edges and never read it, so it counts them.
+    /// How often the doorbell has been rung. Workers wait on the eventfd edge-triggered and never
+    /// read it, so its counter holds the number of rings since the last call.
     pub fn doorbells(&self) -> u64 {
         let new = self.shared.doorbell.read().unwrap_or(0);
         if new > 0 {
-            // The read may have taken an edge that a worker had yet to see.
+            // The read has reset the eventfd, perhaps before a worker saw the doorbell. Wake them
+            // all, so that none is lost.
             self.shared.lanes.iter().for_each(|lane| lane.alarm.sound());
         }
         self.doorbells.fetch_add(new, Relaxed) + new
@@ -151,7 +158,8 @@ impl Workers {
         self.shared.events.add(context);
     }
 
-    /// Takes the guest's boards, one per worker.
+    /// Starts using the guest's boards, one per worker. A board is the shared memory in which the
+    /// guest marks rings that have new requests, and the worker says that it is asleep.
     pub fn use_boards(&self, boards: SharedLines, fencing: Fencing, receipts: bool) {
         let mut rest = self.shared.boards.get_or_init(|| boards).lines;
         self.shared.contention.advise_through(Board::new(rest.split_at(BOARD_LINES).0));
@@ -159,7 +167,8 @@ impl Workers {
             let (board, others) = rest.split_at(BOARD_LINES);
             lane.board.get_or_init(|| Board::new(board));
             lane.queues.lock().use_board(Board::new(board), fencing, receipts);
-            // A worker that went to sleep earlier has not said so on the board.
+            // A worker that is already asleep has not set the board's asleep word, so the guest
+            // would not ring the doorbell for it. Wake it, so that it announces its next sleep.
             lane.alarm.sound();
             rest = others;
         }
@@ -179,17 +188,20 @@ impl Workers {
         self.shared.direct.get()
     }
 
-    /// Notes that the guest may go to sleep, and then make no exits that drive the adapter.
+    /// Notes that the guest may go to sleep. Its exits then no longer drive the adapter, so the
+    /// first worker is woken if it is napping without listening to the adapter.
     pub fn expect_no_help(&self) {
         self.shared.helped.store(false, Relaxed);
-        // A race with the start of a nap costs no more than that nap.
+        // If the worker is just starting such a nap, this misses it. Incoming traffic then waits
+        // until that nap ends, and no longer.
         if self.shared.deaf.swap(false, Relaxed) {
             self.shared.lanes[0].alarm.sound();
         }
     }
 
-    /// Deals with the messages and acknowledgements that were left for the guest to find, before a
-    /// verb that must not overtake them or after one that lets the guest sleep.
+    /// Has the host process the messages and ACKs that wait in the direct path's inboxes, which the
+    /// guest would normally find by polling. Call it before a verb that must not overtake them, and
+    /// after one that lets the guest sleep.
     pub fn take_over(&self) {
         if let Some(direct) = self.direct().filter(|direct| !direct.mappings.lock().is_empty()) {
             direct.control.call().set(true);
@@ -197,7 +209,8 @@ impl Workers {
             self.shared.progress(Some(&mut queues));
             queues.forward();
             if direct.control.call().is_set() {
-                // Another thread was driving the adapter, and may have missed the call.
+                // Another thread was driving the adapter and may have missed the `call` flag, so
+                // leave it to the first worker.
                 self.shared.lanes[0].alarm.sound();
             }
         }
@@ -226,8 +239,9 @@ impl Workers {
         Attachment { lane, worker, index, refusals: Some(refusals) }
     }
 
-    /// Starts taking a queue's requests from the ring in `lines`. It joins `sibling`, the other
-    /// ring of its queue pair, if that is attached.
+    /// Starts taking a queue's work requests from the ring in `lines`. If `sibling`, the other ring
+    /// of its queue pair, is attached, the two share a worker. Otherwise the ring goes to the
+    /// worker with the fewest request rings, and among equals to the one that serves `completions`.
     pub fn attach_requests(
         &self,
         target: Target,
@@ -252,12 +266,12 @@ impl Workers {
         }
     }
 
-    /// Submits what is published, and lets the adapter finish the work that it put off. That is
-    /// bounded, since incoming traffic need never end.
+    /// Submits every published request, and lets the adapter finish the work that it has deferred.
+    /// The number of rounds is bounded, because incoming traffic may never stop.
     pub fn catch_up(&self) {
         const ROUNDS: usize = 1 << 10;
         self.submit_published();
-        // Also waits out the first worker, which may be halfway through that work.
+        // Taking the lock also waits for the first worker, which may be halfway through that work.
         let mut queues = self.shared.lanes[0].queues.lock();
         for _ in 0..ROUNDS {
             if !self.shared.progress(Some(&mut queues)) {
@@ -272,8 +286,10 @@ impl Workers {
         self.shared.progress(None);
     }
 
-    /// The wait exit: does the workers' job if they are not doing it, or makes room for them.
-    /// `asked_to_yield` says that the program itself has offered its core.
+    /// Handles a wait exit, which a guest makes after polling an empty completion ring for too
+    /// long. The vCPU's thread serves each lane whose worker is not running, and offers its core to
+    /// other threads if it finds no work. `asked_to_yield` says that the guest program itself
+    /// yielded.
     pub fn lend_thread(&self, asked_to_yield: bool) {
         let (shared, start) = (&*self.shared, Instant::now());
         let yield_core = || {
@@ -285,7 +301,8 @@ impl Workers {
         };
         let direct = self.direct().filter(|direct| direct.is_quiet());
         let marked = shared.lanes.iter().any(|lane| lane.has_marks());
-        // A guest on the direct path that merely waits must not keep the worker napping.
+        // Setting `helped` keeps the worker napping instead of sleeping. A guest on the direct path
+        // that has marked no ring is only waiting, and must not have that effect.
         let mut idle = direct.is_some_and(|direct| !marked && !direct.control.call().is_set());
         if marked || direct.is_none() {
             shared.helped.store(true, Relaxed);
@@ -312,7 +329,8 @@ impl Workers {
                 return;
             }
             if let Some(direct) = direct {
-                // What was just submitted may wait for acknowledgements that are there already.
+                // The ACKs that the requests just submitted wait for may have arrived already, so
+                // go round once more.
                 if std::mem::take(&mut submits) {
                     continue;
                 }
@@ -323,7 +341,8 @@ impl Workers {
             } else if !incoming && yield_core() {
                 shared.contention.report(Instant::now());
             } else if watching && !incoming {
-                // Nobody else wanted this core, so the guest might as well have spun on.
+                // No other thread wanted this core, so the exit was wasted. Let the guest poll for
+                // longer before the next.
                 return shared.contention.extend_patience();
             }
             if attended || start.elapsed() > LINGER {
@@ -332,8 +351,9 @@ impl Workers {
         }
     }
 
-    /// One round of a wait exit on the direct path, where the host has nothing to add. Returns
-    /// whether to stay. `timed_out` says that the exit came because the guest's patience ran out.
+    /// One round of a wait exit for a guest on the direct path, when the host has no work to do for
+    /// it. Returns whether to stay in the exit. `timed_out` says that the guest exited because it
+    /// reached its limit of empty polls, the `patience` word.
     fn stand_by(&self, direct: &Direct, timed_out: bool, yield_core: impl Fn() -> bool) -> bool {
         let patience = direct.control.patience();
         let has_news = direct.path.attend(timed_out && patience.position() >= AWAITING_POLLS);
@@ -343,13 +363,13 @@ impl Workers {
             return true;
         }
         if timed_out {
-            // The guest might as well have spun on.
+            // The exit was wasted, so let the guest poll for longer before the next.
             patience.set(patience.position().saturating_mul(2).clamp(CROWDED_POLLS, MOST_POLLS));
         }
         false
     }
 
-    /// Describes each worker, and adds its calls to `total`.
+    /// Returns each worker's statistics, and adds its calls to the adapter to `total`.
     pub fn report(&self, total: &mut Tally) -> Vec<stats::Worker> {
         let describe = |(lane, (_, clock)): (&Arc<Lane>, &(JoinHandle<()>, CpuClock))| {
             let tally = lane.queues.lock().tally();

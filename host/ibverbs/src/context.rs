@@ -1,4 +1,4 @@
-//! An open device, and the ownership of what is created in it.
+//! An open device context, and `Owned`, which destroys an object of that context when dropped.
 
 use std::any::Any;
 use std::ffi::c_void;
@@ -46,7 +46,7 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        // SAFETY: whatever uses the context keeps this alive.
+        // SAFETY: every user of the context keeps this `Device` alive, so none is left.
         unsafe { (self.verbs.ibv_close_device)(self.raw) };
     }
 }
@@ -62,8 +62,9 @@ pub struct Context {
     pub provider: &'static Provider,
     /// The opcodes that no request may have, one bit each.
     pub missing_opcodes: u32,
-    /// What the adapter refused to destroy, children first. A bound window keeps its region, on
-    /// some adapters its queue pair too, and they keep their parents.
+    /// Objects that the adapter refused to destroy, children first, to be tried again. A bound
+    /// memory window blocks the destruction of its region, and on some adapters of its queue pair.
+    /// Those in turn block their parents.
     survivors: Mutex<Vec<(Object<c_void>, Destroy<c_void>)>>,
     pub listener: Listener,
     /// Dropped last.
@@ -111,14 +112,16 @@ impl Context {
         Ok(Owned { raw, destroy: Some(destroy), context: self.clone() })
     }
 
-    /// After a window has gone.
+    /// Tries again to destroy the objects in `survivors`. Call it after a memory window is
+    /// destroyed.
     pub fn destroy_survivors(&self) {
         // SAFETY: nothing else refers to a survivor, and one that is destroyed leaves the list.
         self.survivors.lock().retain(|(object, destroy)| unsafe { destroy(*object) } != 0);
     }
 }
 
-/// An object that is destroyed when this is dropped. Its holder also holds its parents.
+/// A libibverbs object that is destroyed when this is dropped. Whoever holds it must also keep the
+/// objects that it depends on alive.
 pub struct Owned<T> {
     pub raw: Object<T>,
     destroy: Option<Destroy<T>>,
@@ -132,9 +135,9 @@ impl<T> Owned<T> {
     ///
     /// After a success `raw` must not be used.
     pub unsafe fn destroy(&mut self) -> Result<(), Errno> {
-        // SAFETY: the object exists for as long as there is a verb to destroy it.
+        // SAFETY: `self.destroy` is cleared once the object is destroyed, so here it still exists.
         let outcome = self.destroy.map_or(Ok(()), |destroy| done(|| unsafe { destroy(self.raw) }));
-        // This is how the kernel says that the object went with its device.
+        // `EIO` means that the kernel destroyed the object when its device was removed.
         if matches!(outcome, Ok(()) | Err(Errno::EIO)) {
             self.destroy = None;
             return Ok(());
@@ -145,22 +148,23 @@ impl<T> Owned<T> {
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
-        // SAFETY: this is the last use.
+        // SAFETY: `raw` is used below only if the destruction fails.
         if let (Err(errno), Some(destroy)) = (unsafe { self.destroy() }, self.destroy) {
             tracing::debug!(%errno, object = std::any::type_name::<T>(), "not destroyed yet");
-            // SAFETY: the two types differ only in what a pointer points to.
+            // SAFETY: the two function types differ only in the pointee of their argument, so they
+            // have the same ABI. The function is called only with this object.
             let destroy = unsafe { transmute::<Destroy<T>, Destroy<c_void>>(destroy) };
             self.context.survivors.lock().push((self.raw.cast(), destroy));
         }
     }
 }
 
-/// An object of ours behind one of the device's traits.
+/// Downcasts one of the device's trait objects to this back end's type, or fails with `EINVAL`.
 pub fn own<T: Any + Send + Sync>(object: Arc<dyn Any + Send + Sync>) -> Result<Arc<T>, Errno> {
     object.downcast().map_err(|_| Errno::EINVAL)
 }
 
-/// A function that the provider may lack.
+/// Unwraps an optional provider function, or fails with `EOPNOTSUPP`.
 pub fn provided<F>(function: Option<F>) -> Result<F, Errno> {
     function.ok_or(Errno::EOPNOTSUPP)
 }

@@ -1,4 +1,6 @@
-//! Completion queues. Whether a completion wakes a worker or is a guest's event is decided here.
+//! CQs on a real adapter. Polling turns each cookie back into its `wr_id`, and drops completions of
+//! queues that are gone. This module also decides whether a new completion wakes a worker or raises
+//! a completion event for the guest.
 
 mod interrupts;
 mod source;
@@ -23,24 +25,25 @@ use crate::qp::Status;
 use interrupts::Interrupts;
 use source::Source;
 
-/// The most orphans that wait. Only a guest that has no use for them lets them pile up.
+/// The most orphans that a CQ holds. An orphan is a completion that only frees the SRQ slot of a
+/// receive whose queue pair is gone. They pile up only if the guest has no use for them.
 const MAX_ORPHANS: usize = 1 << 20;
 
 /// A queue whose requests complete here.
 pub enum Member {
     Own(Arc<Ledger>, Option<Arc<Status>>),
-    /// With the number of its users.
+    /// An SRQ, with the number of its queue pairs that complete receives on this CQ.
     Shared(Arc<SharedLedger>, usize),
 }
 
-/// The part of a completion queue that events reach.
+/// The part of a CQ that the event listener and queue pairs use without taking the CQ's lock.
 pub struct Alert {
     waker: Mutex<Option<Waker>>,
     has_waker: AtomicBool,
     overrun: AtomicBool,
     /// Some queue pair may have receives that its provider will never flush.
     has_stranded: AtomicBool,
-    /// The listener has the queue among those that it polls.
+    /// The CQ is on the list of those that the listener polls.
     listed: AtomicBool,
     queue: OnceLock<Weak<CompletionQueue>>,
     events: Events,
@@ -102,11 +105,12 @@ struct State {
     source: Source,
     /// Taken from the adapter and not yet polled, still with their cookies.
     held: VecDeque<Completion>,
-    /// How many of those an event has announced, unless a poll has left them behind since.
+    /// How many entries of `held` a completion event has announced. A poll that takes from `held`
+    /// resets this, so that the entries it leaves behind are announced again.
     announced: usize,
     /// The `wr_id`s of shared receives whose queue pair is gone.
     orphans: VecDeque<u64>,
-    /// Where a guest that polls by exit wants an event, and whether only for solicited entries.
+    /// Set while a guest that polls by exit has the CQ armed: its channel, and `solicited_only`.
     notice: Option<(Events, bool)>,
     flushed: bool,
     interrupts: Interrupts,
@@ -114,9 +118,11 @@ struct State {
 }
 
 impl State {
-    /// Takes everything from the adapter. That is bounded, since no slot comes back meanwhile.
+    /// Moves every completion from the adapter to `held`. The loop ends, because no request is
+    /// retired meanwhile, so the queues cannot be refilled without bound.
     fn collect(&mut self) {
-        // Asked first: what the adapter completed before the failure must come before the flushes.
+        // Find the failed queues before polling, so that whatever the adapter completed before the
+        // failure comes before the flush completions.
         let stranded =
             if self.alert.has_stranded.swap(false, SeqCst) { self.stranded() } else { Vec::new() };
         let mut buffer = [Completion::default(); Batch::CAPACITY];
@@ -164,7 +170,8 @@ impl State {
         }
     }
 
-    /// Puts each request's `wr_id` back, and returns how many entries still have a request.
+    /// Replaces each cookie with its `wr_id`. Moves the entries whose request was outstanding to
+    /// the front, and returns their number. The others are to be dropped.
     #[inline]
     fn retire(&self, entries: &mut [Completion]) -> usize {
         let (mut kept, mut latest) = (0, None);
@@ -199,7 +206,8 @@ impl State {
             let Some(entry) = self.held.pop_front() else { break };
             (out[count], self.announced) = (entry, 0);
             let kept = self.retire(&mut out[count..=count]);
-            // Its mark may stand for another queue pair's receive.
+            // A dropped entry's solicited flag may have been set on behalf of another queue pair's
+            // receive, so keep it.
             self.interrupts.solicited |= kept == 0 && entry.solicited != 0;
             count += kept;
         }
@@ -207,8 +215,8 @@ impl State {
     }
 }
 
-/// Fails every outstanding request. One that has a completion already is retired by that, and its
-/// flush then finds nothing.
+/// Appends a flush completion for every outstanding request. If a request already has a real
+/// completion, that one retires it first, and the flush completion is then dropped.
 #[cold]
 fn flush(ledger: &Ledger, held: &mut VecDeque<Completion>) {
     let (status, qp_num) = (wc_status::WR_FLUSH_ERR, ledger.number);
@@ -268,7 +276,8 @@ impl CompletionQueue {
         }
     }
 
-    /// Undoes one [`CompletionQueue::admit`]. The member's completions then count for nothing.
+    /// Undoes one [`CompletionQueue::admit`]. Once a member is removed, its completions are
+    /// dropped.
     pub fn dismiss(&self, tag: u32) {
         let members = &mut self.state.lock().members;
         match members.get_mut(&tag) {
@@ -277,8 +286,8 @@ impl CompletionQueue {
         }
     }
 
-    /// Drops the completions that count for nothing, so that they take no room, and makes orphans
-    /// of the shared receives of the queue pair `gone`.
+    /// Drops the completions of removed members, so that they take no room. The completions of SRQ
+    /// receives on queue pair number `gone` become orphans.
     pub fn purge(&self, gone: Option<u32>) {
         let state = &mut *self.state.lock();
         state.collect();
@@ -293,7 +302,8 @@ impl CompletionQueue {
                 }
                 member => member.is_some(),
             };
-            // Its mark may stand for another queue pair's receive.
+            // A dropped entry's solicited flag may have been set on behalf of another queue pair's
+            // receive, so keep it.
             interrupts.solicited |= !keep && entry.solicited != 0;
             kept += usize::from(keep);
             *announced -= usize::from(!keep && kept < *announced);
@@ -317,7 +327,7 @@ impl Cq for CompletionQueue {
         }
         let waiting = !(state.held.is_empty() && state.orphans.is_empty());
         let mut count = if waiting { state.take_held(out) } else { 0 };
-        // What comes while an event is asked for must go through `collect`.
+        // While the CQ is armed, new completions must go through `collect`, which raises the event.
         while count < out.len() && state.notice.is_none() {
             let room = &mut out[count..];
             let found = state.source.poll(room).unwrap_or(0);
@@ -337,7 +347,8 @@ impl Cq for CompletionQueue {
 
     fn expect_events(&self, solicited_only: bool) {
         if solicited_only {
-            // An interrupt for what the guest has polled already must not count for this arming.
+            // Handle pending interrupts first, so that one for a completion that the guest has
+            // already polled does not count for this arming.
             self.context.listener.attend();
         }
         self.select(&mut self.state.lock(), solicited_only);

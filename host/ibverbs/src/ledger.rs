@@ -1,8 +1,10 @@
-//! What the adapter is working on.
+//! Ledgers: the record of each queue's outstanding work requests.
 //!
-//! In place of a `wr_id` the adapter gets a *cookie*: its queue's tag above a sequence number or a
-//! slot. That tells how full a queue is, what a request no longer needs, which completions have
-//! outlived their queue, and what to flush when the device goes.
+//! The adapter gets a *cookie* in place of each `wr_id`. Its high 32 bits are the ledger's *tag*, a
+//! number that identifies it. Its low 32 bits are the request's sequence number, or for an SRQ its
+//! slot. From this the back end can tell how full a queue is, when a request's resources can be
+//! released, which completions belong to a queue that was reset or destroyed, and which requests to
+//! flush when the device is removed.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -31,15 +33,16 @@ fn cookie(tag: u32, place: u32) -> u64 {
     u64::from(tag) << 32 | u64::from(place)
 }
 
-/// What is kept until a request has finished.
+/// An object that must stay alive until its request has completed.
 pub enum Kept {
-    /// Some adapters read it only when they send.
+    /// The address handle of a UD send. Some adapters read it only when they transmit.
     Address(Arc<Address>),
     /// The key that a window has if the bind succeeds.
     Binding(Arc<WindowKey>, u32),
 }
 
-/// A queue that completes in order. It has one poster at a time, and one poller.
+/// The ledger of a send or receive queue, whose requests complete in order. One thread may post
+/// while another polls, but no two may do the same at once.
 pub struct Ledger {
     pub tag: u32,
     /// The `qp_num` of its completions.
@@ -49,9 +52,9 @@ pub struct Ledger {
     ids: Box<[AtomicU64]>,
     posted: AtomicU32,
     retired: AtomicU32,
-    /// Where the last [`Ledger::give_up`] has ended.
+    /// The value of `posted` at the last [`Ledger::give_up`].
     given_up: AtomicU32,
-    /// By the sequence number of the last request that needs it.
+    /// Each kept object, with the sequence number of the last request that needs it.
     kept: Mutex<VecDeque<(u32, Kept)>>,
     has_kept: AtomicBool,
 }
@@ -84,7 +87,8 @@ impl Ledger {
 
     #[inline]
     pub fn room(&self) -> u32 {
-        // Pairs with `retire`, which must have read a `wr_id` before it is replaced.
+        // Acquire pairs with the release store in `retire`, so that `retire` has read a slot's
+        // `wr_id` before `enter` overwrites it.
         self.depth
             .saturating_sub(self.posted.load(Relaxed).wrapping_sub(self.retired.load(Acquire)))
     }
@@ -97,7 +101,8 @@ impl Ledger {
         }
         let sequence = self.posted.load(Relaxed);
         self.id(sequence).store(wr_id, Relaxed);
-        // Pairs with `retire`, which would otherwise read the slot's earlier `wr_id`.
+        // Release pairs with the acquire load in `retire`, which could otherwise read the slot's
+        // previous `wr_id`.
         self.posted.store(sequence.wrapping_add(1), Release);
         Ok(cookie(self.tag, sequence))
     }
@@ -116,7 +121,8 @@ impl Ledger {
         self.kept.lock().retain(|(sequence, _)| sequence.wrapping_sub(first) >= count);
     }
 
-    /// Frees the slots up to a completion's, and returns its `wr_id` if it is outstanding.
+    /// Frees the slot of the request with this cookie, and those of all earlier requests. Returns
+    /// its `wr_id`, or `None` if the request is not outstanding.
     #[inline]
     pub fn retire(&self, cookie: u64, succeeded: bool) -> Option<u64> {
         let (last, first) = (cookie as u32, self.retired.load(Relaxed));
@@ -131,7 +137,9 @@ impl Ledger {
         Some(wr_id)
     }
 
-    /// Requests before the last had no completion of their own, so they succeeded.
+    /// Releases what was kept for the requests from `first` to `last`. `succeeded` is the outcome
+    /// of `last`. The earlier ones had no completion of their own, so they were unsignalled and
+    /// succeeded.
     fn let_go(&self, first: u32, last: u32, succeeded: bool) {
         let mut kept = self.kept.lock();
         let finished = |sequence: u32| sequence.wrapping_sub(first) <= last.wrapping_sub(first);
@@ -145,7 +153,8 @@ impl Ledger {
         }
     }
 
-    /// The cookies of the outstanding requests, in order, but for those that an earlier call gave.
+    /// The cookies of the outstanding requests, oldest first, so that the caller can flush them.
+    /// Those that an earlier call returned are left out.
     pub fn give_up(&self) -> impl Iterator<Item = u64> {
         let end = self.posted.load(Acquire);
         let outstanding = end.wrapping_sub(self.retired.load(Relaxed));
@@ -154,7 +163,7 @@ impl Ledger {
     }
 }
 
-/// A shared receive queue, which completes in any order and place.
+/// The ledger of an SRQ, whose receives complete in any order and on any CQ.
 pub struct SharedLedger {
     pub tag: u32,
     depth: usize,

@@ -1,4 +1,4 @@
-//! Linking requests into the lists that a provider takes.
+//! Links work requests into lists, and posts them to the provider.
 
 use arrayvec::ArrayVec;
 use verbring_abi::Errno;
@@ -39,20 +39,22 @@ pub unsafe fn post_list<Q, W: Linked>(
         return Ok(());
     }
     let (first, count, mut bad) = (list.as_mut_ptr(), list.len(), std::ptr::null_mut());
-    // SAFETY: every index is within the list, and the rest is the caller's promise.
+    // SAFETY: every index is below `count`, so the links stay within `list`. The caller guarantees
+    // that `queue` and the requests' other pointers are valid.
     let outcome = done(|| unsafe {
         for index in 1..count {
             (*first.add(index - 1)).link(first.add(index).expose_provenance() as u64);
         }
         post(queue, first, &mut bad)
     });
-    // A provider that fails to reach its device names no request.
+    // A provider that cannot reach its device does not set `bad_wr`. The whole list then counts as
+    // refused.
     let place = bad.addr().wrapping_sub(first.addr()) / size_of::<W>();
     outcome.map_err(|errno| Refused { index: if place < count { place } else { 0 }, errno })
 }
 
-/// Posts receives under the cookies that `enter` gives them. `withdraw` gets those of the requests
-/// that the adapter refused, last first.
+/// Posts a batch of receives. `enter` turns each `wr_id` into the cookie that the adapter gets.
+/// `withdraw` is called with the cookie of each request that the adapter refused, last first.
 ///
 /// # Safety
 ///
@@ -71,8 +73,9 @@ pub unsafe fn post_receives<Q>(
         list.push(ibv_recv_wr { wr_id, sg_list, num_sge, ..ibv_recv_wr::default() });
         Ok(())
     });
-    // SAFETY: the caller's promise, and the lists lie in the batch. Only the adapter uses their
-    // addresses, which it checks against their keys.
+    // SAFETY: the caller guarantees that `queue` exists, and the SGE lists lie in `batch`. The
+    // provider does not dereference the addresses in the SGEs. Only the adapter uses them, and it
+    // checks them against their keys.
     unsafe { post_list(post, queue, &mut list) }
         .inspect_err(|refused| list[refused.index..].iter().rev().for_each(|wr| withdraw(wr.wr_id)))
         .and(entered)

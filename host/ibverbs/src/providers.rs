@@ -1,8 +1,9 @@
-//! The providers that may serve a guest, and how they differ.
+//! The libibverbs providers that may serve a guest, and how they differ.
 //!
-//! A provider gets requests that hold a guest's addresses, under keys whose IOVA need not be the
-//! host's address. That is safe only if it never follows those addresses, and if its driver keeps
-//! the two apart. So only a provider whose source has been read for both is used.
+//! A provider gets work requests that hold guest addresses, for regions whose IOVA may differ from
+//! their host address. That is safe only if the provider never dereferences those addresses, and if
+//! its kernel driver does not confuse the IOVA with the host address. So a provider is accepted
+//! only if its source has been read for both.
 
 use std::ffi::{CStr, OsStr, c_void};
 use std::mem::MaybeUninit;
@@ -15,12 +16,13 @@ use verbring_abi::verbs::wr_opcode::{BIND_MW, LOCAL_INV, SEND_WITH_INV};
 /// What a kernel driver needs of a region's host address, given its IOVA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placing {
-    /// Only the same offset within a page.
+    /// The address and the IOVA need only have the same offset within a page.
     Anywhere,
-    /// The same modulo its largest page. It chooses the page size for the address but programs the
-    /// IOVA, and the adapter would reach other pages.
+    /// They must be equal modulo the driver's largest page size. The driver chooses the page size
+    /// from the address but programs the IOVA, so the adapter would otherwise access the wrong
+    /// pages.
     Congruent,
-    /// The same. It checks local elements against the address.
+    /// They must be equal, because the driver checks local SGEs against the host address.
     Equal,
 }
 
@@ -29,9 +31,11 @@ pub enum Placing {
 pub enum LateFlush {
     /// By the adapter, or by the provider in the next poll and with no interrupt.
     Unaided,
-    /// Only if the provider knew of the state at the post. It learns of it from a query.
+    /// Only if the provider knew of the error state at the time of the post. It learns the state
+    /// from `ibv_query_qp`.
     OnceQueried,
-    /// When the queue pair is sent to the error state again. It may also get there with no event.
+    /// When the queue pair is moved to the error state again. With such a provider, a queue pair
+    /// may also enter that state without an event.
     OnceModified,
     /// Not at all, so the back end does it.
     Never,
@@ -45,12 +49,13 @@ pub struct Provider {
     pub late_flush: LateFlush,
     /// The opcodes that its `ibv_post_send` refuses or garbles, one bit each.
     pub missing_opcodes: u32,
-    /// The standard fields that it refuses in an extended completion queue: in any, and in one with
-    /// timestamps.
+    /// The standard completion fields that it refuses in an extended CQ: first for a CQ without
+    /// timestamps, then for one with them.
     pub missing_fields: (u32, u32),
-    /// How much of a raw packet's first element it reads without looking at the length.
+    /// How many bytes it reads from a raw packet's first SGE without checking the SGE's length.
     pub packet_header: u32,
-    /// Otherwise it takes the address of inline data for one under a key.
+    /// Whether it copies inline data during the post. If not, it treats the SGE as one in
+    /// registered memory.
     pub copies_inline_data: bool,
 }
 
@@ -74,7 +79,7 @@ const RDMAVT: Provider = Provider {
     ..PLAIN
 };
 
-/// What is read of them is in rdma-core 65.
+/// The accepted providers. The entries describe their source in rdma-core 65.
 const ACCEPTED: &[Provider] = &[
     Provider { name: "bnxt_re", missing_opcodes: WINDOW_OPCODES, ..PLAIN },
     Provider { name: "hfi1verbs", missing_opcodes: 1 << BIND_MW, ..RDMAVT },
@@ -128,8 +133,8 @@ pub fn find(name: &str, vendor: u32) -> Result<&'static Provider, &'static str> 
     }
 }
 
-/// The name of the provider that `function` belongs to. Nothing public in a device says it, and a
-/// vendor can have several.
+/// The name of the provider whose library contains `function`. No public field of a device names
+/// its provider, and the vendor ID is not enough, because a vendor can have several.
 pub fn name_of(function: *const c_void) -> String {
     let mut info = MaybeUninit::<libc::Dl_info>::uninit();
     // SAFETY: on success the call has filled the structure, whose file name lasts while the

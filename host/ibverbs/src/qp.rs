@@ -1,4 +1,4 @@
-//! Queue pairs: their creation, their states, and their end.
+//! Queue pairs on a real adapter: state changes, posting and destruction.
 
 mod creation;
 mod inline;
@@ -27,7 +27,8 @@ use creation::Parts;
 use inline::InlineCopies;
 pub use status::Status;
 
-/// A queue's ledger, which is locked for as long as a post lasts, and where it completes.
+/// A send or receive queue that belongs to one queue pair or work queue, unlike an SRQ. It has the
+/// ledger of outstanding requests, which stays locked throughout a post, and the queue's CQ.
 pub struct OwnQueue {
     pub ledger: Mutex<Arc<Ledger>>,
     pub cq: Arc<CompletionQueue>,
@@ -40,7 +41,8 @@ impl OwnQueue {
         Self { ledger: Mutex::new(ledger), cq, status }
     }
 
-    /// Starts afresh after a reset. `ledger` is the queue's own, which the caller has locked.
+    /// Replaces the ledger after a reset. The new one has another tag, so completions from before
+    /// the reset are dropped. `ledger` is the queue's own, which the caller has locked.
     pub fn forget_requests(&self, ledger: &mut Arc<Ledger>) {
         self.cq.dismiss(ledger.tag);
         *ledger = ledger.successor();
@@ -48,7 +50,8 @@ impl OwnQueue {
         self.cq.purge(None);
     }
 
-    /// Before the adapter's queue is destroyed. Purge the completion queue after that.
+    /// Removes the queue from its CQ. Call this before destroying the adapter's queue, and purge
+    /// the CQ afterwards.
     pub fn close(&self) {
         self.cq.dismiss(self.ledger.lock().tag);
     }
@@ -57,7 +60,8 @@ impl OwnQueue {
 pub struct QueuePair {
     listed: Option<Listed>,
     qp: Owned<ibv_qp>,
-    /// Refers to `qp`, so the drop takes it from everybody else first.
+    /// Holds a raw pointer to `qp`. So `drop` takes it away from the CQs and the listener before it
+    /// destroys `qp`.
     status: Arc<Status>,
     kind: u32,
     number: u32,
@@ -65,9 +69,10 @@ pub struct QueuePair {
     sends: Option<OwnQueue>,
     receives: Option<OwnQueue>,
     groups: Mutex<Vec<(ibv_gid, u16)>>,
-    /// For datagrams that are only to be flushed, and have no address of their own.
+    /// A placeholder address handle, for UD sends that are posted in the error state with no valid
+    /// handle and will only be flushed.
     nowhere: OnceLock<Result<Arc<Address>, Errno>>,
-    /// The same for raw packets that have no content.
+    /// A placeholder payload, for empty raw packets that will only be flushed.
     blank: OnceLock<Result<InlineCopies, Errno>>,
     inline_copies: Option<InlineCopies>,
     parts: Parts,
@@ -78,13 +83,14 @@ impl QueuePair {
         self.sends.iter().chain(&self.receives)
     }
 
-    /// Where the receives that it takes from a shared queue complete, if it does.
+    /// The CQ of its receives, if it takes them from an SRQ.
     fn shared_completions(&self) -> Option<&CompletionQueue> {
         self.parts.srq.as_ref().and(self.parts.recv_cq.as_deref())
     }
 
-    /// Before a reset or the end. A provider may then drop the queue pair's completions unseen, and
-    /// the shared queue's slots would never come back.
+    /// Collects the completions of the receives that it has taken from its SRQ. Call this before a
+    /// reset or destruction, in which a provider may discard them. Their SRQ slots would then never
+    /// be freed.
     fn return_shared_receives(&self) {
         if let Some(cq) = self.shared_completions() {
             self.status.stop_receiving();
@@ -101,7 +107,8 @@ impl QueuePair {
     fn check_open(&self, from_state: u32) -> Result<(), Refused> {
         let errno = match self.status.state() {
             _ if self.qp.context.listener.is_gone() => Errno::EIO,
-            // Not every provider checks, and Soft-RoCE's keeps a send that it has refused.
+            // Not every provider checks the state, and Soft-RoCE's keeps a send that it has
+            // refused.
             state if state < from_state => Errno::EINVAL,
             _ => return Ok(()),
         };
@@ -160,7 +167,8 @@ impl Qp for QueuePair {
         let outcome = self.send(&ledger, batch);
         self.status.flush_late_requests();
         self.look_for_flushes();
-        // The completion, and often a reply, will come sooner than an interrupt could tell.
+        // Make the worker poll the CQs: the completion, and often a reply, will arrive sooner than
+        // an interrupt could report it.
         self.status.wake_queues();
         outcome
     }
@@ -171,7 +179,7 @@ impl Qp for QueuePair {
         let strands = self.status.learn_of_failure();
         let post = if strands { post_nothing } else { self.qp.context.basic.post_recv };
         let target = (post, self.qp.raw);
-        // SAFETY: the queue pair exists.
+        // SAFETY: `self.qp` owns the queue pair, which is not destroyed before the end of `drop`.
         let outcome = unsafe {
             post_receives(target, batch, |id| ledger.enter(id), |its| ledger.withdraw_from(its))
         };
@@ -185,14 +193,14 @@ impl Qp for QueuePair {
     }
 
     fn join(&self, gid: ibv_gid, lid: u16) -> Result<(), Errno> {
-        // SAFETY: the queue pair exists.
+        // SAFETY: `self.qp` owns the queue pair, which is not destroyed before the end of `drop`.
         done(|| unsafe { (self.qp.context.verbs.ibv_attach_mcast)(self.qp.raw, &gid, lid) })?;
         self.groups.lock().push((gid, lid));
         Ok(())
     }
 
     fn leave(&self, gid: ibv_gid, lid: u16) -> Result<(), Errno> {
-        // SAFETY: the queue pair exists.
+        // SAFETY: `self.qp` owns the queue pair, which is not destroyed before the end of `drop`.
         match done(|| unsafe { (self.qp.context.verbs.ibv_detach_mcast)(self.qp.raw, &gid, lid) }) {
             Err(errno) if !self.qp.context.listener.is_gone() => return Err(errno),
             _ => self.groups.lock().retain(|group| *group != (gid, lid)),
@@ -208,13 +216,15 @@ impl Qp for QueuePair {
 impl Drop for QueuePair {
     fn drop(&mut self) {
         for (gid, lid) in std::mem::take(self.groups.get_mut()) {
-            // A group that cannot be left keeps the queue pair, which is then reset below.
+            // If detaching fails, the adapter refuses to destroy the queue pair, and it is reset
+            // below instead.
             let _ = self.leave(gid, lid);
         }
         self.return_shared_receives();
         self.own_queues().for_each(OwnQueue::close);
         self.listed = None;
-        // SAFETY: nobody else has `status` any more, and it is used only after a failure.
+        // SAFETY: `status` holds the only other copy of the pointer. The CQs and the listener have
+        // just given up `status`, and the code below uses it only if the destruction fails.
         if unsafe { self.qp.destroy() }.is_err() {
             self.status.enter(qp_state::RESET);
         }

@@ -1,4 +1,5 @@
-//! Requests on their way to an adapter: the host's private copies, still in the rings' format.
+//! Batches of work requests on their way to an adapter. They are the host's private copies, which
+//! the guest cannot change, and keep the WQE format of the rings.
 
 use verbring_abi::Errno;
 use verbring_abi::entry::{HEAD_WORDS, Head, MAX_REQUEST_WORDS, Operands, Plain, TO_SHARED_QUEUE};
@@ -17,7 +18,7 @@ pub struct Batch {
     words: Box<Words>,
     used: usize,
     len: usize,
-    /// How many of the first requests are known to be plain.
+    /// How many requests at the start are known to be plain, with exactly one SGE as their body.
     plain: usize,
 }
 
@@ -86,8 +87,9 @@ impl Batch {
         (self.used, self.len, self.plain) = (used + 8, len + 1, plain + usize::from(plain == len));
     }
 
-    /// Replaces the requests with those published in `ring`, as far as they fit, and returns the
-    /// last one's flags. Stops with an error before a request that breaks `rules`.
+    /// Replaces the batch's requests with as many as fit of those published in `ring`, and returns
+    /// the last one's flags. At a request that breaks `rules` it stops with an error, and the batch
+    /// keeps the requests before it.
     #[inline]
     pub(crate) fn refill(&mut self, ring: &mut Consumer, rules: &Rules) -> Result<u8, Errno> {
         let slots = &mut self.words.0.as_chunks_mut().0[..Self::CAPACITY];
@@ -114,7 +116,8 @@ impl Batch {
         Ok(flags)
     }
 
-    /// Some of the first requests, all plain: in the common case, the whole batch.
+    /// The leading requests that are known to be [plain](Head::is_plain). In the common case that
+    /// is the whole batch.
     #[inline(always)]
     pub fn plain(&self) -> &[Plain] {
         let slots: &[[u64; 8]] = &self.words.0.as_chunks().0[..self.plain];
@@ -173,7 +176,7 @@ impl<'a> Request<'a> {
         <[ibv_sge]>::ref_from_prefix_with_elems(list, count).map_or(&[], |(sges, _)| sges)
     }
 
-    /// The element of a request whose body is exactly one, which is the commonest shape.
+    /// The request's SGE, if its body is exactly one SGE. That is the most common case.
     #[inline(always)]
     pub fn only_sge(&self) -> Option<ibv_sge> {
         let only = || zerocopy::transmute!([self.words[HEAD_WORDS], self.words[HEAD_WORDS + 1]]);

@@ -1,4 +1,5 @@
-//! What the device needs from an adapter that lets guests carry messages themselves.
+//! The adapter's interface for the direct path, on which guests pass short sends to each other
+//! through shared inboxes without their hosts. `docs/abi.md` has the protocol.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use verbring_abi::{Errno, Lines};
 
 use super::Request;
 
-/// Lines of guest memory, which stay mapped while any clone lives.
+/// Cache lines of guest memory, which stay mapped while any clone lives.
 #[derive(Clone)]
 pub struct GuestLines {
     lines: Lines,
@@ -31,7 +32,8 @@ impl GuestLines {
         Ring::new(self.lines)
     }
 
-    /// The lines as a control block. Whoever keeps it must keep `self` beside it.
+    /// The lines as a control block. The result does not keep them mapped, so `self` must outlive
+    /// it.
     pub fn control(&self) -> Control {
         Control::new(self.lines)
     }
@@ -39,13 +41,13 @@ impl GuestLines {
 
 /// A peer whose inboxes the guest should map.
 pub struct PeerOffer {
-    /// Not zero, and never used for another.
+    /// The peer's number. It is not zero, and is never reused for another peer.
     pub peer: u32,
     /// The index of its record in the control block.
     pub link: u32,
     /// Its LID.
     pub lid: u16,
-    /// The files and offsets of the inbox from it, and of that to it.
+    /// The file and offset of the inbox from the peer, and then those of the inbox to the peer.
     pub inboxes: [(Arc<File>, u64); 2],
 }
 
@@ -57,14 +59,14 @@ pub trait DirectPath: Send + Sync {
     fn disable(&self);
     /// The next peer to map. Each is offered once.
     fn next_offer(&self) -> Option<PeerOffer>;
-    /// Moves the cursors of an offered peer to the guest, which has its inboxes now.
+    /// Hands an offered peer's inbox cursors over to the guest, which has now mapped the inboxes.
     fn link(&self, peer: u32);
-    /// Takes them back, unless that has happened.
+    /// Takes a peer's cursors back from the guest, if it still has them.
     fn unlink(&self, peer: u32);
-    /// Has a peer's host look at all that is new.
+    /// Wakes a peer's host, so that it processes new messages and ACKs.
     fn wake_peer(&self, peer: u32);
-    /// For a guest that waits: returns whether it has something to do itself. Wakes the hosts of
-    /// peers that keep it waiting, at once if it has `waited_long` already.
+    /// Called in a wait exit. Returns whether the guest has work that it can do itself. It also
+    /// wakes the hosts of the peers that keep the guest waiting, at once if `waited_long` is set.
     fn attend(&self, waited_long: bool) -> bool;
 }
 
@@ -83,11 +85,12 @@ struct Inner {
     _lines: GuestLines,
 }
 
-/// What the device does for a shared ring.
+/// The device's callbacks for a shared ring.
 pub struct Hooks {
-    /// Makes every vCPU pass a fence, after the ring has ceased to be watched.
+    /// The host's fence after it has cleared the ring's watch word. It pairs with the guest's fence
+    /// between publishing a request and loading that word, so that no request goes unnoticed.
     pub fence: Box<dyn Fn() + Send + Sync>,
-    /// Tells the guest that the ring is given up.
+    /// Raises the fatal event that tells the guest that the host no longer reads the ring.
     pub report_failure: Box<dyn Fn() + Send + Sync>,
 }
 
@@ -112,12 +115,13 @@ impl SharedRing {
         self.0.position
     }
 
-    /// The slots that `count` of the largest requests take, as far as the ring has them.
+    /// How many slots `count` requests of the largest size take, but at most the size of the ring.
     pub fn slots_for(&self, count: u32) -> u32 {
         count.saturating_mul(self.0.rules.max_slots()).min(self.0.ring.slot_count())
     }
 
-    /// The record in a send ring. Whoever keeps it must keep `self` beside it.
+    /// The direct path's fields in a send ring's header. The result does not keep the ring mapped,
+    /// so `self` must outlive it.
     #[inline]
     pub fn qp_record(&self) -> QpRecord {
         QpRecord::of(self.0.ring)
@@ -135,7 +139,8 @@ impl SharedRing {
         self.0.ring.is_published(position) && !self.is_broken()
     }
 
-    /// A checked copy of the request at `position`. One that breaks the rules breaks the ring.
+    /// Copies the request at `position` into `words` and checks it. An invalid request closes the
+    /// ring and is reported to the guest.
     #[inline]
     pub fn read<'a>(
         &self,
@@ -167,36 +172,39 @@ impl SharedRing {
         Watch::of(self.0.ring).end();
     }
 
-    /// Says whether the adapter has put reading a send ring off, and will come back by itself.
+    /// Records whether the adapter has postponed reading this send ring and will resume by itself.
+    /// While it has, the worker does not treat the ring's requests as new work.
     #[inline]
     pub fn defer(&self, deferred: bool) {
         self.0.deferred.store(deferred, Relaxed);
     }
 
-    /// Notes that the adapter has read so many sends that were new to both sides.
+    /// Counts, for the statistics, sends that the adapter has read and that neither it nor the
+    /// guest had seen before.
     pub fn count(&self, sends: usize) {
         self.0.uncounted.fetch_add(sends, Relaxed);
     }
 
-    /// How many it has noted since the last call.
+    /// Returns and resets the total of [`SharedRing::count`].
     pub(crate) fn take_count(&self) -> usize {
         self.0.uncounted.swap(0, Relaxed)
     }
 
-    /// Whether a send ring has requests that neither side has taken up.
+    /// Whether a send ring has requests that neither the guest nor the adapter has started on.
     #[inline]
     pub(crate) fn has_new_requests(&self) -> bool {
         self.has_slot(self.qp_record().offered().position()) && !self.0.deferred.load(Relaxed)
     }
 
-    /// Lets the guest post receives without telling the host.
+    /// Sets the watch word, so that the guest posts receives without marking the ring.
     pub fn stop_marks(&self) {
         if !self.is_broken() {
             Watch::of(self.0.ring).begin();
         }
     }
 
-    /// Has it mark the ring for every receive from now on. Look at the ring afterwards.
+    /// Clears the watch word and fences, so that the guest marks the ring for every receive from
+    /// now on. Check the ring afterwards, for a receive that was posted just before.
     pub fn ask_for_marks(&self) {
         Watch::of(self.0.ring).end();
         (self.0.hooks.fence)();

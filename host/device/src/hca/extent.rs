@@ -1,4 +1,4 @@
-//! Host memory, as an adapter is given it.
+//! Ranges of host memory, in the form in which an adapter gets them for registration.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -31,13 +31,15 @@ impl Extent {
         })
     }
 
-    /// Notes that the guest's addresses are this process's, and that it has these bytes at `address`.
+    /// Records that the guest runs in this process's address space, and sees these bytes at
+    /// `address`.
     #[must_use]
     pub fn with_guest_view(self, address: u64) -> Self {
         Self { guest_view: Some(address), ..self }
     }
 
-    /// That address. The guest may map something else there at any time, so only the kernel may use it.
+    /// The address given to [`Extent::with_guest_view`]. The guest may map something else there at
+    /// any time, so pass it only to the kernel and never dereference it.
     pub fn guest_view(&self) -> Option<u64> {
         self.guest_view
     }

@@ -1,4 +1,5 @@
-//! An adapter's objects. It downcasts those that come back to it to its own types.
+//! The traits for an adapter's objects. When the device passes one back to the adapter, such as a
+//! PD for a new queue pair, the adapter downcasts it to its own type.
 #![allow(unused_variables, reason = "the names document the optional methods")]
 
 use std::any::Any;
@@ -27,7 +28,8 @@ pub trait Mr: Send + Sync {
     /// The remote key.
     fn rkey(&self) -> u32;
 
-    /// Comes right before the drop, and forbids it with `EBUSY` while a window is bound.
+    /// Called just before the region is dropped. It returns `EBUSY`, which prevents the drop, while
+    /// a memory window is bound to the region.
     fn release(&mut self) -> Result<(), Errno> {
         Ok(())
     }
@@ -45,15 +47,17 @@ pub trait Mr: Send + Sync {
     }
 }
 
-/// A memory window. Requests name it by any key that differs from its first in the low byte only.
+/// A memory window. Work requests may name it by any R_Key that differs from its initial one only
+/// in the low byte.
 pub trait Mw: Send + Sync {
-    /// Its first key.
+    /// Its initial R_Key.
     fn rkey(&self) -> u32;
 }
 
 /// An address handle. It may be dropped as soon as its requests are posted.
 pub trait Ah: Send + Sync {
-    /// What requests name it by. Like a key, it is for the adapter to check.
+    /// The number by which work requests name it. The guest can write any number, so the adapter
+    /// must check it, as it does a key.
     fn number(&self) -> u32;
 }
 
@@ -63,13 +67,16 @@ pub trait Cq: Any + Send + Sync {
     fn capacity(&self) -> u32;
     /// Moves completions to the start of `out` and counts them. An error is final.
     fn poll(&self, out: &mut [Completion]) -> Result<usize, Errno>;
-    /// Wakes `waker` once, when the next completion arrives or sooner. Poll afterwards for earlier ones.
+    /// Wakes `waker` once, when the next completion arrives or sooner. Completions that are already
+    /// there may not wake it, so poll afterwards.
     fn arm(&self, waker: &Waker);
 
-    /// Comes before each arming by a guest with a ring, whose events the device raises.
+    /// Called each time before a guest arms a CQ that has a ring. The device, not the adapter,
+    /// raises the events of such a CQ.
     fn expect_events(&self, solicited_only: bool) {}
 
-    /// Whether a receive that was polled without its mark has since turned out to be solicited.
+    /// Whether a receive completion that `poll` returned as not solicited has since turned out to
+    /// be solicited. The call clears this.
     fn take_solicited(&self) -> bool {
         false
     }
@@ -79,7 +86,8 @@ pub trait Cq: Any + Send + Sync {
         Err(Errno::EOPNOTSUPP)
     }
 
-    /// On the direct path: whether a guest with a ring may be asleep until the next completion.
+    /// Tells the adapter, for the direct path, whether the CQ's ring is armed, in which case the
+    /// guest may be asleep until the next completion.
     fn set_awaited(&self, awaited: bool) {}
 
     /// `ibv_resize_cq`.
@@ -90,8 +98,9 @@ pub trait Cq: Any + Send + Sync {
 
 /// A queue pair.
 ///
-/// When it is reset or destroyed, its completions may vanish. But each receive that it took from a
-/// shared queue must still come out, at least as an [orphan](Completion::is_orphan).
+/// When it is reset or destroyed, its completions may be discarded. But each receive that it took
+/// from an SRQ must still produce a completion, at least an [orphan](Completion::is_orphan), so
+/// that the guest can free the receive's slot.
 pub trait Qp: Send + Sync {
     /// The queue pair number.
     fn number(&self) -> u32;
@@ -111,7 +120,8 @@ pub trait Qp: Send + Sync {
         Err(Errno::EOPNOTSUPP)
     }
 
-    /// What names its connection, if that can take the direct path.
+    /// The value that identifies its connection on the direct path, if the connection can take that
+    /// path.
     fn permit(&self) -> Option<u64> {
         None
     }
@@ -121,12 +131,12 @@ pub trait Qp: Send + Sync {
         Err(Errno::EOPNOTSUPP)
     }
 
-    /// The same for its sends. Its receive ring must be shared already.
+    /// Reads its sends from `ring` from now on. Its receive ring must be shared already.
     fn share_sends(&self, ring: SharedRing) -> Result<(), Errno> {
         Err(Errno::EOPNOTSUPP)
     }
 
-    /// Takes up what is new in its shared rings.
+    /// Processes the new work requests in its shared rings.
     fn take_requests(&self) {}
 
     /// `ibv_attach_mcast`, for a group that it is not in.
@@ -166,7 +176,7 @@ pub trait Srq: Any + Send + Sync {
 pub trait Wq: Any + Send + Sync {
     /// What its completions have as `qp_num`.
     fn number(&self) -> u32;
-    /// The depth and the list length granted, which are at least those asked for.
+    /// The granted `max_wr` and `max_sge`, which are at least those asked for.
     fn cap(&self) -> (u32, u32);
     /// `ibv_modify_wq`.
     fn modify(&self, attr: &ibv_wq_attr) -> Result<(), Errno>;
@@ -183,7 +193,7 @@ pub trait IndirectionTable: Any + Send + Sync {
 /// The first request of a batch that was not accepted. Those before it were.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Refused {
-    /// Its place in the batch.
+    /// Its index in the batch.
     pub index: usize,
     /// The reason.
     pub errno: Errno,

@@ -1,4 +1,5 @@
-//! Argument blocks: each is read once, and the result is stored behind it.
+//! Argument blocks. To call a verb, the guest writes the address of such a block to a port. The
+//! host copies the arguments out once, runs the handler, and stores the result right after them.
 
 use std::mem::offset_of;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -14,8 +15,9 @@ use crate::memory::Physical;
 pub(super) trait Handler<C, T>: FnOnce(&Handlers, C) -> Result<T, Errno> {}
 impl<C, T, F: FnOnce(&Handlers, C) -> Result<T, Errno>> Handler<C, T> for F {}
 
-/// Each method is one of the ways in which C verbs report their outcome. It fails only if the
-/// block itself is unusable.
+/// One call's argument block. Each public method runs a handler and stores its outcome in one of
+/// the conventions of C verbs: an error number, -1, a null pointer and so on. A method itself fails
+/// only if the block cannot be read or written.
 pub(super) struct Block<'a> {
     pub handlers: &'a Handlers,
     pub address: u64,
@@ -90,7 +92,8 @@ impl Block<'_> {
         self.fallible(handler, |outcome| outcome.unwrap_or_else(failure))
     }
 
-    /// The one verb that has a result among its arguments.
+    /// For `ibv_resolve_eth_l2_from_gid`, the only verb that returns a value, the MAC address, in
+    /// one of the block's argument fields.
     pub fn mac(&self, handler: impl Handler<ResolveEthL2FromGid, [u8; 6]>) -> Result<(), Errno> {
         let place = Physical(self.address + offset_of!(ResolveEthL2FromGid, eth_mac) as u64);
         self.errno(|handlers: &Handlers, call| {

@@ -1,4 +1,5 @@
-//! Holds the queues that a guest asks for to its limits, before the adapter allocates anything.
+//! Checks the sizes of the queues that a guest asks for against its limits, before the adapter
+//! allocates anything.
 
 use verbring_abi::validate::Rules;
 use verbring_abi::verbs::ibv_device_attr;
@@ -13,18 +14,21 @@ pub(super) fn queue_bytes(depth: u32, slots: u32) -> u64 {
 }
 
 impl Handlers {
-    /// A depth that the adapter could never give is a bad argument, and no shortage.
+    /// Fails if `depth` is above the adapter's maximum. That is `EINVAL` and not `ENOMEM`, since
+    /// freeing other objects would not help.
     pub(super) fn check_depth(
         &self,
         depth: u32,
         most: fn(ibv_device_attr) -> i32,
     ) -> Result<(), Errno> {
         let most = most(self.hca.query_device()?);
-        // An adapter that has no such queues says so itself.
+        // A maximum of zero means that the adapter lacks this kind of queue. Let it refuse the
+        // creation itself.
         if most <= 0 || depth <= most as u32 { Ok(()) } else { Err(Errno::EINVAL) }
     }
 
-    /// Pays for request queues, each given by its depth, its list length and its rules.
+    /// Checks request queues and charges their size to the guest's budget. Each is given as its
+    /// depth, its most SGEs per request, and its rules.
     pub(super) fn charge_queues(
         &self,
         queues: &[(u32, u32, Rules)],
@@ -38,7 +42,7 @@ impl Handlers {
         self.budget.charge(Limit::QueueBytes, bytes.sum())
     }
 
-    /// The adapter's limits, as far as the guest may use them.
+    /// Lowers the maxima in the adapter's attributes to the guest's limits.
     pub(super) fn within_limits(&self, mut attr: ibv_device_attr) -> ibv_device_attr {
         for (field, limit) in [
             (&mut attr.max_pd, Limit::ProtectionDomains),

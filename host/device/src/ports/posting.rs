@@ -1,4 +1,5 @@
-//! Posting by exit: the path of legacy guests, and the benchmark's baseline.
+//! Posting work requests with one VM exit per call. Legacy guests post this way, and it is the
+//! benchmark's baseline. Requests in rings go through `workers` instead.
 
 use verbring_abi::Errno;
 use verbring_abi::entry::{MAX_SGE, Operands};
@@ -19,7 +20,7 @@ use crate::memory::Window;
 use crate::objects::Objects;
 use crate::workers::{Attachment, Direction, Target};
 
-/// A request that was not posted, by its window address.
+/// The guest's pointer to the first request that was not posted, for `bad_wr`, and the reason.
 type BadRequest = (u64, Errno);
 
 /// A send or receive queue of any object.
@@ -35,13 +36,14 @@ impl RequestQueue {
         Self { ring: None, target, cq }
     }
 
-    /// The queue, unless its requests come through a ring.
+    /// The adapter's queue, for a post by exit. Fails with `EINVAL` if the queue has a ring.
     pub fn by_exit(&self) -> Result<&Target, Errno> {
         self.ring.is_none().then_some(&self.target).ok_or(Errno::EINVAL)
     }
 }
 
-/// What the adapter knows the object behind a handle by.
+/// Translates a handle in a work request into the number or key by which the adapter knows the
+/// object.
 pub(super) fn resolve(objects: &Objects, kind: Reference, handle: u64) -> Result<u64, Errno> {
     Ok(u64::from(match kind {
         Reference::AddressHandle => objects.get::<AddressHandle>(handle)?.0.number(),
@@ -88,7 +90,8 @@ impl Handlers {
             Err(errno) => Err((first, errno)),
         };
         outcome.map_err(|(request, errno)| {
-            // A bad `bad_wr` must not hide why the request was refused.
+            // Ignore an invalid `bad_wr` pointer: its error must not hide why the request was
+            // refused.
             let _ = self.memory.write(Window(bad_wr), &request);
             errno
         })
@@ -102,7 +105,7 @@ impl Handlers {
         result
     }
 
-    /// Posts a batch, and on failure returns the place of the first refused request.
+    /// Posts a batch, and on failure returns the index of the first refused request.
     pub(super) fn post_batch(&self, target: &Target, batch: &Batch) -> Result<(), (usize, Errno)> {
         let posted = target.post(batch).map_err(|refused| (refused.index, refused.errno));
         let accepted = posted.map_or_else(|(index, _)| index, |()| batch.len());
@@ -117,7 +120,7 @@ impl Handlers {
         mut next: u64,
         batch: &mut Batch,
     ) -> Result<(), BadRequest> {
-        // This is what ends a circular list.
+        // Without this limit, a circular list would never end.
         let mut left = self.budget.most(Limit::ListLength);
         while left > 0 {
             let mut addresses = [0; Batch::CAPACITY];

@@ -1,4 +1,4 @@
-//! The life of queue pairs.
+//! The verbs that create, open, modify, query and destroy queue pairs.
 
 use std::collections::HashMap;
 use std::mem::offset_of;
@@ -32,7 +32,7 @@ pub(super) struct QueuePair {
     pub qp: Arc<dyn Qp>,
     /// The multicast groups that it is attached to.
     pub groups: HashMap<([u8; 16], u16), Charge>,
-    /// As asked for, with the capacities that were granted.
+    /// The creation attributes, with the granted capacities in place of the requested ones.
     pub init: ibv_qp_init_attr_ex,
     pub events: Subscription,
     _bytes: Charge,
@@ -79,7 +79,7 @@ impl QueuePair {
     }
 }
 
-/// The part of `cap` that a ring entry can hold.
+/// `cap`, reduced to the SGEs and inline data that a WQE in a ring can hold.
 fn within_entry_limits(cap: ibv_qp_cap) -> ibv_qp_cap {
     ibv_qp_cap {
         max_send_sge: cap.max_send_sge.min(MAX_SGE),
@@ -89,7 +89,9 @@ fn within_entry_limits(cap: ibv_qp_cap) -> ibv_qp_cap {
     }
 }
 
-/// `init` with zero in every field that its mask or its type leaves unused, if it has all the others.
+/// Checks `init`, and zeroes the handles, flags and capacities that its `comp_mask` or queue pair
+/// type leaves unused. Fails if a handle that the type needs is missing, or if a WQE could not hold
+/// the SGEs or inline data asked for.
 fn normalised(mut init: ibv_qp_init_attr_ex) -> Result<ibv_qp_init_attr_ex, Errno> {
     use qp_init_mask::{CREATE_FLAGS, IND_TABLE, MAX_TSO_HEADER, PD, RX_HASH, XRCD};
     let has = |bits: u32| init.comp_mask & bits != 0;
@@ -147,6 +149,8 @@ impl Handlers {
         self.create_any_qp(call.context, self.memory.read(Window(call.init_attr))?, call.init_attr)
     }
 
+    /// Looks up the handles in `init`, which must all belong to `context`, to build the adapter's
+    /// description of the queue pair.
     fn describe(
         &self,
         objects: &Objects,
@@ -176,7 +180,8 @@ impl Handlers {
         })
     }
 
-    /// Writes the capacities that were granted back to the attributes at `origin`.
+    /// Creates a queue pair and returns its handle. `origin` is the address of the guest's
+    /// attributes, to which the granted capacities are written back.
     fn create_any_qp(
         &self,
         context: u64,
@@ -234,12 +239,13 @@ impl Handlers {
         let attr: ibv_qp_attr = self.memory.read(Window(call.attr))?;
         self.workers.take_over();
         let objects = self.after_submitting();
-        // The rings were sized for the capacities of the creation.
+        // The rings were sized for the capacities granted at creation, so those cannot change.
         if call.attr_mask & qp_attr_mask::CAP != 0 {
             return Err(Errno::EINVAL);
         }
         objects.get::<QueuePair>(call.qp)?.qp.modify(&attr, call.attr_mask)?;
-        // What the change flushed is there for the next poll, as it is after a synchronous verb.
+        // Forward the completions that the change has flushed, so that the guest's next poll finds
+        // them as it would with native verbs.
         self.workers.submit_published();
         if call.attr_mask & qp_attr_mask::STATE != 0 {
             self.show_state(call.qp, attr.qp_state)?;
@@ -269,7 +275,8 @@ impl Handlers {
             return Err(Errno::EBUSY);
         }
         objects.destroy::<QueuePair>(call.qp)?;
-        // So that the guest finds in its ring whatever a worker was about to put there.
+        // Forward pending completions now, so that none of this queue pair's reaches the completion
+        // ring after the verb has returned.
         self.workers.submit_published();
         Ok(())
     }

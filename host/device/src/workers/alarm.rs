@@ -1,4 +1,4 @@
-//! How the rest of the host gets a worker's attention.
+//! Lets other host threads wake a worker, and tell it which idle CQs have new completions.
 
 use std::io;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ pub(super) struct Alarm {
     pub event: EventFd,
     /// The worker sleeps, with no time set for looking again.
     armed: AtomicBool,
-    /// The idle completion queues that have an entry now.
+    /// The indices of the idle CQs that have had a completion since they were armed.
     ready: Mutex<Vec<usize>>,
     any_ready: AtomicBool,
 }
@@ -29,12 +29,13 @@ impl Alarm {
         let _ = self.event.write(1);
     }
 
-    /// What an adapter wakes when the lane's completion queue number `index` is ready.
+    /// A waker for the adapter to call when the lane's CQ at `index` has a completion.
     pub fn waker(self: &Arc<Self>, index: usize) -> Waker {
         Arc::new(CompletionWaker { alarm: self.clone(), index }).into()
     }
 
-    /// Has the next queue that is ready sound the alarm. Look at [`Alarm::has_ready`] afterwards.
+    /// Asks that the next CQ to become ready wake the worker. Check [`Alarm::has_ready`]
+    /// afterwards, for one that became ready earlier.
     pub fn arm(&self) {
         self.armed.store(true, SeqCst);
     }
@@ -47,7 +48,8 @@ impl Alarm {
         self.any_ready.load(SeqCst)
     }
 
-    /// The same for a worker that will look again.
+    /// A relaxed [`Alarm::has_ready`] for a polling worker, which will check again if it misses
+    /// one.
     #[inline]
     pub fn may_have_ready(&self) -> bool {
         self.any_ready.load(Relaxed)
@@ -67,7 +69,9 @@ struct CompletionWaker {
 impl Wake for CompletionWaker {
     fn wake(self: Arc<Self>) {
         self.alarm.ready.lock().push(self.index);
-        // The mirror image of `arm` and `has_ready`: one of the two sees the other's store.
+        // This stores `any_ready` and then reads `armed`. The worker, in `arm` and `has_ready`,
+        // stores `armed` and then reads `any_ready`. All four are `SeqCst`, so at least one side
+        // sees the other's store, and the worker cannot sleep through this completion.
         self.alarm.any_ready.store(true, SeqCst);
         if self.alarm.armed.swap(false, SeqCst) {
             self.alarm.sound();

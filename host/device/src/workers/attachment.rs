@@ -1,4 +1,4 @@
-//! What a queue holds while the workers serve its ring.
+//! The handle that ties a queue's ring to the worker that serves it.
 
 use std::sync::Arc;
 
@@ -9,7 +9,8 @@ use super::completion::Refusals;
 use super::lane::Lane;
 use crate::memory::SharedLines;
 
-/// A ring's place in a lane. Once this is dropped the ring is no longer touched.
+/// A ring's entry in a lane. Dropping it removes the entry, and the worker no longer touches the
+/// ring.
 pub(crate) struct Attachment {
     pub(super) lane: Arc<Lane>,
     pub(super) worker: usize,
@@ -19,17 +20,18 @@ pub(crate) struct Attachment {
 }
 
 impl Attachment {
-    /// Where the guest marks this ring.
+    /// The worker and the ring number, which tell the guest which bit of which board marks this
+    /// ring.
     pub fn place(&self) -> Attached {
         Attached { errno: 0, worker: self.worker as u32, ring: self.index as u32 }
     }
 
-    /// Hands a request ring over to the adapter.
+    /// Lets the adapter read a request ring itself, for the direct path.
     pub fn share(&self) -> Result<(), Errno> {
         self.lane.queues.lock().share(self.index)
     }
 
-    /// Forwards a completion ring's further entries to `lines`.
+    /// Writes all further CQEs to a new ring in `lines`, as after a resize.
     pub fn move_to(&self, lines: SharedLines) {
         self.lane.queues.lock().with_forwarder(self.index, |forwarder| forwarder.move_to(lines));
     }

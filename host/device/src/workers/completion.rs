@@ -1,4 +1,4 @@
-//! From the adapter to a completion ring.
+//! Polls the adapter's CQs and writes their completions to the guest's completion rings.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,14 +16,16 @@ use crate::log::warn_rarely;
 use crate::memory::SharedLines;
 use crate::stats::Tally;
 
-/// How many slots ahead of its writes the worker claims cache lines.
+/// How many CQE slots ahead of its writes the worker prefetches.
 const PREFETCH: u32 = 16;
 /// The most batches that one queue forwards before the others have their turn.
 const TURN: usize = 4;
 
 pub(super) type Buffer = [Completion; Batch::CAPACITY];
 
-/// For each queue pair, the request whose flushed stand-in must be reported as the failure's cause.
+/// For each queue pair number, the `wr_id` of the request that the adapter refused. An empty
+/// request is flushed in its place, and that completion's status is changed to `LOC_QP_OP_ERR`, so
+/// that the guest sees which request caused the failure.
 #[derive(Default)]
 pub(super) struct Refusals(Mutex<HashMap<u32, u64>>);
 
@@ -46,11 +48,13 @@ impl Refusals {
     }
 }
 
+/// The producer of one completion ring.
 pub(super) struct Forwarder {
     ring: Producer,
     cq: Arc<dyn Cq>,
     closed: bool,
-    /// In its lane's list of queues to poll. Otherwise the adapter has its waker.
+    /// The CQ is on its lane's active list. Otherwise the adapter wakes `waker` for the next
+    /// completion.
     pub active: bool,
     /// Had completions since the last sweep.
     pub used: bool,
@@ -145,7 +149,8 @@ impl Forwarder {
         any
     }
 
-    /// Whether the guest has let the ring fill up. Nothing will say when it makes room.
+    /// Whether the ring is full. The guest sends no notification when it makes room, so the worker
+    /// must check again later. If the guest's consumer index is impossible, this closes the ring.
     pub fn is_stalled(&mut self) -> bool {
         if self.ring.room(1) == 0 && !self.closed && self.ring.has_impossible_reader() {
             warn_rarely!("giving up a completion ring because its read position is impossible");

@@ -1,8 +1,10 @@
-//! Whether cores are short, and what the guest should do about it.
+//! Detects that there are more runnable threads than cores, and tells the guest how long to poll.
 //!
-//! With a core each, guest and worker both spin and nothing exits. Without, a spinner only keeps
-//! the other from running, so the pool turns *crowded*: workers nap, and the guest's wait exits do
-//! the work. Nothing says when cores are free again, so the pool tries, ever more rarely.
+//! With a core each, guest and worker both spin and there are no exits. On a shared core, the one
+//! that spins only keeps the other from running. The pool then turns *crowded*: workers nap, and
+//! the vCPU threads do the work in their wait exits. Nothing signals that cores are free again, so
+//! the pool leaves that state after a while to find out, and stays longer each time it has to
+//! return.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,6 +15,7 @@ use verbring_abi::handshake::{Board, Patience};
 
 use super::scheduler;
 
+/// Bounds on how long the pool stays crowded before it tries polling again.
 const SHORTEST_HOLD: Duration = Duration::from_micros(500);
 const LONGEST_HOLD: Duration = Duration::from_millis(256);
 /// A shortage this soon after the last one ended is the same shortage.
@@ -20,17 +23,18 @@ const RELAPSE: Duration = Duration::from_millis(5);
 
 /// A yield that lasts this long has met a thread that does not yield back.
 const TIME_SLICE: Duration = Duration::from_micros(500);
-/// How long a guest then keeps its core in wait exits.
+/// How long wait exits stop yielding after such a yield.
 const NO_YIELDS: Duration = Duration::from_secs(2);
 
-/// Empty polls before a wait exit. Each takes some 20 ns.
+/// How many empty polls the guest makes before a wait exit: this many while crowded, and otherwise
+/// between the next two. Each poll takes some 20 ns.
 pub const CROWDED_POLLS: u32 = 1 << 5;
 const FEWEST_POLLS: u32 = 1 << 12;
 pub const MOST_POLLS: u32 = 1 << 15;
 
 pub(super) struct Contention {
     crowded: AtomicBool,
-    /// The process has a single core, so trying is pointless.
+    /// The process has a single core, so the pool stays crowded for good.
     permanent: bool,
     state: Mutex<State>,
 }
@@ -86,10 +90,11 @@ impl Contention {
         self.is_crowded()
     }
 
-    /// Offers the core of a vCPU that waits, and returns whether another thread took it.
+    /// Yields the core of a vCPU in a wait exit, and returns whether another thread took it.
     ///
-    /// A program may poll with a spin lock held, as UCX does. Its other threads then spin out their
-    /// time slices on that lock, so once they have taken the core the yields stop for a while.
+    /// A program may poll with a spin lock held, as UCX does. If its other threads get the core,
+    /// they spin on that lock for a whole time slice. So after a long yield in which this process
+    /// itself used most of the time, yielding stops for `NO_YIELDS`.
     pub fn yield_core(&self) -> bool {
         let start = Instant::now();
         if start < self.state.lock().yields_from {
@@ -104,7 +109,7 @@ impl Contention {
         taken
     }
 
-    /// Notes a wait exit that served no purpose.
+    /// Doubles the number of empty polls before a wait exit, after an exit that achieved nothing.
     pub fn extend_patience(&self) {
         let mut state = self.state.lock();
         state.polls = MOST_POLLS.min(state.polls * 2);

@@ -1,4 +1,4 @@
-//! How the pool ends: by a failure, or in order.
+//! Stopping the worker pool, either after a failure or in an orderly shutdown.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::SeqCst;
@@ -11,17 +11,19 @@ use super::lane::Queues;
 use super::submission::Found;
 use super::{Shared, Workers, scheduler};
 
-/// How long what a guest published last may take to reach the adapter.
+/// How long a shutdown may spend submitting the requests that are still in the rings.
 const LAST_REQUESTS: Duration = Duration::from_secs(1);
 
 impl Shared {
-    /// Flushes every queue, closes every ring and tells every context, once.
+    /// Fails the device: flushes every queue, closes every ring and raises `DEVICE_FATAL` in every
+    /// context. Only the first call does anything.
     pub(super) fn fail(&self) {
         if self.failed.swap(true, SeqCst) {
             return;
         }
-        // The second submission forwards what the first has flushed into another lane's queues. Each
-        // step may panic as the worker did, and the rings must be closed all the same.
+        // `submit_all` runs twice because one lane's requests may be flushed to a CQ of a lane that
+        // has had its turn. Each step may panic as the worker did, and the rings must still be
+        // closed.
         for step in [Queues::fail_all, Queues::submit_all, Queues::submit_all] {
             for lane in &self.lanes {
                 let _ = catch_unwind(AssertUnwindSafe(|| step(&mut lane.queues.lock())));
@@ -65,7 +67,7 @@ impl Drop for Workers {
 /// Drops `value` on a thread of its own, and returns whether that ended within `limit`.
 pub(crate) fn drop_within(limit: Duration, value: impl Send + 'static) -> bool {
     let (running, ended) = mpsc::channel::<()>();
-    // Without a thread, the value has been dropped here.
+    // If the thread cannot be started, `spawn` drops the closure, and so `value`, on this thread.
     let thread = scheduler::spawn("verbring-end".into(), None, move || drop((value, running)));
     let in_time = ended.recv_timeout(limit) != Err(RecvTimeoutError::Timeout);
     if let (Ok((thread, _)), true) = (thread, in_time) {

@@ -1,4 +1,9 @@
-//! One worker's rings, and the lists that keep it from looking at idle ones.
+//! A lane: the rings that one worker serves.
+//!
+//! The worker polls only the rings on its *active* lists, so idle queues cost nothing. A request
+//! ring becomes active when the guest marks it on the board, and a CQ when the adapter wakes its
+//! waker. While the worker *watches* a request ring, the ring's watch word tells the guest that it
+//! need not mark it.
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -20,13 +25,13 @@ use super::target::Direction;
 use crate::hca::Batch;
 use crate::stats::Tally;
 
-/// The most rounds that a vCPU makes in its worker's place during one exit.
+/// The most passes over the rings that a vCPU's thread makes in one go when it does a worker's job.
 const LENT_ROUNDS: usize = 64;
 
 pub(super) struct Lane {
     pub queues: CachePadded<Mutex<Queues>>,
     pub alarm: Arc<Alarm>,
-    /// The worker holds the lock, or would if it had a core.
+    /// The worker is awake and polling, although it may have been preempted.
     pub polling: AtomicBool,
     pub sleeps: AtomicU64,
     pub board: OnceLock<Board>,
@@ -61,7 +66,7 @@ impl Lane {
     }
 }
 
-/// Which idle rings to let go of.
+/// Which idle rings to stop polling.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Release {
     /// Those unused since the last sweep.
@@ -80,11 +85,12 @@ pub(super) struct Queues {
     active_forwarders: Vec<usize>,
     board: Option<Board>,
     fencing: Fencing,
-    /// The adapter does not see the receives in a ring.
+    /// The adapter cannot ask for receives that are still in a ring. The worker must then post them
+    /// before any later send, and tell the guest through the receipt word when it has.
     receipts: bool,
     alarm: Arc<Alarm>,
     batch: Batch,
-    /// Sends that wait for the receives before them.
+    /// Sends that have been copied from their ring, and wait until earlier receives are posted.
     held_sends: Box<Batch>,
     buffer: Buffer,
     tally: Tally,
@@ -141,7 +147,8 @@ impl Queues {
         index
     }
 
-    /// Lets `job` change a forwarder that has caught up with its queue.
+    /// Forwards the completions that a CQ holds, within a bound, and then runs `job` on its
+    /// forwarder.
     pub fn with_forwarder(&mut self, index: usize, job: impl FnOnce(&mut Forwarder)) {
         let forwarder = &mut self.forwarders[index];
         for _ in 0..LENT_ROUNDS {
@@ -157,7 +164,8 @@ impl Queues {
         self.active_forwarders.retain(|active| *active != index);
     }
 
-    /// Starts polling the rings that the guest has marked, and with `watching` tells it so.
+    /// Adds the rings that the guest has marked to the active lists. With `watching`, it also sets
+    /// their watch words, so that the guest stops marking them.
     #[inline]
     fn admit_marked(&mut self, watching: bool) {
         let Some(board) = self.board.filter(Board::has_marks) else { return };
@@ -171,6 +179,7 @@ impl Queues {
         });
     }
 
+    /// Adds the CQs that the adapter has reported as ready to the active list.
     #[cold]
     fn admit_ready(&mut self) {
         self.alarm.take_ready(|index| {
@@ -197,8 +206,12 @@ impl Queues {
         found
     }
 
-    /// Posts a batch of one ring's sends. A send may be what tells a peer that a receive is posted,
-    /// so it must not overtake one: having seen the sends, this sees every receive before them.
+    /// Posts a batch of one ring's sends.
+    ///
+    /// A send may tell a peer that a receive is posted, so it must not overtake that receive. If
+    /// the adapter cannot ask for receives, the order is: copy the sends out, post all receives,
+    /// post the sends. Any receive that the guest published before those sends is visible by the
+    /// second step.
     #[inline]
     fn post_sends(&mut self, index: usize, watching: bool) -> Found {
         let submitter = &mut self.submitters[index];
@@ -262,7 +275,8 @@ impl Queues {
         self.post_receives(false);
         for place in 0..self.active[Direction::Send as usize].len() {
             let index = self.active[Direction::Send as usize][place];
-            // A guest that keeps posting cannot prolong this.
+            // Take at most one ring's worth, so that a guest that keeps posting cannot prolong
+            // this.
             for _ in 0..self.submitters[index].most_batches() {
                 if self.post_sends(index, false) == Found::Nothing {
                     break;
@@ -276,7 +290,7 @@ impl Queues {
         }
     }
 
-    /// Stops polling idle rings. One that turns out to have work stays.
+    /// Stops polling idle rings. A ring that turns out to have work stays active.
     pub fn release(&mut self, which: Release) {
         let mut withdrawn = false;
         for &index in self.active.iter().flatten() {
@@ -288,6 +302,9 @@ impl Queues {
             }
         }
         if withdrawn {
+            // Pairs with the guest's fence between publishing a request and loading the watch word.
+            // Either the guest sees the cleared word and marks the ring, or `has_requests` below
+            // sees its request. Without the fence, each could miss the other's store.
             self.fencing.after_ending(scheduler::membarrier);
         }
         for list in &mut self.active {
@@ -310,7 +327,8 @@ impl Queues {
         }
     }
 
-    /// After [`Release::All`]: asks to be woken for any work, and returns whether there is none.
+    /// Asks to be woken for any new work, and returns whether there is none, so that the worker may
+    /// sleep. Call it after releasing with [`Release::All`].
     pub fn announce_sleep(&mut self) -> bool {
         self.alarm.arm();
         let stalled = |index: &usize| self.forwarders[*index].is_stalled();

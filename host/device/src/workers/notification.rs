@@ -1,5 +1,5 @@
-//! Completion events for a ring. They are decided here and not by the adapter, so that an event
-//! never comes before its entry is in the ring.
+//! Completion events (`ibv_req_notify_cq`) for a CQ that has a ring. The device raises them, not
+//! the adapter, so that an event never comes before its CQE is in the ring.
 
 use verbring_abi::entry::Completion;
 use verbring_abi::ports::arming;
@@ -10,13 +10,15 @@ use crate::events::Events;
 
 pub(super) struct Notification {
     channel: Events,
-    /// Whether only solicited entries count, while an event is asked for.
+    /// `Some(solicited_only)` while the CQ is armed.
     armed: Option<bool>,
-    /// How many entries followed the newest one: of any kind, and solicited.
+    /// How many CQEs have been published since the newest one of each kind: index 0 for any CQE,
+    /// and index 1 for a solicited or failed one. `None` if there is no such CQE to announce.
     ages: [Option<u32>; 2],
-    /// Whether an event has announced those two.
+    /// Whether an event has been raised for each of the two CQEs in `ages`.
     announced: [bool; 2],
-    /// The entries that are unread if the guest has polled none since the last event.
+    /// How many CQEs would be unread if the guest had polled none since the last event. If fewer
+    /// are, it has polled.
     untouched: u32,
 }
 
@@ -39,7 +41,8 @@ impl Notification {
         }
     }
 
-    /// The adapter has found out that a published entry was solicited. The newest stands in for it.
+    /// Notes that the adapter has learnt, late, that a published CQE was solicited. It is not known
+    /// which, so the newest counts as that one.
     pub fn solicited(&mut self, ring: &Producer) {
         self.ages[1] = Some(0);
         self.announced[1] = false;
@@ -48,8 +51,9 @@ impl Notification {
         }
     }
 
-    /// An unpolled entry fires at once if no event has announced it, or if a poll has left it behind
-    /// since. Programs that poll once and only then arm depend on that.
+    /// Arms the CQ. A CQE that has not been polled raises the event at once if no event has
+    /// announced it yet, or if the guest has polled since that event and left the CQE behind.
+    /// Programs that poll once and only then arm depend on this.
     pub fn arm(&mut self, flags: i32, ring: &Producer) {
         self.armed = Some(flags & arming::SOLICITED_ONLY != 0 && self.armed != Some(false));
         if flags & arming::HOLDS_ENTRIES == 0 {
@@ -67,7 +71,8 @@ impl Notification {
         self.armed.is_some()
     }
 
-    /// The ring is closed, which whoever waits must learn by polling.
+    /// Raises the event if the CQ is armed, so that a waiting guest polls and finds the ring
+    /// closed.
     pub fn end(&mut self) {
         if self.armed.take().is_some() {
             self.channel.raise(0);

@@ -1,4 +1,5 @@
-//! What the pool asks of the kernel's scheduler.
+//! System calls for the worker pool: starting and pinning threads, yielding, CPU clocks and
+//! `membarrier`.
 
 use std::io;
 use std::os::unix::thread::JoinHandleExt;
@@ -16,7 +17,9 @@ pub(super) fn register_membarrier() -> bool {
     rustix::thread::membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok()
 }
 
-/// Makes every running thread of this process, vCPUs included, pass a full fence.
+/// Makes every running thread of this process, vCPUs included, execute a full fence. This stands in
+/// for the fence that the guest would otherwise need in every post, between publishing a request
+/// and loading the watch word.
 pub(super) fn membarrier() {
     rustix::thread::membarrier(MembarrierCommand::PrivateExpedited)
         .expect("membarrier works once it is registered");
@@ -91,7 +94,8 @@ fn pin(cpu: usize) -> io::Result<()> {
     })
 }
 
-/// A thread inherits its creator's mask, so it is never without one.
+/// Runs `create` with all signals blocked. A new thread inherits its creator's signal mask, so one
+/// that is started in `create` cannot take a signal even in its first instant.
 pub fn with_signals_blocked<T>(create: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     let old = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let created = create();

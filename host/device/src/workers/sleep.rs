@@ -1,6 +1,7 @@
-//! Sleeping until one of a few descriptors has news.
+//! Puts a worker to sleep until one of a few descriptors, such as the doorbell, is written to.
 //!
-//! Wake-ups are edges, so every worker sees every doorbell and none has to read it.
+//! The wait is edge-triggered, so every worker sees every doorbell and none has to read the
+//! eventfd.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
@@ -10,7 +11,8 @@ use io_uring::{IoUring, cqueue, opcode, types};
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 
 fn uring() -> io::Result<IoUring> {
-    // Deferred, so that a doorbell never interrupts a worker that is awake.
+    // With deferred task work the kernel processes completions only when this thread waits for
+    // them, so a doorbell never interrupts a worker that is awake.
     IoUring::builder().setup_single_issuer().setup_defer_taskrun().build(8)
 }
 
@@ -44,7 +46,8 @@ impl Sleeper {
     fn with_poll(sources: &[RawFd]) -> io::Result<Self> {
         let edges = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         for &source in sources {
-            // SAFETY: the caller keeps the sources open.
+            // SAFETY: `Sleeper::new` requires the sources to outlive the sleeper, so this one is
+            // open.
             let source = unsafe { BorrowedFd::borrow_raw(source) };
             let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
             epoll::add(&edges, source, epoll::EventData::new_u64(0), flags)?;
@@ -72,7 +75,7 @@ fn sleep_in_uring(
 ) -> io::Result<()> {
     for source in unarmed.drain(..) {
         let watch = opcode::PollAdd::new(types::Fd(source), libc::POLLIN as u32).multi(true);
-        // SAFETY: a poll request refers to no memory.
+        // SAFETY: a poll request holds only a descriptor, so there is no buffer to keep valid.
         unsafe { ring.submission().push(&watch.build().user_data(source as u64)) }
             .map_err(io::Error::other)?;
     }
@@ -89,7 +92,8 @@ fn sleep_in_uring(
 }
 
 fn sleep_in_poll(edges: &OwnedFd, limit: Option<Duration>) -> io::Result<()> {
-    // `poll` waits, since `epoll_wait` counts in milliseconds.
+    // Wait with `poll` on the epoll descriptor, because the timeout of `epoll_wait` is in whole
+    // milliseconds. `epoll_wait` then only consumes the events.
     let limit = limit.map(Timespec::try_from).transpose().map_err(io::Error::other)?;
     if poll(&mut [PollFd::new(edges, PollFlags::IN)], limit.as_ref())? > 0 {
         let mut events = [const { std::mem::MaybeUninit::uninit() }; 4];

@@ -1,4 +1,4 @@
-//! From a send or receive ring to the adapter.
+//! Copies work requests out of a send or receive ring, checks them and posts them to the adapter.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::log::warn_rarely;
 use crate::memory::SharedLines;
 use crate::stats::Tally;
 
-/// What one look at a ring found.
+/// What one poll of a ring found.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Found {
     #[default]
@@ -26,6 +26,7 @@ pub(super) enum Found {
     Work,
 }
 
+/// The consumer of one request ring.
 pub(super) struct Submitter {
     ring: Consumer,
     target: Target,
@@ -34,15 +35,16 @@ pub(super) struct Submitter {
     pub broken: bool,
     /// In its lane's list of rings to poll.
     pub active: bool,
-    /// The guest has been told so.
+    /// The ring's watch word is set, so the guest posts without marking the ring.
     pub watched: bool,
     /// Had requests since the last sweep.
     pub used: bool,
-    /// The ring of its completions, if that is in the same lane.
+    /// The index of its CQ's forwarder, if that is in the same lane.
     pub forwarder: Option<usize>,
     pub watch: Watch,
     refusals: Option<Arc<Refusals>>,
-    /// Present once the adapter reads the ring itself, and needs only to be told when.
+    /// Set once the ring is shared for the direct path. The adapter then reads the ring itself, and
+    /// the worker only tells it when to look.
     shared: Option<SharedRing>,
     /// A shared ring was marked since the adapter last looked.
     marked: bool,
@@ -86,18 +88,19 @@ impl Submitter {
         any && !self.broken
     }
 
-    /// Notes the guest's mark, and with `watching` tells it that it need not mark the ring again.
+    /// Notes that the guest has marked the ring. With `watching`, it also sets the watch word, so
+    /// that the guest need not mark the ring again.
     #[inline]
     pub fn take_mark(&mut self, watching: bool) {
         self.marked = true;
-        // The adapter decides when a shared receive ring is to be marked.
+        // Once a receive ring is shared with the adapter, the adapter controls its watch word.
         let allowed = !self.broken && (self.shared.is_none() || self.direction == Direction::Send);
         if watching && allowed && !std::mem::replace(&mut self.watched, true) {
             self.watch.begin();
         }
     }
 
-    /// Hands the ring over to the adapter, unless that has happened.
+    /// Lets the adapter read the ring itself, for the direct path. A second call does nothing.
     pub fn share(&mut self, fencing: Fencing) -> Result<(), Errno> {
         if self.broken {
             return Err(Errno::EIO);
@@ -152,7 +155,8 @@ impl Submitter {
         self.post(batch, flags, tally)
     }
 
-    /// Moves what is published, up to a batch, to `batch`. [`Submitter::post`] must follow.
+    /// Copies up to a batch of published requests to `batch`. Returns the last one's flags, or an
+    /// error if it stopped at an invalid request. Pass both to [`Submitter::post`].
     #[inline]
     pub fn fetch(&mut self, batch: &mut Batch) -> Result<u8, Errno> {
         batch.refill(&mut self.ring, &self.target.rules)
@@ -199,14 +203,16 @@ impl Submitter {
         found
     }
 
-    /// Tells the guest that the adapter has all that has been taken from the ring.
+    /// Stores the consumer index in the receipt word, which tells the guest that the adapter has
+    /// every receive before it.
     #[inline]
     pub fn give_receipt(&self) {
         self.ring.give_receipt();
     }
 
-    /// The guest was told that these requests are posted, so each must complete. Empty stand-ins
-    /// on the failed queue do that in the right order.
+    /// Handles a batch that the adapter refused from `index` on. The guest's post call has already
+    /// succeeded, so each of those requests must still complete. This moves the queue to the error
+    /// state and posts empty requests with the same `wr_id`s, which are flushed in the right order.
     #[cold]
     fn flush_refused(&mut self, batch: &mut Batch, Refused { index, errno }: Refused) {
         tracing::debug!(%errno, "the adapter refused a request that the guest had accepted");
@@ -249,7 +255,8 @@ impl Submitter {
         self.target.fail();
     }
 
-    /// Stops reading the ring. A guest that finds it unwatched looks whether it is closed.
+    /// Stops reading the ring for good. It also clears the watch word, because the guest checks the
+    /// closed word only when it finds the ring unwatched.
     pub fn close(&mut self) {
         self.broken = true;
         self.shared.as_ref().inspect(|ring| ring.close());

@@ -1,4 +1,5 @@
-//! The adapter's queues that take requests, behind one interface for both transports.
+//! One interface to the adapter's send queues, receive queues, SRQs and work queues. Requests go
+//! through it whether they come from a ring or from a VM exit.
 
 use std::sync::Arc;
 
@@ -101,7 +102,7 @@ impl Target {
         }
     }
 
-    /// Tells the guest of a failure that no completion will.
+    /// Raises the queue's fatal asynchronous event, for a failure that no completion reports.
     pub fn report_failure(&self) {
         self.events.raise(self.fatal_event());
     }

@@ -1,4 +1,7 @@
-//! A worker's life: poll while there is work, then sleep.
+//! A worker thread's main loop: poll the rings while there is work, then sleep until woken.
+//!
+//! When cores are short, a worker *naps* instead: it sleeps for a set time and does not ask the
+//! guest to ring the doorbell.
 
 use std::os::fd::AsRawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,19 +15,22 @@ use super::sleep::Sleeper;
 use super::submission::Found;
 use super::{Shared, scheduler};
 
-/// Bounds on how long a worker polls without finding work. It polls longer while its sleeps are
-/// cut short, since each of those cost the guest a doorbell and saved nothing.
+/// Bounds on how long a worker polls without finding work before it sleeps. The time doubles after
+/// each short sleep, because such a sleep cost the guest a doorbell and saved nothing.
 const SHORTEST_SPIN: Duration = Duration::from_micros(20);
 const LONGEST_SPIN: Duration = Duration::from_micros(320);
-/// After this long without work, a worker checks whether it is keeping somebody from its core.
+/// After this long without work, a worker yields once to learn whether another thread wants its
+/// core.
 const COURTESY: Duration = Duration::from_micros(10);
-/// How often rings that have fallen idle are let go of.
+/// How often the worker stops polling the rings that have fallen idle.
 const SWEEP: Duration = Duration::from_millis(1);
-/// Rounds between two looks at the clock.
+/// How many passes over the rings the worker makes between two readings of the clock.
 const ROUNDS: usize = 64;
-/// How long to leave a streaming guest alone, so that the next batch is worth the cache misses.
+/// How long to pause after a partial batch from a guest that has more coming, so that the next
+/// batch is large enough to be worth its cache misses.
 const GATHER: Duration = Duration::from_nanos(300);
-/// Bounds on a nap: how long a post may wait, when cores are short, if the guest never polls.
+/// Bounds on the length of a nap. When cores are short and the guest never polls, a posted request
+/// may wait this long.
 const SHORTEST_NAP: Duration = Duration::from_micros(100);
 const LONGEST_NAP: Duration = Duration::from_micros(1600);
 /// How often to look whether the guest has made room in a full completion ring.
@@ -99,7 +105,8 @@ impl Worker<'_> {
             let (watching, mut busy) = (!contention.is_crowded(), false);
             for _ in 0..ROUNDS {
                 match self.round(watching) {
-                    // A worker that was woken for nothing has nothing to wait for either.
+                    // Return at once if cores are short, or if there has been no work since the
+                    // wake-up: spinning pays only just after some work.
                     Found::Nothing if !watching || !(worked || busy) => return worked || busy,
                     Found::Nothing => continue,
                     Found::Trickle if watching => gather(),
@@ -127,13 +134,14 @@ impl Worker<'_> {
         worked
     }
 
-    /// Rests for a set time without asking for the doorbell. When cores are short, a doorbell would
-    /// hand the guest's core to this thread for every single request.
+    /// Sleeps for a set time without asking for the doorbell. When cores are short, a doorbell
+    /// would hand the guest's core to this thread for every single request.
     fn nap(&mut self, helped: bool) -> std::io::Result<()> {
         self.queues.release(Release::Requests);
         self.nap = if helped { LONGEST_NAP.min(self.nap * 2) } else { SHORTEST_NAP };
-        // A vCPU that makes exits drives the adapter too. One on the direct path may make none, but
-        // then its peers wake the adapter only when they must.
+        // A vCPU that makes exits drives the adapter too, so incoming traffic need not wake this
+        // worker. A guest on the direct path may make no exits, so the worker must listen to the
+        // adapter. That is cheap there, since peers wake the adapter only when they must.
         let is_deaf = self.first && helped && self.shared.direct.get().is_none();
         if self.first {
             self.shared.deaf.store(is_deaf, Relaxed);
@@ -141,6 +149,8 @@ impl Worker<'_> {
         self.wait(Some(self.nap), !is_deaf)
     }
 
+    /// Stops watching every ring, asks for the doorbell, and sleeps unless work has arrived in the
+    /// meantime.
     fn sleep(&mut self) -> std::io::Result<()> {
         self.queues.release(Release::All);
         self.nap = SHORTEST_NAP;

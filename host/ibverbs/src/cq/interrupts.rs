@@ -1,8 +1,9 @@
-//! When the adapter is asked to interrupt, and what an interrupt means.
+//! Arms the adapter's CQ, and handles the completion events (interrupts) that follow.
 //!
-//! A completion does not say whether it was solicited. Only an interrupt does, from an adapter that
-//! is armed for solicited completions alone. So while a guest may want that kind of event, the adapter
-//! stays armed so, and the listener polls for the other completions in place of a sleeping worker.
+//! A work completion does not say whether it was solicited. The only sign is an interrupt from a CQ
+//! that is armed for solicited completions alone. So while a guest may want solicited events, the
+//! CQ stays armed that way. Other completions then raise no interrupt, so the listener thread polls
+//! for them while the worker sleeps.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -12,7 +13,8 @@ use verbring_abi::verbs::wc_opcode;
 
 use super::{CompletionQueue, State};
 
-/// What the adapter is armed for, as far as is known. A wider arming outlasts a narrower one.
+/// What the adapter's CQ is armed for, as far as is known. Once it is armed for any completion,
+/// arming it for solicited ones does not narrow that.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Arming {
     #[default]
@@ -24,7 +26,8 @@ pub enum Arming {
 #[derive(Default)]
 pub struct Interrupts {
     armed: Arming,
-    /// The guest's last arming was for solicited completions, or its first may yet be.
+    /// The guest last armed the CQ for solicited completions only, or has a channel and has not
+    /// armed it yet.
     selective: bool,
     /// A solicited receive is among those that have been polled.
     pub solicited: bool,
@@ -35,7 +38,8 @@ impl CompletionQueue {
         let wanted = if interrupts.selective { Arming::Solicited } else { Arming::Any };
         if interrupts.armed < wanted {
             interrupts.armed = wanted;
-            // SAFETY: the queue exists. The call fails only with the device, which is reported.
+            // SAFETY: `self` keeps the CQ alive. The result is ignored because the call fails only
+            // if the device has failed, which is reported separately.
             unsafe { (self.context.basic.req_notify_cq)(self.raw, interrupts.selective.into()) };
         }
     }
@@ -50,7 +54,8 @@ impl CompletionQueue {
         state.source.interrupt_tells = state.interrupts.armed == Arming::Solicited;
     }
 
-    /// Follows the kind of the guest's latest arming.
+    /// Records whether the guest's latest arming was for solicited completions only. If that has
+    /// changed, it arms the adapter to match.
     pub(super) fn select(&self, state: &mut State, solicited_only: bool) {
         if std::mem::replace(&mut state.interrupts.selective, solicited_only) == solicited_only {
             return;
@@ -72,7 +77,8 @@ impl CompletionQueue {
         }
     }
 
-    /// The listener's poll. Returns whether the queue needs further ones.
+    /// Polls on the listener thread, and wakes the worker if there are completions. Returns whether
+    /// the listener must keep polling, because the worker waits and no interrupt would wake it.
     pub fn poll_for_sleeper(self: Arc<Self>) -> bool {
         let state = &mut *self.state.lock();
         self.alert.listed.store(false, SeqCst);
@@ -84,14 +90,15 @@ impl CompletionQueue {
         is_uncovered && !self.alert.listed.swap(true, SeqCst)
     }
 
-    /// After an event from the channel, or the loss of the device.
+    /// Handles a completion event from the adapter's channel, or the loss of the device.
     pub fn interrupt(&self) {
         let state = &mut *self.state.lock();
         state.interrupts.armed = Arming::Nothing;
         if state.notice.is_some() || state.interrupts.selective {
             self.watch(state);
         }
-        // Which receive it was is not known. The latest stands in, so that the event comes after all.
+        // The interrupt does not say which receive was solicited. Flag the latest, so that the
+        // guest's event comes after all the receives that it could have been.
         if std::mem::take(&mut state.source.has_unmarked_receives) {
             match state.held.iter_mut().rfind(|entry| entry.wc.opcode & wc_opcode::RECV != 0) {
                 Some(latest) => latest.solicited = 1,
@@ -102,7 +109,8 @@ impl CompletionQueue {
         self.alert.wake();
     }
 
-    /// After a change that a provider may answer with flushes in its next poll, and no interrupt.
+    /// Has the CQ polled again. Call it after a change to which a provider may respond with flush
+    /// completions in its next poll, without an interrupt.
     pub fn look_again(&self) {
         let state = &mut *self.state.lock();
         if state.notice.is_some() {

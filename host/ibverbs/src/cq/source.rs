@@ -1,4 +1,4 @@
-//! The adapter's own completion queue, plain or extended.
+//! Creates and polls the provider's CQ, which is either an `ibv_cq` or an `ibv_cq_ex`.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -21,16 +21,16 @@ pub struct Source {
     queue: Owned<ibv_cq>,
     /// For an extended queue, its functions and the fields that it reports.
     extended: Option<(Polling, u32)>,
-    /// A provider writes only the fields that are valid, so this is zero between polls: the others
-    /// would show the guest what lay there before.
+    /// Kept zeroed between polls. A provider writes only the valid fields of a completion, and the
+    /// others would otherwise leak old contents to the guest.
     buffer: Vec<ibv_wc>,
     alert: Arc<Alert>,
-    /// How many entries have been taken since it was last known that none had been dropped.
+    /// How many entries have been polled since the CQ was last known not to have overrun.
     streak: usize,
     ended: bool,
     /// Whether an interrupt will tell of a solicited receive. Otherwise every receive counts as one.
     pub interrupt_tells: bool,
-    /// A receive has been taken that an interrupt may yet show to be solicited.
+    /// A receive completion has been polled that a later interrupt may show to be solicited.
     pub has_unmarked_receives: bool,
 }
 
@@ -41,7 +41,7 @@ impl Source {
             // SAFETY: the context and the channel exist.
             let create =
                 || unsafe { (verbs.ibv_create_cq)(raw, spec.entries, null_mut(), channel, 0) };
-            // SAFETY: the two verbs belong together.
+            // SAFETY: `ibv_destroy_cq` is the destructor for what `ibv_create_cq` returns.
             (unsafe { context.create(verbs.ibv_destroy_cq, create) }?, None)
         } else {
             let create = provided(context.extended.create_cq_ex)?;
@@ -58,7 +58,9 @@ impl Source {
                 flags: if spec.ignore_overrun { cq_flags::IGNORE_OVERRUN } else { 0 },
                 ..Default::default()
             };
-            // SAFETY: as above, and such a queue's functions follow its fields.
+            // SAFETY: the context and the channel exist, and `ibv_destroy_cq` also destroys an
+            // extended CQ. In C's `ibv_cq_ex`, the polling functions come right after the fields
+            // that our `ibv_cq_ex` declares.
             unsafe {
                 let queue =
                     context.create(verbs.ibv_destroy_cq, || create(raw, &mut init.into()))?;
@@ -85,7 +87,7 @@ impl Source {
 
     #[inline]
     pub fn capacity(&self) -> u32 {
-        // SAFETY: the queue exists, and only `resize` writes this.
+        // SAFETY: `self.queue` owns the CQ. Only `resize` changes `cqe`, and it takes `&mut self`.
         unsafe { (*self.queue.raw.as_ptr()).cqe as u32 }
     }
 
@@ -111,7 +113,8 @@ impl Source {
         if self.ended {
             return Err(Errno::EIO);
         }
-        // Read first: what was there before the failure is still delivered.
+        // Check for failure before polling, so that completions from before the failure are still
+        // delivered.
         let failed = self.alert.overrun.load(SeqCst) || self.is_gone();
         let (count, outcome) = match self.extended {
             None => self.poll_plain(out),
@@ -136,8 +139,11 @@ impl Source {
         Ok(count)
     }
 
-    /// Soft-RoCE drops what does not fit, reports that, and carries on. A gap can only follow a
-    /// whole queue's worth of entries, so that is when to look for the report.
+    /// Returns how many of the `count` entries just polled are certain to come before any overrun.
+    ///
+    /// When its CQ is full, Soft-RoCE drops completions, raises `IBV_EVENT_CQ_ERR` and carries on.
+    /// The gap can only come after a full CQ's worth of entries, so this checks for the event each
+    /// time that many have been polled without emptying the CQ.
     #[inline]
     fn stop_at_gap(&mut self, count: usize) -> usize {
         let certain = (self.capacity() as usize).saturating_sub(self.streak);
@@ -162,7 +168,8 @@ impl Source {
             let found = unsafe { poll(self.queue.raw, room.len() as i32, first) };
             let Ok(found) = usize::try_from(found) else { return (count, Err(Errno::EIO)) };
             for (place, wc) in room.iter_mut().zip(&mut self.buffer[..found]) {
-                // The structure's padding is where a guest looks for the VLAN tag.
+                // `cvlan` lies in the padding of C's `ibv_wc`. The guest reads it as the VLAN tag,
+                // so clear it.
                 *place = ibv_wc { cvlan: 0, ..std::mem::take(wc) }.into();
             }
             count += found;
@@ -180,8 +187,8 @@ impl Source {
         out: &mut [Completion],
     ) -> (usize, Result<(), Errno>) {
         let (raw, mut count, mut code) = (self.queue.raw, 0, 0);
-        // SAFETY: the queue exists, `self` is its one poller, and an entry is read only between a
-        // start or next that succeeded and the end.
+        // SAFETY: the CQ exists, and its lock makes this the only poller. An entry is read only
+        // after a successful `start_poll` or `next_poll`, and before `end_poll`.
         unsafe {
             while count < out.len() && code == 0 {
                 code = match count {
@@ -201,19 +208,22 @@ impl Source {
     }
 }
 
+/// Reads the current completion of an extended CQ.
+///
 /// # Safety
 ///
-/// A poll of the extended queue `raw` must stand at an entry.
+/// The last `start_poll` or `next_poll` on `raw` must have succeeded, with no `end_poll` since.
 unsafe fn read_current(raw: Object<ibv_cq>, functions: &Polling, fields: u32) -> Completion {
     macro_rules! read {
         ($function:ident $(if $field:ident)?) => {{
             let function = functions.$function$(.filter(|_| fields & wc_fields::$field != 0))?;
-            // SAFETY: the caller's promise, and the queue was created to report this.
+            // SAFETY: the caller guarantees a current entry, and the CQ was created to report this
+            // field.
             function.map_or(0, |read| unsafe { read(raw) })
         }};
     }
     let current = raw.cast::<ibv_cq_ex>().as_ptr();
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees a current entry, for which the provider has set both fields.
     let (wr_id, status) = unsafe { ((*current).wr_id, (*current).status) };
     let (vendor_err, qp_num) = (read!(read_vendor_err), read!(read_qp_num));
     let wc = ibv_wc { wr_id, status, vendor_err, qp_num, ..ibv_wc::default() };

@@ -1,4 +1,4 @@
-//! Making a queue pair of any type, and opening one.
+//! Creates queue pairs of every type on a real adapter, and opens existing XRC receive queue pairs.
 
 use std::sync::Arc;
 
@@ -20,12 +20,13 @@ use crate::library::{Grown, address_of};
 use crate::memory::Domain;
 use crate::srq::{SharedQueue, XrcDomain};
 
-/// The creation flags that are passed on: blocking multicast loopback, scattering the checksum,
-/// stripping the VLAN and padding writes. With a source number, mlx5 reads the start of each send at
-/// the address in the request, which is the guest's.
+/// The `IBV_QP_CREATE_*` flags that are passed to the provider: `BLOCK_SELF_MCAST_LB`,
+/// `SCATTER_FCS`, `CVLAN_STRIPPING` and `PCI_WRITE_END_PADDING`. `SOURCE_QPN` is refused, because
+/// mlx5 then reads the start of each send through the address in the request, which the guest
+/// chooses.
 const SAFE_FLAGS: u32 = 1 << 1 | 1 << 8 | 1 << 9 | 1 << 11;
 
-/// What a queue pair is made from, and keeps alive.
+/// The objects that a queue pair refers to, and keeps alive.
 #[derive(Default)]
 pub struct Parts {
     pub srq: Option<Arc<SharedQueue>>,
@@ -51,7 +52,7 @@ impl Parts {
     fn attributes(&self, spec: &QpSpec) -> ibv_qp_init_attr_ex {
         use qp_init_mask::{CREATE_FLAGS, IND_TABLE, PD, RX_HASH, XRCD};
         let flag = |given: bool, bits: u32| if given { bits } else { 0 };
-        // Inline data is handed over as one element.
+        // Inline data is passed to the provider as one SGE, so the queue must allow at least one.
         let max_send_sge = spec.cap.max_send_sge.max((spec.cap.max_inline_data > 0).into());
         let rx_hash_conf = spec.rss.as_ref().map(|rss| ibv_rx_hash_conf {
             function: rss.function,
@@ -96,8 +97,8 @@ impl QueuePair {
             init.cap.max_inline_data = 0;
         }
         let (mut basic, mut extended) = (init.to_basic(), Grown::from(init));
-        // SAFETY: `parts` and `spec` hold all that the attributes point to, and the verbs belong
-        // together.
+        // SAFETY: `parts` and `spec` keep alive everything that the attributes point to, and
+        // `ibv_destroy_qp` is the destructor for what either call creates.
         let (qp, cap) = unsafe {
             match &parts.pd {
                 Some(pd) if init.comp_mask == qp_init_mask::PD => {
@@ -131,7 +132,8 @@ impl QueuePair {
             qp_type: qp_type::XRC_RECV,
             ..Default::default()
         };
-        // SAFETY: the domain exists, and the two verbs belong together.
+        // SAFETY: `xrcd` keeps the domain and its context alive, and `ibv_destroy_qp` is the
+        // destructor for an opened queue pair.
         let qp = unsafe {
             context.create(context.verbs.ibv_destroy_qp, || open(context.device.raw, &mut attr))
         }?;
@@ -140,9 +142,10 @@ impl QueuePair {
         Ok(Self::around(qp, &spec, ibv_qp_cap::default(), parts))
     }
 
-    /// `cap` is what the adapter granted, which may be more than `spec` asked for.
+    /// Wraps the provider's queue pair, and registers it with its CQs and the event listener. `cap`
+    /// is what the adapter granted, which may be more than `spec` asked for.
     fn around(qp: Owned<ibv_qp>, spec: &QpSpec, mut cap: ibv_qp_cap, parts: Parts) -> Self {
-        // SAFETY: the queue pair exists, and nothing writes this.
+        // SAFETY: `qp` owns the queue pair, and `qp_num` does not change after creation.
         let number = unsafe { (*qp.raw.as_ptr()).qp_num };
         let queues = parts.send_cq.iter().chain(&parts.recv_cq);
         let alerts = queues.map(|cq| cq.alert.clone()).collect();

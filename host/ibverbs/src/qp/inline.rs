@@ -1,4 +1,5 @@
-//! Inline data for a provider that does not copy it: it goes out from registered memory instead.
+//! Emulates inline sends for a provider that does not copy inline data. The data is copied to a
+//! registered buffer, and sent from there.
 
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use vm_memory::{Bytes, MmapRegion, VolatileMemory};
 
 use crate::memory::{Domain, Registration};
 
-/// One place for each request that a send queue can hold.
+/// A registered buffer with one slot for each request that the send queue can hold.
 pub struct InlineCopies {
     registration: Registration,
     memory: Arc<MmapRegion>,
@@ -28,7 +29,8 @@ impl InlineCopies {
         Ok(Self { registration, memory, places, place_len })
     }
 
-    /// Keeps `data` for the request with this sequence number, until its place is used again.
+    /// Copies `data` to the slot of the request with this sequence number, and returns an SGE for
+    /// it. The copy lasts until a later request reuses the slot.
     pub fn keep(&self, sequence: u32, data: &[u8]) -> Result<ibv_sge, Errno> {
         let offset = (sequence % self.places) as usize * self.place_len;
         let place = self.memory.get_slice(offset, self.place_len).expect("one of the places");

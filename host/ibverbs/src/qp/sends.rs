@@ -1,7 +1,8 @@
-//! Turning a guest's send requests into the provider's.
+//! Converts a guest's send requests to `ibv_send_wr` lists and posts them to the provider.
 //!
-//! A provider follows the pointers to objects, the address of inline data, and on some adapters the
-//! address of a raw packet. None of those comes from the guest.
+//! A provider dereferences three kinds of pointer in a request: those to verbs objects, the address
+//! of inline data, and on some adapters the address of a raw packet. The host supplies all three,
+//! and never passes on the guest's values for them.
 
 use std::sync::Arc;
 
@@ -27,11 +28,11 @@ const FLAGS: u32 = {
 #[derive(Default)]
 struct List {
     requests: ArrayVec<ibv_send_wr, { Batch::CAPACITY }>,
-    /// The elements that point to inline data.
+    /// The SGEs that point to inline data.
     inline: ArrayVec<ibv_sge, { Batch::CAPACITY }>,
 }
 
-/// The request without its pointers.
+/// Converts the fields that need no host pointer. The caller adds the SGE list and any objects.
 #[inline]
 fn outline(request: &Request, wr_id: u64) -> ibv_send_wr {
     let head @ Head { remote_addr, rkey, imm_data, .. } = request.head();
@@ -52,6 +53,8 @@ fn outline(request: &Request, wr_id: u64) -> ibv_send_wr {
 }
 
 impl QueuePair {
+    /// Posts a batch in order, with a cookie from `ledger` as each `wr_id`. Requests go to the
+    /// provider in lists, except that binds and raw packets that are not inline go one at a time.
     pub(super) fn send(&self, ledger: &Ledger, batch: &Batch) -> Result<(), Refused> {
         let (mut list, mut start) = (List::default(), 0);
         for (index, request) in batch.iter().enumerate() {
@@ -78,7 +81,8 @@ impl QueuePair {
         self.post(ledger, &mut list, start)
     }
 
-    /// Refuses what the provider would garble, or would read beyond.
+    /// Refuses an opcode that the provider lacks or mishandles, and a raw packet whose first SGE is
+    /// shorter than the header that the provider reads from it.
     #[inline]
     fn check(&self, request: &Request) -> Result<(), Errno> {
         let context = &self.qp.context;
@@ -138,8 +142,9 @@ impl QueuePair {
     /// Posts and empties `list`, which begins with the batch's request number `start`.
     #[inline]
     fn post(&self, ledger: &Ledger, list: &mut List, start: usize) -> Result<(), Refused> {
-        // SAFETY: the queue pair exists, the ledger keeps the address handles, and the elements and
-        // the inline data lie in the batch or in `list`, which has not moved.
+        // SAFETY: `self.qp` owns the queue pair, and the ledger keeps the address handles alive.
+        // The SGEs and the inline data lie in the batch or in `list`, which has not moved since the
+        // pointers to it were taken.
         let outcome =
             unsafe { post_list(self.qp.context.basic.post_send, self.qp.raw, &mut list.requests) };
         let outcome = outcome.map_err(|Refused { index, errno }| {
@@ -169,7 +174,8 @@ impl QueuePair {
         place.as_ref().map_err(|errno| *errno)?.keep(0, &BLANK)
     }
 
-    /// Posts a request that names something by its key, which must not go meanwhile.
+    /// Posts a bind or a raw packet. Both need a window or regions looked up by key, so the key
+    /// tables stay locked until the post returns, and none of those can be destroyed meanwhile.
     #[cold]
     fn post_alone(&self, ledger: &Ledger, request: &Request, wr: ibv_send_wr) -> Result<(), Errno> {
         let (head, tables) = (request.head(), self.qp.context.keys.0.read());
@@ -187,7 +193,7 @@ impl QueuePair {
                 let mw_rkey = (key_and_rights >> 32) as u32 & !0xff | head.rkey & 0xff;
                 let wr = ibv_send_wr { mw_rkey, bind_info, imm_data: 0, wr: [0; 4], ..wr };
                 let region = tables.regions.get(&head.imm_data);
-                // SAFETY: the queue pair exists.
+                // SAFETY: `self.qp` owns the queue pair, so it exists throughout the call.
                 unsafe { window.ok_or(Errno::EINVAL)?.bind(self.qp.raw, ledger, wr, region) }
             }
             _ => {
@@ -206,7 +212,8 @@ impl QueuePair {
                 let (sg_list, num_sge) = (address_of(&sges[..]), sges.len() as i32);
                 let (post, wr) =
                     (self.qp.context.basic.post_send, ibv_send_wr { sg_list, num_sge, ..wr });
-                // SAFETY: the queue pair exists, and the elements lie within regions that do.
+                // SAFETY: `self.qp` owns the queue pair. Each SGE lies in the blank packet, or was
+                // checked to lie in a region that the lock on `tables` keeps registered.
                 unsafe { post_list(post, self.qp.raw, &mut [wr]) }.map_err(|refused| refused.errno)
             }
         }

@@ -1,4 +1,5 @@
-//! A queue pair's state, and the part of it that events and completions reach.
+//! Tracks a queue pair's state, and makes sure that requests posted in the error state are flushed,
+//! which providers handle in different ways.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -19,22 +20,23 @@ use crate::providers::LateFlush;
 /// How long the adapter may take to say that a queue pair has taken its last shared receive.
 const LAST_RECEIVE_PATIENCE: Duration = Duration::from_millis(500);
 
-/// Its queue pair lets nobody else keep it past `ibv_destroy_qp`.
+/// The part of a queue pair that its CQs and the event listener share. The queue pair takes it away
+/// from them before `ibv_destroy_qp`, so `raw` is valid whenever they use it.
 pub struct Status {
     context: Arc<Context>,
     raw: Object<ibv_qp>,
-    /// As last set or told. The adapter may since have moved it to an error state.
+    /// The state as last set or queried. The adapter may since have moved to an error state.
     state: AtomicU32,
     /// Held while the state is changed or asked for.
     changing: Mutex<()>,
-    /// It is, or may be, in an error state.
+    /// The queue pair is, or may be, in an error state.
     failed: AtomicBool,
-    /// Receives that were posted before the failure was known have been seen to.
+    /// `note_failure` has run, and so has dealt with receives posted before the failure was known.
     failure_noted: AtomicBool,
     /// The adapter will flush no more receives, so the back end must.
     strands_receives: AtomicBool,
-    /// The event for the last shared receive is not the guest's to see: it has had one, or it did
-    /// not ask for the error state.
+    /// Do not pass `IBV_EVENT_QP_LAST_WQE_REACHED` to the guest. Either it has had that event, or
+    /// it was the back end and not the guest that asked for the error state.
     last_receive_muted: AtomicBool,
     last_receive_taken: AtomicBool,
     alerts: Vec<Arc<Alert>>,
@@ -76,13 +78,13 @@ impl Status {
     }
 
     fn ask_to_modify(&self, attr: &ibv_qp_attr, mask: u32) -> Result<(), Errno> {
-        // SAFETY: the queue pair exists.
+        // SAFETY: a `Status` is not used after its queue pair is destroyed, so `raw` is valid.
         done(|| unsafe { (self.context.verbs.ibv_modify_qp)(self.raw, &mut { *attr }, mask) })
     }
 
     fn ask(&self, mask: u32) -> Result<ibv_qp_attr, Errno> {
         let (query, mut attr) = (self.context.verbs.ibv_query_qp, ibv_qp_attr::default());
-        // SAFETY: the queue pair exists.
+        // SAFETY: a `Status` is not used after its queue pair is destroyed, so `raw` is valid.
         done(|| unsafe { query(self.raw, &mut attr, mask, &mut Default::default()) })?;
         Ok(attr)
     }
@@ -134,12 +136,13 @@ impl Status {
         self.ask(2 * qp_attr_mask::DEST_QPN - 1).inspect(|attr| self.follow(attr.qp_state))
     }
 
-    /// A change that only the loss of the device can prevent.
+    /// Moves to the error or reset state. That fails only if the device is gone, so errors are
+    /// ignored.
     pub fn enter(&self, qp_state: u32) {
         let _ = self.ask_to_modify(&in_state(qp_state), qp_attr_mask::STATE);
     }
 
-    /// One of its requests has failed, or an event says that it has.
+    /// Called when one of its requests has failed, or an asynchronous event reports an error on it.
     #[cold]
     pub fn note_failure(&self) {
         if !self.failure_noted.swap(true, SeqCst) {
@@ -150,12 +153,14 @@ impl Status {
         }
     }
 
-    /// For flushes that appear only in a poll, while a guest may be waiting for their event.
+    /// Has the listener poll the CQs. Some providers make flush completions only during a poll, and
+    /// the guest may be asleep waiting for their event.
     fn poll_queues_soon(&self) {
         self.alerts.iter().for_each(|alert| alert.poll_soon(&self.context.listener));
     }
 
-    /// Takes over the flushing from a provider that may have missed a receive.
+    /// For a provider that may have missed a receive posted around the failure: has the listener
+    /// call `settle` later, after which the back end flushes receives itself.
     fn settle_later(&self) {
         if self.context.provider.late_flush == LateFlush::OnceQueried {
             self.context.listener.settle_later(self.raw.address());
@@ -174,8 +179,9 @@ impl Status {
                 && self.query().is_ok_and(|attr| attr.qp_state == qp_state::ERR)
     }
 
-    /// Before a post, which some providers treat by the state that they last heard of. Returns
-    /// whether a receive would now stay in the provider's queue for ever.
+    /// Call this before a post. Some providers handle a post according to the state that they last
+    /// saw, so this queries the state if the queue pair may have failed. Returns whether a receive
+    /// posted now would never be flushed by the provider.
     #[inline]
     pub fn learn_of_failure(&self) -> bool {
         let matters =
@@ -183,8 +189,9 @@ impl Status {
         matters && self.is_in_error() && self.strands_receives.load(SeqCst)
     }
 
-    /// Sees to it that what was posted in the error state is flushed. Either the poster sees
-    /// `failed` here, or whoever sets it comes here after the post.
+    /// Makes sure that requests posted in the error state are flushed. It runs after a post, and
+    /// after `note_failure` sets `failed`. So if the two race, either the poster sees `failed`, or
+    /// the thread that sets it gets here after the post.
     #[inline]
     pub fn flush_late_requests(&self) {
         if !self.may_have_failed() {
@@ -213,7 +220,9 @@ impl Status {
         }
     }
 
-    /// Returns once every receive that it took from a shared queue has completed.
+    /// Moves the queue pair to the error state, and waits until every receive that it took from its
+    /// SRQ has completed. The wait ends early if the device is gone, or after
+    /// `LAST_RECEIVE_PATIENCE`.
     pub fn stop_receiving(&self) {
         let listener = &self.context.listener;
         if self.state() < qp_state::RTR || self.last_receive_taken.load(SeqCst) {
@@ -228,7 +237,8 @@ impl Status {
             && self.context.tells_last_receive.get() != Some(&false)
         {
             if start.elapsed() > LAST_RECEIVE_PATIENCE || listener.is_gone() {
-                // Soft-RoCE in Linux 6.1 never does, and must not cost this every time.
+                // Soft-RoCE in Linux 6.1 never raises the event. Remember that, so that later queue
+                // pairs do not wait for it.
                 self.context.tells_last_receive.get_or_init(|| false);
                 return;
             }
@@ -243,7 +253,8 @@ fn in_state(qp_state: u32) -> ibv_qp_attr {
 
 impl Subject for Status {
     fn report(&self, event_type: u32) {
-        // So that the completions before the event are forwarded before the guest has it.
+        // Wake the CQs' workers first, so that earlier completions are forwarded before the guest
+        // gets the event.
         if matches!(event_type, event_type::QP_FATAL..=event_type::QP_ACCESS_ERR) {
             self.note_failure();
         }
