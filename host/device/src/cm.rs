@@ -1,7 +1,7 @@
-//! RDMA-CM as a guest sees it: event channels, and the commands that Linux takes on them.
+//! RDMA-CM as a guest sees it: event channels, and the commands that Linux accepts on them.
 //!
-//! The adapter's [`ConnectionManager`] makes the connections. Its news must reach a guest that sleeps,
-//! so the first channel starts a thread that waits for it.
+//! The adapter's [`ConnectionManager`] makes the connections. Its events must reach a guest even
+//! while that sleeps, so opening the first channel starts a thread that waits for them.
 
 mod command;
 mod queue_pairs;
@@ -45,8 +45,8 @@ impl Device {
         channel.with(|session| session.attach_notifier(channel.number, notifier)).map(|()| channel)
     }
 
-    /// Carries out the command of `len` bytes that the guest has at the window address `address`.
-    /// It never blocks: asking for an event when none waits gives `EAGAIN`.
+    /// Runs the guest's command of `len` bytes. `address` is its guest-physical address plus
+    /// `Config::window_base`. It never blocks: asking for an event when none waits gives `EAGAIN`.
     pub fn write_cm_command(
         &self,
         channel: &CmChannel,

@@ -1,4 +1,6 @@
-//! The device's part in the direct path: the guest's control block, its keys and its mappings.
+//! The device's state for the direct path, on which guests pass short sends to each other without
+//! their hosts: the guest's control block, the local keys that it may copy with, and the inboxes
+//! mapped into it.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -18,8 +20,8 @@ const LONGEST_COPY: Duration = Duration::from_secs(1);
 
 /// Maps parts of host files into the guest. A VMM that has one gives its guest the direct path.
 pub trait Mapper: Send + Sync {
-    /// Shows the `len` bytes at `offset` of `file` at the physical `address`, in place of the
-    /// guest's memory, until the result is dropped. All three numbers are multiples of 4096. It must
+    /// Maps the `len` bytes at `offset` of `file` over the guest's memory at the guest-physical
+    /// `address`, until the result is dropped. All three numbers are multiples of 4096. It must
     /// fail unless the guest has memory there.
     fn map(&self, address: u64, len: u64, file: &Arc<File>, offset: u64) -> io::Result<Mapping>;
 }
@@ -54,7 +56,9 @@ impl Direct {
         Grant(self.clone(), key)
     }
 
-    /// Leaves the keys to memory in `range` to the host, whose pins still lead to the same pages.
+    /// Stops the guest from copying with any key whose memory overlaps `range`, and waits up to
+    /// `LONGEST_COPY` for a copy in progress. The host then does those copies, through its pins,
+    /// which still refer to the registered pages.
     pub fn revoke_within(&self, range: Range<u64>) {
         let overlaps =
             |part: &Extent| part.address < range.end && range.start < part.address + part.len;
@@ -81,7 +85,8 @@ impl Direct {
         outcome
     }
 
-    /// Whether the guest finds all that concerns it by polling, so that it needs no prompt exits.
+    /// Whether the guest has direct-path peers and the host has no work under way. The guest then
+    /// finds everything new by polling, and need not exit promptly.
     pub fn is_quiet(&self) -> bool {
         self.control.is_quiet() && !self.mappings.lock().is_empty()
     }

@@ -1,7 +1,7 @@
-//! The events that wait in a channel or a context.
+//! Queues of completion events, one per channel, and of asynchronous events, one per context.
 //!
-//! They stay with the host until the guest fetches them, so those of a destroyed object can be
-//! taken back and the notifier counts exactly what is waiting.
+//! Events stay in the host until the guest fetches them. So the host can withdraw those of a
+//! destroyed object, and the notifier, an eventfd, counts exactly the events that are waiting.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -20,7 +20,8 @@ use verbring_abi::verbs::event_type;
 use crate::Vmm;
 use crate::limits::{Budget, Charge, Limit};
 
-/// Bounds a wait whose signal came just before it began.
+/// How often a blocked wait checks again for an interruption, in case the signal arrived just
+/// before it blocked.
 const RECHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
 /// Where an adapter reports what happens to one object. The default reports to nobody.
@@ -36,7 +37,7 @@ impl Events {
     }
 }
 
-/// Where an adapter reports what happens to all of it, or to a port: to every open context.
+/// Where an adapter reports events of the whole device or of a port. They go to every open context.
 #[derive(Clone, Default)]
 pub struct DeviceEvents(Arc<Mutex<Vec<Weak<EventQueue>>>>);
 
@@ -60,7 +61,8 @@ pub(crate) struct Source {
     pub handle: u64,
     /// A completion queue's `cq_context`.
     pub opaque: u64,
-    /// Counted only for a guest that does not wait itself.
+    /// How many fetched events are not yet acknowledged. It is counted only for a guest that blocks
+    /// in the host for events, without `GUEST_WAITS`.
     pub unacknowledged: AtomicU32,
     gone: AtomicBool,
 }
@@ -72,7 +74,7 @@ pub(crate) struct Event {
     pub event_type: u32,
 }
 
-/// An object's right to raise events. Dropping it takes back those that wait.
+/// Connects an object to an event queue. Dropping it withdraws the object's waiting events.
 pub(crate) struct Subscription(Arc<Source>);
 
 impl Subscription {
@@ -90,7 +92,8 @@ impl Subscription {
             self.0.unacknowledged.fetch_update(Relaxed, Relaxed, |n| Some(n.saturating_sub(count)));
     }
 
-    /// A C verb would wait for the acknowledgement, but the vCPU that waits may be the only one.
+    /// Fails with `EBUSY` if any of the object's events is unacknowledged. libibverbs would wait
+    /// instead, but that could block the guest's only vCPU for ever.
     pub fn check_acknowledged(&self) -> Result<(), Errno> {
         if self.0.unacknowledged.load(Relaxed) == 0 { Ok(()) } else { Err(Errno::EBUSY) }
     }
@@ -113,7 +116,8 @@ pub(crate) struct EventQueue(Mutex<State>);
 struct State {
     waiting: VecDeque<(Event, Charge)>,
     budget: Budget,
-    /// Its events were asked for, which is when they are held to the limit.
+    /// This is a completion channel. Its events are never dropped, because the limit was checked
+    /// when the CQ was armed.
     is_channel: bool,
     /// An eventfd that is counted up for each event, and down by whoever is about to fetch one.
     notifier: Option<Arc<Notifier>>,
@@ -132,14 +136,16 @@ impl Notifier {
     }
 
     pub fn count_up(&self) {
-        // A write would block, with a lock held, if the guest had filled the counter.
+        // Check for room first. If the guest had filled the counter, a write would block with a
+        // lock held.
         let mut room = [PollFd::new(&self.0, PollFlags::OUT)];
         if poll(&mut room, Some(&Default::default())) == Ok(1) {
             let _ = (&self.0).write(&1_u64.to_ne_bytes());
         }
     }
 
-    /// Finds nothing if a guest thread was quicker, and that thread then finds no event.
+    /// Takes one count without blocking. If a guest thread has taken it first, this does nothing,
+    /// and that thread then finds no event to fetch.
     pub fn count_down(&self) {
         let mut count = [0; 8];
         let _ =

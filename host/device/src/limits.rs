@@ -1,4 +1,4 @@
-//! What one guest may hold, and the account of what it does.
+//! The limits on one guest's resources, and the accounting of what it uses.
 
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
@@ -74,7 +74,7 @@ limits! {
     RingBytes "ring-bytes" = 1 << 34;
     /// Bytes that all queues take in the adapter when they are full.
     QueueBytes "queue-bytes" = 1 << 34;
-    /// Elements in one request. More than 32 never fit.
+    /// SGEs in one work request. A value above 32 has no effect.
     Sges "sges" = MAX_SGE as u64;
     /// Requests in one list that is posted through a port.
     ListLength "list-length" = 1 << 16;
@@ -88,7 +88,7 @@ limits! {
     CmEvents "cm-events" = 1 << 17;
 }
 
-/// A value for each [`Limit`], which indexes it. The adapter has limits of its own.
+/// A value for each [`Limit`]. Index it with a `Limit`. The adapter's own limits apply as well.
 #[derive(Clone, Debug)]
 pub struct Limits([u64; Limit::ALL.len()]);
 
@@ -106,7 +106,7 @@ impl IndexMut<Limit> for Limits {
     }
 }
 
-/// One guest's account.
+/// One guest's limits, and how much of each it uses.
 #[derive(Clone)]
 pub(crate) struct Budget(Arc<(Limits, [(AtomicU64, Rarely); Limit::ALL.len()])>);
 
@@ -139,7 +139,8 @@ impl Budget {
         charge.change_to(amount).map(|()| charge)
     }
 
-    /// The same, for something that cannot be refused any more.
+    /// Like `charge`, but succeeds even past the limit. It is for things that can no longer be
+    /// refused.
     pub fn overdraw(&self, limit: Limit, amount: u64) -> Charge {
         self.used(limit).fetch_add(amount, Relaxed);
         Charge { budget: self.clone(), limit, amount }

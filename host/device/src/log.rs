@@ -12,15 +12,16 @@ impl Rarely {
         Self(AtomicU64::new(0))
     }
 
-    /// How often it has happened, if it is time for a line: the first time, the tenth, the
-    /// hundredth and so on.
+    /// Counts one occurrence. Returns the total if this one should be logged: the first, the tenth,
+    /// the hundredth and so on.
     pub fn count(&self) -> Option<u64> {
         let times = self.0.fetch_add(1, Relaxed) + 1;
         (10_u64.pow(times.ilog10()) == times).then_some(times)
     }
 }
 
-/// A warning with a count of its own.
+/// Logs a warning the first time that this call site is reached, the tenth, the hundredth and so
+/// on.
 macro_rules! warn_rarely {
     ($($line:tt)*) => {{
         static RARELY: $crate::log::Rarely = $crate::log::Rarely::new();

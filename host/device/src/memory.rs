@@ -49,8 +49,9 @@ impl Pinner for GuestMemoryMmap {
     }
 }
 
-/// Guest memory that is not a fixed set of regions, as when the guest is a process that maps its own.
-/// All addresses are physical, and each method fails with `EFAULT` where the guest has no memory.
+/// Guest memory that is not a fixed set of regions, as when the guest is a process that maps its
+/// own. All addresses are guest-physical, and each method fails with `EFAULT` where the guest has
+/// no memory.
 pub trait AddressSpace: Send + Sync {
     /// Copies from the guest.
     fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Errno>;

@@ -24,7 +24,8 @@ pub fn shared_ram(len: usize) -> io::Result<MmapRegion> {
     MmapRegion::from_file(FileOffset::new(file, 0), len).map_err(io::Error::other)
 }
 
-/// The [`Mapper`] for guest memory whose regions are shared mappings of files, as from [`shared_ram`].
+/// The [`Mapper`] for guest memory whose regions are shared mappings of files, as from
+/// [`shared_ram`].
 #[derive(Clone)]
 pub struct Overlay(pub GuestMemoryMmap);
 

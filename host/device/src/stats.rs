@@ -12,17 +12,17 @@ use crate::hca::Batch;
 pub struct Stats {
     /// Port writes, by kind.
     pub exits: Exits,
-    /// The exits in [`Exits::verbs`], by verb.
+    /// Breaks [`Exits::verbs`] down by verb name.
     pub verbs: BTreeMap<String, u64>,
     /// Send and receive requests given to the adapter.
     pub requests: u64,
     /// Completions given to the guest.
     pub completions: u64,
-    /// How many of those went with each call to the adapter.
+    /// How many requests or completions each call to the adapter carried.
     pub batches: Batches,
     /// One entry per worker.
     pub workers: Vec<Worker>,
-    /// What the guest says that it has carried itself. The counts above leave that out.
+    /// Messages on the direct path, as counted by the guest. The counts above leave them out.
     #[serde(default)]
     pub direct: Direct,
     /// Present on the software adapter's Ethernet port.
@@ -36,7 +36,7 @@ pub struct Stats {
 pub struct Frames {
     /// Frames that the guest has sent.
     pub sent: u64,
-    /// Copies of those that were dropped because another port took no frames.
+    /// Copies of sent frames that were dropped because the receiving port was not taking frames.
     pub congested: u64,
     /// Receives that a frame has completed. A frame that goes to two queues counts twice.
     pub received: u64,
@@ -46,7 +46,7 @@ pub struct Frames {
     pub dropped_by_rule: u64,
     /// Frames whose queue had no receive, or was in no state to receive.
     pub no_receive: u64,
-    /// Frames that had an impossible length, or found a receive that was too short or had a bad key.
+    /// Frames that had an impossible length, or whose receive was too short or had a bad key.
     pub refused: u64,
 }
 
@@ -100,7 +100,7 @@ pub struct BatchSizes {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Worker {
-    /// Requests taken from its rings, also by a vCPU in its place.
+    /// Requests taken from its rings, including those that a vCPU's thread took on its behalf.
     pub requests: u64,
     /// How often it went to sleep.
     pub sleeps: u64,

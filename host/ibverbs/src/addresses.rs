@@ -11,10 +11,11 @@ use verbring_host::hca::Ah;
 use crate::context::Owned;
 use crate::memory::Domain;
 
-/// The most handles that may outlive their destruction, for the sake of requests that use them.
+/// The most address handles that may be kept for outstanding requests after the guest has destroyed
+/// them.
 const MOST_LINGERING: usize = 1 << 16;
 
-/// The adapter's handle, which lives on while requests that use it do.
+/// The adapter's address handle. It stays alive until the requests that use it have completed.
 pub struct Address {
     pub handle: Owned<ibv_ah>,
     _pd: Arc<Domain>,
@@ -24,7 +25,7 @@ pub struct Address {
 impl Address {
     fn new(pd: &Arc<Domain>, attr: &ibv_ah_attr) -> Result<Arc<Self>, Errno> {
         let (context, verbs) = (&pd.0.context, pd.0.context.verbs);
-        // SAFETY: the domain exists, and the two verbs belong together.
+        // SAFETY: `pd` keeps the PD alive, and `ibv_destroy_ah` is the destructor for the result.
         let handle = unsafe {
             context.create(verbs.ibv_destroy_ah, || (verbs.ibv_create_ah)(pd.0.raw, &mut { *attr }))
         }?;
@@ -40,8 +41,9 @@ impl Address {
     }
 }
 
-/// The handles that the guest has. A number is a place here plus one. Every [`Address`]
-/// that exists holds the second part.
+/// The guest's address handles. A handle's number is its index in the slab plus one. Every
+/// [`Address`] holds a clone of the `Arc<()>`, whose reference count thus includes the handles that
+/// the guest has destroyed but that are still in use.
 #[derive(Default)]
 pub struct Addresses(RwLock<Slab<Arc<Address>>>, Arc<()>);
 

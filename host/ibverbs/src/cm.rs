@@ -1,7 +1,8 @@
-//! The host's connection manager, through the device file that librdmacm would use.
+//! RDMA-CM on a real adapter, through the device file that librdmacm uses.
 //!
-//! Every command is built here, from checked values. The kernel's numbers and our pointers stay on this
-//! side. Its connection manager serves all adapters, so what belongs to another is kept from the guest.
+//! Every command for the kernel is built here from checked values. The guest never sees the
+//! kernel's identifiers or the host's pointers. The kernel's connection manager serves all
+//! adapters, so anything that belongs to another adapter is hidden from the guest.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -24,7 +25,7 @@ const BATCH: usize = 32;
 pub struct Manager {
     file: File,
     node_guid: u64,
-    /// The kernel's number for each of ours, which its events carry as their `uid`.
+    /// Maps our identifiers to the kernel's. The kernel's events carry ours as their `uid`.
     ids: Numbered<u32>,
     groups: Numbered<u32>,
     /// The identifiers whose request or reply has had no answer yet.
@@ -52,11 +53,13 @@ impl Manager {
 
     /// For a command that has no answer and no pointer that the kernel follows.
     fn tell(&self, cmd: u32, body: &(impl IntoBytes + Immutable)) -> Result<(), Errno> {
-        // SAFETY: as said.
+        // SAFETY: callers pass only commands that have no answer and no pointer that the kernel
+        // follows.
         unsafe { self.write(cmd, body.as_bytes(), 0) }
     }
 
-    /// For a command whose only pointer is the one to its answer, which `body` is given.
+    /// Runs a command whose only pointer is to its answer. `body` builds the command from that
+    /// pointer.
     fn ask<B, T>(&self, cmd: u32, body: impl FnOnce(u64) -> B) -> Result<T, Errno>
     where
         B: IntoBytes + Immutable,
@@ -64,7 +67,8 @@ impl Manager {
     {
         let mut answer = T::new_zeroed();
         let body = body((&raw mut answer).expose_provenance() as u64);
-        // SAFETY: the kernel is told the answer's size, and any bytes are a `T`.
+        // SAFETY: `answer` outlives the call, the kernel is told its size, and any bytes are a
+        // valid `T`.
         unsafe { self.write(cmd, body.as_bytes(), size_of::<T>()) }.map(|()| answer)
     }
 
@@ -82,23 +86,25 @@ impl Manager {
         if [0, self.node_guid].contains(&route.node_guid) { Ok(route) } else { Err(Errno::ENODEV) }
     }
 
-    /// The kernel's number, for a command that would use the identifier's adapter.
+    /// The kernel's identifier for `id`. Fails if it is bound to another adapter.
     fn on_own_adapter(&self, id: u32) -> Result<u32, Errno> {
         self.own_route(self.ids[&id]).map(|_| self.ids[&id])
     }
 
-    /// The kernel's number, for a command that may reject the peer. If a message is unanswered then,
-    /// Linux goes on repeating it, and destroying the identifier blocks for minutes, past any signal.
+    /// The kernel's identifier for `id`, for a command that may reject the peer. Fails while our
+    /// request or reply is unanswered. Linux would go on retransmitting that message, and
+    /// destroying the identifier would then block for minutes, uninterruptibly.
     fn free_to_reject(&self, id: u32) -> Result<u32, Errno> {
         if self.unanswered.contains(&id) { Err(Errno::EINVAL) } else { Ok(self.ids[&id]) }
     }
 
-    /// The event as the guest is to see it, if at all.
+    /// Converts a kernel event for the guest, or returns `None` if the guest must not see it.
     fn translate(&mut self, raw: &rdma_ucm_event_resp) -> Option<CmEvent> {
         let (ours, mut kind, mut status) = (raw.uid as u32, raw.event, raw.status);
         let subject = match kind {
             event::MULTICAST_JOIN | event::MULTICAST_ERROR => CmSubject::Group(ours),
-            // A listener on a wildcard hears from every adapter.
+            // A listener on a wildcard address gets requests from every adapter. Drop those of the
+            // others.
             event::CONNECT_REQUEST if self.own_route(raw.id).is_err() => {
                 self.destroy_in_kernel(raw.id);
                 return None;
@@ -155,7 +161,7 @@ impl ConnectionManager for Manager {
         };
         let (id, optval, optlen) = (self.ids[&id], address_of(&value[..]), value.len() as u32);
         let set = rdma_ucm_set_option { optval, id, level, optname, optlen };
-        // SAFETY: the kernel reads the value, whose length it is told.
+        // SAFETY: `optval` points to `value`, which outlives the call, and `optlen` is its length.
         unsafe { self.write(command::SET_OPTION, set.as_bytes(), 0) }
     }
 

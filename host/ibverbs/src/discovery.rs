@@ -12,10 +12,10 @@ use crate::library::{Functions, Object, created, functions};
 use crate::operations;
 use crate::providers::{self, Provider};
 
-/// The variables that must be set in this process before an adapter is opened.
+/// The environment variables that must be set in this process before an adapter is opened.
 ///
-/// Without this one the mlx5 provider copies small messages by hand to the address in a request,
-/// which is the guest's and must never be taken for the host's.
+/// Without `MLX5_SCATTER_TO_CQE=0`, the mlx5 provider itself copies small messages to the address
+/// in a work request. That is a guest address, and must never be used as a host pointer.
 pub const ENVIRONMENT: &[(&str, &str)] = &[("MLX5_SCATTER_TO_CQE", "0")];
 
 /// `IBV_TRANSPORT_IB`, which RoCE has too.
@@ -52,7 +52,7 @@ pub struct List {
 impl List {
     pub fn get() -> Result<Self, Error> {
         let (verbs, mut count) = (functions().map_err(Error::Library)?, 0);
-        // SAFETY: the call needs nothing.
+        // SAFETY: the call has no preconditions, and its only argument points to `count`.
         match created(|| unsafe { (verbs.ibv_get_device_list)(&mut count) }) {
             Ok(first) => Ok(Self { verbs, first: Some(first), count: count as usize }),
             // The kernel has no RDMA at all.
@@ -65,7 +65,8 @@ impl List {
         // SAFETY: the list has that many devices, which last as long as it does and do not change.
         let devices =
             self.first.map(|first| unsafe { slice::from_raw_parts(first.as_ptr(), self.count) });
-        // SAFETY: as above.
+        // SAFETY: each pointer in the list is to a device that lasts as long as the list and does
+        // not change.
         devices.into_iter().flatten().map(|device| (*device, unsafe { &*device.as_ptr() }))
     }
 
@@ -75,7 +76,7 @@ impl List {
         names
     }
 
-    /// Opens a device, and tells its provider and its folder in sysfs.
+    /// Opens a device. Also returns its provider and its directory in sysfs.
     pub fn open(&self, name: &str) -> Result<(Device, &'static Provider, String), Error> {
         let found = self.entries().find(|(_, shown)| text(&shown.name) == name);
         let (device, shown) = found.ok_or_else(|| Error::NotFound(self.names()))?;

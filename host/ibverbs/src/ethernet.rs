@@ -45,9 +45,11 @@ impl WorkQueue {
             create_flags: spec.flags,
             ..Default::default()
         };
-        // SAFETY: the domain and the queue exist, and the two verbs belong together. Nobody else
-        // has the result yet, which holds its own post function. Zeroes are an unlocked mutex and a
-        // condition, which the header's function sets up at this point.
+        // SAFETY: `pd` and `cq` keep the PD and the CQ alive, and `destroy_wq` is the destructor
+        // for the result. No other thread has the new work queue yet, so its fields can be written.
+        // `ibv_create_wq` in `verbs.h` initialises the mutex and the condition variable at this
+        // point, and zeros are their initial state. `post_recv` holds the provider's post function
+        // or null.
         let (post, number, wq) = unsafe {
             let wq = context.create(destroy, || create(context.device.raw, &mut init))?;
             let shown = wq.raw.as_ptr();
@@ -73,7 +75,7 @@ impl Wq for WorkQueue {
     fn modify(&self, attr: &ibv_wq_attr) -> Result<(), Errno> {
         let modify = provided(self.wq.context.extended.modify_wq)?;
         let mut ledger = self.receives.ledger.lock();
-        // SAFETY: the queue exists.
+        // SAFETY: `self.wq` owns the work queue.
         done(|| unsafe { modify(self.wq.raw, &mut { *attr }) })?;
         if attr.attr_mask & wq_attr_mask::STATE != 0 && attr.wq_state == wq_state::RESET {
             self.receives.forget_requests(&mut ledger);
@@ -86,7 +88,7 @@ impl Wq for WorkQueue {
             return Err(Refused { index: 0, errno: Errno::EIO });
         }
         let (ledger, target) = (self.receives.ledger.lock(), (self.post, self.wq.raw));
-        // SAFETY: the queue exists.
+        // SAFETY: `self.wq` owns the work queue.
         unsafe {
             post_receives(target, batch, |id| ledger.enter(id), |its| ledger.withdraw_from(its))
         }
@@ -118,7 +120,8 @@ impl Table {
             ind_tbl: address_of(&pointers[..]),
             ..Default::default()
         };
-        // SAFETY: there are at least that many queues, and the two verbs belong together.
+        // SAFETY: `pointers` has at least `2^log_ind_tbl_size` entries, which `queues` keeps alive.
+        // `destroy` is the destructor for the result.
         let table = unsafe { context.create(destroy, || create(context.device.raw, &mut init)) }?;
         Ok(Self { table, _queues: queues })
     }
@@ -126,7 +129,7 @@ impl Table {
 
 impl IndirectionTable for Table {
     fn number(&self) -> u32 {
-        // SAFETY: the table exists, and nothing writes this.
+        // SAFETY: `self.table` owns the table, and its number does not change after creation.
         unsafe { (*self.table.raw.as_ptr()).ind_tbl_num }
     }
 }
@@ -148,8 +151,8 @@ impl Rule {
             ibv_flow_attr { size: size as u16, num_of_specs: rule.specs.len() as u8, ..rule.attr };
         let mut words = vec![0_u64; size.div_ceil(8)];
         words.as_mut_bytes()[..size].copy_from_slice(&[attr.as_bytes(), &specs].concat());
-        // SAFETY: the queue pair exists, the specifications are whole and have no pointer, and the
-        // two verbs belong together.
+        // SAFETY: `qp` owns the queue pair. `is_plain_data` has shown that each specification is as
+        // long as it claims and holds no pointer. `destroy` is the destructor for the result.
         let _flow = unsafe { qp.context.create(destroy, || create(qp.raw, words.as_mut_ptr())) }?;
         Ok(Self { _flow })
     }

@@ -1,5 +1,8 @@
-//! The adapter's two descriptors: one channel for every completion queue, and asynchronous events.
-//! Beside them is a timer for the queues that no interrupt covers.
+//! The *listener*, which reads the adapter's events and passes them to the objects they concern. It
+//! has no thread of its own, and runs mainly from `Hca::progress`.
+//!
+//! It watches three descriptors: one completion channel shared by all CQs, the context's
+//! asynchronous events, and a timer for polling the CQs whose completions raise no interrupt.
 //!
 //! Each event is acknowledged as soon as it is passed on, so destroying an object never waits.
 
@@ -31,25 +34,28 @@ use crate::library::{Functions, Object, created, done};
 const BUSY_PERIOD: Duration = Duration::from_micros(10);
 /// How often to look whether the device is still there.
 pub const PRESENCE_PERIOD: Duration = Duration::from_millis(500);
-/// How often every queue that no interrupt covers is polled, and how many are on other occasions.
+/// How often all the CQs that no interrupt covers are polled. Each check for events in between also
+/// polls up to `POLLED_IN_PASSING` of them.
 const POLLING_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 const POLLED_IN_PASSING: usize = 16;
-/// How long the adapter may take to flush a failed queue pair, with the true cause first.
+/// How long the adapter gets to report a failed queue pair's own error and flushes, before the back
+/// end flushes what is left.
 const SETTLING: Duration = Duration::from_millis(100);
-/// The most events to take from one descriptor at a time, since they need never end.
+/// The most events to take from one descriptor at a time, because they may never stop coming.
 const TURN: usize = 1 << 10;
 
-/// What asynchronous events can be about. Its methods take no lock that polling holds.
+/// An object that receives asynchronous events. Its methods must take no lock that is held while a
+/// CQ is polled, because a poll may deliver events.
 pub trait Subject: Send + Sync {
     fn report(&self, event_type: u32);
-    /// The adapter has had time to report all that follows from its failure.
+    /// Called `SETTLING` after a failure, when the adapter has had time to report its effects.
     fn settle(&self) {}
-    /// Makes it leave memory alone, since the device is going.
+    /// Stops the object from accessing memory, because the device has failed or is being removed.
     fn stop(&self) {}
 }
 
-/// A subject's place among those that events are passed to. Drop it before destroying the object,
-/// whose address the next one may get.
+/// A subject's registration with the listener, keyed by the address of its libibverbs object. Drop
+/// it before destroying that object, because a new one may get the same address.
 pub struct Listed(Arc<Context>, u64);
 
 impl Listed {
@@ -66,7 +72,7 @@ impl Drop for Listed {
     }
 }
 
-/// When the descriptors, and the device's presence, are next looked at unasked.
+/// When to check next for events and for the device's presence, if no wake-up comes first.
 struct Schedule {
     events: Instant,
     presence: Instant,
@@ -85,17 +91,19 @@ pub struct Listener {
     schedule: Mutex<Schedule>,
     /// Held while asynchronous events are taken, which keeps them in order.
     subjects: Mutex<HashMap<u64, Arc<dyn Subject>>>,
-    /// Subjects that have failed, each with the time when it has settled.
+    /// The subjects that have failed, each with the time at which to call its `settle`.
     settling: Mutex<VecDeque<(Instant, u64)>>,
     pub queues: Mutex<HashMap<u64, Weak<CompletionQueue>>>,
     pub devices: Mutex<Vec<DeviceEvents>>,
-    /// A file in the device's folder in sysfs. Soft-RoCE's removal raises no event and waits for
-    /// its users to leave, but makes this unreadable.
+    /// A file in the device's sysfs directory. Removing a Soft-RoCE device raises no event, and
+    /// blocks until its users close it. But reading this file then fails, which reveals the
+    /// removal.
     presence: OnceLock<File>,
     /// A sleep has ended, so there are probably events.
     pub woken: AtomicBool,
     failed: AtomicBool,
-    /// The failure has been dealt with: the queues are stopped, and will be flushed from here.
+    /// The failure has been handled: the queue pairs are stopped, and from now on the back end
+    /// flushes their requests itself.
     gone: AtomicBool,
 }
 
@@ -138,7 +146,7 @@ impl Listener {
         }
     }
 
-    /// The channel's, that of asynchronous events, and the timer.
+    /// The descriptors of the completion channel, the asynchronous events and the timer.
     fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
         // SAFETY: the channel and the context outlive `self`, and keep their descriptors.
         let [channel, events] = unsafe {
@@ -160,7 +168,7 @@ impl Listener {
         }
     }
 
-    /// Polls `queue` for as long as it asks for that.
+    /// Polls `queue` periodically, until its `poll_for_sleeper` returns false.
     pub fn poll_meanwhile(&self, queue: Weak<CompletionQueue>) {
         let mut polled = self.polled.lock();
         if polled.is_empty() {
@@ -174,11 +182,12 @@ impl Listener {
         timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting).expect("a valid period");
     }
 
-    /// Gives up to `most` queues their poll, in turn. The schedule is locked.
+    /// Polls at most `most` of the listed CQs, round robin. The caller holds the `schedule` lock.
     fn poll_queues(&self, most: usize) {
         let count = self.polled.lock().len().min(most);
         for _ in 0..count {
-            // It stays in the list meanwhile, so that an empty list means a stopped timer.
+            // The CQ stays in the list during its poll, so that an empty list always means a
+            // stopped timer.
             let queue = self.polled.lock()[0].clone();
             let stays = queue.upgrade().is_some_and(CompletionQueue::poll_for_sleeper);
             let mut polled = self.polled.lock();
@@ -245,11 +254,12 @@ impl Listener {
     fn take_completion_events(&self) -> bool {
         let take = || {
             let mut cq = None;
-            // SAFETY: the channel exists.
+            // SAFETY: the channel is destroyed only when `self` is dropped.
             done(|| unsafe { (self.verbs.ibv_get_cq_event)(self.channel, &mut cq, &mut 0) })
                 .ok()?;
             let queue = self.queues.lock().get(&cq?.address()).cloned();
-            // SAFETY: the queue cannot be destroyed before this.
+            // SAFETY: `ibv_destroy_cq` waits until the CQ's events are acknowledged, so it still
+            // exists.
             unsafe { (self.verbs.ibv_ack_cq_events)(cq?, 1) };
             queue.and_then(|queue| queue.upgrade()).inspect(|queue| queue.interrupt());
             Some(())
@@ -257,7 +267,7 @@ impl Listener {
         std::iter::from_fn(take).take(TURN).count() > 0
     }
 
-    /// Returns whether there were any.
+    /// Passes on the pending asynchronous events, and returns whether there were any.
     pub fn take_asynchronous_events(&self) -> bool {
         let (subjects, mut event) = (self.subjects.lock(), ibv_async_event::default());
         for taken in 0..TURN {
@@ -274,7 +284,8 @@ impl Listener {
                 (kind, Some(port)) => self.raise(kind, port),
                 (kind, None) => _ = subjects.get(&event.element).inspect(|its| its.report(kind)),
             }
-            // SAFETY: the event came from the library, and its object cannot go before this.
+            // SAFETY: the event came from the library, which does not destroy its object until the
+            // event is acknowledged.
             unsafe { (self.verbs.ibv_ack_async_event)(&event) };
         }
         true
@@ -282,7 +293,7 @@ impl Listener {
 
     /// Waits a little for an asynchronous event, and passes on those that there are.
     pub fn await_asynchronous_event(&self) {
-        // Short, since a worker may be the one to take it.
+        // Keep the wait short: a worker may take the event first, and this poll would then miss it.
         const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
         let _ = poll(&mut [PollFd::new(&self.descriptors()[1], PollFlags::IN)], Some(&PAUSE));
         self.take_asynchronous_events();
@@ -305,7 +316,8 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        // SAFETY: every completion queue keeps the listener, and the context is closed after it.
+        // SAFETY: every CQ keeps the listener alive, so none uses the channel any more. The context
+        // is closed only after this.
         unsafe { (self.verbs.ibv_destroy_comp_channel)(self.channel) };
     }
 }

@@ -60,8 +60,9 @@ impl RealHca {
         Self::open_in(&List::get()?, name)
     }
 
-    /// Opens the first adapter by name that can serve a guest and has an active port. If there are
-    /// adapters but none such, it warns of each. With no adapter it does not even load the library.
+    /// Opens the first adapter, in order of name, that can serve a guest and has an active port. If
+    /// there are adapters but none qualifies, it logs a warning for each. If the kernel shows no
+    /// adapter, it does not load libibverbs.
     pub fn first_active() -> Option<Self> {
         let list = discovery::kernel_has_devices().then(List::get)?;
         let list =
@@ -122,7 +123,8 @@ impl Hca for RealHca {
             Err(Errno::EOPNOTSUPP | Errno(libc::ENOSYS)) => {
                 Ok(ibv_device_attr_ex { orig_attr: self.query_device()?, ..Default::default() })
             }
-            // The flags for flushes and atomic writes, which are not passed on.
+            // Hide the capability flags for flush and atomic write, since those operations are not
+            // passed on.
             outcome => outcome.map(|()| ibv_device_attr_ex {
                 device_cap_flags_ex: attr.device_cap_flags_ex & !(0b111 << 38),
                 ..attr
@@ -146,7 +148,8 @@ impl Hca for RealHca {
     }
 
     fn query_pkey(&self, port: u8, index: u32) -> Result<u16, Errno> {
-        // The library would give the error of a missing file.
+        // Check the index here, because libibverbs would fail with the error for a missing sysfs
+        // file.
         if index >= self.query_port(port)?.pkey_tbl_len.into() {
             return Err(Errno::EINVAL);
         }
@@ -259,7 +262,7 @@ impl Hca for RealHca {
     }
 
     fn prepare_sleep(&self) -> Option<Duration> {
-        // Wake-ups are edges, so an event that is left unread here would never wake anybody.
+        // Workers wait edge-triggered, so an event that is left unread here would never wake one.
         Some(if self.context.listener.attend() { Duration::ZERO } else { events::PRESENCE_PERIOD })
     }
 

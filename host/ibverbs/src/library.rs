@@ -1,4 +1,5 @@
-//! The functions that libibverbs exports, in one table, and their ways of failing.
+//! Loads or links the functions of libibverbs into one table, and converts their several error
+//! conventions to `Result`.
 
 use std::ffi::{c_int, c_void};
 use std::io;
@@ -14,7 +15,7 @@ pub struct Object<T>(NonNull<T>);
 
 // SAFETY: verbs objects may be used from any thread, and from several at once.
 unsafe impl<T> Send for Object<T> {}
-// SAFETY: as above.
+// SAFETY: libibverbs is thread-safe, so several threads may use one object at once.
 unsafe impl<T> Sync for Object<T> {}
 
 impl<T> Copy for Object<T> {}
@@ -40,15 +41,16 @@ impl<T> Object<T> {
     }
 }
 
-/// What a verb returns that gives null and sets `errno` when it fails.
+/// The result of a verb that returns a pointer. On failure it is null, and `errno` is set.
 pub type Created<T> = Option<Object<T>>;
 
-/// The address of an argument that a structure points to.
+/// The address of `value`, for a pointer field in one of our copies of the C structures.
 pub fn address_of<T: ?Sized>(value: &T) -> u64 {
     std::ptr::from_ref(value).expose_provenance() as u64
 }
 
-/// Our structures have their sizes of 2017. This gives one room for the fields added since.
+/// A verbs structure with zeroed space after it. Ours have the layout of libibverbs in 2017, and a
+/// newer library may access fields that were added since.
 #[derive(Default)]
 #[repr(C)]
 pub struct Grown<T> {
@@ -72,8 +74,8 @@ macro_rules! functions {
             #[cfg(not(feature = "rdma-sys"))]
             fn find() -> Result<Self, String> {
                 let describe = |error: libloading::Error| error.to_string();
-                // SAFETY: the library asks nothing of its loader and is never unloaded, and the
-                // types are those of its header.
+                // SAFETY: loading libibverbs has no preconditions. The library is leaked, so the
+                // function pointers stay valid, and their types are those in its header.
                 unsafe {
                     let library = libloading::Library::new("libibverbs.so.1").map_err(describe)?;
                     let library = Box::leak(Box::new(library));
@@ -86,7 +88,8 @@ macro_rules! functions {
             #[cfg(feature = "rdma-sys")]
             #[allow(clippy::missing_transmute_annotations, reason = "each field has its type")]
             fn find() -> Result<Self, String> {
-                // SAFETY: both declare the same C functions, with structures of the same layout.
+                // SAFETY: rdma-sys and this table declare the same C functions, with structures of
+                // the same layout.
                 unsafe { Ok(Self { $($name: std::mem::transmute(linked::$name as *const ()),)* }) }
             }
         }
@@ -144,13 +147,14 @@ functions! {
         -> c_int;
 }
 
-/// The table, or why the library cannot be had.
+/// The function table, or the reason why the library could not be loaded.
 pub fn functions() -> Result<&'static Functions, &'static str> {
     static FUNCTIONS: LazyLock<Result<Functions, String>> = LazyLock::new(Functions::find);
     FUNCTIONS.as_ref().map_err(String::as_str)
 }
 
-/// Runs a verb, and tells the `errno` that it left. Not every failure sets one.
+/// Runs a verb, and returns its result and the `errno` that it set. Not every failure sets one, so
+/// the default is `EINVAL`.
 fn with_errno<T>(verb: impl FnOnce() -> T) -> (T, Errno) {
     // SAFETY: every thread has its own `errno`.
     unsafe { libc::__errno_location().write(0) };
@@ -159,7 +163,7 @@ fn with_errno<T>(verb: impl FnOnce() -> T) -> (T, Errno) {
     (result, errno.map_or(Errno::EINVAL, |errno| Errno(errno.saturating_abs())))
 }
 
-/// For a verb that returns a pointer. One that a signal cut short is repeated.
+/// Runs a verb that returns a pointer, and retries it after `EINTR`.
 pub fn created<T>(mut verb: impl FnMut() -> Created<T>) -> Result<Object<T>, Errno> {
     loop {
         match with_errno(&mut verb) {
@@ -169,8 +173,8 @@ pub fn created<T>(mut verb: impl FnMut() -> Created<T>) -> Result<Object<T>, Err
     }
 }
 
-/// For a verb that returns a number. The manual promises an error number of most and -1 with
-/// `errno` of the others, and some providers negate the number, so all three are understood.
+/// Runs a verb that returns a status. Most verbs return an error number, some return -1 and set
+/// `errno`, and some providers return a negated error number. All three are accepted.
 pub fn done(verb: impl FnOnce() -> c_int) -> Result<(), Errno> {
     match with_errno(verb) {
         (-1, errno) => Err(errno),

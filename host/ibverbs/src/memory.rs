@@ -1,6 +1,7 @@
-//! Protection domains, and what requests name by a key.
+//! Protection domains, and the tables that find regions and memory windows by key.
 //!
-//! A guest's key is only ever looked up. What the provider gets is the pointer that was found.
+//! Where a provider needs a pointer to a region or a window, the guest gives a key. The key is only
+//! looked up, and the provider gets the host's own pointer.
 
 mod alias;
 pub mod locked;
@@ -24,14 +25,15 @@ pub struct Domain(pub Owned<ibv_pd>);
 impl Domain {
     pub fn new(context: &Arc<Context>) -> Result<Self, Errno> {
         let (verbs, raw) = (context.verbs, context.device.raw);
-        // SAFETY: the context is open, and the two verbs belong together.
+        // SAFETY: the context is open, and `ibv_dealloc_pd` is the destructor for a new PD.
         unsafe { context.create(verbs.ibv_dealloc_pd, || (verbs.ibv_alloc_pd)(raw)) }.map(Self)
     }
 }
 
 impl Pd for Domain {}
 
-/// Whoever posts a pointer from here holds the lock until the provider has returned.
+/// The key tables. A post that uses a pointer from them holds the lock until the provider returns,
+/// so that the object cannot be destroyed meanwhile.
 #[derive(Default)]
 pub struct Keys(pub RwLock<Tables>);
 

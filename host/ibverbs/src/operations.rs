@@ -1,7 +1,7 @@
-//! The provider's own tables, through which the inline functions of the header reach it.
+//! The provider's function tables, which the inline functions of `verbs.h` call through.
 //!
-//! They are read here even when rdma-sys is linked: its wrappers of the extended verbs mistake
-//! every context on a 64-bit machine for one that has none.
+//! They are read here even when rdma-sys is linked, because on a 64-bit machine its wrappers
+//! wrongly conclude that no context has the extended verbs.
 
 use std::ffi::c_int;
 use std::mem::offset_of;
@@ -37,7 +37,9 @@ pub struct Basic {
     _last: [usize; 5],
 }
 
-/// The end of `struct verbs_context`, which lies right before the context and grows at its start.
+/// The last fields of `struct verbs_context`, which lie right before the `ibv_context`. New
+/// releases add fields at the start of that structure, so these keep their offsets from the
+/// context.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Extended {
@@ -63,7 +65,7 @@ pub struct Extended {
     pub open_xrcd: Option<Create<ibv_xrcd_init_attr, ibv_xrcd>>,
     pub close_xrcd: Option<Destroy<ibv_xrcd>>,
     _third_gap: u64,
-    /// Of the whole structure, context included.
+    /// The size of the whole `verbs_context`, including the `ibv_context`.
     pub sz: usize,
 }
 
@@ -89,7 +91,8 @@ pub struct Polling {
     pub read_flow_tag: Option<Read<u32>>,
 }
 
-/// Copies both tables. An extended one that is too short to be from this decade counts as empty.
+/// Copies both tables. If the extended table is missing or shorter than `Extended`, all its
+/// functions count as absent.
 ///
 /// # Safety
 ///
@@ -97,8 +100,8 @@ pub struct Polling {
 pub unsafe fn of(context: Object<ibv_context>) -> (Basic, Extended) {
     const { assert!(size_of::<Basic>() == size_of::<[u64; 32]>()) };
     let context = context.as_ptr();
-    // SAFETY: the caller's promise. The mark says that a size lies before the context, and the size
-    // how much more does.
+    // SAFETY: the caller guarantees an open context. An `abi_compat` of all ones means that the
+    // word before the context is `sz`, and `sz` shows whether all of `Extended` lies there.
     unsafe {
         let basic = context.byte_add(offset_of!(ibv_context, ops)).cast::<Basic>().read();
         let is_extended = (*context).abi_compat == u64::MAX

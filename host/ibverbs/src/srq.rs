@@ -28,7 +28,8 @@ impl XrcDomain {
         let comp_mask = xrcd_init_mask::FD | xrcd_init_mask::OFLAGS;
         let fd = file.as_ref().map_or(-1, File::as_raw_fd);
         let mut init = ibv_xrcd_init_attr { comp_mask, fd, oflags };
-        // SAFETY: the context is open, and the two verbs belong together.
+        // SAFETY: the context is open, and `close_xrcd` is the destructor for what `open_xrcd`
+        // returns.
         unsafe { context.create(close, || open(context.device.raw, &mut init)) }.map(Self)
     }
 }
@@ -64,7 +65,8 @@ impl SharedQueue {
             Some(xrc) => create_for_xrc(&pd, xrc, attr)?,
             None => {
                 let mut init = ibv_srq_init_attr { attr, ..Default::default() };
-                // SAFETY: the domain exists, and the two verbs belong together.
+                // SAFETY: `pd` keeps the PD alive, and `ibv_destroy_srq` is the destructor for the
+                // result.
                 let queue = unsafe {
                     let create = || (verbs.ibv_create_srq)(pd.0.raw, &mut init);
                     context.create(verbs.ibv_destroy_srq, create)
@@ -98,7 +100,8 @@ fn create_for_xrc(
         cq: cq.raw.address(),
         ..Default::default()
     });
-    // SAFETY: all three objects exist, and the verbs belong together.
+    // SAFETY: the PD, the XRC domain and the CQ are borrowed, so they exist. `ibv_destroy_srq` is
+    // the destructor for the result.
     unsafe {
         let destroy = context.verbs.ibv_destroy_srq;
         let queue = context.create(destroy, || create(context.device.raw, &mut init))?;
@@ -114,7 +117,7 @@ impl Srq for SharedQueue {
 
     fn query(&self) -> Result<ibv_srq_attr, Errno> {
         let mut attr = ibv_srq_attr::default();
-        // SAFETY: the queue exists.
+        // SAFETY: `self.queue` owns the SRQ.
         done(|| unsafe { (self.queue.context.verbs.ibv_query_srq)(self.queue.raw, &mut attr) })?;
         Ok(ibv_srq_attr { srq_limit: attr.srq_limit, ..self.attr })
     }
@@ -125,7 +128,7 @@ impl Srq for SharedQueue {
         }
         let modify = self.queue.context.verbs.ibv_modify_srq;
         let mut attr = ibv_srq_attr { srq_limit, ..self.attr };
-        // SAFETY: the queue exists.
+        // SAFETY: `self.queue` owns the SRQ.
         done(|| unsafe { modify(self.queue.raw, &mut attr, srq_attr_mask::LIMIT) })
     }
 
@@ -134,7 +137,7 @@ impl Srq for SharedQueue {
             return Err(Refused { index: 0, errno: Errno::EIO });
         }
         let (enter, withdraw) = (|id| self.ledger.enter(id), |its| _ = self.ledger.retire(its));
-        // SAFETY: the queue exists.
+        // SAFETY: `self.queue` owns the SRQ.
         unsafe { post_receives((self.post, self.queue.raw), batch, enter, withdraw) }
     }
 }

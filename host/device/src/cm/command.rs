@@ -1,5 +1,5 @@
-//! Reads a command out of the guest once, and checks the copy. No pointer of the guest's gets further
-//! than this, except the place for the answer.
+//! Copies an RDMA-CM command out of guest memory once, and checks the copy. The only guest pointer
+//! that leaves this module is the address for the response.
 
 use std::mem::offset_of;
 use std::net::SocketAddr;
@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::hca::CmOption;
 use crate::memory::{Memory, Window};
 
-/// No command has more that we read.
+/// The most bytes that are read of any command.
 const LONGEST: usize = size_of::<rdma_ucm_cmd_hdr>() + size_of::<rdma_ucm_accept>();
 /// The size of an `ib_path_rec_data`, and how many of them librdmacm has room for.
 const PATH_LEN: u32 = 72;
@@ -65,7 +65,7 @@ pub enum Action {
 pub struct Response(Window, usize);
 
 impl Response {
-    /// An older library has no room for the fields that were added since.
+    /// Writes as much of the response as fits. An older librdmacm has no room for newer fields.
     pub fn write<T: IntoBytes + Immutable>(self, memory: &Memory, answer: &T) -> Result<(), Errno> {
         memory.write(self.0, &answer.as_bytes()[..self.1.min(size_of::<T>())])
     }
@@ -95,8 +95,9 @@ impl Parser<'_> {
         T::read_from_prefix(self.body).map(|(body, _)| body).map_err(|_| Errno::EINVAL)
     }
 
-    /// Notes where an answer of type `T` goes, of which the guest must take the `least` first bytes.
-    /// A command whose answer has nowhere to go must not take effect.
+    /// Records where a response of type `T` goes. The guest must have room for at least its first
+    /// `least` bytes. This is checked first, because a command must not take effect if its response
+    /// cannot be written.
     fn answer<T>(&mut self, address: u64, least: usize) -> Result<(), Errno> {
         let room = size_of::<T>().min(self.header.out_len.into());
         if room < least {
@@ -130,7 +131,8 @@ impl Parser<'_> {
                 Command::GetEvent
             }
             command::LEAVE_MCAST => Command::Leave { group: self.query::<u32>(4)?.id },
-            // It also names the old channel by a descriptor, which says nothing that we do not know.
+            // The command also gives the old channel's descriptor. That is ignored, since the
+            // identifier's channel is known.
             command::MIGRATE_ID => Command::Migrate { id: self.query::<u32>(4)?.id },
             _ => self.action().map(|(id, action)| Command::On(id, action))?,
         })
@@ -198,7 +200,8 @@ impl Parser<'_> {
                 require(matches!(event, event::USER | event::INTERNAL))?;
                 (id, Action::WriteEvent { kind: event, status, argument: arg })
             }
-            // The rest are for `AF_IB` addresses. librdmacm tries one, and then keeps to those above.
+            // The remaining commands are for `AF_IB` addresses. librdmacm tries one, and when it
+            // fails uses only those above.
             ..command::WRITE_CM_EVENT => return Err(Errno::ENOSYS),
             _ => return Err(Errno::EINVAL),
         })
@@ -229,7 +232,7 @@ fn require(condition: bool) -> Result<(), Errno> {
     if condition { Ok(()) } else { Err(Errno::EINVAL) }
 }
 
-/// The parameters if they are marked as valid, without what lies behind the private data.
+/// The parameters, if they are marked as valid, with the bytes after the private data zeroed.
 fn parameters(mut param: rdma_ucm_conn_param) -> Option<rdma_ucm_conn_param> {
     param.private_data[param.private_data_len.into()..].fill(0);
     (param.valid != 0).then_some(rdma_ucm_conn_param {

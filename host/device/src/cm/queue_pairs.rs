@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 #[derive(Clone, Default)]
 pub(crate) struct OwnQueuePairs(Arc<Mutex<HashMap<u32, usize>>>);
 
-/// Keeps a number among the guest's.
+/// Records a queue pair number as the guest's, until this is dropped.
 pub(crate) struct Ownership(OwnQueuePairs, u32);
 
 impl OwnQueuePairs {

@@ -1,5 +1,5 @@
-//! One guest's channels, identifiers and waiting events. A number that the guest gives is only a key
-//! into these tables.
+//! One guest's RDMA-CM channels, identifiers and waiting events. A number from the guest is used
+//! only as a key into these tables.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -28,9 +28,9 @@ pub struct Session {
 
 /// How a channel shows that events wait.
 pub enum Readiness {
-    /// The eventfd is the channel's alone, and is readable exactly then.
+    /// The eventfd belongs to this channel alone, and is readable exactly while an event waits.
     File(Notifier),
-    /// It is signalled, and never read here, since other channels may signal it too.
+    /// The eventfd may be shared with other channels, so it is only signalled here and never read.
     Interrupt(Notifier),
 }
 
@@ -42,7 +42,8 @@ struct Channel {
 
 struct Identifier {
     channel: usize,
-    /// What the guest knows it by. One that a request has made has none until it is accepted.
+    /// The guest's own name for the identifier. One that a connection request created has none
+    /// until it is accepted.
     uid: u64,
     is_datagram: bool,
     /// How many of its events the guest has fetched. librdmacm waits for as many acknowledgements.
@@ -60,7 +61,8 @@ struct Group {
 
 struct Waiting {
     event: CmEvent,
-    /// The identifier with which the event moves or goes. For a request that is the listener.
+    /// The identifier that owns the event: migrating it moves the event, and destroying it drops
+    /// the event. For a connection request, this is the listener.
     owner: u32,
     /// For a request: the charge for its identifier, which the guest cannot name yet.
     newcomer: Option<Charge>,
@@ -115,7 +117,8 @@ impl Session {
     }
 
     pub fn close_channel(&mut self, channel: usize) {
-        // All at once, or each identifier would search the events of all the others.
+        // Remove all events at once. Otherwise destroying each identifier would search the events
+        // of all the others.
         let events = self.channels[channel].take_out(|_| true);
         self.discard(events);
         let its_own = self.ids.iter().filter(|(_, identifier)| identifier.channel == channel);
@@ -213,7 +216,7 @@ impl Session {
                 self.manager.accept(id, Some(&param))?;
                 self.identifier(channel, id).map(|identifier| identifier.uid = uid)
             }
-            // Linux would answer with the number of no queue pair.
+            // Without parameters, Linux would reply with an invalid queue pair number.
             Action::Accept { param: None, .. } if is_datagram => Err(Errno::EINVAL),
             Action::Accept { param: None, .. } => self.manager.accept(id, None),
             Action::Reject { reason, private_data } => {
@@ -235,7 +238,8 @@ impl Session {
         }
     }
 
-    /// A peer takes the number on trust, and ends an older connection that had it.
+    /// Fails unless the queue pair number is one of the guest's. A peer trusts the number, and ends
+    /// any older connection that used it.
     fn check_queue_pair(&self, param: &rdma_ucm_conn_param) -> Result<(), Errno> {
         if self.queue_pairs.contains(param.qp_num) { Ok(()) } else { Err(Errno::EINVAL) }
     }
@@ -278,7 +282,8 @@ impl Session {
         }
     }
 
-    /// Puts an event in its channel, unless it is for nobody or is a request too many.
+    /// Puts an event in its channel, unless its subject is gone or it is a connection request past
+    /// the limit.
     fn deliver(&mut self, event: CmEvent) -> Option<()> {
         let (owner, newcomer, _charge) = match event.subject {
             CmSubject::Request { listener, .. } => {
@@ -305,7 +310,8 @@ impl Session {
         memory: &Memory,
     ) -> Result<(), Errno> {
         if self.channels[channel].waiting.is_empty() {
-            // A guest that polls need not wait for our thread to get a core.
+            // Collect events here too, so that a polling guest does not depend on the event thread
+            // getting a core.
             self.collect_events();
         }
         let next = self.channels[channel].waiting.pop_front();

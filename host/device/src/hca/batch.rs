@@ -18,7 +18,8 @@ pub struct Batch {
     words: Box<Words>,
     used: usize,
     len: usize,
-    /// How many requests at the start are known to be plain, with exactly one SGE as their body.
+    /// How many requests at the start are known to be plain: not inline, with one SGE and no
+    /// operands.
     plain: usize,
 }
 

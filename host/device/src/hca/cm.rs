@@ -9,11 +9,12 @@ use verbring_abi::Errno;
 use verbring_abi::verbs::cm::{ib_uverbs_qp_attr, rdma_ucm_conn_param, rdma_ucm_query_route_resp};
 use zerocopy::{Immutable, IntoBytes};
 
-/// One guest's identifiers, each of which behaves as an `rdma_cm_id` does. It owns no thread, and no
-/// method waits for a peer. Dropping it destroys every identifier.
+/// One guest's identifiers, each of which behaves as an `rdma_cm_id` does. It owns no thread, and
+/// no method waits for a peer. Dropping it destroys every identifier.
 ///
-/// The device passes only identifiers and groups that the manager has given it and that still exist,
-/// and only numbers of queue pairs that the guest has. Every other value is the guest's.
+/// The device passes only identifiers and groups that the manager has given it and that still
+/// exist, and only the numbers of the guest's own queue pairs. Every other value comes from the
+/// guest, and must not be trusted.
 pub trait ConnectionManager: Send {
     /// `rdma_create_id`, for an `RDMA_PS_*` port space and an `IBV_QPT_*` type.
     fn create(&mut self, space: u16, qp_type: u32) -> Result<u32, Errno>;
@@ -84,7 +85,7 @@ pub enum CmSubject {
     Id(u32),
     /// A connection request. The device must destroy `id` in the end, like one that it has created.
     Request {
-        /// Who was asked.
+        /// The listening identifier that got the request.
         listener: u32,
         /// The new identifier.
         id: u32,
@@ -119,8 +120,8 @@ impl CmEvent {
     }
 }
 
-/// A manager's table of identifiers or groups. A number is never zero, and comes again only after
-/// 2^32 others, so a late event finds nothing.
+/// A manager's table of identifiers or groups. A number is never zero, and is reused only after the
+/// 32-bit counter wraps, so a late event for a removed entry finds nothing.
 pub struct Numbered<T> {
     entries: HashMap<u32, T>,
     last: u32,

@@ -65,8 +65,9 @@ pub trait DirectPath: Send + Sync {
     fn unlink(&self, peer: u32);
     /// Wakes a peer's host, so that it processes new messages and ACKs.
     fn wake_peer(&self, peer: u32);
-    /// Called in a wait exit. Returns whether the guest has work that it can do itself. It also
-    /// wakes the hosts of the peers that keep the guest waiting, at once if `waited_long` is set.
+    /// Called in a wait exit. Returns whether the guest has messages or ACKs that it can process
+    /// itself. It also wakes the hosts of peers whose ACKs are overdue, or with `waited_long` of
+    /// all peers that owe one.
     fn attend(&self, waited_long: bool) -> bool;
 }
 

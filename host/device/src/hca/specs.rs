@@ -1,4 +1,5 @@
-//! What an adapter is asked to create. The device has checked that each type has its parts.
+//! Descriptions of the objects that an adapter is asked to create. The device has already checked
+//! that each has the parts that its type needs, such as a queue pair's CQs.
 
 use std::sync::Arc;
 
@@ -10,17 +11,18 @@ use super::{Cq, Events, IndirectionTable, Pd, Srq, Xrcd};
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct CqSpec {
-    /// The least capacity.
+    /// The minimum number of CQEs.
     pub entries: u32,
     /// The `IBV_WC_EX_WITH_*` fields to report beyond the standard ones.
     pub fields: u32,
-    /// The standard fields that were asked for by name. The others may be left out if they must.
+    /// The standard fields that the guest asked for explicitly. The adapter may omit the other
+    /// standard fields if it cannot report them.
     pub standard_fields: u32,
     /// Whether the guest can ask for events.
     pub has_channel: bool,
     /// Whether completions that do not fit are just dropped.
     pub ignore_overrun: bool,
-    /// For its overrun.
+    /// Where to report an overrun.
     pub events: Events,
 }
 
@@ -49,7 +51,7 @@ pub struct QpSpec {
     pub srq: Option<Arc<dyn Srq>>,
     /// Spreads what it receives over work queues.
     pub rss: Option<Rss>,
-    /// The least capacities.
+    /// The minimum capacities.
     pub cap: ibv_qp_cap,
     /// Whether every send is signalled.
     pub signal_all: bool,
@@ -57,7 +59,7 @@ pub struct QpSpec {
     pub create_flags: u32,
     /// The number for `IBV_QP_CREATE_SOURCE_QPN`.
     pub source_qpn: u32,
-    /// For its events.
+    /// Where to report its asynchronous events.
     pub events: Events,
 }
 
@@ -108,11 +110,11 @@ impl Rss {
 pub struct SrqSpec {
     /// Its protection domain.
     pub pd: Arc<dyn Pd>,
-    /// The least capacities. The limit means nothing.
+    /// The minimum capacities. `srq_limit` is ignored.
     pub attr: ibv_srq_attr,
     /// For an XRC queue, its domain and where its receives complete.
     pub xrc: Option<(Arc<dyn Xrcd>, Arc<dyn Cq>)>,
-    /// For its limit event.
+    /// Where to report `IBV_EVENT_SRQ_LIMIT_REACHED`.
     pub events: Events,
 }
 
@@ -124,11 +126,11 @@ pub struct WqSpec {
     pub pd: Arc<dyn Pd>,
     /// Where its receives complete.
     pub cq: Arc<dyn Cq>,
-    /// The least depth and list length.
+    /// The minimum `max_wr` and `max_sge`.
     pub cap: (u32, u32),
     /// `IBV_WQ_FLAGS_*` flags.
     pub flags: u32,
-    /// For its failure.
+    /// Where to report its failure.
     pub events: Events,
 }
 
@@ -145,7 +147,8 @@ impl WqSpec {
 pub struct FlowRule {
     /// The fixed part.
     pub attr: ibv_flow_attr,
-    /// Each whole `ibv_flow_spec_*`. Its type is known, has no pointer and agrees with its size.
+    /// The bytes of each `ibv_flow_spec_*`. The device has checked that its type is known and holds
+    /// no pointer, and that its size is right for the type.
     pub specs: Vec<Vec<u8>>,
 }
 

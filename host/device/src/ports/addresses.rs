@@ -24,14 +24,15 @@ impl Handlers {
 
     fn create_any_ah(&self, pd: u64, attr: &ibv_ah_attr) -> Result<u64, Errno> {
         let charge = self.budget.charge(Limit::AddressHandles, 1)?;
-        // A request that was published with a number that does not exist yet must still fail.
+        // Submit earlier requests first. One that names this handle's number before it exists must
+        // still fail.
         let mut objects = self.after_submitting();
         let (context, ah) = (objects.context_of(pd)?, self.hca.create_ah(objects.get(pd)?, attr)?);
         let shown = ibv_ah { context, pd, handle: ah.number(), _padding: 0 };
         objects.create(&self.memory, charge, &[context, pd], |_| Ok((AddressHandle(ah), shown)))
     }
 
-    /// The way back to the sender of the datagram with the completion at `wc`.
+    /// The address attributes for replying to the datagram whose completion is at `wc`.
     fn return_address(&self, port_num: u8, wc: u64, grh: u64) -> Result<ibv_ah_attr, Errno> {
         let wc: ibv_wc = self.memory.read(Window(wc))?;
         let routed = wc.wc_flags & wc_flags::GRH != 0;
@@ -53,7 +54,7 @@ impl Handlers {
         self.after_submitting().destroy::<AddressHandle>(call.ah)
     }
 
-    /// Returns the MAC address, whose place is in the block.
+    /// Returns the MAC address, which the caller stores in the argument block.
     pub(super) fn resolve_ethernet(&self, call: ResolveEthL2FromGid) -> Result<[u8; 6], Errno> {
         self.check_context(call.context)?;
         let (mac, vlan) = self.hca.resolve_ethernet(&self.memory.read(Window(call.attr))?)?;

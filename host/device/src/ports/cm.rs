@@ -15,8 +15,8 @@ impl Handlers {
     }
 
     pub fn run_cm_command(&self, channel: &CmChannel, address: u64, len: u64) -> Result<(), Errno> {
-        // A peer that hears of us may use our receives at once, and an event must not overtake
-        // the completions that came before it.
+        // Catch up with the rings first. Once a command reaches a peer, the peer may send at once,
+        // so our receives must be posted. And an event must not overtake earlier completions.
         self.workers.submit_published();
         channel.write(&self.memory, Window(address), len)
     }
@@ -24,7 +24,7 @@ impl Handlers {
     pub(super) fn open_cm_channel(&self, call: OpenCmChannel) -> Result<u64, Errno> {
         let (mut objects, context) = (self.objects.write(), call.context);
         objects.get::<Context>(context)?;
-        // The channel charges for itself.
+        // The channel holds its own charge against the limit, so its table entry costs nothing.
         let charge = self.budget.overdraw(Limit::Channels, 0);
         objects.create(&self.memory, charge, &[context], |_| Ok((self.new_cm_channel()?, context)))
     }

@@ -1,4 +1,4 @@
-//! The life of completion queues.
+//! The verbs that create, resize and destroy CQs.
 
 use std::mem::offset_of;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ const EXTENDED_LEN: usize = 272;
 pub(super) struct CompletionQueue {
     pub ring: Option<Attachment>,
     pub cq: Arc<dyn Cq>,
-    /// The completion that an extended queue's poll stands at.
+    /// For an extended CQ, the current completion of its poll.
     pub current: Option<Mutex<Completion>>,
     pub channel: Option<Subscription>,
     pub events: Subscription,
@@ -93,7 +93,8 @@ impl Handlers {
     pub(super) fn resize_cq(&self, call: ResizeCq) -> Result<(), Errno> {
         let entries =
             u32::try_from(call.cqe).ok().filter(|entries| *entries > 0).ok_or(Errno::EINVAL)?;
-        // Whether the completions fit must not depend on when a worker last had its turn.
+        // Finish pending work first, so that whether the completions fit the new size does not
+        // depend on when a worker last ran.
         self.workers.take_over();
         self.workers.catch_up();
         let mut objects = self.after_submitting();

@@ -43,7 +43,8 @@ impl Handlers {
         let (sends, receives) =
             pair.sends.ring.as_ref().zip(receives.ring.as_ref()).ok_or(Errno::EINVAL)?;
         let permit = pair.qp.permit().ok_or(Errno::EOPNOTSUPP)?;
-        // In this order, since the adapter lets the guest in once it has the send ring.
+        // Share the receive ring first: the adapter lets the guest take the direct path as soon as
+        // it has the send ring.
         receives.share()?;
         sends.share()?;
         Ok(permit)

@@ -17,11 +17,11 @@ use crate::events::Owner;
 use crate::limits::Limit;
 use crate::memory::Window;
 
-/// The size of `verbs_context` in 2017. It ends in its size and then an `ibv_context`.
+/// The size of `verbs_context` in 2017. Its last two fields are its own size and the `ibv_context`.
 const EXTENDED_LEN: usize = 496;
 const EXTENSION_LEN: usize = EXTENDED_LEN - size_of::<ibv_context>();
 
-/// A device list, and the device in it.
+/// A device list. It holds the handle of its only device.
 struct List(u64);
 /// The one device. It outlives its list while a context is open on it.
 struct Adapter;
@@ -30,11 +30,13 @@ pub(super) struct Context {
     pub events: Owner,
 }
 
-/// What a guest can use of the adapter.
+/// The adapter's attributes as a guest sees them: with no vendor, and without the capabilities to
+/// resize queue pairs and SRQs.
 fn through_device(attr: ibv_device_attr) -> ibv_device_attr {
     const NO_VENDOR: u32 = 0xff_ffff;
     const RESIZING: u32 = 1 | 1 << 13;
-    // Programs that recognise a vendor turn to its private calls, which do not pass through.
+    // A program that recognises a vendor uses that vendor's own calls, which the device does not
+    // support.
     let (vendor_id, vendor_part_id, device_cap_flags) =
         (NO_VENDOR, 0, attr.device_cap_flags & !RESIZING);
     ibv_device_attr { vendor_id, vendor_part_id, device_cap_flags, ..attr }
@@ -59,7 +61,8 @@ impl Handlers {
     pub(super) fn free_device_list(&self, call: FreeDeviceList) {
         let mut objects = self.objects.write();
         if let Ok(&List(device)) = objects.get(call.list) {
-            // The device refuses while it is open, and goes with its last context.
+            // Destroying the device fails while a context is open on it. It is then destroyed with
+            // its last context.
             let _ = objects.destroy::<List>(call.list).and(objects.destroy::<Adapter>(device));
         }
     }
@@ -139,7 +142,8 @@ impl Handlers {
         self.check_context(call.context)?;
         match self.memory.read::<ibv_values_ex>(Window(call.values))? {
             ibv_values_ex { comp_mask: 0, .. } => Ok(()),
-            // As providers do, whatever the size, all ticks go in the nanoseconds.
+            // Like the providers, put the whole tick count in the nanoseconds field, however large
+            // it is.
             values @ ibv_values_ex { comp_mask: values_mask::RAW_CLOCK, .. } => self.memory.write(
                 Window(call.values),
                 &ibv_values_ex { raw_clock: [0, self.hca.read_clock()?], ..values },

@@ -167,7 +167,7 @@ impl Handlers {
             let mut spec = vec![0; spec_len(start.spec_type)?];
             self.memory.read_into(Window(next), &mut spec[..])?;
             next += spec.len() as u64;
-            // Compared again, since the guest may have changed it between the two reads.
+            // Check the header again, since the guest may have changed it between the two reads.
             let sound = usize::from(start.size) == spec.len() && spec.starts_with(start.as_bytes());
             if sound { Ok(spec) } else { Err(Errno::EINVAL) }
         });

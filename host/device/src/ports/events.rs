@@ -41,7 +41,7 @@ impl Handlers {
         self.objects.write().destroy::<Channel>(call.channel)
     }
 
-    /// What the VMM makes of one of the guest's descriptors.
+    /// Asks the VMM for the host descriptor behind one of the guest's descriptor numbers.
     pub(super) fn open_descriptor(&self, number: i32) -> Result<File, Errno> {
         let opened = self.vmm.open_descriptor(number);
         opened.map(File::from).map_err(|error| error.raw_os_error().map_or(Errno::EIO, Errno))
@@ -58,7 +58,8 @@ impl Handlers {
         owner.0.attach_notifier(self.open_descriptor(call.descriptor)?.into())
     }
 
-    /// The caller must not hold the table, since this may block.
+    /// Takes the next event. This may block, so the caller must not hold the lock on the object
+    /// table.
     fn next_event(&self, queue: Arc<EventQueue>) -> Result<Event, Errno> {
         if self.has_enabled(feature::GUEST_WAITS) { queue.take() } else { queue.wait(&*self.vmm) }
     }
@@ -84,7 +85,7 @@ impl Handlers {
         self.memory.check(Window(call.event), size_of::<ibv_async_event>())?;
         let queue = self.objects.read().get::<Context>(call.context)?.events.0.clone();
         let Event { source, port, event_type } = self.next_event(queue)?;
-        // The completions that came before the event reach their rings before the guest has it.
+        // Forward earlier completions to their rings before the guest gets the event.
         self.workers.submit_published();
         let element = source.map_or(port.into(), |source| source.handle);
         self.memory.write(Window(call.event), &ibv_async_event { element, event_type, _padding: 0 })

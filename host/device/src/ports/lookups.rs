@@ -11,7 +11,8 @@ use super::regions::Region;
 use crate::memory::Window;
 
 impl Handlers {
-    /// The address of a constant string in the pool, where each has one place for good.
+    /// Writes a constant string to the pool and returns its address, which is the same on every
+    /// call.
     pub(super) fn show_text(&self, text: &'static CStr) -> Result<u64, Errno> {
         let (mut objects, bytes) = (self.objects.write(), text.to_bytes_with_nul());
         let place = objects.pool.constant(text)?;

@@ -1,4 +1,4 @@
-//! The ports that set the pool and the rings up.
+//! The ports with which a guest negotiates features, and sets up its pool and its rings.
 
 use verbring_abi::handshake::{BOARD_LINES, Fencing};
 use verbring_abi::ports::{
@@ -66,7 +66,8 @@ impl Handlers {
         }
     }
 
-    /// Shows objects in the `len` bytes at the physical address `start` from now on.
+    /// Uses the `len` bytes at the guest-physical address `start` as the pool, in which the host
+    /// writes the verbs structures of new objects.
     pub fn use_pool(&self, start: u64, len: u64) -> Result<(), Errno> {
         self.replace_pool(&mut self.objects.write(), start, len)
     }

@@ -1,4 +1,4 @@
-//! Polling by exit.
+//! Polling a CQ with one VM exit per call, for CQs that have no ring.
 
 use std::mem::offset_of;
 

@@ -275,8 +275,8 @@ impl Handlers {
             return Err(Errno::EBUSY);
         }
         objects.destroy::<QueuePair>(call.qp)?;
-        // Forward pending completions now, so that none of this queue pair's reaches the completion
-        // ring after the verb has returned.
+        // Forward the completions that a worker was about to, so that the guest finds them in its
+        // ring when the verb returns.
         self.workers.submit_published();
         Ok(())
     }

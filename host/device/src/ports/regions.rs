@@ -89,7 +89,8 @@ impl Handlers {
         Ok(Placement { iova, length, parts: Arc::new(Parts { list, _charges }) })
     }
 
-    /// This may fault in gigabytes, so it comes before the table is locked.
+    /// Pins a region's memory. That may fault in gigabytes, so call it before locking the object
+    /// table.
     fn pin(&self, placement: Placement, access: u32) -> Result<Pinned, Errno> {
         let writes = access::LOCAL_WRITE | access::REMOTE_WRITE | access::REMOTE_ATOMIC;
         let writable = access & (writes | access::MW_BIND) != 0;
@@ -102,7 +103,8 @@ impl Handlers {
         Ok(Pinned { placement, access, pins })
     }
 
-    /// Lets the guest copy to and from a region itself, unless a page could go missing under it.
+    /// Lets the guest copy direct-path messages to and from a region itself, unless the region lies
+    /// in a file that could be truncated during a copy.
     fn grant(&self, mr: &dyn Mr, memory: &Pinned) -> Option<Grant> {
         let direct = self.workers.direct()?;
         let mut extents = memory.pins.iter().flat_map(|pin| &pin.extents);
@@ -123,7 +125,8 @@ impl Handlers {
 
     fn register(&self, pd: u64, memory: Pinned) -> Result<u64, Errno> {
         let charge = self.budget.charge(Limit::Regions, 1)?;
-        // A request that was published with a key that does not exist yet must still fail.
+        // Submit earlier requests first. One that names this region's key before it exists must
+        // still fail.
         let mut objects = self.after_submitting();
         let mr = self.hca.reg_mr(
             objects.get(pd)?,

@@ -81,7 +81,8 @@ impl Handlers {
         self.create_any_srq(call.context, self.memory.read(Window(call.init_attr))?, call.init_attr)
     }
 
-    /// Writes the capacities that were granted back to the attributes at `origin`.
+    /// Creates an SRQ and returns its handle. `origin` is the address of the guest's attributes, to
+    /// which the granted capacities are written back.
     fn create_any_srq(
         &self,
         context: u64,
@@ -136,7 +137,8 @@ impl Handlers {
         match call.attr_mask {
             0 => Ok(()),
             srq_attr_mask::LIMIT => srq.set_limit(attr.srq_limit),
-            // Resizing too: the ring was sized for the depth of the creation.
+            // This also refuses a resize, because the ring was sized for the depth granted at
+            // creation.
             _ => Err(Errno::EINVAL),
         }
     }

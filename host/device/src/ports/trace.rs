@@ -30,7 +30,7 @@ pub(super) fn log(
         Verb::StartPoll => error == Some(Errno::ENOENT),
         _ => false,
     };
-    // A program that waits makes thousands of those a second.
+    // Do not log empty polls: a waiting program makes thousands a second.
     if found_nothing {
         return;
     }
@@ -49,7 +49,8 @@ pub(super) fn log(
     tracing::trace!(target: TARGET, "[{thread}] {}({}){outcome}", verb.name(), shown.join(", "));
 }
 
-/// The structure that an argument points to, for the verbs whose failures mostly come from one.
+/// Formats the attribute structure that an argument points to, for the verbs that mostly fail
+/// because of their attributes.
 fn attributes(memory: &Memory, verb: Verb, name: &str, pointer: &[u8]) -> Option<String> {
     fn show<T: FromBytes + IntoBytes + Debug>(memory: &Memory, address: Window) -> Option<String> {
         memory.read(address).ok().map(|value: T| format!("{value:?}"))

@@ -24,7 +24,8 @@ pub(super) struct MemoryWindow {
 }
 
 impl MemoryWindow {
-    /// A key of the window, if it is of this type. Each type has its own way of being bound.
+    /// The window's R_Key. Fails unless the window is of type `kind`, since each type is bound in
+    /// its own way.
     pub fn rkey_of(&self, kind: u32) -> Result<u32, Errno> {
         if self.kind == kind { Ok(self.rkey) } else { Err(Errno::EINVAL) }
     }

@@ -2,8 +2,8 @@
 //!
 //! A work completion does not say whether it was solicited. The only sign is an interrupt from a CQ
 //! that is armed for solicited completions alone. So while a guest may want solicited events, the
-//! CQ stays armed that way. Other completions then raise no interrupt, so the listener thread polls
-//! for them while the worker sleeps.
+//! CQ stays armed that way. Other completions then raise no interrupt, so the listener polls for
+//! them on a timer while the CQ's worker sleeps.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -77,8 +77,9 @@ impl CompletionQueue {
         }
     }
 
-    /// Polls on the listener thread, and wakes the worker if there are completions. Returns whether
-    /// the listener must keep polling, because the worker waits and no interrupt would wake it.
+    /// Polls the CQ for the listener, and wakes the CQ's worker if there are completions. Returns
+    /// whether the listener must keep polling, because the worker waits and no interrupt would wake
+    /// it.
     pub fn poll_for_sleeper(self: Arc<Self>) -> bool {
         let state = &mut *self.state.lock();
         self.alert.listed.store(false, SeqCst);

@@ -28,7 +28,8 @@ pub struct Source {
     /// How many entries have been polled since the CQ was last known not to have overrun.
     streak: usize,
     ended: bool,
-    /// Whether an interrupt will tell of a solicited receive. Otherwise every receive counts as one.
+    /// Whether an interrupt will show that a receive was solicited. If not, every receive counts as
+    /// solicited.
     pub interrupt_tells: bool,
     /// A receive completion has been polled that a later interrupt may show to be solicited.
     pub has_unmarked_receives: bool,
@@ -48,7 +49,7 @@ impl Source {
             let (always, with_timestamps) = context.provider.missing_fields;
             let missing =
                 if spec.fields & wc_fields::TIMESTAMP == 0 { always } else { with_timestamps };
-            // A guest may poll for all standard fields, so it gets those that the provider can give.
+            // A guest may read any standard field, so ask for all that the provider can report.
             let fields = wc_fields::STANDARD & !missing | spec.standard_fields | spec.fields;
             let init = ibv_cq_init_attr_ex {
                 cqe: spec.entries,

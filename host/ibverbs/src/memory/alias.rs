@@ -1,4 +1,6 @@
-//! One contiguous range of host addresses for a buffer, which is all that an adapter registers.
+//! Finds or makes one contiguous range of host addresses for a guest buffer, because `ibv_reg_mr`
+//! takes only that. If the buffer is scattered or at an unsuitable address, its pages are mapped a
+//! second time, as an *alias*.
 
 use std::ffi::c_void;
 use std::fs::File;
@@ -15,16 +17,17 @@ use verbring_host::hca::Extent;
 use crate::providers::Placing;
 
 const PAGE: usize = 4 << 10;
-/// The largest page that a driver chooses by the host's address.
+/// The largest page size that a driver may choose based on the host address.
 const LARGEST_PAGE: usize = 1 << 31;
 /// Nothing is mapped below this, so that the host's null pointers still fault.
 const LOWEST_ALIAS: usize = 64 << 10;
-/// Half of what Linux usually allows a process. With none left, the host could not allocate.
+/// The most mappings in all aliases: half of Linux's usual `vm.max_map_count`. A process that has
+/// used up its mappings cannot allocate memory.
 const MOST_MAPPINGS: usize = 1 << 15;
 
 static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
 
-/// Addresses that are set aside for this many mappings.
+/// A reserved range of host addresses, which counts as `mappings` towards `MOST_MAPPINGS`.
 struct Reservation {
     start: usize,
     len: usize,
@@ -32,14 +35,15 @@ struct Reservation {
 }
 
 impl Reservation {
-    /// Takes the addresses from `start` on if they are free, or any if that is zero.
+    /// Reserves `len` bytes at `start` if they are free. If `start` is zero, the kernel chooses the
+    /// address.
     fn new(start: usize, len: usize, mappings: usize) -> Result<Self, Errno> {
         let more = |used: usize| Some(used + mappings).filter(|total| *total <= MOST_MAPPINGS);
         MAPPINGS.fetch_update(Relaxed, Relaxed, more).map_err(|_| Errno::ENOMEM)?;
         let mut reservation = Self { start: 0, len: 0, mappings };
         let mut flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         flags.set(MapFlags::FIXED_NOREPLACE, start != 0);
-        // SAFETY: the call replaces nothing.
+        // SAFETY: without `MAP_FIXED`, the call cannot replace an existing mapping.
         let mapped =
             unsafe { mmap_anonymous(start as *mut c_void, len, ProtFlags::empty(), flags) };
         reservation.start = mapped.map_err(|_| Errno::ENOMEM)?.expose_provenance();
@@ -50,7 +54,8 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        // SAFETY: the addresses are this value's own. With no length the call does nothing.
+        // SAFETY: this value owns the range. If the reservation failed, `len` is zero and the call
+        // unmaps nothing.
         let _ = unsafe { munmap(with_exposed_provenance_mut(self.start), self.len) };
         MAPPINGS.fetch_sub(self.mappings, Relaxed);
     }
@@ -83,7 +88,7 @@ impl Pages {
     }
 }
 
-/// Says something once, since a guest can cause it at will.
+/// Logs a warning only once, since a guest can cause it at will.
 macro_rules! warn_once {
     ($text:literal) => {{
         static SAID: Once = Once::new();
@@ -91,15 +96,16 @@ macro_rules! warn_once {
     }};
 }
 
-/// Host addresses that show a buffer for as long as its extents and this value live. The kernel
-/// keeps the pages that it has registered, so a region needs them only while it is made.
+/// A contiguous host mapping of a buffer, valid while this value and the buffer's extents live. The
+/// kernel pins the pages that it registers, so a region needs the mapping only during registration.
 pub struct Contiguous {
     start: usize,
     pub len: usize,
     _alias: Option<Reservation>,
 }
 
-/// Where the extents start, if by `address` each begins where the one before it ends.
+/// The first extent's address, if each extent begins where the previous one ends. `address` says
+/// which of an extent's addresses to use.
 fn start_of(extents: &[Extent], address: impl Fn(&Extent) -> Option<usize>) -> Option<usize> {
     let start = address(extents.first()?)?;
     let mut end = start;
@@ -118,15 +124,16 @@ impl Contiguous {
         Self { start, len: extents.iter().map(Extent::size).sum(), _alias: None }
     }
 
-    /// The guest's own view of the extents, if this process has that at `iova`. The guest can change
-    /// it at any time, so it is only for the kernel.
+    /// The guest's own mapping of the extents, if it lies in this process at `iova`. The guest can
+    /// change that mapping at any time, so pass it only to the kernel and never dereference it.
     pub fn guest_view(extents: &[Extent], iova: u64) -> Option<Self> {
         let start = start_of(extents, |extent| extent.guest_view().map(|address| address as usize));
         start.filter(|start| *start as u64 == iova).map(|start| Self::at(start, extents))
     }
 
-    /// The extents at `iova` itself if that can be done, and otherwise at an address that is the
-    /// same modulo [`LARGEST_PAGE`]. Where neither can, they stay in place if `placing` allows that.
+    /// Places the extents at the host address `iova` if possible, and otherwise at an address that
+    /// equals it modulo [`LARGEST_PAGE`]. If both fail, it uses their existing address, provided
+    /// that `placing` allows it.
     pub fn for_iova(extents: &[Extent], iova: u64, placing: Placing) -> Result<Self, Errno> {
         let iova = iova as usize;
         let in_place = in_place(extents);
@@ -136,7 +143,8 @@ impl Contiguous {
         if extents[0].as_ptr().addr() % PAGE != iova % PAGE {
             return Err(Errno::EINVAL);
         }
-        // A process that has the guest's view has given the guest those addresses.
+        // If the guest runs in this process's address space, the addresses at `iova` belong to the
+        // guest, and the host must not map anything there.
         let is_ours = extents.iter().all(|extent| extent.guest_view().is_none());
         let mut alias = Err(Errno::EOPNOTSUPP);
         if is_ours {
@@ -174,8 +182,8 @@ impl Contiguous {
         }
     }
 
-    /// Maps the extents once more, side by side. The first byte is at `exact`, or else at an address
-    /// that is congruent to `near`.
+    /// Maps the extents a second time, side by side. The first byte is at `exact` if that is given,
+    /// and otherwise at an address that equals `near` modulo `LARGEST_PAGE`.
     fn alias(extents: &[Extent], exact: Option<usize>, near: usize) -> Result<Self, Errno> {
         let pieces: Vec<Pages> = extents.iter().map(Pages::around).collect::<Result<_, _>>()?;
         if !pieces.array_windows().all(|[one, next]| one.tail == 0 && next.lead == 0) {
@@ -194,8 +202,9 @@ impl Contiguous {
         for piece in pieces {
             let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE;
             let address = with_exposed_provenance_mut(place);
-            // SAFETY: the reservation, which nothing else uses, has room for every piece. A piece is
-            // whole pages of its file, so the kernel does not round it up.
+            // SAFETY: `MAP_FIXED` replaces only the reservation, which nothing else uses and which
+            // has room for every piece. A piece is whole pages of its file, so the kernel does not
+            // round it up.
             let mapped =
                 unsafe { mmap(address, piece.len, piece.rights, flags, piece.file, piece.offset) };
             mapped.map_err(|error| Errno(error.raw_os_error()))?;
@@ -210,7 +219,7 @@ impl Contiguous {
     }
 }
 
-/// Says why [`Contiguous::alias`] has failed.
+/// Logs why [`Contiguous::alias`] has failed, and returns the error unchanged.
 fn explained(errno: Errno) -> Errno {
     match errno {
         Errno::EINVAL => {

@@ -1,4 +1,4 @@
-//! Saying so when the limit on locked memory is what a verb ran into.
+//! Warns the user when a verb has probably failed because of the locked-memory limit.
 
 use std::fs;
 use std::sync::atomic::AtomicBool;
@@ -7,10 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::process::{Resource, getrlimit};
 use verbring_abi::Errno;
 
-/// What a queue, whose size only the provider knows, is taken to need.
+/// An estimate of the locked memory that a queue needs. Only the provider knows the real size.
 const QUEUE_KIB: u64 = 1 << 10;
 
-/// After a failure to create something of `size` bytes, or of zero if that is not known.
+/// Call this after failing to create an object of `size` bytes, or zero if the size is unknown. It
+/// warns, once, if the limit is the likely cause.
 pub fn explain(errno: Errno, size: usize) {
     static SAID: AtomicBool = AtomicBool::new(false);
     let limit = getrlimit(Resource::Memlock).current.map(|bytes| bytes >> 10);

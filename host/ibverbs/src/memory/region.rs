@@ -1,4 +1,4 @@
-//! Memory regions: guest memory where it lies, under the guest's address.
+//! Memory regions. Guest memory is registered without a copy, with the guest's address as its IOVA.
 
 use std::sync::{Arc, OnceLock};
 
@@ -13,7 +13,8 @@ use crate::library::Object;
 
 /// Fields drop in order, so the adapter lets go of the memory before it is unmapped.
 pub struct Registration {
-    /// The same bytes under an address that the host can read.
+    /// A second registration of the same bytes, whose IOVA is a host address that the provider can
+    /// read. It is made on first use, for raw packets.
     twin: OnceLock<Result<(Owned<ibv_mr>, Contiguous), Errno>>,
     mr: Owned<ibv_mr>,
     extents: Vec<Extent>,
@@ -28,7 +29,8 @@ fn register(
     access: u32,
 ) -> Result<Owned<ibv_mr>, Errno> {
     let (context, verbs) = (&pd.0.context, pd.0.context.verbs);
-    // SAFETY: the domain exists, the memory is mapped for the call, and the verbs belong together.
+    // SAFETY: `pd` keeps the PD alive, `memory` stays mapped during the call, and `ibv_dereg_mr` is
+    // the destructor for the result.
     let created = unsafe {
         context.create(verbs.ibv_dereg_mr, || {
             (verbs.ibv_reg_mr_iova2)(pd.0.raw, memory.as_ptr(), memory.len, iova, access)
@@ -39,7 +41,7 @@ fn register(
 
 /// The local and the remote key.
 fn keys(mr: &Owned<ibv_mr>) -> (u32, u32) {
-    // SAFETY: the region exists, and nothing writes these.
+    // SAFETY: `mr` owns the region, and its keys do not change after registration.
     unsafe { ((*mr.raw.as_ptr()).lkey, (*mr.raw.as_ptr()).rkey) }
 }
 
@@ -49,7 +51,8 @@ impl Registration {
         if let Some(view) = Contiguous::guest_view(extents, iova) {
             mr = register(&pd, &view, iova, access);
         }
-        // Before Linux 6.2 the kernel asks for the right to write even what it will only read.
+        // `EFAULT` means that there is no guest view, or that the kernel refused it. Before Linux
+        // 6.2 it needs write access even to memory that it will only read. Use a host mapping then.
         if matches!(mr, Err(Errno::EFAULT)) {
             let memory = Contiguous::for_iova(extents, iova, pd.0.context.provider.placing)?;
             mr = register(&pd, &memory, iova, access);
@@ -65,8 +68,9 @@ impl Registration {
         self.mr.raw
     }
 
-    /// The same element by the host's address, if the region covers it and is of `pd`. A provider
-    /// may read the start of a raw packet itself, so that the adapter never checks either.
+    /// Translates an SGE to a host address and a matching key. Fails unless this region covers the
+    /// SGE and belongs to `pd`. Both must be checked here, because a provider may read the start of
+    /// a raw packet itself, and the adapter then checks neither.
     pub fn by_host_address(&self, pd: &Arc<Domain>, sge: &ibv_sge) -> Result<ibv_sge, Errno> {
         if !Arc::ptr_eq(pd, &self.pd) {
             return Err(Errno::EINVAL);
@@ -88,7 +92,7 @@ fn offset_within(iova: u64, len: usize, sge: &ibv_sge) -> Option<u64> {
     (offset.checked_add(sge.length.into())? <= len as u64).then_some(offset)
 }
 
-/// The guest's hold on an entry of the table of regions.
+/// A guest's memory region. It owns an entry in the context's table of regions.
 pub struct Region {
     context: Arc<Context>,
     keys: (u32, u32),
@@ -126,8 +130,11 @@ impl Mr for Region {
     fn release(&mut self) -> Result<(), Errno> {
         let mut tables = self.context.keys.0.write();
         let Some(registration) = tables.regions.get_mut(&self.keys.0) else { return Ok(()) };
-        // SAFETY: after a success it leaves the table before anybody can look. A bound window is
-        // the one reason that the manual gives for a failure, and adapters differ in its number.
+        // SAFETY: on success the entry is removed while the table is still locked, so nothing uses
+        // the destroyed region.
+        //
+        // Any failure becomes `EBUSY`: a bound window is the only cause that the man page gives,
+        // and adapters differ in the error number for it.
         unsafe { registration.mr.destroy() }.map_err(|_| Errno::EBUSY)?;
         tables.regions.remove(&self.keys.0);
         self.listed = false;

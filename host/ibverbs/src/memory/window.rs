@@ -14,19 +14,19 @@ use crate::ledger::{Kept, Ledger};
 use crate::library::{Object, done};
 use crate::posting::post_list;
 
-/// A provider reads a window's present key from its structure, and leaves it to the program to put
-/// the old one back after a bind has failed.
+/// Tracks a memory window's R_Key. A provider reads the current key from `ibv_mw`, and expects the
+/// program to restore the old one after a failed bind.
 pub struct WindowKey(Mutex<Known>);
 
 struct Known {
-    /// Once every posted bind has succeeded.
+    /// The key that the window will have if every posted bind succeeds.
     expected: u32,
-    /// From the last that did.
+    /// The key from the last bind that has succeeded.
     confirmed: u32,
 }
 
 impl WindowKey {
-    /// A bind has given the window this key, or has failed.
+    /// Records a completed bind: `Some` with the new key if it succeeded, or `None` if it failed.
     pub fn settle(&self, key: Option<u32>) {
         let mut known = self.0.lock();
         match key {
@@ -40,7 +40,8 @@ pub struct Binder {
     mw: Owned<ibv_mw>,
     kind: u32,
     key: Arc<WindowKey>,
-    /// For a bind that names no region, since Soft-RoCE's provider follows the pointer anyway.
+    /// A placeholder region for zero-length binds, which need none. Soft-RoCE's provider
+    /// dereferences the region pointer anyway.
     blank: OnceLock<Result<Registration, Errno>>,
     pd: Arc<Domain>,
 }
@@ -55,7 +56,8 @@ impl Binder {
         self.blank.get_or_init(register).as_ref().map_err(|errno| *errno)
     }
 
-    /// Posts the bind `wr`, whose pointers are still unset, and which `ledger` has entered last.
+    /// Fills in the window and region pointers of the bind `wr`, and posts it. It must be the
+    /// request that was last entered in `ledger`.
     ///
     /// # Safety
     ///
@@ -80,8 +82,8 @@ impl Binder {
         let ibv_send_wr { wr_id, send_flags, bind_info, mw_rkey, .. } = wr;
         ledger.keep(Kept::Binding(self.key.clone(), mw_rkey));
         let mut known = self.key.0.lock();
-        // SAFETY: the caller's promise, the window and the region exist, and the lock keeps others
-        // from the window's key.
+        // SAFETY: the caller guarantees that `qp` exists, and the window and the region are
+        // borrowed. The lock on `known` keeps other threads from accessing the window's `rkey`.
         unsafe {
             (*mw.as_ptr()).rkey = known.expected;
             if self.kind == mw_type::TYPE_1 && mw_rkey == next_rkey(known.expected) {
@@ -89,8 +91,8 @@ impl Binder {
                 let mut request = ibv_mw_bind { wr_id, send_flags, bind_info, _padding: 0 };
                 done(|| bind(qp, mw, &mut request))?;
             } else {
-                // Also for type 1 once a bind has failed: `ibv_bind_mw` would choose another key
-                // than the guest has.
+                // A type 1 window also comes here after a failed bind, because `ibv_bind_mw` would
+                // then choose a different key from the one that the guest has.
                 post_list(basic.post_send, qp, &mut [wr]).map_err(|refused| refused.errno)?;
             }
         }
@@ -99,7 +101,7 @@ impl Binder {
     }
 }
 
-/// The guest's hold on an entry of the table of windows.
+/// A guest's memory window. It owns an entry in the context's table of windows.
 pub struct Window {
     context: Arc<Context>,
     rkey: u32,
@@ -109,7 +111,8 @@ impl Window {
     pub fn new(pd: Arc<Domain>, kind: u32) -> Result<Self, Errno> {
         let context = pd.0.context.clone();
         let (create, destroy) = provided(context.basic.alloc_mw.zip(context.basic.dealloc_mw))?;
-        // SAFETY: the domain exists, the two verbs belong together, and the result is a window.
+        // SAFETY: `pd` keeps the PD alive, and `dealloc_mw` is the destructor for what `alloc_mw`
+        // returns. `mw` owns that new window while its key is read.
         let (rkey, mw) = unsafe {
             let mw = context.create(destroy, || create(pd.0.raw, kind))?;
             ((*mw.raw.as_ptr()).rkey, mw)
