@@ -24,7 +24,8 @@ use crate::srq::SharedQueue;
 use crate::windows::Windows;
 use crate::xrcd::XrcDomain;
 
-/// An object that the device hands back to the adapter that made it.
+/// An object that belongs to one adapter. The device passes it back as a trait object, and
+/// `Adapter::own` checks that it came from the same adapter.
 pub trait Owned: Any + Send + Sync {
     fn adapter(&self) -> &Adapter;
 }
@@ -44,13 +45,14 @@ pub struct Adapter {
     pub addresses: RwLock<Table<Address>>,
     pub windows: Mutex<Windows>,
     pub groups: Mutex<Groups>,
-    /// The XRC domains that have a file.
+    /// The XRC domains that were opened with a file.
     pub xrcds: Mutex<Vec<Weak<XrcDomain>>>,
     pub progress: Progress,
     pub guest: Guest,
-    /// The queue pairs that have looked a key up since copies were last waited out.
+    /// The queue pairs that have looked up a key since the last [`Adapter::wait_out_copies`].
     pub copiers: Mutex<HashSet<u32>>,
-    /// Held while waiting them out, since a second waiter would find the set empty.
+    /// Serialises [`Adapter::wait_out_copies`]. Without it, a second caller would find `copiers`
+    /// empty and return while the first was still waiting.
     waiting: Mutex<()>,
 }
 
@@ -78,7 +80,7 @@ impl Adapter {
         })
     }
 
-    /// One of this adapter's own objects, by its true type.
+    /// Downcasts `object` to `T`. Fails if it has another type or belongs to another adapter.
     pub fn own<T: Owned>(&self, object: Arc<dyn Any + Send + Sync>) -> Result<Arc<T>, Errno> {
         object
             .downcast::<T>()
@@ -115,7 +117,8 @@ impl Domain {
         Ok(Self { number: adapter.pd_numbers.lock().take()?, adapter: adapter.clone() })
     }
 
-    /// What keys and queues are tagged with.
+    /// The value that identifies this domain in keys and queues: its index plus a generation
+    /// number, so that a later domain with the same index does not match.
     pub fn tag(&self) -> u32 {
         self.number.generation.wrapping_mul(MAX_PD) | self.number.index
     }

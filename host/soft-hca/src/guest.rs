@@ -1,4 +1,5 @@
-//! The guest, as far as it shares the adapter's work: its lock, and what it is trusted to poll for.
+//! The adapter's view of its guest on the direct path: the lock that the two share, and the *hint*,
+//! a mask of the queue pairs that the guest is currently expected to poll for.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -8,31 +9,32 @@ use verbring_abi::direct::Holder;
 use verbring_abi::inbox::Inbox;
 use verbring_host::hca::GuestLines;
 
-/// Every [class](verbring_abi::inbox::Service::class) of queue pairs, and the connected ones.
+/// The mask of every [class](verbring_abi::inbox::Service::class) of queue pairs. [`CONNECTED`]
+/// leaves out the class of datagram queue pairs.
 pub const ALL_CLASSES: u64 = (1 << CLASSES) - 1;
 const CONNECTED: u64 = ALL_CLASSES >> 1;
 const CLASSES: usize = 33;
-/// A guest that has a core holds its lock for less time than this many tries take.
+/// How often to try the guest's lock. A guest that is running releases it within this many tries.
 const TRIES: usize = 256;
 
 #[derive(Default)]
 pub struct Guest {
-    /// Spares an adapter without the direct path the lock.
+    /// Whether the direct path is on. If it is not, `enter` need not lock `state`.
     enabled: AtomicBool,
     hint: AtomicU64,
-    /// Comes after every other lock.
+    /// Taken after every other lock.
     state: Mutex<State>,
 }
 
 struct State {
     control: Option<GuestLines>,
-    /// The sessions that share the guest's lock.
+    /// The number of live [`Session`]s. The first takes the guest's lock and the last releases it.
     sessions: usize,
     /// The guest has stopped polling.
     away: bool,
-    /// For each class, the armed completion queues that have a queue pair in it.
+    /// For each class, the number of armed CQs that serve a queue pair of that class.
     awaited: [u32; CLASSES],
-    /// The guest's inboxes, by their indices.
+    /// The inboxes that the guest has mapped, each with its index.
     inboxes: Vec<(usize, Inbox)>,
 }
 
@@ -42,7 +44,7 @@ impl Default for State {
     }
 }
 
-/// Keeps the guest off the cursors that it shares with the host.
+/// A hold on the guest's lock. While it lives, the guest leaves the shared ring indices alone.
 pub struct Session<'a>(Option<&'a Guest>);
 
 impl Guest {
@@ -51,8 +53,9 @@ impl Guest {
         self.change(|state| (state.control, state.away) = (control, false));
     }
 
-    /// Takes the guest's lock, or joins the threads that have it. `None` if the guest keeps it. The
-    /// guest's library stays off it during a control verb.
+    /// Takes the guest's lock, or shares it with the host threads that already hold it. Returns
+    /// `None` if the guest does not release it in time. The guest's library does not hold the lock
+    /// during a control verb.
     #[inline]
     pub fn enter(&self) -> Option<Session<'_>> {
         if self.enabled.load(Relaxed) { self.try_lock() } else { Some(Session(None)) }
@@ -82,17 +85,18 @@ impl Guest {
         self.hint.load(Relaxed) & classes == classes
     }
 
-    /// Whether it may be asleep until a send completes.
+    /// Whether the guest may be asleep, waiting for a send to complete.
     pub fn may_sleep(&self) -> bool {
         !self.polls(CONNECTED)
     }
 
-    /// After each of these the caller must look at the inboxes again.
+    /// Records whether the guest has stopped polling. After this, `set_awaited` or `add_inbox`, the
+    /// caller must check the inboxes again, since a peer may have acted on the old hint.
     pub fn set_away(&self, away: bool) {
         self.change(|state| state.away = away);
     }
 
-    /// Counts an armed completion queue with queue pairs of `classes`, or ceases to.
+    /// Records that a CQ which serves queue pairs of `classes` has been armed, or no longer is.
     pub fn set_awaited(&self, classes: u64, awaited: bool) {
         self.change(|state| {
             for (class, count) in state.awaited.iter_mut().enumerate() {

@@ -1,8 +1,9 @@
-//! A software adapter with an InfiniBand or an Ethernet port. It connects the processes of one user on one machine, with no
-//! daemon and no thread of its own. `docs/soft-hca.md` describes how.
+//! A software adapter with an InfiniBand or an Ethernet port. It connects the processes of one user
+//! on one machine, with no daemon and no thread of its own. `docs/soft-hca.md` describes how.
 //!
-//! Locks are taken in this order: progress, a requester, the flow rules, then a responder or an outbox, a shared
-//! receive queue, and last a completion queue. No lock crosses processes, and the guest's is only tried.
+//! Locks are taken in this order: the progress state, a requester, the flow rules, a responder or
+//! an outbox, an SRQ, and last a CQ. No lock is shared between processes. The lock that the host
+//! shares with its guest is only ever tried, so a guest cannot block the host.
 #![deny(unsafe_code)]
 
 mod adapter;
@@ -63,7 +64,7 @@ pub struct SoftHca(Arc<Adapter>);
 impl SoftHca {
     /// The device name that guests see.
     pub const NAME: &str = "soft0";
-    /// The same for an adapter with an Ethernet port.
+    /// The device name that guests see if the adapter has an Ethernet port.
     pub const ETHERNET_NAME: &str = "soft-eth";
 
     /// Creates an adapter with an InfiniBand port, and joins it to the user's fabric.
@@ -71,7 +72,7 @@ impl SoftHca {
         Ok(Self(Arc::new(Adapter::new(false)?)))
     }
 
-    /// The same with an Ethernet port, which has RoCE v2 and raw packets.
+    /// Like [`SoftHca::new`], but with an Ethernet port, which has RoCE v2 and raw packets.
     pub fn ethernet() -> io::Result<Self> {
         Ok(Self(Arc::new(Adapter::new(true)?)))
     }
@@ -92,7 +93,8 @@ impl Hca for SoftHca {
     }
 
     fn host_paths(&self) -> Vec<(PathBuf, bool)> {
-        // Only to reach other guests, and to list the members of a group or the holders of a port.
+        // Needed only to open other adapters' files, and to list the members of a multicast group
+        // or the holders of an RDMA-CM port.
         vec![("/proc".into(), true)]
     }
 

@@ -1,6 +1,8 @@
-//! The lock of the data path. It is fair, so that a control verb gets past a worker that never
-//! rests. A process with one thread takes it without a locked instruction, as the C library does
-//! its own: two of those would be half the cost of a small write.
+//! The ticket lock that the data path uses.
+//!
+//! It is fair, so a control verb gets its turn even against a worker that locks continuously. While
+//! the process has only one thread, it is taken without a locked instruction, as the C library's
+//! own locks are. Two locked instructions would be half the cost of a small RDMA write.
 
 use std::sync::LazyLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -11,10 +13,12 @@ use parking_lot::lock_api::{Mutex, MutexGuard, RawMutex};
 pub type Lock<T> = Mutex<Tickets, T>;
 pub type Guard<'a, T> = MutexGuard<'a, Tickets, T>;
 
-/// Set until the process makes its second thread. Older C libraries do not say.
+/// True until the process creates its second thread. Always false with an older C library that
+/// lacks `__libc_single_threaded`.
 static ALONE: LazyLock<&AtomicBool> = LazyLock::new(|| {
     static UNKNOWN: AtomicBool = AtomicBool::new(false);
-    // SAFETY: the name is a C string, and the variable is a byte that is zero or one.
+    // SAFETY: the name is NUL-terminated. If the symbol exists, it is a static byte of the C
+    // library that holds zero or one, and so a valid `AtomicBool`.
     unsafe {
         libc::dlsym(libc::RTLD_DEFAULT, c"__libc_single_threaded".as_ptr())
             .cast::<AtomicBool>()
@@ -28,8 +32,8 @@ pub struct Tickets {
     serving: AtomicU32,
 }
 
-// SAFETY: each ticket is drawn once, since a thread that is alone has no rival, and only the holder
-// of the one being served gets in.
+// SAFETY: only the holder of the ticket being served gets the lock, and no ticket is drawn twice.
+// `next` is incremented atomically, except when the process has no other thread to race with.
 unsafe impl RawMutex for Tickets {
     const INIT: Self = Self { next: AtomicU32::new(0), serving: AtomicU32::new(0) };
     type Guard = ();

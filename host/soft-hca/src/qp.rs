@@ -1,4 +1,8 @@
-//! Queue pairs and their state changes. The traffic is in the submodules.
+//! Queue pairs and their state transitions. The submodules carry the traffic.
+//!
+//! A posted send enters at `handle` and goes to the `requester`, which executes it through
+//! `express` or `operations`. The `responder` of the remote queue pair matches it with a receive.
+//! If that is in another process, the message travels through an inbox and `mail` delivers it.
 
 mod datagrams;
 mod express;
@@ -45,7 +49,7 @@ pub struct End {
     qp: u32,
 }
 
-/// What queue pair `qp` publishes while it accepts requests from `from`.
+/// The value of [`QpRecord::connection`] while queue pair `qp` accepts requests from `from`.
 #[inline(always)]
 fn connection(qp: u32, from: End) -> u64 {
     u64::from(qp) << 40 | u64::from(from.qp) << 16 | u64::from(from.lid)
@@ -57,19 +61,21 @@ pub struct QueuePair {
     responder: Lock<Responder>,
     pub number: u32,
     state: AtomicU32,
-    /// It is among the adapter's copiers.
+    /// Whether the queue pair is in [`Adapter::copiers`].
     copies: AtomicBool,
-    /// A timer will have it read its shared rings.
+    /// The guest held its lock when the host wanted to read the send ring, and a timer is set to
+    /// try again.
     deferred: AtomicBool,
-    /// Present once the guest shares its work. The lock comes after every other of the queue pair.
+    /// Present once the queue pair uses the direct path. This lock is taken after all the queue
+    /// pair's other locks.
     send_ring: Mutex<Option<SharedRing>>,
     kind: u32,
     service: Service,
-    /// For a receiving XRC queue pair, its XRC domain.
+    /// The tag of the protection domain, or of the XRC domain for a receiving XRC queue pair.
     pd: u32,
     cap: ibv_qp_cap,
     signal_all: bool,
-    /// It takes the VLAN tag out of the frames that it receives.
+    /// Whether it strips the VLAN tag from the frames that it receives.
     pub strips_vlan: AtomicBool,
     took_last_frame: AtomicBool,
     send_cq: Option<Arc<CompletionQueue>>,
@@ -77,7 +83,7 @@ pub struct QueuePair {
     srq: Option<Arc<SharedQueue>>,
     events: Events,
     adapter: Arc<Adapter>,
-    /// Held throughout a modification.
+    /// Locked for the whole of a modify_qp.
     attributes: Mutex<ibv_qp_attr>,
 }
 
@@ -102,7 +108,8 @@ impl QueuePair {
         End { lid: self.adapter.node.lid, qp: self.number }
     }
 
-    /// Its bit in a hint.
+    /// The bit that stands for this queue pair in a *hint*: the mask by which an adapter tells its
+    /// peers which queue pairs its guest polls for.
     #[inline(always)]
     fn class(&self) -> u64 {
         self.service.class(self.number)
@@ -118,7 +125,8 @@ impl QueuePair {
         self.record().connection.load(Acquire) == connection(self.number, from)
     }
 
-    /// The free slots of a queue of `depth` that has had `posted` requests.
+    /// The number of free WQEs in the send or receive queue, which is `depth` deep and has had
+    /// `posted` work requests in all. WQEs become free when their completions are polled.
     #[inline(always)]
     fn room(&self, receive: bool, depth: u32, posted: u32) -> u32 {
         depth.saturating_sub(
@@ -126,7 +134,7 @@ impl QueuePair {
         )
     }
 
-    /// Counts as much of a batch as fits as posted, and returns how much that is.
+    /// Returns how many work requests of `batch` fit in the queue, and adds that to `posted`.
     #[inline(always)]
     fn admit(&self, receive: bool, depth: u32, posted: &mut u32, batch: &Batch) -> usize {
         let count = batch.len().min(self.room(receive, depth, *posted) as usize);
@@ -134,7 +142,7 @@ impl QueuePair {
         count
     }
 
-    /// Enters `state`, which is the error state or reset, and turns the peer away.
+    /// Enters `state`, which is ERR or RESET, and stops accepting the peer's requests.
     fn disconnect(&self, state: u32) {
         self.state.store(state, Relaxed);
         self.record().connection.store(0, Relaxed);
@@ -142,15 +150,18 @@ impl QueuePair {
         self.withdraw_sends();
     }
 
-    /// Keeps the peer from starting to copy for the sends that it has yet to answer.
+    /// Invalidates the tickets of unacknowledged sends, so that the peer starts no new copy from
+    /// their buffers. A copy that has already begun may still be running.
     fn withdraw_sends(&self) {
         self.record().epoch.fetch_add(1, Relaxed);
-        // Pairs with the fence in `Claim::take`: the peer sees the change, or we see its claim.
+        // Pairs with the fence in `Claim::take`. Each side stores, fences, and then loads what the
+        // other stores, so either the peer sees the new epoch or we see its claim and can wait.
         fence(SeqCst);
     }
 
-    /// Comes before any key is looked up, under the requester's or the responder's lock. It spares
-    /// a deregistration the idle queue pairs.
+    /// Adds the queue pair to [`Adapter::copiers`]. Call it before looking up any key, with the
+    /// requester or the responder locked. Deregistration waits only for the queue pairs in that
+    /// set, and so skips the idle ones.
     #[inline(always)]
     fn note_copying(&self) {
         if !self.copies.load(Relaxed) {
@@ -160,7 +171,8 @@ impl QueuePair {
 
     #[cold]
     fn join_copiers(&self) {
-        // Whoever emptied the set before this lock has revoked its key, which we now see.
+        // A deregistration revokes its key and then empties the set under this lock. If it got the
+        // lock first it does not wait for us, but the lock ensures that we see the key revoked.
         let mut copiers = self.adapter.copiers.lock();
         copiers.insert(self.number);
         self.copies.store(true, Relaxed);
@@ -173,7 +185,7 @@ impl QueuePair {
         drop(self.responder.lock());
     }
 
-    /// Moves to the error state and flushes, or to reset and forgets.
+    /// Moves to ERR and flushes the outstanding work requests, or to RESET and discards them.
     fn stop(&self, state: u32, peer: End) {
         let mut requester = self.current_requester();
         requester.send_last_datagrams(self);
@@ -188,7 +200,7 @@ impl QueuePair {
             responder.reset(self);
             self.deferred.store(false, Relaxed);
             self.adapter.cancel_timers(self.number);
-            // Again, since a delivery that was under way may have failed meanwhile.
+            // Store the state again: a delivery that was under way may have failed and set ERR.
             self.state.store(state, Relaxed);
             [&self.send_cq, &self.recv_cq]
                 .into_iter()
@@ -197,13 +209,14 @@ impl QueuePair {
             self.record().polled.iter().for_each(|count| count.store(0, Relaxed));
         }
         drop(requester);
-        // A peer in this process makes no claim; its lock shows when it has let go.
+        // A peer on this adapter copies without a claim, but with its requester locked. Taking that
+        // lock waits for the copy to end.
         let local = (peer.lid == self.end().lid).then(|| self.adapter.find_qp(peer.qp)).flatten();
         local.inspect(|peer| drop(peer.requester.lock()));
     }
 
     fn modify(&self, changes: &ibv_qp_attr, mask: u32) -> Result<(), Errno> {
-        // A guest that keeps its lock during the verb harms only itself.
+        // Go on even if the guest does not give up its lock: it can harm only itself by that.
         let _session = self.adapter.guest.enter();
         let mut attributes = self.attributes.lock();
         let from = self.state();
@@ -220,7 +233,8 @@ impl QueuePair {
         }
 
         let (mut requester, mut responder) = (self.current_requester(), self.responder.lock());
-        // With both locks held nothing can fail the queue pair, but it may have failed just now.
+        // While both locks are held, nothing can move the queue pair to an error state. That may
+        // have happened since `from` was read, though.
         if self.state() != from {
             return Err(Errno::EINVAL);
         }
@@ -235,7 +249,8 @@ impl QueuePair {
         self.state.store(attr.qp_state, Relaxed);
         let responds = self.service != Service::Datagram && self.kind != qp_type::XRC_SEND;
         if attr.qp_state != qp_state::INIT && responds {
-            // Pairs with every acquire of the connection: the domain and rights are there.
+            // Pairs with every acquire load of `connection`: a requester that sees the connection
+            // also sees `pd` and `rights`.
             self.record().connection.store(connection(self.number, peer_of(&attr)), Release);
         }
         responder.permit = requester.permit(self).unwrap_or(0);

@@ -1,7 +1,9 @@
-//! The short way for a run of plain writes, or of plain sends, within one adapter.
+//! The fast path for a run of RDMA writes, or of sends, between two queue pairs of one adapter. It
+//! takes only [`Plain`] work requests.
 //!
-//! It makes every check that the general way makes, but only knows success. At the first request
-//! that is unusual in any way it stops, having changed nothing, and leaves the rest to that.
+//! It makes every check that the general path in `operations` makes, but handles only success. It
+//! stops at the first work request that is unusual in any way, before that has had any effect, and
+//! leaves it and the rest to the general path.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
@@ -17,7 +19,7 @@ use crate::cq::Entry;
 /// A queue pair and its peer.
 type Pair<'a> = (&'a QueuePair, &'a QueuePair);
 
-/// Carries out and completes the first of `requests`, and returns how many.
+/// Executes and completes as many leading work requests as it can, and returns how many.
 #[inline(always)]
 pub fn run((qp, peer): Pair, requests: &[Plain], sequence: &mut u16, ledger: &mut Ledger) -> usize {
     match requests.first().map(|request| request.opcode.into()) {
@@ -28,8 +30,9 @@ pub fn run((qp, peer): Pair, requests: &[Plain], sequence: &mut u16, ledger: &mu
     }
 }
 
-/// Copies for the first of `requests`, each to the key and address that `target` gives for its
-/// place. Returns their number, and the flags that all of them have.
+/// Copies the payloads of as many leading work requests as it can. `target` gives the destination
+/// key and address for a request and its index. Returns how many were copied, and the AND of their
+/// flags.
 #[inline(always)]
 fn copy(
     (qp, peer): Pair,
@@ -64,7 +67,8 @@ fn copy(
     (count, flags)
 }
 
-/// Completes requests that succeeded, and counts them. `flags` are those that all of them have.
+/// Completes the work requests in `done` successfully, and returns how many there are. `flags` is
+/// the AND of their flags, which shows whether all of them are signalled.
 #[inline(always)]
 fn complete(qp: &QueuePair, done: &[Plain], flags: u8, opcode: u32, ledger: &mut Ledger) -> usize {
     match &qp.send_cq {

@@ -25,23 +25,27 @@ use crate::wq::Table;
 use crate::xrcd::XrcDomain;
 use crate::{Lock, srq};
 
-/// The depth that a send queue is granted. Programs that miscount their sends live on the spare
-/// places that hardware leaves: Open MPI has had 21 outstanding after asking for 17, and 281 for 257.
+/// The depth granted to a send queue that asks for `depth`. Hardware rounds depths up, and programs
+/// that miscount their sends depend on the spare WQEs: Open MPI has had 21 sends outstanding after
+/// asking for 17, and 281 after asking for 257.
 fn with_slack(depth: u32) -> u32 {
     if depth == 0 { 0 } else { (depth + depth / 4 + 8).next_power_of_two().min(MAX_QP_WR) }
 }
 
-/// The owner's reference to a queue pair. Peers and timers hold others, which do not keep it going.
+/// The owning reference to a queue pair. Dropping it destroys the queue pair, even if peers or
+/// timers still hold references to the [`QueuePair`].
 pub struct Handle {
     pub qp: Arc<QueuePair>,
     xrcd: Option<Arc<XrcDomain>>,
     /// Where its flow rules steer frames, if it is a raw-packet queue pair.
     receiver: Option<Arc<Receiver>>,
-    /// The rules for the multicast groups that it has then joined, by GID and LID.
+    /// For a raw-packet queue pair, the flow rule of each multicast group that it has joined, by
+    /// GID and LID.
     group_rules: Mutex<HashMap<([u8; 16], u16), InstalledRule>>,
 }
 
-/// The service of the queue pair that `spec` asks for, if the adapter's port offers such a one.
+/// The transport service of the queue pair that `spec` describes, or `None` if the port does not
+/// support that type with those flags.
 fn service_for(adapter: &Adapter, spec: &QpSpec) -> Option<Service> {
     if spec.kind == qp_type::RAW_PACKET {
         let has_known_flags = spec.create_flags & !qp_create_flags::CVLAN_STRIPPING == 0;
@@ -66,7 +70,7 @@ impl Handle {
         }
         let service = service_for(adapter, spec).ok_or(Errno::EOPNOTSUPP)?;
         let scaled = spec.rss.as_ref().map(|rss| scaled_receiver(adapter, rss)).transpose()?;
-        // Each work queue has its own flag for that.
+        // The only flag is VLAN stripping, which with RSS is set on each work queue instead.
         if scaled.is_some() && spec.create_flags != 0 {
             return Err(Errno::EINVAL);
         }
@@ -75,7 +79,7 @@ impl Handle {
             adapter.ethernet.switch.lock().plug_in(adapter)?;
         }
         cap.max_send_wr = with_slack(cap.max_send_wr);
-        // What fits in the first slot of a request costs nothing.
+        // 32 bytes of inline data fit in a WQE's first slot, so they are always granted.
         cap.max_inline_data = cap.max_inline_data.max(if spec.send_cq.is_some() { 32 } else { 0 });
         let [send_cq, recv_cq] = [&spec.send_cq, &spec.recv_cq]
             .map(|cq| cq.clone().map(|cq| adapter.own(cq)).transpose());
@@ -125,7 +129,8 @@ impl Handle {
     }
 }
 
-/// The result of posting the first `count` requests of `batch`.
+/// The result of a post that accepted the first `count` work requests of `batch`. If any are left,
+/// the queue was full.
 #[inline(always)]
 pub fn accepted(count: usize, batch: &Batch) -> Result<(), Refused> {
     if count == batch.len() { Ok(()) } else { Err(Refused { index: count, errno: Errno::ENOMEM }) }

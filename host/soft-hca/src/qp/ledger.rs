@@ -1,4 +1,5 @@
-//! The completions of a send queue.
+//! Counts a send queue's finished work requests, and collects their CQEs so that they reach the CQ
+//! in batches.
 
 use verbring_abi::entry::Head;
 use verbring_abi::verbs::{send_flags, wc_opcode, wc_status, wr_opcode};
@@ -9,7 +10,7 @@ use crate::cq::Entry;
 #[derive(Default)]
 pub struct Ledger {
     pub finished: u32,
-    /// Empty whenever the requester is unlocked.
+    /// CQEs that have not yet been added to the CQ. Empty whenever the requester is unlocked.
     pub staged: Vec<Entry>,
 }
 
@@ -46,7 +47,7 @@ impl Ledger {
         }
     }
 
-    /// Hands the completions to their queue.
+    /// Adds the staged CQEs to the send CQ.
     #[inline(always)]
     pub fn commit(&mut self, qp: &QueuePair) {
         if let Some(cq) = &qp.send_cq {

@@ -1,4 +1,5 @@
-//! Taking messages from other processes to their queue pairs.
+//! Delivers the messages that other processes have written to this adapter's inboxes, and
+//! acknowledges them.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,7 +18,7 @@ use crate::ethernet::Waiting;
 use crate::fabric::incoming::{Incoming, Message, TicketWords};
 use crate::spans::{Domain, Miss, Payload, Span};
 
-/// The most messages that one inbox delivers before the sender hears back.
+/// The most messages that are delivered from one inbox in one call of [`receive_mail`].
 pub const TURN: usize = 32;
 
 impl Responder {
@@ -88,8 +89,9 @@ impl Responder {
     }
 }
 
-/// Delivers a datagram or a frame, or drops it. With `receives_current`, only a frame that is to
-/// pause its inbox gives `NotReady`.
+/// Delivers or drops a datagram or a frame. Without `receives_current`, `NotReady` asks the caller
+/// to submit the guest's receives and try again. With it, `NotReady` comes only from a frame for
+/// which the inbox is to be paused.
 fn deliver_datagram(
     adapter: &Adapter,
     inbox: &mut Incoming,
@@ -115,7 +117,7 @@ fn deliver_datagram(
     }
 }
 
-/// Delivers the messages in an inbox, up to a turn's worth, and answers them.
+/// Delivers up to [`TURN`] messages from an inbox, and ACKs or NAKs each.
 pub fn receive_mail(
     adapter: &Adapter,
     inbox: &mut Incoming,
@@ -163,7 +165,8 @@ pub fn receive_mail(
                 other => break other,
             }
         };
-        // Before the program can see the messages, so that no reply overtakes their answers.
+        // Publish the ACKs before the CQEs. Otherwise the program could see a message and send a
+        // reply that overtakes the message's ACK.
         inbox.publish(&adapter.node);
         if let Some((qp, mut responder)) = responder {
             responder.commit(qp);

@@ -1,4 +1,8 @@
-//! Carrying one request out: on the peer's memory, by its responder, or as a message to it.
+//! Executes single work requests, in one of three ways.
+//!
+//! RDMA writes, reads and atomics access the peer's memory directly. A request that consumes a
+//! receive calls the peer's responder if that is on this adapter. Otherwise it is *mailed*: written
+//! to this adapter's inbox in the peer's process.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -20,13 +24,14 @@ use crate::fabric::link::{Outbox, Peer};
 use crate::guest::Session;
 use crate::spans::{Domain, Miss, Payload, Span, Spans};
 
-/// Payloads up to this size travel in the message. For larger ones that costs more than the
-/// receiver's claim and lookup.
+/// Payloads up to this size are copied into the inbox. Larger ones go as tickets, because the extra
+/// copy would cost more than the responder's claim and key lookup.
 const CARRIED_BYTES: u32 = 256;
-/// The key of the element that precedes a ticket's list, and holds the epoch and the length.
+/// The lkey of the pseudo-SGE that precedes a ticket's SGEs. Its `addr` is the sending queue pair's
+/// epoch, and its `length` is the payload's total length.
 pub const PULL_PREAMBLE: u32 = 0;
 
-/// Where a message went.
+/// A message's position in the inbox, and whether it went as a ticket.
 pub struct Mailed {
     pub position: u64,
     pub as_ticket: bool,
@@ -41,24 +46,25 @@ pub enum Route {
     Remote(Arc<Peer>),
 }
 
-/// The parts of a requester that requests are carried out with.
+/// The part of a requester's state that executing a work request needs: the PSN, and reusable lists
+/// for the local and the remote buffer.
 #[derive(Default)]
 pub struct Tools {
-    /// The low bits of the next message's sequence number.
+    /// The low 16 bits of the next PSN. It counts whole messages, since there are no packets.
     pub sequence: u16,
     own: Spans,
     theirs: Spans,
 }
 
 impl Tools {
-    /// Lets go of the peer's memory, after a burst.
+    /// Drops the references to the peer's mapped memory. Call it after a burst.
     #[inline]
     pub fn release(&mut self) {
         self.theirs.release();
     }
 }
 
-/// Whether the responder takes part in requests with this opcode.
+/// Whether this opcode consumes a receive WQE at the responder.
 #[inline(always)]
 pub fn is_message(head: Head) -> bool {
     use wr_opcode::{RDMA_WRITE_WITH_IMM, SEND, SEND_WITH_IMM, SEND_WITH_INV};
@@ -96,17 +102,19 @@ fn own_list(
     u32::try_from(len).ok().filter(|len| *len <= MAX_MESSAGE).ok_or(Verdict::LOCAL_LENGTH)
 }
 
-/// A run of requests to one peer. Whatever it must lock or claim, it takes once.
+/// Executes a run of work requests for one peer. Each lock or claim is taken when first needed and
+/// then kept. Dropping the burst releases them and notifies the peer.
 pub struct Burst<'a> {
     qp: &'a QueuePair,
     peer: End,
     route: &'a Route,
-    /// The peer's memory and what its queue pair allows, once that has been checked.
+    /// The remote queue pair's protection domain and access flags, once the connection is checked.
     target: Option<(Domain<'a>, u32)>,
     claim: Option<Claim<'a>>,
     responder: Option<Guard<'a, Responder>>,
     outbox: Option<Guard<'a, Outbox>>,
-    /// The peer has news, and whether its host must learn of that even if its guest polls.
+    /// `Some` if the peer must be notified when the burst ends. `Some(true)` wakes its host even if
+    /// its guest polls.
     news: Option<bool>,
     session: Option<Session<'a>>,
 }
@@ -118,7 +126,7 @@ impl<'a> Burst<'a> {
         Self { qp, peer, route, target, claim, responder, outbox, news, session }
     }
 
-    /// Keeps the guest off the cursors, for the rest of the burst.
+    /// Takes the guest's lock for the rest of the burst.
     #[inline(always)]
     fn enter(&mut self) -> Result<(), Verdict> {
         if self.session.is_none() {
@@ -135,7 +143,7 @@ impl<'a> Burst<'a> {
         if outbox.lost || peer.node.dead.load(Relaxed) { Err(Verdict::Gone) } else { Ok(outbox) }
     }
 
-    /// Has the queue pair resumed when the peer has acknowledged more.
+    /// Arranges for the queue pair to be resumed when the peer acknowledges more messages.
     pub fn wait_for_acks(&mut self) {
         if let Route::Remote(peer) = self.route {
             self.outbox.get_or_insert_with(|| peer.outbox.lock()).wait_for_acks(self.qp.number);
@@ -148,7 +156,7 @@ impl<'a> Burst<'a> {
         matches!(self.route, Route::Remote(_)) && is_message(head)
     }
 
-    /// Carries out a request that needs no mail, and returns its length.
+    /// Executes a work request that need not be mailed, and returns its length in bytes.
     #[inline(always)]
     pub fn execute(&mut self, request: Request, tools: &mut Tools) -> Result<u32, Verdict> {
         let head = request.head();
@@ -198,7 +206,8 @@ impl<'a> Burst<'a> {
     fn execute_other(&mut self, request: Request, tools: &mut Tools) -> Result<u32, Verdict> {
         match request.head().opcode.into() {
             wr_opcode::BIND_MW | wr_opcode::LOCAL_INV => {
-                // Requests reach an XRC window through other queue pairs than the one that binds it.
+                // With XRC, remote requests arrive on other queue pairs than the one that binds the
+                // window, so the window is tied to none.
                 let qp = if self.qp.kind == qp_type::XRC_SEND { 0 } else { self.qp.number };
                 self.qp
                     .adapter
@@ -218,7 +227,7 @@ impl<'a> Burst<'a> {
         }
     }
 
-    /// Changes the remote word of a request atomically, and returns what it was.
+    /// Atomically applies `change` to the request's remote 8-byte word, and returns the old value.
     fn update(
         &mut self,
         request: Request,
@@ -237,7 +246,7 @@ impl<'a> Burst<'a> {
         }
     }
 
-    /// The verdict on a copy that failed, of which the side `remote` is the peer's.
+    /// The verdict for a failed copy. `remote` says whether the source or the target is the peer's.
     #[cold]
     fn blame(&mut self, fault: Fault, remote: Fault) -> Verdict {
         match fault {
@@ -247,7 +256,7 @@ impl<'a> Burst<'a> {
         }
     }
 
-    /// A read or an atomic.
+    /// Executes an RDMA read, a fetch-and-add or a compare-and-swap.
     fn fetch(&mut self, request: Request, tools: &mut Tools) -> Result<u32, Verdict> {
         let (head, Tools { own, theirs, .. }) = (request.head(), tools);
         let len = own_list(self.qp, request, own, access::LOCAL_WRITE)?;
@@ -269,7 +278,7 @@ impl<'a> Burst<'a> {
         copied.map(|()| len).map_err(|_| Verdict::LOCAL_PROTECTION)
     }
 
-    /// Looks up the remote range of a request.
+    /// Checks the request's rkey and remote range, and sets `spans` to that memory.
     #[inline(never)]
     fn find(
         &mut self,
@@ -283,7 +292,8 @@ impl<'a> Burst<'a> {
             spans.set_range(self.reach(request, right)?, rkey, remote_addr, len.into(), right);
         found.map_err(|miss| match miss {
             Miss::Shortage => Verdict::Postponed,
-            // A claimant that was stopped may have seen the records half changed.
+            // If our claim was broken while this thread was stopped, the lookup may have read
+            // half-updated records. Try again instead of failing.
             Miss::Denied | Miss::Private if self.claim.as_ref().is_some_and(Claim::is_broken) => {
                 Verdict::Postponed
             }
@@ -292,7 +302,8 @@ impl<'a> Burst<'a> {
         })
     }
 
-    /// The peer's domain for a request, if its queue pair is connected to ours and grants `right`.
+    /// The remote protection domain in which to look up the request's rkey. Fails unless the remote
+    /// queue pair is connected to ours and grants `right`.
     #[inline(always)]
     fn reach(&mut self, request: Request, right: u32) -> Result<Domain<'a>, Verdict> {
         let (domain, rights) = match self.target {
@@ -312,7 +323,8 @@ impl<'a> Burst<'a> {
         let node = match self.route {
             Route::Unknown => return Err(Verdict::Lost),
             Route::Local(_) => &self.qp.adapter.node,
-            // Its memory outlives it here, so a copy would seem to succeed.
+            // A dead peer's memory stays mapped here, so a copy would seem to succeed. Hence the
+            // check that it is alive.
             Route::Remote(peer) if peer.node.is_alive() => {
                 self.claim = Some(peer.claim().ok_or(Verdict::Postponed)?);
                 &peer.node
@@ -328,7 +340,8 @@ impl<'a> Burst<'a> {
         Ok((Domain { node, pd: record.pd.load(Relaxed), qp: self.peer.qp }, rights))
     }
 
-    /// Fails the peer's queue pair too, as a responder does that refuses a request.
+    /// On a reliable service, moves the remote queue pair to the error state, as a hardware
+    /// responder does when it rejects a request. Returns the verdict for the requester.
     #[cold]
     fn violation(&mut self, verdict: Verdict) -> Verdict {
         match self.route {
@@ -348,7 +361,7 @@ impl<'a> Burst<'a> {
                     rkey,
                     ..Head::default()
                 });
-                // Like a packet, the notice may be lost. No queue pair awaits its verdict.
+                // The notice may be lost, as a packet may. Nothing waits for its acknowledgement.
                 let _ = self.outbox(peer).and_then(|outbox| outbox.push(head, |_| Ok(())));
                 self.news = Some(true);
             }
@@ -357,13 +370,15 @@ impl<'a> Burst<'a> {
         verdict
     }
 
-    /// Sends a message to another process, unless its inbox is full.
+    /// Writes a message to the inbox of a peer in another process. Returns `None` if that is full,
+    /// and the queue pair is then resumed when there is room.
     #[inline(always)]
     pub fn mail(&mut self, request: Request, tools: &mut Tools) -> Result<Option<Mailed>, Verdict> {
         let (qp, Route::Remote(peer)) = (self.qp, self.route) else { return Err(Verdict::Lost) };
         let payload = payload(qp, request, &mut tools.own)?;
         let mut head = self.envelope(tools.sequence).around(request.head());
-        // A guest that polls takes even a long message without an exit, if it is in the inbox.
+        // Copy a longer payload into the inbox too if the receiving guest polls, because it can
+        // then take the message without a VM exit.
         let for_guest = || {
             let plain = matches!(head.opcode.into(), wr_opcode::SEND | wr_opcode::SEND_WITH_IMM);
             let fits = payload.len() as usize <= MAX_PAYLOAD && qp.service == Service::Reliable;
@@ -400,7 +415,7 @@ impl<'a> Burst<'a> {
     }
 }
 
-/// The message whose body is `parts`.
+/// Builds a ticket in `words`, with the concatenation of `parts` as its body.
 fn ticket<'a>(words: &'a mut TicketWords, head: Head, parts: [&[u8]; 3]) -> Request<'a> {
     let (body, mut len) = (words[HEAD_WORDS..].as_mut_bytes(), 0);
     for part in parts {
@@ -418,7 +433,8 @@ impl Drop for Burst<'_> {
             Route::Local(peer) => self.responder.iter_mut().for_each(|held| held.commit(peer)),
             Route::Remote(peer) if self.news.is_some() => {
                 self.outbox = None;
-                // A guest that polls for the answer has its host urge the peer when it is late.
+                // If our guest polls for the ACK, it has the peer's host woken when the ACK is
+                // late. Otherwise nobody would notice, so wake that host now.
                 let watched = peer.is_linked() && self.qp.adapter.guest.polls(self.qp.class());
                 peer.notify(
                     self.qp.service.class(self.peer.qp),

@@ -1,4 +1,8 @@
-//! The sending half of a queue pair: keeps requests in order, retries them and completes them.
+//! The requester, or sending half of a queue pair. It executes work requests in order, retries them
+//! and completes them.
+//!
+//! Most work requests are finished as soon as they have been executed. A message to another process
+//! is instead *in flight* until the responder acknowledges it.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -21,17 +25,19 @@ use super::{End, QueuePair, Verdict};
 use crate::backlog::{self, Backlog};
 use crate::fabric::link::{Ack, Peer};
 
-/// When a postponed request is tried again.
+/// The delay before a postponed work request is tried again.
 pub const POSTPONEMENT: Duration = Duration::from_micros(100);
 
 #[derive(Default)]
 pub struct Requester {
-    /// Unfinished requests. The first of them are in flight.
+    /// The work requests that have not completed, oldest first. Those in flight are at the front.
     pub(super) backlog: Backlog,
     pub(super) in_flight: InFlight,
-    /// Acknowledgements before this position are for messages that were taken back.
+    /// An inbox position. Acknowledgements before it are stale: their messages were abandoned by
+    /// `take_back`.
     pub(super) oldest: u64,
-    /// The sequence numbers of the messages in flight that went as tickets.
+    /// The PSNs of the messages in flight that were sent as tickets, whose payload the responder
+    /// reads from our memory.
     pub(super) tickets: VecDeque<u16>,
     posted: u32,
     ledger: Ledger,
@@ -41,13 +47,14 @@ pub struct Requester {
     pub(super) retries: Retries,
     pub(super) shared: Option<SharedSends>,
     datagrams: Option<Box<Datagrams>>,
-    /// The oldest request has revoked a key, and waits for the copies that may use it.
+    /// The oldest work request has revoked a window's key, and waits for copies that still use it.
     revoking: bool,
-    /// An event is due when no message is in flight.
+    /// `IBV_EVENT_SQ_DRAINED` is to be raised once no message is in flight.
     pub reports_drain: bool,
 }
 
-/// The messages that await a verdict, and what their requests take in the backlog and in a ring.
+/// The number of messages that await an ACK or NAK, and the space that their work requests take:
+/// words in the backlog, and slots in the send ring.
 #[derive(Clone, Copy, Default)]
 pub struct InFlight {
     pub count: u32,
@@ -82,14 +89,14 @@ pub struct Retries {
     timeout: u8,
     lost_limit: u8,
     rnr_limit: u8,
-    /// How often the oldest request was lost, and found no receive.
+    /// The retries that the oldest work request has used: after timeouts, and after RNR NAKs.
     spent: (u8, u8),
-    /// When to try it again.
+    /// When to retry the oldest work request.
     due: Option<Instant>,
 }
 
 impl Retries {
-    /// Gives the next request all its retries.
+    /// Resets the retry counters for the next work request.
     #[inline(always)]
     pub fn forgive(&mut self) {
         self.spent = (0, 0);
@@ -126,7 +133,8 @@ impl Requester {
         } else {
             adapter.fabric.peer(&adapter.node, self.peer.lid).map(Route::Remote)
         };
-        // A peer that has died stays the route, so that requests to it fail at once.
+        // If the peer's process has died, keep the old route, so that requests fail at once instead
+        // of being retried.
         if route.is_some() || !matches!(self.route, Route::Remote(_)) {
             self.route = route.unwrap_or_default();
         }
@@ -136,7 +144,7 @@ impl Requester {
         self.in_flight.count > 0
     }
 
-    /// Whether something is under way that the guest cannot carry on with.
+    /// Whether a retry, a revocation or a ticket is pending. The guest can handle none of these.
     pub fn needs_host(&self) -> bool {
         self.retries.due.is_some() || self.revoking || !self.tickets.is_empty()
     }
@@ -160,7 +168,8 @@ impl Requester {
         Some(())
     }
 
-    /// Starts as much of `batch` as fits, and returns how much that is.
+    /// Posts as many work requests of `batch` as the send queue has room for, starts those that can
+    /// start, and returns how many were posted.
     #[inline(always)]
     pub fn post(&mut self, qp: &QueuePair, batch: &Batch) -> usize {
         let count = qp.admit(false, qp.cap.max_send_wr, &mut self.posted, batch);
@@ -179,6 +188,7 @@ impl Requester {
         count
     }
 
+    /// The general path, for the work requests in `range` that the express path did not take.
     #[inline(never)]
     fn post_any(&mut self, qp: &QueuePair, batch: &Batch, range: Range<usize>) {
         let mut requests = batch.iter().take(range.end).skip(range.start);
@@ -188,7 +198,7 @@ impl Requester {
             let address = |request: Request| known.get(request.head().remote_addr as u32).copied();
             datagrams.addresses.extend(batch.iter().take(range.end).map(address));
         } else if self.backlog.is_empty() && qp.state() == qp_state::RTS {
-            // With nothing ahead of it, a request runs at once and is never stored.
+            // The backlog is empty, so work requests can run at once without being copied to it.
             let mut burst = Burst::new(qp, self.peer, &self.route);
             for request in &mut requests {
                 if !burst.needs_mail(request.head()) {
@@ -216,8 +226,10 @@ impl Requester {
         }
     }
 
-    /// Starts whatever can start, and hands over the completions. `receives_current` says that
-    /// every receive that was published before the oldest request has been posted.
+    /// Starts every work request in the backlog that can start, and adds the completions to the CQ.
+    ///
+    /// `receives_current` says that every receive which the guest wrote to a ring before the oldest
+    /// work request has reached the adapter. Only then does a missing receive count as an RNR.
     pub fn pump(&mut self, qp: &QueuePair, receives_current: bool) {
         match qp.state() {
             qp_state::ERR => return self.flush(qp),
@@ -232,7 +244,8 @@ impl Requester {
                 None => self.start_requests(qp),
             };
             self.tools.release();
-            // A failure behind messages in flight comes up again when its turn has come.
+            // While messages are in flight, ignore a later work request's failure. It is tried
+            // again when they have completed, which keeps completions in order.
             let (Err(verdict), 0) = (outcome, self.in_flight.count) else { break };
             self.suffer(qp, verdict, current(self));
         }
@@ -243,8 +256,9 @@ impl Requester {
         }
     }
 
-    /// Sends the datagrams that wait only for receives to be submitted, as a verb has done by now.
-    /// Hardware would have sent them long before the verb that stops the queue pair.
+    /// Before the queue pair stops, sends the datagrams that were only waiting for posted receives
+    /// to reach the adapter. A control verb submits those first, so they are here now. Hardware
+    /// would have sent these datagrams long before that verb.
     pub fn send_last_datagrams(&mut self, qp: &QueuePair) {
         while self.datagrams.is_some() && !self.backlog.is_empty() && qp.state() == qp_state::RTS {
             let before = self.ledger.finished;
@@ -302,13 +316,15 @@ impl Requester {
         Ok(())
     }
 
-    /// Deals with the oldest request's failure.
+    /// Handles a failure of the oldest work request: schedules a retry, or completes it with an
+    /// error and flushes the rest. On an unreliable service, a remote failure completes as success.
     #[cold]
     fn suffer(&mut self, qp: &QueuePair, verdict: Verdict, receives_current: bool) {
         self.take_back(qp);
         let Retries { timeout, lost_limit, rnr_limit, spent: (lost, rnr), .. } = &mut self.retries;
         let delay = match verdict {
-            // Progress has the receives submitted and then tries again, which does not count.
+            // The receive may still be in the guest's ring. `progress` has the rings' receives
+            // submitted and then tries again, which uses up no RNR retry.
             Verdict::NotReady(_) if !receives_current => Ok(Duration::ZERO),
             Verdict::Revoking => {
                 self.revoking = true;
@@ -320,8 +336,8 @@ impl Requester {
                 self.finish_oldest(qp, len, wc_status::SUCCESS);
                 return;
             }
-            // Retries that never run out need not be spread over the whole delay, which Open MPI
-            // sets to 61 ms. They start with the shortest one and double.
+            // With unlimited retries there is no need to wait for the whole RNR timer, which Open
+            // MPI sets to 61 ms. Start with a short delay and double it up to the timer.
             Verdict::NotReady(timer) if *rnr_limit == RETRY_FOR_EVER => {
                 *rnr = rnr.saturating_add(1);
                 Ok(rnr_delay(timer).min(rnr_delay(1) * (1 << (*rnr).min(16))))
@@ -346,7 +362,7 @@ impl Requester {
                 if qp.service.is_acknowledged() {
                     qp.disconnect(qp_state::ERR);
                 } else {
-                    // Only the sending half fails, unless the other just has.
+                    // Only the send queue fails (SQE), unless the responder has just set ERR.
                     let halt = |state| (state != qp_state::ERR).then_some(qp_state::SQE);
                     let _ = qp.state.fetch_update(Relaxed, Relaxed, halt);
                     qp.withdraw_sends();
@@ -358,19 +374,21 @@ impl Requester {
         }
     }
 
-    /// Forgets the messages in flight. The peer drops them, since they are out of sequence.
+    /// Abandons the messages in flight and rewinds the PSN to the oldest of them. Their work
+    /// requests stay in the backlog. The responder drops the messages as out of sequence.
     fn take_back(&mut self, qp: &QueuePair) {
         self.tools.sequence = self.oldest_sequence();
         self.in_flight = InFlight::default();
         if !self.tickets.is_empty() {
-            // A peer that lies about its sequence must not use them once their requests are over.
+            // Do not rely on that for tickets: a peer that ignores the PSN must not be able to read
+            // the buffers after their work requests have completed.
             self.tickets.clear();
             qp.withdraw_sends();
             self.wait_out_peer(qp);
         }
     }
 
-    /// Takes the verdict on the oldest message in flight.
+    /// Handles the ACK or NAK for the oldest message in flight.
     #[inline(always)]
     fn settle_oldest(&mut self, qp: &QueuePair, verdict: Verdict) {
         let Some(request) = self.backlog.at(0) else { return };
@@ -411,7 +429,8 @@ impl Requester {
         self.ledger.commit(qp);
     }
 
-    /// Waits for copies by the peer's process. The caller must hold no claim of its own.
+    /// Waits until the peer's process has finished the copies that it is making in our memory. The
+    /// caller must not hold a [claim](crate::fabric::Claim) itself.
     pub fn wait_out_peer(&self, qp: &QueuePair) {
         if self.peer.lid != 0 && self.peer.lid != qp.end().lid {
             qp.adapter.node.wait_out_claims(Some(self.peer.lid));
@@ -420,7 +439,8 @@ impl Requester {
 }
 
 impl QueuePair {
-    /// Takes acknowledgements from `peer`, which may have made any of them up.
+    /// Processes ACKs and NAKs from `peer`. They are untrusted, so any that does not match the
+    /// oldest message in flight is ignored.
     pub fn settle(&self, peer: &Peer, acks: &[Ack]) {
         let mut requester = self.current_requester();
         if !requester.is_routed_to(peer) {
@@ -435,11 +455,11 @@ impl QueuePair {
         requester.pump(self, false);
     }
 
-    /// Fails what is in flight to a peer that will acknowledge nothing more.
+    /// Fails the messages in flight to `peer`, which has died or broken the protocol.
     pub fn lose(&self, peer: &Peer) {
         let mut requester = self.current_requester();
         if requester.is_routed_to(peer) {
-            // A peer that lives must not start a copy for a request that has completed.
+            // The peer may still be alive, and must not copy for a work request that has completed.
             self.withdraw_sends();
             requester.wait_out_peer(self);
             while requester.has_sends_in_flight() {
@@ -450,7 +470,8 @@ impl QueuePair {
         }
     }
 
-    /// Goes on after a timer, a failure or a full inbox. Published receives have been posted.
+    /// Restarts the send queue after a timer has expired, the responder has failed or a full inbox
+    /// has room again. The caller must first have the receives in the guest's rings submitted.
     pub fn resume(&self) {
         self.deferred.store(false, Relaxed);
         let mut requester = self.current_requester();

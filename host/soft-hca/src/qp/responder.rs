@@ -1,4 +1,5 @@
-//! The receiving half of a queue pair: matches messages with receives.
+//! The responder, or receiving half of a queue pair. It matches incoming messages with receive
+//! WQEs, copies their payloads and completes the receives.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once};
@@ -22,19 +23,20 @@ use crate::receives::ReceiveQueue;
 use crate::spans::{Domain, Payload, Spans};
 use crate::srq::SharedQueue;
 
-/// A message on a connection. Its head has an envelope.
+/// An incoming message on a connected queue pair. Its head holds an [`Envelope`].
 #[derive(Clone, Copy)]
 pub struct Arrival<'a> {
     pub head: Head,
     pub from: End,
-    /// The XRC queue that it is for.
+    /// For XRC, the number of the destination SRQ.
     pub shared_queue: u32,
     pub payload: Payload<'a>,
     /// Present if the payload is in a peer's memory.
     pub claim: Option<&'a Claim<'a>>,
 }
 
-/// Its head has an envelope, and the Q_Key in the high half of `remote_addr`.
+/// An incoming UD message. Its head holds an [`Envelope`], and the Q_Key in the high half of
+/// `remote_addr`.
 pub struct Datagram<'a> {
     pub head: Head,
     pub from: End,
@@ -42,21 +44,22 @@ pub struct Datagram<'a> {
     pub payload: Payload<'a>,
 }
 
-/// Why a message that found a receive was not delivered. Each has the sender's verdict.
+/// Why a message was not delivered although a receive was posted. Each variant holds the verdict
+/// for the requester.
 #[derive(Clone, Copy)]
 pub(super) enum Failure {
-    /// The receive fails with this status, and its queue pair with it.
+    /// The receive completes with this status, and the queue pair enters the error state.
     Receive(u32, Verdict),
-    /// The request broke the responder's rules.
+    /// The request was invalid or lacked access rights. The receive is not at fault.
     Request(Verdict),
-    /// The responder goes on as if nothing had come.
+    /// The message is dropped, and the receive stays posted.
     Dropped(Verdict),
 }
 
 impl Failure {
     pub const BAD_RECEIVE: Self = Self::Receive(wc_status::LOC_PROT_ERR, Verdict::REMOTE_OPERATION);
 
-    /// `target` is what a missing target means.
+    /// Converts a failed copy. `target` is the failure to report if the target's pages were gone.
     fn of_copy(fault: Fault, target: Self) -> Self {
         match fault {
             Fault::Source => Self::Dropped(Verdict::LOCAL_PROTECTION),
@@ -71,28 +74,32 @@ pub struct Responder {
     pub(super) receives: ReceiveQueue,
     posted: u32,
     pub(super) finished: u32,
-    /// The low bits of the next message's sequence number, unless the guest shares the work.
+    /// The low 16 bits of the expected PSN. On the direct path the copy in guest memory counts
+    /// instead.
     pub(super) expected: u16,
     rnr_timer: u8,
     qkey: u32,
-    /// The connection's first message has yet to come, and the queue pair to be made ready to send.
+    /// The queue pair is in RTR and has had no message yet. The first raises `IBV_EVENT_COMM_EST`.
     pub(super) unestablished: bool,
     reported_last_receive: bool,
     staged: Vec<Entry>,
     target: Spans,
     /// The payload of a message from another process.
     pub source: Spans,
-    /// The XRC queue that the last message was for.
+    /// The XRC SRQ of the last message, cached to save a lookup.
     named: Option<Arc<SharedQueue>>,
-    /// Has the queue pair's record, once the guest shares the work.
+    /// On the direct path, the send ring. It holds the record that guest and host share for the
+    /// whole queue pair, which includes the expected PSN.
     send_ring: Option<SharedRing>,
-    /// What names the connection, or zero if the guest cannot serve it.
+    /// The value that lets the guest deliver on this connection, or zero if it cannot use the
+    /// direct path.
     pub permit: u64,
-    /// The guest marks its shared ring for every receive, since each must be flushed.
+    /// The guest has been asked to notify the host of every receive that it posts to the shared
+    /// ring, because in the error state the host must flush each one.
     asked_for_marks: bool,
 }
 
-/// The completion of a message, as far as the message decides it.
+/// A receive's CQE, with only the fields that come from the message filled in.
 #[inline(always)]
 pub(super) fn completion(head: Head, from: End, byte_len: u32) -> Entry {
     let (opcode, flags) = match head.opcode.into() {
@@ -117,7 +124,7 @@ fn failed(status: u32) -> Entry {
     Entry { status, opcode: wc_opcode::RECV, ..Entry::default() }
 }
 
-/// Makes `target` the first `len` bytes of a receive.
+/// Checks the SGEs of `receive`, and sets `target` to the first `len` bytes of its buffers.
 pub(super) fn find_room(
     target: &mut Spans,
     domain: Domain,
@@ -131,12 +138,13 @@ pub(super) fn find_room(
     }
 }
 
-/// The bytes that a receive can take.
+/// The total length of a receive's SGEs.
 pub(super) fn room_in(receive: Request) -> u64 {
     receive.sges().iter().map(|sge| u64::from(sge.length)).sum()
 }
 
-/// Anybody can send a datagram, so one that is too long must not fail the receiver.
+/// Drops a datagram that is longer than its receive. Anybody can send a datagram, so that must not
+/// put the receiving queue pair in the error state.
 fn check_datagram_fits(qp: &QueuePair, receive: Request, len: u32) -> Result<(), Failure> {
     static WARNING: Once = Once::new();
     let room = room_in(receive);
@@ -156,7 +164,8 @@ fn check_datagram_fits(qp: &QueuePair, receive: Request, len: u32) -> Result<(),
 }
 
 impl Arrival<'_> {
-    /// Carries the message out with `receive`, whose keys are of `domain`.
+    /// Copies the payload to its destination and returns the CQE for `receive`, whose lkeys are
+    /// looked up in `domain`.
     #[inline(always)]
     fn place(
         &self,
@@ -238,7 +247,7 @@ impl Responder {
         self.publish_permit(qp);
     }
 
-    /// Tells the guest whether it may deliver.
+    /// Tells the guest whether it may deliver messages to this queue pair itself.
     pub fn publish_permit(&self, qp: &QueuePair) {
         let open = qp.record().connection.load(Relaxed) != 0 && !self.unestablished;
         if let Some(ring) = &self.send_ring {
@@ -253,7 +262,8 @@ impl Responder {
         }
     }
 
-    /// Forgets everything but the rings, in which it skips the receives that it had.
+    /// Returns to the initial state, but keeps the shared rings. Receives that are still in the
+    /// ring are discarded.
     pub fn reset(&mut self, qp: &QueuePair) {
         let mut receives = ReceiveQueue::default();
         if let Some(ring) = self.receives.ring() {
@@ -265,7 +275,7 @@ impl Responder {
         self.publish_permit(qp);
     }
 
-    /// Queues as much of `batch` as fits, and returns how much that is.
+    /// Posts as many receives of `batch` as the queue has room for, and returns how many.
     #[inline]
     pub fn post(&mut self, qp: &QueuePair, batch: &Batch) -> usize {
         let count = qp.admit(true, qp.cap.max_recv_wr, &mut self.posted, batch);
@@ -276,7 +286,8 @@ impl Responder {
         count
     }
 
-    /// Whether this is the message that the connection is waiting for.
+    /// Whether the message comes from the connected peer, with the right service and, except on UC,
+    /// the expected PSN.
     #[inline(always)]
     pub fn awaits(&self, qp: &QueuePair, from: End, envelope: Envelope) -> bool {
         let in_order = envelope.sequence == self.expected() || qp.service == Service::Unreliable;
@@ -344,7 +355,8 @@ impl Responder {
         })
     }
 
-    /// Lets `place` use the oldest receive of `shared`, or of the queue pair, and completes that.
+    /// Calls `place` with the oldest receive of the SRQ `shared`, or else of the queue pair's own
+    /// receive queue, and stages the CQE that results.
     #[inline(always)]
     pub(super) fn receive(
         &mut self,
@@ -369,7 +381,7 @@ impl Responder {
         {
             Ok(entry) => (entry, Verdict::Done),
             Err(Failure::Receive(status, verdict)) => (failed(status), verdict),
-            // Without acknowledgements, a request that breaks the rules is only dropped.
+            // UC has no NAKs, so an invalid request is silently dropped.
             Err(Failure::Request(_)) if qp.service == Service::Unreliable => return Verdict::Lost,
             Err(Failure::Request(verdict)) => return self.fail(qp, verdict),
             Err(Failure::Dropped(verdict)) => return verdict,
@@ -391,7 +403,7 @@ impl Responder {
         verdict
     }
 
-    /// Hands the completions of earlier deliveries to their queue.
+    /// Adds the staged CQEs of earlier deliveries to the receive CQ.
     #[inline(always)]
     pub fn commit(&mut self, qp: &QueuePair) {
         if let Some(cq) = &qp.recv_cq {
@@ -420,11 +432,12 @@ impl Responder {
     #[cold]
     fn flush_both(&mut self, qp: &QueuePair) {
         self.flush(qp);
-        // The requester's lock comes before this one, so it flushes later.
+        // The lock order forbids locking the requester here, so a timer flushes the send queue.
         qp.adapter.schedule(qp.number, Instant::now());
     }
 
-    /// Fails the queue pair over a request of its peer that no receive is to blame for.
+    /// Moves the queue pair to the error state because of a bad request from its peer. No receive
+    /// is at fault, so an asynchronous event reports the error.
     #[cold]
     pub fn fail(&mut self, qp: &QueuePair, verdict: Verdict) -> Verdict {
         qp.disconnect(qp_state::ERR);

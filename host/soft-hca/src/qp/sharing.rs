@@ -1,7 +1,9 @@
-//! A queue pair whose guest sends and delivers too.
+//! The host's side of a queue pair on the direct path, where the guest also sends and delivers
+//! messages itself.
 //!
-//! The requester's backlog is then a copy of the send ring's unfinished part. Whoever locks the
-//! requester catches up with what the guest has done, and leaves the cursors for it afterwards.
+//! The requester's backlog is then a copy of the uncompleted WQEs in the send ring. A thread that
+//! locks the requester first catches up with what the guest has done. When it unlocks, it writes
+//! the ring indices back for the guest.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,11 +23,13 @@ use crate::{Guard, backlog};
 
 pub struct SharedSends {
     ring: SharedRing,
-    /// The position behind the newest request in the backlog, whose own position is the oldest's.
+    /// The ring position just past the newest WQE in the backlog. The backlog's own `position` is
+    /// that of the oldest.
     end: u32,
 }
 
-/// A locked requester that is up to date. A shared one needs the guest's lock as well.
+/// A locked requester that has caught up with the guest. On the direct path, the holder must have
+/// the guest's lock as well.
 pub struct Current<'a> {
     qp: &'a QueuePair,
     requester: Guard<'a, Requester>,
@@ -55,7 +59,8 @@ impl Drop for Current<'_> {
 }
 
 impl Requester {
-    /// What names the connection, if the guest can serve it.
+    /// The *permit* that lets the guest use this connection directly, which identifies the peer and
+    /// its queue pair. Only RC to another process qualifies, and only if neither CQ has timestamps.
     pub fn permit(&self, qp: &QueuePair) -> Option<u64> {
         let Route::Remote(peer) = &self.route else { return None };
         let plain =
@@ -89,7 +94,8 @@ impl Requester {
             ring.count(new);
         }
         if moved {
-            // Only a guest without a permit can have moved while there were any.
+            // The guest has no permit while tickets are in flight. So if there are any here, it has
+            // moved the indices against the rules.
             self.tickets.clear();
             let mut in_flight = InFlight::default();
             while in_flight.slots < started.wrapping_sub(finished)
@@ -118,14 +124,16 @@ impl Requester {
         record.send_barrier().set(qp.send_cq.as_ref().map_or(0, |cq| cq.total()));
         let calm = qp.state() == qp_state::RTS && !self.needs_host();
         record.send_permit().set(self.permit(qp).filter(|_| calm).unwrap_or(0));
-        // A guest that posts more than the queue holds must not keep a worker looking at it.
+        // If the guest has posted more than the queue holds, defer the ring, so that a worker does
+        // not keep polling WQEs that it cannot take.
         ring.defer(
             end.wrapping_sub(self.backlog.position) >= ring.slots_for(qp.cap.max_send_wr)
                 && ring.has_slot(*end),
         );
     }
 
-    /// Forgets everything but the ring, in which it skips the requests that it had.
+    /// Returns to the initial state, but keeps the shared ring. The WQEs that were in the backlog
+    /// are discarded.
     pub fn reset(&mut self, qp: &QueuePair) {
         if let Route::Remote(peer) = &self.route {
             peer.sharers.lock().remove(&qp.number);
@@ -179,14 +187,14 @@ impl QueuePair {
         Ok(())
     }
 
-    /// Lets go of the guest's memory. The queue pair must have been reset.
+    /// Drops the references to the guest's rings. The queue pair must have been reset.
     pub(super) fn unshare(&self) {
         self.requester.lock().shared = None;
         *self.responder.lock() = Default::default();
         *self.send_ring.lock() = None;
     }
 
-    /// Keeps the guest off a queue pair that has left its connection.
+    /// Stops the guest from sending or delivering on a queue pair that is no longer connected.
     pub(super) fn revoke_permits(&self) {
         if let Some(record) = self.send_ring.lock().as_ref().map(SharedRing::qp_record) {
             record.send_permit().set(0_u64);
@@ -194,7 +202,8 @@ impl QueuePair {
         }
     }
 
-    /// Starts what is new in the rings.
+    /// Starts the new WQEs in the shared send ring. If the guest holds its lock, a timer does so
+    /// later.
     pub(super) fn take_requests(&self) {
         let Some(_session) = self.adapter.guest.enter() else {
             self.send_ring.lock().as_ref().inspect(|ring| ring.defer(true));

@@ -1,4 +1,4 @@
-//! Which modifications a queue pair allows, and with which attributes.
+//! The state machine of modify_qp: which transitions are allowed, and with which attributes.
 
 use verbring_abi::Errno;
 use verbring_abi::verbs::ibv_qp_attr;
@@ -44,7 +44,7 @@ fn masks(from: u32, to: u32) -> Option<(u32, u32)> {
     })
 }
 
-/// The attributes after a modification in state `from`, if it is allowed.
+/// Checks a modify_qp in state `from`, and returns the attributes that result.
 pub fn apply(
     port: Port,
     kind: u32,

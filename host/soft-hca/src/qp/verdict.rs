@@ -1,4 +1,5 @@
-//! How a request ends, and the byte in which a peer says so.
+//! The outcome of one attempt at a work request, and its encoding as a byte. Between processes,
+//! that byte is the ACK or the NAK code.
 
 use std::time::Duration;
 
@@ -7,16 +8,16 @@ use verbring_abi::verbs::wc_status;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Done,
-    /// No queue pair took it. A wire would have stayed silent.
+    /// No queue pair accepted the request. On hardware the requester would time out.
     Lost,
     /// The peer's adapter no longer exists, so retrying is pointless.
     Gone,
-    /// No receive was posted. Carries the responder's RNR timer.
+    /// An RNR NAK: no receive was posted. Carries the responder's RNR timer.
     NotReady(u8),
-    /// It took a window's key back, and goes on once no copy uses that key.
+    /// The request has revoked a memory window's key, and continues once no copy uses that key.
     Revoking,
-    /// Its copy was cut short, or a peer's memory is out of reach for now. It is tried again soon,
-    /// which costs no retry.
+    /// The copy was interrupted, or something that it needs, such as a peer's memory, is
+    /// unavailable for now. The request is tried again soon, without using up a retry.
     Postponed,
     /// Carries the status of the request's completion.
     Failed(u8),
@@ -31,7 +32,8 @@ impl Verdict {
     pub const LOCAL_OPERATION: Self = Self::Failed(wc_status::LOC_QP_OP_ERR as u8);
     pub const BAD_BIND: Self = Self::Failed(wc_status::MW_BIND_ERR as u8);
 
-    /// Whether a sender learns of this even without acknowledgements.
+    /// Whether the outcome arises on the requester's side, and so is reported even on an unreliable
+    /// service.
     pub fn is_local(self) -> bool {
         use Verdict as V;
         matches!(
@@ -78,8 +80,9 @@ pub fn rnr_delay(timer: u8) -> Duration {
     })
 }
 
-/// The delay that a five-bit transport timeout stands for, but at least a millisecond as on
-/// hardware. Zero means that retries never run out, and they come at a usual pace.
+/// The delay that a five-bit transport timeout stands for, but at least a millisecond, as on
+/// hardware. Zero means an infinite timeout: retries never run out, and are spaced as for the
+/// common value 14.
 pub fn retry_delay(timeout: u8) -> Duration {
     Duration::from_nanos(4096 << if timeout == 0 { 14 } else { timeout.max(8) })
 }
