@@ -26,7 +26,7 @@ pub const PORT: u8 = 1;
 /// `IBV_MTU_4096`.
 pub const MAX_MTU: u32 = 5;
 
-/// There is one port, with one P_Key.
+/// Checks a port number and a P_Key index. The adapter has one port, with one P_Key.
 pub fn check_entry(port: u8, index: u32) -> Result<(), Errno> {
     if (port, index) == (PORT, 0) { Ok(()) } else { Err(Errno::EINVAL) }
 }

@@ -1,9 +1,10 @@
-//! Requests that must wait, kept back to back so that keeping one allocates nothing.
+//! A FIFO of work requests that must wait. Their WQEs lie back to back in one vector, so queueing
+//! one needs no allocation of its own.
 
 use verbring_abi::entry::{HEAD_WORDS, Head, Plain};
 use verbring_host::hca::{Batch, Request};
 
-/// Dead words that are not yet worth moving the living ones for.
+/// The vector is not compacted until at least this many words at its front have been consumed.
 const SLACK: usize = 1024;
 
 #[derive(Default)]
@@ -51,7 +52,8 @@ impl Backlog {
         }
     }
 
-    /// The requests as slots, which are meaningless from the first that is not plain.
+    /// The backlog viewed as an array of [`Plain`] WQEs. The view is meaningless from the first
+    /// work request that is not plain.
     #[inline(always)]
     pub fn slots(&self) -> &[Plain] {
         let slots: &[[u64; 8]] = self.words[self.start..].as_chunks().0;
@@ -74,7 +76,7 @@ impl Backlog {
         }
     }
 
-    /// The request that begins `offset` words behind the oldest.
+    /// The work request that starts `offset` words after the start of the oldest.
     #[inline(always)]
     pub fn at(&self, offset: usize) -> Option<Request<'_>> {
         Request::first_in(&self.words[self.start + offset..])

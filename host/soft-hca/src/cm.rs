@@ -1,7 +1,8 @@
 //! The software adapter's connection manager. `docs/rdma-cm.md` describes it.
 //!
-//! Ports and listeners are names in the abstract socket namespace, and each connection is a socket of
-//! its own. So the kernel frees a dead guest's ports and tells its peers, and no call waits for a peer.
+//! Ports and listeners are names in the abstract socket namespace, and each connection has its own
+//! socket. So when a guest dies, the kernel frees its ports and its peers see their sockets close.
+//! No call waits for a peer.
 
 mod addressing;
 mod handshake;
@@ -31,7 +32,8 @@ use ports::Port;
 use route::{LocalPort, Station};
 use sockets::{Socket, Watcher};
 
-/// The states of InfiniBand's handshake, behind those in which an identifier finds its addresses.
+/// The states of an identifier: first those of binding and address resolution, then those of the
+/// InfiniBand CM handshake.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum State {
     #[default]
@@ -40,11 +42,12 @@ enum State {
     Listening,
     AddressResolved,
     RouteResolved,
-    /// A peer has reached a listener, and has yet to send its request. The device does not know of it.
+    /// A peer has connected to a listener's socket, but has not sent its REQ yet. The device does
+    /// not know of this identifier.
     Arriving {
         listener: u32,
     },
-    /// It may also be waiting for another try at the listener, and has no socket then.
+    /// The REQ has been sent or, if there is no socket, waits for another try at the listener.
     RequestSent,
     RequestReceived,
     ReplySent,
@@ -64,19 +67,19 @@ struct Identifier {
     source: Option<SocketAddr>,
     destination: Option<SocketAddr>,
     port: Option<Port>,
-    /// Listens, or leads to the peer.
+    /// The listening socket, or the connection to the peer.
     socket: Option<Socket>,
     /// Where the route leads, once there is one.
     remote: Option<Station>,
     /// This side's request or reply, and the peer's.
     sent: Option<Message>,
     received: Option<Message>,
-    /// How many messages have come.
+    /// How many messages the peer has sent.
     heard: u8,
-    /// The sequence number that the peer is to start with.
+    /// The starting PSN for the peer's send queue.
     psn: u32,
     deadline: Option<Instant>,
-    /// When it stops trying to reach a listener whose backlog is full.
+    /// The deadline for retrying a listener whose backlog is full.
     asks_until: Option<Instant>,
     reuses_address: bool,
     one_family: Option<bool>,
@@ -89,7 +92,7 @@ impl Identifier {
         self.qp_type == qp_type::UD
     }
 
-    /// A wildcard belongs to no adapter.
+    /// Whether it is bound to the adapter. An identifier with a wildcard address is not.
     fn has_device(&self) -> bool {
         self.source.is_some_and(|source| !source.ip().is_unspecified())
     }
@@ -98,7 +101,8 @@ impl Identifier {
 pub struct Manager {
     local: LocalPort,
     ids: Numbered<Identifier>,
-    /// Joining takes nothing but a number, since queue pairs attach themselves.
+    /// The multicast joins. Each is only a number, because the program attaches its queue pairs
+    /// itself.
     groups: Numbered<()>,
     /// The identifiers in [`State::Arriving`], oldest first.
     arriving: VecDeque<u32>,
@@ -170,7 +174,7 @@ impl ConnectionManager for Manager {
         Ok(id)
     }
 
-    /// The end of its socket says all that the peer must know.
+    /// Sends no message: the peer sees the socket close, which tells it enough.
     fn destroy(&mut self, id: u32) {
         if self.ids.remove(&id).is_some_and(|identifier| identifier.state == State::Listening) {
             self.turn_away_arrivals(id);

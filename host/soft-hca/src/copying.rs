@@ -1,8 +1,10 @@
-//! The copies that can fail: those that a peer may cut short, and those on files that may shrink.
+//! Copies that can fail: those that a peer may abort by breaking our claim on its memory, and those
+//! in files that may shrink.
 //!
-//! A copy under a [`Claim`] runs in restartable sequences (`rseq`). Whenever the thread loses its
-//! core in one, the kernel sends it back to the sequence's start, where it looks whether the claim
-//! is broken. So a thread that was stopped in a copy stores nothing more if it was broken meanwhile.
+//! A copy under a [`Claim`] runs in restartable sequences (`rseq`). If the thread is preempted or
+//! stopped inside one, the kernel resumes it at the sequence's start, which checks whether the
+//! claim is broken. So if a claim is broken while its thread is stopped, the thread stores nothing
+//! more.
 
 use std::arch::asm;
 use std::cell::Cell;
@@ -18,24 +20,25 @@ use crate::spans::Span;
 pub enum Fault {
     /// The source's file has shrunk.
     Source,
-    /// The target's has.
+    /// The target's file has shrunk.
     Target,
     /// The claim was broken. The request must be looked up again.
     Broken,
 }
 
-/// What a claim needs of the thread that makes it.
+/// What a claim must know about its thread: the thread ID, and whether `rseq` is registered.
 #[derive(Clone, Copy)]
 pub struct Thread {
     pub id: u32,
     pub restarts: bool,
-    /// Where the thread names the sequence that it is in: `rseq_cs` in its `struct rseq`.
+    /// The `rseq_cs` field of the thread's `struct rseq`, which points to the current sequence.
+    /// Without `rseq` it is a dummy word.
     sequence: *mut u64,
 }
 
-/// Where the C library keeps a thread's `struct rseq`, from the thread pointer. It does since 2.35.
+/// The offset of a thread's `struct rseq` from the thread pointer. glibc exports it since 2.35.
 static RSEQ_OFFSET: LazyLock<Option<isize>> = LazyLock::new(|| {
-    // SAFETY: the name is a C string, and the variable is a constant `ptrdiff_t`.
+    // SAFETY: the name is NUL-terminated. If the symbol exists, it is a constant `ptrdiff_t`.
     unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"__rseq_offset".as_ptr()).cast::<isize>().as_ref() }
         .copied()
 });
@@ -53,8 +56,9 @@ impl Thread {
 
     #[cold]
     fn describe() -> Self {
-        // SAFETY: the thread pointer points to itself, and the C library's area lies at the offset.
-        // Its second field, the processor's number, is negative unless the kernel knows the area.
+        // SAFETY: on x86-64, `fs:0` holds the thread pointer, and the C library keeps this thread's
+        // `struct rseq` at `RSEQ_OFFSET` from it. The second 32-bit field, `cpu_id`, is negative
+        // unless the structure is registered with the kernel.
         let (id, area) = unsafe {
             let base: *mut u64;
             asm!("mov {}, fs:0", out(reg) base, options(nostack, readonly, preserves_flags));
@@ -68,8 +72,8 @@ impl Thread {
     }
 }
 
-/// Runs instructions unless the claim in a word is broken. They must bear being started over at any point
-/// before the last has completed.
+/// Runs instructions as a restartable sequence, unless the claim word has [`BROKEN`] set. It must
+/// be harmless to restart them from the top at any point before the last has completed.
 macro_rules! unless_broken {
     ($claim:expr, [$($instruction:literal),*], $($operands:tt)*) => {{
         let broken: u64;
@@ -81,7 +85,8 @@ macro_rules! unless_broken {
             ".quad 4f, 5f - 4f, 3f",
             ".popsection",
             "jmp 3f",
-            // The signature that the C library registered must precede that place.
+            // The kernel requires the signature that the C library registered just before the
+            // restart address.
             ".long 0x53053053",
             "3: lea {broken}, [rip + 2b]",
             "mov [{sequence}], {broken}",
@@ -104,7 +109,7 @@ macro_rules! unless_broken {
 /// How the spans of one request are to be copied.
 #[derive(Clone, Copy)]
 pub struct Copier<'a> {
-    /// Present if either side is a peer's.
+    /// Present if the source or the target is a peer's memory.
     pub claim: Option<&'a Claim<'a>>,
     /// Either side lies in a file that may shrink, where a plain access could raise `SIGBUS`.
     pub may_shrink: bool,
@@ -124,7 +129,9 @@ impl<'a> Copier<'a> {
         match self.claim {
             _ if len == 0 => Ok(()),
             _ if self.may_shrink => self.copy_in_kernel(target.start, source.start, len),
-            // SAFETY: the spans are valid while the claim is whole.
+            // SAFETY: both spans are valid for `len` bytes until the claim is broken, and their
+            // `Spans` keeps a peer's file mapped even then. The first arm has ruled out a `len` of
+            // zero.
             Some(claim) => unsafe { copy_under(claim.word, target.start, source.start, len) },
             None => {
                 target.fill_from(source);
@@ -140,7 +147,8 @@ impl<'a> Copier<'a> {
         let mut done = 0;
         while done < len {
             let left = len - done;
-            // A word goes in one piece, and otherwise the last byte by itself.
+            // Copy an 8-byte value in one call. Otherwise the last byte gets a call of its own, so
+            // that it is stored last.
             let part = if len == 8 || left == 1 { left } else { MOST.min(left - 1) };
             if !self.transfer(to.wrapping_add(done), from.wrapping_add(done), part)? {
                 return Err(if self.exists(from.wrapping_add(len - 1))? {
@@ -159,14 +167,16 @@ impl<'a> Copier<'a> {
         self.transfer(&raw mut copy, byte, 1)
     }
 
-    /// `process_vm_writev` within this process. Returns whether all the pages were there.
+    /// Copies within this process by `process_vm_writev`, which fails on a missing page instead of
+    /// raising `SIGBUS`. Returns whether all the bytes were copied.
     fn transfer(self, to: *mut u8, from: *mut u8, len: usize) -> Result<bool, Fault> {
         let (claim, thread) = (self.word(), Thread::current());
         let [to, from] =
             [to, from].map(|start| libc::iovec { iov_base: start.cast::<c_void>(), iov_len: len });
         let mut result = libc::SYS_process_vm_writev;
-        // SAFETY: the spans are mapped while the claim is whole, and the kernel checks their pages.
-        // A signal stops the thread only once the call is over.
+        // SAFETY: the spans are valid until the claim is broken, which the sequence checks just
+        // before the call, and the kernel checks their pages. A signal stops the thread only after
+        // the call has returned, so the claim is not broken in the middle of the copy.
         unsafe {
             unless_broken!(
                 claim,
@@ -185,16 +195,18 @@ impl<'a> Copier<'a> {
         Ok(result == len as i64)
     }
 
-    /// Replaces an aligned word with what `change` makes of it, atomically, and returns what it was.
+    /// Atomically applies `change` to an aligned 8-byte word, and returns the old value.
     pub fn update(self, word: Span, change: impl Fn(u64) -> Option<u64>) -> Result<u64, Fault> {
-        // No system call changes a word atomically, so a file that shrinks right now still faults.
+        // No system call updates a word atomically, so we can only probe the page first. A file
+        // that shrinks between the probe and the update still raises `SIGBUS`.
         if self.may_shrink && !self.exists(word.start)? {
             return Err(Fault::Target);
         }
         let (claim, mut found) = (self.word(), 0);
         loop {
             let (expected, new) = (found, change(found).unwrap_or(found));
-            // SAFETY: the span is a writable word while the claim is whole.
+            // SAFETY: the caller passes an aligned, writable 8-byte span, which is valid until the
+            // claim is broken. The sequence checks the claim before the store.
             unsafe {
                 unless_broken!(
                     claim,
@@ -213,7 +225,8 @@ impl<'a> Copier<'a> {
 
 /// # Safety
 ///
-/// Both ranges must be valid while the claim is whole, and mapped even if not. `len` is not zero.
+/// Both ranges must be valid for `len` bytes until the claim is broken, and must stay mapped even
+/// then. `len` must not be zero.
 #[inline]
 unsafe fn copy_under(
     claim: &AtomicU64,
@@ -221,16 +234,18 @@ unsafe fn copy_under(
     from: *mut u8,
     len: usize,
 ) -> Result<(), Fault> {
-    /// Below this a string instruction's start costs more than it saves.
+    /// Below this length, `rep movsb` takes longer to start than it saves.
     const LONG: usize = 2048;
-    // SAFETY: the caller's promise. Storing bytes twice is harmless before the last one is there.
+    // SAFETY: the caller guarantees the ranges, and every store is in a sequence that checks the
+    // claim first. A restart may store bytes twice, which is harmless before the last byte is
+    // stored.
     unsafe {
         if len == 8 && to.addr().is_multiple_of(8) {
             let value = from.cast::<u64>().read_unaligned();
             return unless_broken!(claim, ["mov [{to}], {value}"], to = in(reg) to, value = in(reg) value,);
         }
         let before = len - 1;
-        // AMD's string instruction crawls when the target is just ahead of the source in its page.
+        // On AMD, `rep movsb` is very slow if the target's page offset is just above the source's.
         let crawls = (1..64).contains(&(to.addr().wrapping_sub(from.addr()) % 4096));
         let looped = if before < LONG || crawls { before & !63 } else { 0 };
         if looped > 0 {

@@ -1,4 +1,7 @@
-//! Completion queues.
+//! Completion queues, which hold CQEs until the device polls them, and raise completion events.
+//!
+//! An *orphan* is a CQE whose queue pair was reset or destroyed after it took a receive from an
+//! SRQ. It has queue pair number zero, and is kept so that the guest gets the SRQ's slot back.
 
 mod entries;
 
@@ -30,7 +33,7 @@ pub fn clock() -> u64 {
 #[repr(align(128))]
 pub struct CompletionQueue {
     state: Lock<State>,
-    /// Spares an empty poll the lock.
+    /// Whether there are CQEs or an overrun to report. It lets an empty poll skip the lock.
     has_news: AtomicBool,
     capacity: AtomicU32,
     pub stamps: bool,
@@ -45,9 +48,10 @@ struct State {
     entries: Entries,
     overrun: bool,
     waker: Option<Waker>,
-    /// Where the next event goes, and whether only solicited entries count.
+    /// While the CQ is armed: the channel for its event, and whether only solicited CQEs raise it.
     armed: Option<(Events, bool)>,
-    /// How many of the entries came before the last event, unless a poll has left them behind since.
+    /// How many of the oldest CQEs the last event covered, so that arming again raises no event for
+    /// them. A poll resets it to zero, so the CQEs that it leaves behind count again.
     announced: usize,
     /// How many entries have been polled.
     polled: u32,
@@ -58,12 +62,12 @@ struct State {
 }
 
 impl State {
-    /// The entries that are no orphans.
+    /// The number of CQEs, not counting orphans.
     fn held(&self) -> usize {
         self.entries.iter_from(0).filter(|entry| entry.qp != 0).count()
     }
 
-    /// Raises the event that is asked for, if an entry from `first` on calls for it.
+    /// If the CQ is armed, raises its event if any CQE from index `first` on qualifies.
     fn announce(&mut self, first: usize) {
         let mut entries = self.entries.iter_from(first).filter(|entry| entry.qp != 0);
         let due = |(_, only): &mut (Events, bool)| {
@@ -98,7 +102,8 @@ impl CompletionQueue {
         })
     }
 
-    /// How many entries the guest's ring has had once it has all that are here.
+    /// How many CQEs the guest's ring will have received in all, once those held here have reached
+    /// it.
     pub fn total(&self) -> u32 {
         let state = self.state.lock();
         state.polled.wrapping_add(state.entries.len() as u32)
@@ -127,8 +132,8 @@ impl CompletionQueue {
         staged.clear();
     }
 
-    /// Adds the `count` entries that `entry` makes. What does not fit overruns the queue, which is
-    /// final.
+    /// Adds `count` CQEs, each built by `entry` from its index. Those that do not fit are lost.
+    /// Unless the CQ ignores overruns, it then stays in the error state for good.
     #[inline(always)]
     pub fn add(&self, mut count: usize, entry: impl Fn(usize) -> Entry) {
         let mut state = self.state.lock();
@@ -142,7 +147,8 @@ impl CompletionQueue {
         }
     }
 
-    /// Does what is left to do about the newest `count` entries.
+    /// The slow part of `add`: timestamps the newest `count` CQEs, raises the completion event and
+    /// wakes the waker.
     #[inline(never)]
     fn report(&self, mut state: Guard<State>, count: usize) {
         let first = state.entries.len() - count;
@@ -158,7 +164,8 @@ impl CompletionQueue {
         }
     }
 
-    /// Returns how many of `wanted` entries fit. Orphans take no room from the others.
+    /// Returns how many of `wanted` new CQEs fit, and reports an overrun if not all do. Orphans do
+    /// not count against the capacity.
     #[cold]
     fn overrun(&self, state: &mut State, wanted: usize) -> usize {
         let room =
@@ -169,10 +176,10 @@ impl CompletionQueue {
         wanted.min(room)
     }
 
-    /// Forgets the completions of a queue pair. Those from a shared queue stay, as orphans.
+    /// Removes a queue pair's CQEs. Those for receives from an SRQ stay, as orphans.
     pub fn purge_qp(&self, qp: u32) {
-        // A guest that wants its slots back takes a queue's worth between two purges. One that
-        // never polls must not pile them up without end.
+        // Keep at most twice the capacity in orphans, so that a guest that never polls cannot pile
+        // them up. One that wants its SRQ slots back polls a CQ's worth between two purges.
         let mut orphans = 0..2 * self.capacity();
         self.purge(|entry| {
             if entry.qp == qp {

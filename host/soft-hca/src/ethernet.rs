@@ -1,4 +1,5 @@
-//! What an Ethernet port does with frames: which queues get them, and which other ports.
+//! The frames of an Ethernet port: steering them to its own queues, and switching them to other
+//! ports.
 
 pub mod headers;
 pub mod roce;
@@ -26,9 +27,9 @@ pub const MIN_FRAME: usize = 60;
 
 #[derive(Default)]
 pub struct Ethernet {
-    /// No other lock is taken under this one, but the fabric's.
+    /// Only the fabric's locks may be taken while this one is held.
     pub switch: Lock<Switch>,
-    /// Comes after a requester's lock and before a responder's.
+    /// Locked after a requester and before a responder.
     pub steering: Lock<Steering>,
 }
 
@@ -36,7 +37,7 @@ pub struct Ethernet {
 pub struct Steering {
     rules: Rules,
     pub counts: stats::Frames,
-    /// These two are kept only so that a frame allocates nothing.
+    /// `found` and `incoming` are scratch buffers, kept so that a frame allocates nothing.
     found: Vec<usize>,
     incoming: Vec<u8>,
 }
@@ -53,18 +54,20 @@ pub enum Origin {
     Flooding { pd: u32 },
 }
 
-/// Which queues a frame waits for if they have no receive. The others lose their copies.
+/// Which queues a frame waits for if they have no receive posted. Any other queue without a receive
+/// misses the frame.
 #[derive(Clone, Copy)]
 pub enum Waiting {
-    /// The guest's latest receives may not have been submitted yet.
+    /// Every queue, because the guest's latest receives may not have been submitted yet.
     ForAny,
-    /// Those that took the last frame for them, and so are likely to get new receives soon.
+    /// Only queues that accepted their previous frame, and so are likely to get new receives soon.
     ForBusy,
     Never,
 }
 
 impl Steering {
-    /// Delivers a frame to the queues that the rules choose, or to none if it waits for one of them.
+    /// Delivers a frame to the queues that the rules choose. If it must wait for one of them, it is
+    /// delivered to none and the result is `NoReceive`.
     pub fn steer(
         &mut self,
         frame: &[u8],
@@ -89,7 +92,8 @@ impl Steering {
             Waiting::Never => false,
         };
 
-        // The first queue needs no look ahead, since nothing has been delivered before it.
+        // Check the later queues in advance, so that a retry delivers no duplicates. The first
+        // needs no check, since nothing has been delivered when it is tried.
         if found.iter().skip(1).any(|index| is_awaited(index) && queue(index).lacks_receive()) {
             return Err(NoReceive);
         }
@@ -113,7 +117,8 @@ impl Steering {
 }
 
 impl Adapter {
-    /// Takes a frame from the inbox of the adapter `lid`, which can still change those bytes.
+    /// Receives a frame that the adapter `lid` has sent. `body` lies in the inbox, where the sender
+    /// can still change it.
     pub fn receive_frame(&self, lid: u16, body: Span, waiting: Waiting) -> Result<(), NoReceive> {
         let mut steering = self.ethernet.steering.lock();
         if !(MIN_FRAME..=MAX_FRAME).contains(&body.len) {

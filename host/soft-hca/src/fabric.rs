@@ -1,8 +1,9 @@
 //! How adapters find each other, with no daemon and nothing left behind.
 //!
-//! A LID is a name in the abstract socket namespace, which the kernel frees with its owner.
-//! Connecting to it reveals the owner's process and user, and that process's `/proc` entry then
-//! yields its segment, its wake pipe and its registered files. The owner takes no part in this.
+//! An adapter holds its LID by binding a name in the abstract socket namespace, which the kernel
+//! frees when the process ends. A peer connects to that socket to learn the owner's PID and user.
+//! Through `/proc/PID/fd` it then opens the owner's segment, its wake pipe and the files behind its
+//! registered memory. The owner takes no part in this.
 
 #[allow(unsafe_code)]
 pub mod broker;
@@ -37,7 +38,7 @@ pub use node::Node;
 
 /// Unicast LIDs run from 1 to this.
 const LAST_LID: u16 = 0xbfff;
-/// How many LIDs that lead nowhere are warned of. A guest can ask for any.
+/// The most unused LIDs to warn about. There is a limit because a guest can ask for any LID.
 const MOST_WARNINGS: usize = 8;
 
 pub struct Fabric {
@@ -51,7 +52,7 @@ pub struct Fabric {
 /// The LIDs that need no warning.
 #[derive(Default)]
 struct History {
-    /// They have been in touch, so silence means that they have ended.
+    /// LIDs that we have been in contact with. If one is unreachable, its adapter has simply ended.
     met: HashSet<u16>,
     warned: HashSet<u16>,
 }
@@ -65,14 +66,15 @@ fn name(lid: u16) -> String {
     format!("verbring-soft-{}-{lid}", geteuid().as_raw())
 }
 
-/// A socket that shows `name` to everybody for as long as it is open.
+/// Binds a socket to the abstract name `name`, which other processes can see until it is closed.
 pub fn beacon(name: &str) -> io::Result<OwnedFd> {
     let socket = socket()?;
     net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
     Ok(socket)
 }
 
-/// The rest of each abstract name that begins with `prefix`. It takes a list of every Unix socket.
+/// The abstract socket names that begin with `prefix`, without the prefix. This reads the list of
+/// all Unix sockets, so it is slow.
 pub fn names_after(prefix: &str) -> io::Result<Vec<String>> {
     let (sockets, prefix) = (fs::read("/proc/net/unix")?, format!(" @{prefix}"));
     let rest = |line: &str| Some(line.split_once(&prefix)?.1.to_owned());
@@ -116,7 +118,7 @@ impl Fabric {
         while (&self.wake).read(&mut bytes).is_ok_and(|count| count == bytes.len()) {}
     }
 
-    /// Empties the backlog of connections, which have told their makers all they wanted.
+    /// Accepts and closes the pending connections. Peers connect only to read our credentials.
     pub fn dismiss_visitors(&self) {
         for _ in 0..libc::SOMAXCONN {
             if net::accept_with(&self.listener, SocketFlags::CLOEXEC).is_err() {
@@ -125,7 +127,7 @@ impl Fabric {
         }
     }
 
-    /// The living adapter with this LID, reached now if need be.
+    /// The live adapter with this LID. Connects to it if it is not known yet.
     pub fn peer(&self, own: &Node, lid: u16) -> Option<Arc<Peer>> {
         let mut peers = self.peers.lock();
         if let Some(known) = peers.get(&lid).filter(|peer| peer.node.is_alive()) {
@@ -135,13 +137,13 @@ impl Fabric {
         let peer = Arc::new(peer.inspect_err(|error| self.explain(lid, error)).ok()?);
         self.note_met(lid);
         peers.insert(lid, peer.clone());
-        // Makes this adapter's own progress take the new peer up.
+        // Tell our own `progress` to start serving the new peer.
         own.segment.header.changes.fetch_add(1, Release);
         own.wake();
         Some(peer)
     }
 
-    /// Notes that the adapter with this LID has been in touch.
+    /// Records contact with the adapter of this LID, so that no warning is logged when it ends.
     pub fn note_met(&self, lid: u16) {
         self.history.lock().met.insert(lid);
     }
@@ -163,7 +165,8 @@ impl Fabric {
         }
     }
 
-    /// The same as [`Fabric::peer`], without a system call for a peer that was alive a few milliseconds ago.
+    /// Like [`Fabric::peer`], but makes no system call for a peer that was alive a few milliseconds
+    /// ago.
     pub fn recent_peer(&self, own: &Node, lid: u16) -> Option<Arc<Peer>> {
         let known =
             self.peers.lock().get(&lid).filter(|peer| peer.node.was_alive_lately()).cloned();
@@ -189,7 +192,7 @@ fn visit(lid: u16) -> io::Result<Node> {
     let probe = socket()?;
     net::connect(&probe, &address(lid)?)?;
     let hidden = || io::Error::other("it is in another PID namespace; peers must share one");
-    // This fails only for a process that has no number here.
+    // This fails only if the owner has no PID in our PID namespace.
     let owner = net::sockopt::socket_peercred(&probe).map_err(|_| hidden())?;
     drop(probe);
     if owner.uid != geteuid() {
@@ -197,13 +200,15 @@ fn visit(lid: u16) -> io::Result<Node> {
     }
     let folder = format!("/proc/{}/fd", owner.pid.as_raw_nonzero());
     let wanted = format!("/memfd:{} (deleted)", name(lid));
-    // An old adapter of the same LID may still be open there as that process's own peer.
+    // That process may also have the segment of a dead adapter with the same LID open, as one of
+    // its own peers. Skip those.
     let node = (fs::read_dir(&folder)?.flatten())
         .filter(|entry| broker::read_link(&entry.path()).is_ok_and(|to| to.as_os_str() == &*wanted))
         .map(|entry| Node::open(&entry.path(), folder.clone().into()))
         .find(|node| node.as_ref().map_or(true, Node::is_alive))
         .unwrap_or_else(|| Err(io::ErrorKind::ConnectionRefused.into()))?;
-    // From a nested namespace it could not see us, and we could not watch its threads.
+    // The PIDs differ if the owner is in a nested PID namespace. It could not see us from there,
+    // and the thread IDs in its claims would mean nothing to us.
     let same = node.segment.header.process.load(Relaxed) == owner.pid.as_raw_nonzero().get();
     if same { Ok(node) } else { Err(hidden()) }
 }

@@ -1,5 +1,6 @@
-//! Multicast groups. An adapter that has members in one shows a name in the abstract socket
-//! namespace, so a sender finds all of them in the kernel's list and none outlives its process.
+//! Multicast groups. An adapter binds a name in the abstract socket namespace for each group in
+//! which it has members. A sender finds those adapters in the kernel's list of sockets, and a
+//! membership ends with its process.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -31,7 +32,7 @@ impl Group {
         (is_multicast(gid) && LIDS.contains(&lid)).then_some(Self(gid.raw, lid))
     }
 
-    /// What each member's name begins with. Its LID follows.
+    /// The prefix of each member adapter's socket name. The adapter's LID follows it.
     fn prefix(self) -> String {
         format!(
             "verbring-group-{}-{:x}-{:x}-",
@@ -41,7 +42,7 @@ impl Group {
         )
     }
 
-    /// Shows the adapter `lid` as a member for as long as the result lives.
+    /// Advertises the adapter `lid` as a member, until the returned socket is closed.
     pub fn beacon(self, lid: u16) -> Result<OwnedFd, Errno> {
         let beacon = fabric::beacon(&format!("{}{lid}", self.prefix()));
         beacon.map_err(|error| error.raw_os_error().map_or(Errno::EIO, Errno))
@@ -62,7 +63,7 @@ impl Group {
     }
 }
 
-/// The members in this adapter.
+/// This adapter's queue pairs in each group.
 #[derive(Default)]
 pub struct Groups {
     members: HashMap<Group, (Vec<u32>, OwnedFd)>,

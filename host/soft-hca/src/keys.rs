@@ -1,5 +1,6 @@
-//! Memory registration. A key is a place in the published table and a changing low byte, so
-//! looking one up is an index and a comparison, for this adapter and its peers alike.
+//! Memory registration. A key is an index into the segment's region table, followed by a low byte
+//! that changes when the index is reused. So a lookup takes one array access and a comparison, for
+//! this adapter and its peers alike.
 
 use std::ops::Range;
 use std::os::fd::AsRawFd;
@@ -28,13 +29,14 @@ impl KeyTable {
     pub fn new() -> Self {
         let free_extents = std::iter::once(0..MAX_EXTENTS).collect();
         let mut numbers = Numbers::below("keys", MAX_MR);
-        // Set aside for good: a window's low byte may become zero, and key zero means none.
+        // Never use index zero. A bind can set a window's low byte to zero, which would give the
+        // key zero, and that marks a free record.
         let _ = numbers.take();
         Self { numbers, free_extents, warned: false }
     }
 
     fn take_extents(&mut self, extents: usize) -> Result<Range<u32>, Errno> {
-        // An empty region takes one too, which keeps the ranges proper.
+        // An empty region takes one record too, because a `RangeSet` cannot hold an empty range.
         let count = extents.max(1);
         let free = self.free_extents.iter().find(|free| free.len() >= count);
         let start = free.ok_or_else(|| refuse("extents", MAX_EXTENTS, &mut self.warned))?.start;
@@ -48,7 +50,7 @@ pub fn key(number: Number) -> u32 {
 }
 
 impl Adapter {
-    /// Makes the key in this place invalid. Copies that began with it may still be under way.
+    /// Invalidates the key at `index`. Copies that began with it may still be under way.
     pub fn revoke(&self, index: u32) {
         self.node.segment.regions[index as usize].key.store(0, Relaxed);
         // Pairs with the fence in `Claim::take`: a peer either sees the key gone, or its claim is
@@ -104,7 +106,7 @@ impl Region {
         region.register(pd, iova, extents, flags).map(|()| region)
     }
 
-    /// Returns once nothing touches the memory any more.
+    /// Revokes the key, and returns once no copy uses the region's memory any more.
     fn withdraw(&mut self) {
         if let Some((places, _extents)) = self.backing.take() {
             self.adapter.revoke(self.number.index);

@@ -1,13 +1,14 @@
-//! Hands out places in a table.
+//! Allocates the indices and numbers of the adapter's objects.
 
 use std::collections::VecDeque;
 
 use verbring_abi::Errno;
 
-/// Freed places wait behind this many others, so that a stale number stays invalid for long.
+/// While unused indices remain, a freed one is reused only once more than this many are free. That
+/// keeps a stale number invalid for a long time.
 const QUARANTINE: usize = 64;
 
-/// Logs, once, that the guest has run into one of the adapter's limits. Returns what to tell it.
+/// Logs, once, that the guest has hit one of the adapter's limits. Returns the error for the guest.
 pub fn refuse(name: &str, limit: u32, warned: &mut bool) -> Errno {
     if !std::mem::replace(warned, true) {
         tracing::warn!("the guest asked for more than the software adapter has, {name}={limit}");
@@ -15,7 +16,7 @@ pub fn refuse(name: &str, limit: u32, warned: &mut bool) -> Errno {
     Errno::ENOMEM
 }
 
-/// The places below a limit, each with a count of its earlier uses.
+/// Allocates indices below a limit. Each has a generation number, which counts its earlier uses.
 pub struct Numbers {
     /// What the log calls the limit.
     name: &'static str,
@@ -50,7 +51,8 @@ impl Numbers {
     }
 }
 
-/// Objects by number. A number has 24 bits, and is never one of the special 0, 1 and all ones.
+/// A table of objects by number. A number combines an index with its generation. It has 24 bits,
+/// and is never 0, 1 or all ones, which are special as queue pair numbers.
 pub struct Table<T> {
     places: Numbers,
     entries: Vec<Option<(Number, u32, T)>>,
@@ -67,7 +69,7 @@ impl<T> Table<T> {
         (place.generation % ((1 << 24) / limit - 2) + 1) * limit + place.index
     }
 
-    /// Adds what `make` makes for a number, and returns both.
+    /// Allocates a number, stores the object that `make` builds for it, and returns both.
     pub fn insert(&mut self, make: impl FnOnce(u32) -> T) -> Result<(u32, &T), Errno> {
         let place = self.places.take()?;
         let (number, index) = (self.number(place), place.index as usize);

@@ -1,7 +1,7 @@
 //! The adapter's one port: how it describes itself, and where addresses lead.
 //!
-//! Adapters find each other by LID on either link layer. An Ethernet port keeps its LID from
-//! programs, and builds it into its MAC address and its GIDs instead.
+//! Adapters find each other by LID on both link layers. An Ethernet port hides its LID from
+//! programs, and encodes it in its MAC address and its GIDs instead.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -17,7 +17,7 @@ use crate::groups;
 pub type Mac = [u8; 6];
 
 const LINK_LOCAL: u128 = 0xfe80 << 112;
-/// Locally administered. The LID follows.
+/// The first four bytes of a port's locally administered MAC address. The last two are the LID.
 const MAC_PREFIX: [u8; 4] = [0x02, 0x76, 0x62, 0x72];
 /// Linux gives its loopback interface this index in every network namespace.
 const LOOPBACK_INDEX: u32 = 1;
@@ -35,7 +35,7 @@ pub fn owner_of(mac: Mac) -> Option<u16> {
     (prefix == MAC_PREFIX && !groups::LIDS.contains(&lid)).then_some(lid)
 }
 
-/// The address in a GID that stands for an IPv4 address.
+/// The IPv4 address in an IPv4-mapped GID.
 pub fn ipv4(gid: ibv_gid) -> Option<Ipv4Addr> {
     Ipv6Addr::from(gid.raw).to_ipv4_mapped()
 }
@@ -70,7 +70,8 @@ impl Port {
         let [high, low] = self.lid.to_be_bytes();
         let address = match (self.is_ethernet, index) {
             (_, 0) => Ipv6Addr::from(LINK_LOCAL | u128::from(self.guid())),
-            // A loopback address, so that a program that takes it to a socket stays on this machine.
+            // A loopback address, so that a program that uses it with a socket stays on this
+            // machine.
             (true, 1) => Ipv4Addr::new(127, 118, high, low).to_ipv6_mapped(),
             _ => return None,
         };
@@ -84,7 +85,7 @@ impl Port {
         Ok(ibv_gid_entry { gid, gid_index, port_num: PORT.into(), gid_type, ndev_ifindex })
     }
 
-    /// The LID of the port of this kind that has `gid` at `index`.
+    /// The LID of the port, on this link layer, whose GID at `index` would be `gid`.
     fn lid_in(self, gid: ibv_gid, index: u32) -> Option<u16> {
         let lid = u128::from_be_bytes(gid.raw) as u16;
         (Self { lid, ..self }.gid(index) == Some(gid)).then_some(lid)
@@ -114,7 +115,8 @@ impl Port {
         unicast.ok_or(Errno::EHOSTUNREACH)
     }
 
-    /// The LID of a multicast group that a program names with `lid`. On Ethernet only the GID counts.
+    /// The LID to use for a multicast group for which a program gave `lid`. On Ethernet only the
+    /// GID identifies a group, so all have the same LID.
     pub fn group_lid(self, lid: u16) -> u16 {
         if self.is_ethernet { *groups::LIDS.start() } else { lid }
     }

@@ -1,4 +1,6 @@
-//! What the adapter does when it is given time: incoming messages, verdicts and retries.
+//! The adapter's background work: delivering incoming messages, processing ACKs and NAKs, and
+//! running retry timers. The adapter has no thread, so this happens only when the device calls
+//! [`Adapter::progress`].
 
 mod direct;
 
@@ -19,15 +21,16 @@ use crate::fabric::link::{Ack, Peer};
 use crate::qp::{self, TURN};
 use direct::Watch;
 
-/// How soon a sleeping adapter notices that a peer died with messages unanswered.
+/// The longest sleep while messages await an ACK. It bounds the time to notice that the peer died.
 const DEATH_WATCH: Duration = Duration::from_millis(50);
-/// How soon it frees the memory of one that died while all was quiet.
+/// The longest sleep while a peer's memory is mapped. It bounds the time to unmap a dead peer's.
 const MEMORY_WATCH: Duration = Duration::from_secs(1);
-/// How soon it looks again when another thread is making progress. That may need this core.
+/// The sleep while another thread is running `progress`. It is not zero, because that thread may
+/// need this core.
 const BUSY_WATCH: Duration = Duration::from_micros(400);
-/// How soon it looks again at a queue pair that waits for a peer, if the guest should have.
+/// The longest sleep while a queue pair is blocked on ACKs that the guest is expected to process.
 const BLOCKED_WATCH: Duration = Duration::from_millis(1);
-/// Bounds on how long it waits for the guest to let go of its lock, before it tries again.
+/// The bounds of the exponential back-off between tries at the guest's lock.
 const SHORTEST_RETRY: Duration = Duration::from_micros(50);
 const LONGEST_RETRY: Duration = Duration::from_millis(10);
 /// Calls between two checks for dead peers.
@@ -35,15 +38,15 @@ const CALLS_PER_CHECK: u32 = 256;
 
 pub struct Progress {
     state: Lock<State>,
-    /// These three spare an adapter without peers or timers the lock.
+    /// These three let `progress` return without locking if there are no peers, timers or changes.
     has_peers: AtomicBool,
     has_timers: AtomicBool,
     changes_seen: AtomicU32,
-    /// The last sleep began with no mail unanswered, and so without [`DEATH_WATCH`].
+    /// No message awaited an ACK when the last sleep began, so [`DEATH_WATCH`] does not limit it.
     sleeps_unbounded: AtomicBool,
-    /// The last sleep began with [`MEMORY_WATCH`].
+    /// [`MEMORY_WATCH`] limits the last sleep.
     watches_memory: AtomicBool,
-    /// When to resume which queue pair.
+    /// Pending timers: a deadline, and the number of the queue pair to resume.
     timers: Mutex<BinaryHeap<Reverse<(Instant, u32)>>>,
 }
 
@@ -56,7 +59,7 @@ struct State {
     resumed: Vec<u32>,
     /// Present if the guest takes the direct path.
     watch: Option<Watch>,
-    /// The guest kept its lock at the last try, and the next should wait this long.
+    /// Set if the last try at the guest's lock failed: how long to wait before the next.
     retry: Option<Duration>,
 }
 
@@ -79,7 +82,8 @@ impl Default for Progress {
 }
 
 impl State {
-    /// Whether anything is the host's to do. It only peeks, and so needs no lock of the guest's.
+    /// Whether the host has work to do. This only reads the shared indices, so it does not need the
+    /// guest's lock.
     #[inline]
     fn has_work(&self) -> bool {
         let (called, away) = self
@@ -106,22 +110,26 @@ impl Adapter {
         self.node.wake();
     }
 
-    /// Drops the timers of a queue pair that is reset. Some would otherwise last for hours.
+    /// Drops the timers of a queue pair that is being reset. A long retry timeout would otherwise
+    /// leave its timer here for hours.
     pub fn cancel_timers(&self, qp: u32) {
         self.progress.timers.lock().retain(|Reverse((_, its))| *its != qp);
     }
 
-    /// Makes sure that a sleeping adapter looks, in time, whether a peer died with mail unanswered.
+    /// Call this after sending a message. If the adapter sleeps without [`DEATH_WATCH`], it is
+    /// woken so that its next sleep has that limit.
     #[inline]
     pub fn watch_for_death(&self) {
-        // The sender's fence in `Node::wake` comes before this, and pairs with `prepare_sleep`.
+        // The caller has fenced since it stored its message, in `Peer::notify`. That pairs with the
+        // fence in `prepare_sleep`: either the sleeper sees the message or we see this flag.
         if self.progress.sleeps_unbounded.load(Relaxed) {
             self.progress.sleeps_unbounded.store(false, Relaxed);
             self.node.wake();
         }
     }
 
-    /// Makes sure that it looks, in time, whether a peer whose memory it has mapped has died.
+    /// Call this after using a peer's memory. If the adapter sleeps without [`MEMORY_WATCH`], it is
+    /// woken so that its next sleep has that limit.
     #[inline]
     pub fn watch_memory(&self) {
         if !self.progress.watches_memory.load(Relaxed) {
@@ -175,7 +183,7 @@ impl Adapter {
     fn work(&self, state: &mut State, submit_receives: &mut dyn FnMut()) -> bool {
         let called = state.watch.as_ref().is_some_and(Watch::answer_call);
         let all = called || state.watch.as_ref().is_some_and(Watch::is_away);
-        // The message that a call is about may be the last in a full inbox.
+        // The message that the guest needs help with may be the last in a full inbox.
         let turns = if called { INBOX_SLOTS as usize / TURN } else { 1 };
         let (mut worked, mut lost) = (false, Vec::new());
         for inbox in state.inboxes.iter_mut().filter(|inbox| all || !inbox.is_linked()) {
@@ -188,8 +196,8 @@ impl Adapter {
                 if !inbox.has_mail() || inbox.position() >= last || inbox.is_paused() {
                     break;
                 }
-                // As on a wire, a send completes before the reply to it arrives. Programs that
-                // share one channel between both queues rely on that.
+                // Process ACKs first, so that a send completes before the reply to it arrives, as
+                // on hardware. Programs that use one completion channel for both CQs rely on that.
                 if let Some(peer) = &inbox.peer {
                     self.take_acks(peer, &mut state.acks, &mut state.resumed, &mut lost);
                 }
@@ -216,7 +224,7 @@ impl Adapter {
             submit_receives();
             state.resumed.sort_unstable();
             state.resumed.dedup();
-            // A different one goes first each time, since the first may take all the room.
+            // Rotate the order for fairness, since the first queue pair may fill the inbox.
             let first = state.calls_to_check as usize % state.resumed.len();
             state.resumed.rotate_left(first);
             state.resumed.drain(..).filter_map(|qp| self.find_qp(qp)).for_each(|qp| qp.resume());
@@ -239,7 +247,8 @@ impl Adapter {
         }
         acks.clear();
         if is_lost {
-            // Collected first: a requester may need the table while it holds its lock.
+            // Copy the list and unlock the table first: a thread that holds a requester's lock may
+            // need the table.
             let qps: Vec<_> = self.qps.read().iter().cloned().collect();
             qps.iter().for_each(|qp| qp.lose(peer));
             lost.push(peer.number);
@@ -252,11 +261,13 @@ impl Adapter {
             due.push(qp);
             timers.pop();
         }
-        // Those that are due stay in sight until the guest's lock lets them run.
+        // Keep the flag set for expired timers too. Their queue pairs cannot be resumed until we
+        // get the guest's lock, so `progress` must keep trying.
         self.progress.has_timers.store(!timers.is_empty() || !due.is_empty(), Relaxed);
     }
 
-    /// Takes up the inboxes that peers have claimed, and the peers that queue pairs have reached.
+    /// Starts serving the inboxes that peers have newly taken in our segment, and the peers that
+    /// our queue pairs have newly connected to.
     #[cold]
     fn meet_peers(&self, state: &mut State) {
         let segment = &self.node.segment;
@@ -274,7 +285,7 @@ impl Adapter {
         }
         for peer in self.fabric.peers() {
             if !state.peers.iter().any(|known| Arc::ptr_eq(known, &peer)) {
-                // It may have been out of reach when its inbox was taken up.
+                // The peer may have been unreachable when we first saw its inbox.
                 for inbox in &mut state.inboxes {
                     if segment.inbox_owners[inbox.index].load(Relaxed) == peer.node.identity {
                         inbox.peer = Some(peer.clone());
@@ -288,7 +299,7 @@ impl Adapter {
     }
 
     fn forget_the_dead(&self, peers: &mut Vec<Arc<Peer>>, inboxes: &mut Vec<Incoming>) {
-        // A dead peer stays until the next round has failed what it left unanswered.
+        // Keep a dead peer until `take_acks` has failed its unacknowledged messages and set `lost`.
         peers.retain(|peer| {
             let done = !peer.node.was_alive_lately() && peer.outbox.lock().lost;
             if done {
@@ -320,9 +331,10 @@ impl Adapter {
         self.progress.sleeps_unbounded.store(true, Relaxed);
         self.progress.watches_memory.store(false, Relaxed);
         self.node.announce_sleep();
-        // Whoever is making progress right now may be about to leave work behind.
+        // If another thread is running `progress`, it may be about to leave work behind.
         let Some(mut state) = self.progress.state.try_lock() else {
-            // This sleep is short enough for both, and a wake-up would only find the lock held again.
+            // This sleep is shorter than `DEATH_WATCH` and `MEMORY_WATCH`, so ask for no wake-up
+            // for either. It would only find the lock held again.
             self.progress.sleeps_unbounded.store(false, Relaxed);
             self.progress.watches_memory.store(true, Relaxed);
             return Some(BUSY_WATCH);
@@ -338,7 +350,8 @@ impl Adapter {
         let mut shorten = |to: Duration| limit = Some(limit.map_or(to, |limit| limit.min(to)));
         for peer in &state.peers {
             let outbox = peer.outbox.lock();
-            // A retry that is due much later must not keep its request from failing.
+            // Watch for the peer's death while timers are pending too. A request must fail when its
+            // peer dies, even if its next retry is far off.
             if !outbox.is_idle() || self.progress.has_timers.load(Relaxed) {
                 self.progress.sleeps_unbounded.store(false, Relaxed);
                 let left_to_guest = peer.is_linked() && outbox.has_blocked() && !away;
@@ -359,7 +372,8 @@ impl Adapter {
         if self.has_changes() {
             shorten(Duration::ZERO);
         }
-        // Without peers and timers nobody answers a call, which is then about nothing.
+        // Without peers or timers, `progress` returns early and never clears the guest's call flag.
+        // There is nothing to do then, so that flag must not prevent sleep.
         let is_driven =
             self.progress.has_peers.load(Relaxed) || self.progress.has_timers.load(Relaxed);
         if is_driven && state.has_work() {

@@ -1,4 +1,5 @@
-//! The receives that wait for messages: copies that were posted, or the guest's own ring.
+//! The receive WQEs of a receive queue or an SRQ. Normally they are copies that the device has
+//! posted. On the direct path they are read straight from the guest's ring.
 
 use verbring_abi::entry::MAX_REQUEST_WORDS;
 use verbring_host::hca::{Request, SharedRing};
@@ -15,13 +16,14 @@ pub struct ReceiveQueue {
 
 struct Shared {
     ring: SharedRing,
-    /// A copy of the oldest receive, and its slots.
+    /// A copy of the oldest receive WQE, and the number of ring slots that it takes.
     words: [u64; MAX_REQUEST_WORDS],
     slots: u32,
 }
 
 impl ReceiveQueue {
-    /// Forgets its copies, whose originals are still in `ring`.
+    /// Switches to reading `ring` directly. The queued copies are dropped and the consumer index is
+    /// set back to the oldest of them, since their originals are still in the ring.
     pub fn share(&mut self, ring: SharedRing) {
         let mut oldest = ring.first_position();
         while let Some(head) = self.backlog.pop() {
@@ -56,7 +58,8 @@ impl ReceiveQueue {
         }
     }
 
-    /// Removes every receive, and reports its `wr_id`. A guest that keeps posting cannot prolong it.
+    /// Removes every receive, and passes its `wr_id` to `removed`. The loop is bounded by the
+    /// ring's size, so a guest that keeps posting cannot prolong it.
     pub fn drain(&mut self, mut removed: impl FnMut(u64)) {
         for _ in 0..self.ring().map_or(u32::MAX, |ring| ring.slots_for(u32::MAX)) {
             let Some(receive) = self.oldest() else { break };

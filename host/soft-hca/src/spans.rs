@@ -1,9 +1,9 @@
-//! From keys to host memory, and the copies between. Every payload byte moves here, or in
-//! `copying`.
+//! Translates keys and IOVAs to *spans* of host memory, and copies between spans. Every payload
+//! byte that the host moves is copied here or in `copying`.
 //!
-//! A span is valid from its lookup until its user lets go of the queue pair's lock, or of its claim
-//! on a peer: deregistration waits for both. Guests may change the bytes at any time, so spans are
-//! raw pointers and never references.
+//! A span is valid from its lookup until its user releases the queue pair's lock or, for a peer's
+//! memory, its [`Claim`]. Deregistration waits for both. A guest may change the bytes at any time,
+//! so spans are raw pointers and never references.
 
 use std::ptr;
 use std::sync::Arc;
@@ -21,15 +21,15 @@ use crate::fabric::{Claim, Node, PeerFile};
 /// Why a lookup failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Miss {
-    /// No key grants the range.
+    /// The key is invalid, or does not grant this access to the range.
     Denied,
-    /// A key grants it, but it lies in a peer's memory that this process can never map.
+    /// The key grants the access, but to memory of a peer that this process can never map.
     Private,
     /// A peer's memory cannot be mapped just now.
     Shortage,
 }
 
-/// A protection domain of an adapter, as one of its queue pairs uses it.
+/// The context of a key lookup: the adapter, the protection domain and the queue pair.
 #[derive(Clone, Copy)]
 pub struct Domain<'a> {
     pub node: &'a Node,
@@ -52,7 +52,8 @@ impl<'a> Regions<'a> {
     #[inline(always)]
     fn find(self, pd: u32, key: u32, rights: u32) -> Option<&'a RegionRecord> {
         let record = &self.0[((key >> 8) % MAX_MR) as usize];
-        // Pairs with the release that publishes the key.
+        // Pairs with the release store of the key in `Region::register` and `change_window`, so a
+        // matching key means that the record's other fields are complete.
         let granted = record.key.load(Acquire) == key
             && key != 0
             && record.pd.load(Relaxed) == pd
@@ -71,7 +72,7 @@ impl<'a> Regions<'a> {
     }
 }
 
-/// A region in one piece. It is valid for as long as a span is.
+/// A memory region that is contiguous in host memory. It stays valid for as long as a span would.
 #[derive(Clone, Copy)]
 pub struct Contiguous {
     iova: u64,
@@ -103,7 +104,8 @@ impl<'a> Domain<'a> {
         (offset.checked_add(len)? <= record.len.load(Relaxed)).then_some((record, offset))
     }
 
-    /// The same, but for a window the region behind it. Only peers may use a window.
+    /// Like [`Domain::region`], but resolves a memory window to the region that it is bound to. A
+    /// window's key is valid only for remote access.
     #[inline]
     fn true_region(
         self,
@@ -146,7 +148,7 @@ impl Span {
         Self { start: ptr::with_exposed_provenance_mut(address as usize), len }
     }
 
-    /// Bytes of the host's own, to be copied from while they are borrowed.
+    /// A span over host memory. Use it only as a source, and only while `bytes` stays borrowed.
     #[inline(always)]
     pub fn of(bytes: &[u8]) -> Self {
         Self { start: bytes.as_ptr().cast_mut(), len: bytes.len() }
@@ -160,7 +162,7 @@ impl Span {
         Some(value)
     }
 
-    /// Stores `bytes` at the front, which must have room for them, and removes that.
+    /// Writes `bytes` at the start of the span, which must have room, and advances past them.
     pub fn put(&mut self, bytes: &[u8]) {
         self.split_off_front(bytes.len()).fill_from(Self::of(bytes));
     }
@@ -171,12 +173,14 @@ impl Span {
         front
     }
 
-    /// Copies as much of `source` as fits. The last byte is stored last, since programs watch it.
+    /// Copies as much of `source` as fits. The last byte is stored last, because programs poll it
+    /// to see that an RDMA write has arrived.
     #[inline(always)]
     pub fn fill_from(self, source: Self) {
         let len = self.len.min(source.len);
-        // SAFETY: both spans are valid (see the module), and a target was looked up with a write
-        // right, which only writable mappings are given.
+        // SAFETY: both spans are valid for `len` bytes, by the rule in the module's comment. The
+        // target is writable: it is a buffer or inbox of the host's, or was looked up with a write
+        // right, which only writable mappings are given. The 8-byte store is checked for alignment.
         unsafe {
             if len == 8 && self.start.addr().is_multiple_of(8) {
                 let word = source.start.cast::<u64>().read_unaligned();
@@ -190,16 +194,16 @@ impl Span {
     }
 }
 
-/// A buffer in any number of pieces. It is kept for reuse, so that a request allocates nothing.
+/// A buffer made of any number of spans. It is reused, so that a work request allocates nothing.
 #[derive(Default)]
 pub struct Spans {
     pieces: Vec<Span>,
     may_shrink: bool,
-    /// The files of a peer that the pieces lie in, and those that earlier ones did.
+    /// Keeps mapped the peer's files that the current pieces lie in, and those of earlier pieces.
     files: Vec<Arc<PeerFile>>,
 }
 
-// SAFETY: the pieces point to shared memory that belongs to no thread.
+// SAFETY: the raw pointers point to shared memory that is not tied to any thread.
 unsafe impl Send for Spans {}
 
 impl Spans {
@@ -209,15 +213,15 @@ impl Spans {
         self.may_shrink = false;
     }
 
-    /// Lets go of a peer's memory, which must not outlive the peer here.
+    /// Drops the references to a peer's files, so that they do not stay mapped after it has died.
     #[inline]
     pub fn release(&mut self) {
         self.clear();
         self.files.clear();
     }
 
-    /// Becomes the first `limit` bytes of a list whose keys grant `rights`, and returns how many
-    /// it has.
+    /// Sets the buffer to the SGEs in `list`, cut off after `limit` bytes, and returns its length.
+    /// Each lkey must grant `rights`.
     #[inline]
     pub fn set_list(
         &mut self,
@@ -233,7 +237,7 @@ impl Spans {
         })
     }
 
-    /// Becomes one range. An empty range needs no valid key.
+    /// Sets the buffer to one range of a key. An empty range needs no valid key.
     #[inline]
     pub fn set_range(
         &mut self,
@@ -285,8 +289,8 @@ impl Spans {
         Ok(())
     }
 
-    /// Replaces the word that this buffer is with what `change` makes of it, atomically, and
-    /// returns the old value. `None` if the buffer is not one aligned word.
+    /// Atomically applies `change` to the 8-byte word that the buffer covers, and returns the old
+    /// value. Returns `None` if the buffer is not exactly one aligned word.
     pub fn update_word(
         &self,
         claim: Option<&Claim>,
@@ -301,9 +305,9 @@ impl Spans {
 /// The bytes that a request sends.
 #[derive(Clone, Copy)]
 pub enum Payload<'a> {
-    /// In this process, and in no file that may shrink.
+    /// One span in this process, and not in a file that may shrink, so a plain copy is safe.
     One(Span),
-    /// With their total length.
+    /// Any number of spans, and their total length.
     Many(&'a Spans, u32),
 }
 
@@ -324,7 +328,7 @@ impl Payload<'_> {
         }
     }
 
-    /// Copies as much as fits, in order. `claim` covers whichever side is a peer's.
+    /// Copies as much as fits, in order. If either side is a peer's memory, `claim` must cover it.
     #[inline(always)]
     pub fn copy_to(self, target: &Spans, claim: Option<&Claim>) -> Result<(), Fault> {
         let (sources, may_shrink) = self.parts();

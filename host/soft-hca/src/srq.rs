@@ -1,4 +1,5 @@
-//! Shared receive queues. A slot is free as soon as a message has taken its receive.
+//! Shared receive queues (SRQs). Unlike in a queue pair's own receive queue, a WQE is free as soon
+//! as a message has consumed it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -33,7 +34,7 @@ pub struct SharedQueue {
 #[derive(Default)]
 pub struct Receives {
     pub queue: ReceiveQueue,
-    /// Unless the ring is shared.
+    /// The number of posted receives. Not kept up once the ring is shared.
     count: u32,
     limit: u32,
 }
@@ -41,7 +42,8 @@ pub struct Receives {
 impl Receives {
     fn set_limit(&mut self, limit: u32) {
         self.limit = limit;
-        // The receive that crosses the limit is the host's to take.
+        // Make the guest leave the receive that crosses the limit to the host, which raises the
+        // event.
         self.queue
             .ring()
             .inspect(|ring| ring.receive_record().reserve().set(ring.slots_for(limit)));
@@ -49,7 +51,7 @@ impl Receives {
 }
 
 impl SharedQueue {
-    /// Notes that a receive has been taken.
+    /// Records that a receive was consumed, and raises the limit event if too few are left.
     #[inline]
     pub fn count_taken(&self, receives: &mut Receives) {
         let is_low = if receives.queue.ring().is_some() {
@@ -73,7 +75,8 @@ impl Node {
     /// The protection domain of an XRC queue, if there is one of this number in `xrcd`.
     pub fn xrc_pd(&self, xrcd: u32, number: u32) -> Option<u32> {
         let record = self.srq(number);
-        // Pairs with the release in `Handle::new`.
+        // Pairs with the release in `Handle::new`, so a matching number means that `xrcd` and `pd`
+        // are set.
         let known = record.number.load(Acquire) == number && number != 0;
         (known && record.xrcd.load(Relaxed) == xrcd).then(|| record.pd.load(Relaxed))
     }
@@ -161,12 +164,14 @@ impl Drop for Handle {
         let SharedQueue { number, cq, .. } = &*self.queue;
         if let Some(cq) = cq {
             self.adapter.node.srq(*number).number.store(0, Relaxed);
-            // Pairs with the fence in `Claim::take`, as when a key is revoked.
+            // Pairs with the fence in `Claim::take`: a peer either sees the SRQ gone, or its claim
+            // is seen and waited for.
             fence(SeqCst);
             self.adapter.wait_out_copies();
             cq.purge(|entry| entry.srq == *number);
         }
-        // Stale references to the queue must not keep the guest's ring.
+        // Responders may still hold references to the SRQ. Those must not keep the guest's ring
+        // alive.
         *self.queue.receives.lock() = Receives::default();
         self.adapter.srqs.write().remove(*number);
     }

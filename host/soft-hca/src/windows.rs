@@ -17,7 +17,7 @@ use crate::spans::Domain;
 const WRITES: u32 = access::REMOTE_WRITE | access::REMOTE_ATOMIC;
 const RIGHTS: u32 = WRITES | access::REMOTE_READ;
 
-/// By their places in the key table.
+/// The adapter's memory windows, by their index in the key table.
 #[derive(Default)]
 pub struct Windows(HashMap<u32, State>);
 
@@ -40,8 +40,8 @@ impl Windows {
 }
 
 impl Adapter {
-    /// Invalidates a type 2 window for the peer of the queue pair in `domain`, which is the only
-    /// one to use it and so has no copy under way.
+    /// Invalidates a type 2 window for a send with invalidate that arrived on `domain.qp`. There is
+    /// no wait for copies: only that queue pair's peer uses the window, and it has none under way.
     pub fn invalidate_remotely(&self, domain: Domain, key: u32) -> Option<()> {
         let mut windows = self.windows.lock();
         let window = windows
@@ -51,8 +51,9 @@ impl Adapter {
         own.then(|| window.binding.take().map(|_| self.revoke(key >> 8))).map(drop)
     }
 
-    /// Carries out a bind or a local invalidation. A window that is bound takes two goes: the
-    /// first revokes its key, and the second must wait until no copy uses that.
+    /// Executes a bind or a local invalidate. If the window is bound, that takes two calls. The
+    /// first revokes the key and returns `Revoking`. The caller waits until no copy uses the key,
+    /// and then calls again.
     pub fn change_window(&self, domain: Domain, request: Request) -> Result<(), Verdict> {
         let head = request.head();
         let [len, flags_and_key] = request.operands().values;
@@ -91,7 +92,7 @@ impl Adapter {
             record.parent.store(parent, Relaxed);
             record.qp.store(qp, Relaxed);
             record.start.store(head.remote_addr, Relaxed);
-            // Pairs with the acquire in `Regions::find`.
+            // Pairs with the acquire in `Regions::find`, which must not see a half-written record.
             record.key.store(head.rkey, Release);
             (window.key, window.binding) = (head.rkey, Some((parent, qp)));
         }
@@ -125,7 +126,8 @@ impl Mw for Window {
 impl Drop for Window {
     fn drop(&mut self) {
         if let Some(window) = self.adapter.windows.lock().0.remove(&self.number.index) {
-            // Binds change the key's low byte, and the place's next key must follow the last one.
+            // Binds change the key's low byte. Continue from the last key, so that the next user of
+            // this index gets a different one.
             self.number.generation = window.key;
         }
         self.adapter.revoke(self.number.index);

@@ -1,4 +1,4 @@
-//! XRC domains. Those that are opened with the same file are one, within this adapter.
+//! XRC domains. Within one adapter, opening the same file twice gives the same domain.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -13,9 +13,10 @@ use crate::adapter::{Adapter, Domain, Owned};
 use crate::qp;
 
 pub struct XrcDomain {
-    /// Numbered like a protection domain, so that no key can have its tag.
+    /// Takes a number from the protection domains, so that its tag differs from that of every key.
     pub domain: Domain,
-    /// Device and inode, and the file, which keeps them from being reused.
+    /// The file's device and inode numbers, and the file itself. Keeping it open stops the inode
+    /// number from being reused.
     file: Option<((u64, u64), File)>,
     targets: Mutex<HashMap<u32, Weak<qp::Handle>>>,
 }

@@ -106,8 +106,12 @@ impl Manager {
         target
     }
 
-    /// An address does not tell guests apart, but a port does. Datagrams may follow a route without a
-    /// handshake, so theirs leads to whoever holds the port. A connection learns better from the reply.
+    /// The best guess at the remote port when a route is resolved.
+    ///
+    /// All guests share this machine's IP addresses, so only the port number tells them apart.
+    /// Datagrams may use a route without any handshake, so their route leads to the adapter that
+    /// holds that port number. A connection gets this adapter for now, and learns the real peer
+    /// from the REP.
     pub(super) fn likely_peer(&self, id: u32) -> Station {
         let (identifier, target) = (&self.ids[&id], self.target(id));
         let scope = Scope::One(target.ip());

@@ -17,21 +17,22 @@ use super::ports::{Binding, Scope};
 use super::sockets::{self, News};
 use super::{Manager, errno, require};
 
-/// About how long Linux waits for a peer that has its request or reply, and for one that is to disconnect.
+/// Roughly Linux's timeouts: for the answer to a REQ or REP, and for the answer to a DREQ.
 const ANSWER_TIME: Duration = Duration::from_secs(1100);
 const DISCONNECT_TIME: Duration = Duration::from_secs(70);
-/// About how long it takes stray packets to die out there. Some programs wait for that event.
+/// Roughly Linux's time-wait period, in which stray packets die out. Some programs wait for the
+/// `TIMEWAIT_EXIT` event at its end.
 const TIME_WAIT: Duration = Duration::from_secs(1);
 /// The pause before another try, when nobody listens, a backlog is full or the process has no
 /// descriptor left.
 const PAUSE: Duration = Duration::from_millis(100);
 
-/// How many peers may have arrived without a request. One more turns the oldest away.
+/// How many peers may be connected without having sent a REQ. Beyond that, the oldest is dropped.
 const MOST_ARRIVING: usize = 128;
-/// No peer that keeps to the handshake sends more.
+/// The most messages that a peer which follows the handshake sends on one connection.
 const MOST_MESSAGES: u8 = 4;
 
-/// The statuses of a datagram service's refusals.
+/// The event statuses for a refused request to a datagram service (SIDR).
 const UNSUPPORTED: i32 = 1;
 const REJECTED: i32 = 2;
 
@@ -69,15 +70,19 @@ impl Manager {
         self.call_listener(id, true).inspect_err(|_| self.id(id).sent = None)
     }
 
-    /// If nobody listens, the first try is followed by a second. No network lets a client overtake its
-    /// server as easily as a shared core does, and perftest relies on that not to happen.
+    /// Connects to the listener's socket and sends the REQ.
+    ///
+    /// If nobody listens at the first try, it tries once more after a pause. On a shared core a
+    /// client can get ahead of its server far more easily than across a network, and perftest
+    /// assumes that it does not.
     fn call_listener(&mut self, id: u32, is_first_try: bool) -> Result<(), Errno> {
         let (space, target) = (self.id(id).space, self.target(id));
         let mut tries_again = is_first_try;
         for scope in Scope::around(target.ip()) {
             match sockets::connect(&Binding { space, number: target.port(), scope }.listener()) {
                 Err(SystemError::CONNREFUSED) => {}
-                // A full backlog does not say whose it is, so ours may still be a wider one.
+                // The backlog is full, so we cannot tell whether the listener is this user's. Retry
+                // later, but first try the wider scopes, where ours may be.
                 Err(SystemError::AGAIN) => tries_again = true,
                 socket => {
                     let socket = socket.and_then(|socket| self.watcher.watch(socket, id));
@@ -97,7 +102,7 @@ impl Manager {
         Ok(())
     }
 
-    /// Replies to a request, or confirms a reply. A failure rejects the peer.
+    /// Sends the REP for a REQ, or the RTU for a REP. If that fails, the peer gets a REJ.
     pub(super) fn answer(
         &mut self,
         id: u32,
@@ -160,7 +165,7 @@ impl Manager {
         Ok(())
     }
 
-    /// The program has seen a message arrive before the peer's confirmation.
+    /// Implements `rdma_notify`: the queue pair has received a message before the peer's RTU.
     pub(super) fn establish_early(&mut self, id: u32, what: u32) -> Result<(), Errno> {
         require(what == event_type::COMM_EST)?;
         match self.id(id).state {
@@ -173,7 +178,7 @@ impl Manager {
 
     /// Takes one connection or one message from the identifier's socket.
     pub(super) fn attend_to(&mut self, id: u32) {
-        // Earlier news of the same batch may have ended it.
+        // An earlier event of the same batch may have removed the identifier.
         let Some(identifier) = self.ids.get_mut(&id) else { return };
         let Some(socket) = &identifier.socket else { return };
         if identifier.state == Listening {
@@ -198,7 +203,8 @@ impl Manager {
         }
     }
 
-    /// A failure closes the socket, which rejects the peer.
+    /// Creates an identifier for a newly accepted socket. On failure the socket is closed, which
+    /// the peer takes as a rejection.
     fn admit(&mut self, listener: u32, socket: OwnedFd) -> Result<(), Errno> {
         let (space, qp_type) = (self.id(listener).space, self.id(listener).qp_type);
         let id = self.create(space, qp_type)?;
@@ -246,7 +252,7 @@ impl Manager {
                 self.raise(id, event::DISCONNECTED, 0);
             }
             (DisconnectReceived, kind::DISCONNECTED) => self.enter(id, TimeWait, Some(TIME_WAIT)),
-            // Such as a confirmation after `rdma_notify`.
+            // Ignore anything else, such as an RTU that arrives after `rdma_notify`.
             _ => {}
         }
     }
@@ -316,8 +322,8 @@ impl Manager {
         self.enter(id, Closed, None);
     }
 
-    /// The peer has destroyed its identifier, died or broken the protocol. This takes it to have said
-    /// what Linux says for a program that ends.
+    /// Handles a peer that has destroyed its identifier, died or broken the protocol. This acts as
+    /// if the peer had sent the message that Linux sends for a program that exits.
     fn lose_peer(&mut self, id: u32) {
         let identifier = self.id(id);
         identifier.socket = None;
@@ -326,7 +332,7 @@ impl Manager {
                 self.arriving.retain(|other| *other != id);
                 self.ids.remove(&id);
             }
-            // An answer to a request for a datagram service is simply lost.
+            // For a datagram service there is no event, and our answer will simply be lost.
             RequestReceived if identifier.is_datagram() => {}
             RequestSent | RequestReceived | ReplySent | ReplyReceived => {
                 self.take(id, &rejection())

@@ -1,4 +1,5 @@
-//! What two connection managers tell each other. A peer may put anything into any field.
+//! The messages between two connection managers. They are untrusted: a peer may put anything into
+//! any field.
 
 use verbring_abi::Errno;
 use verbring_abi::verbs::cm::{rdma_ucm_conn_param, sockaddr_in6};
@@ -25,7 +26,7 @@ pub struct Message {
     /// The sender's port.
     pub station: Station,
     pub qp_type: u32,
-    /// The sequence number that the receiver is to start with.
+    /// The starting PSN for the receiver's send queue.
     pub psn: u32,
     pub source: sockaddr_in6,
     pub destination: sockaddr_in6,
@@ -52,8 +53,9 @@ impl Message {
         require(self.param.private_data_len <= self.room(is_datagram))
     }
 
-    /// The parameters as the receiver sees them: the sender's reads are its responses, each field
-    /// has only the bits that InfiniBand gives it, and the private data fills its room.
+    /// The parameters as the receiver sees them. `initiator_depth` and `responder_resources` are
+    /// swapped, each field is cut to its width in InfiniBand's message, and the private data has
+    /// the full length that the message has room for.
     pub fn as_received(&self, is_datagram: bool) -> rdma_ucm_conn_param {
         let (sent, private_data_len) = (&self.param, self.room(is_datagram));
         let mut private_data = sent.private_data;

@@ -1,7 +1,9 @@
-//! Who has which port. A binding is a name in the abstract socket namespace.
+//! Allocates RDMA-CM port numbers among a user's guests. A binding is a name in the abstract socket
+//! namespace.
 //!
-//! Bindings with different names can conflict too, as a wildcard does with any address. So a binder
-//! first takes its name and then looks for the others. Of two that race, at least one sees the other.
+//! Bindings with different names can conflict too: a wildcard conflicts with every address that it
+//! covers. So a binder first takes its own name and then looks for conflicting ones. If two race,
+//! at least one sees the other.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -19,9 +21,10 @@ use crate::fabric;
 
 /// Linux's default range.
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
-/// How often a wildcard may lose the race for a port that was free a moment ago.
+/// How many seemingly free ports a wildcard bind tries, in case others take them first.
 const MOST_RACES: usize = 16;
-/// A shared binding's name cannot be guessed, so it also takes one of this many marks for its port.
+/// A shared binding's name has a random suffix, so nobody can probe for it. It therefore also holds
+/// one of this many *marks*: fixed names that show that the port is in use.
 const MARKS: usize = 16;
 
 /// The addresses that a binding covers.
@@ -43,7 +46,7 @@ impl Scope {
         }
     }
 
-    /// Those that cover `address`, the narrowest first.
+    /// The scopes that cover `address`, narrowest first.
     pub fn around(address: IpAddr) -> [Self; 3] {
         [Self::One(address), if address.is_ipv4() { Self::Ipv4 } else { Self::Ipv6 }, Self::All]
     }
@@ -81,12 +84,12 @@ pub struct Binding {
 }
 
 impl Binding {
-    /// What the names of this kind begin with, in the whole port space.
+    /// The prefix of all names of this `kind` in the port space.
     fn space_prefix(self, kind: &str) -> String {
         format!("verbring-{kind}-{}-{:x}-", geteuid().as_raw(), self.space)
     }
 
-    /// The same for this port, whatever their scope.
+    /// The prefix of all names of this `kind` for this port number, whatever their scope.
     fn prefix(self, kind: &str) -> String {
         format!("{}{}-", self.space_prefix(kind), self.number)
     }
@@ -100,12 +103,12 @@ impl Binding {
         format!("{}{}", self.prefix(kind), self.scope)
     }
 
-    /// Where its listener takes requests.
+    /// The socket name on which this binding's listener accepts connections.
     pub fn listener(self) -> String {
         self.name("listen")
     }
 
-    /// The scope of each name of this kind for the port, and what follows that.
+    /// Lists the names of this `kind` for the port number, each as its scope and its suffix.
     fn neighbours(self, kind: &str) -> Result<Vec<(Scope, String)>, Errno> {
         let parse = |rest: &String| {
             let (scope, suffix) = rest.split_once('-').unwrap_or((rest, ""));
@@ -118,7 +121,7 @@ impl Binding {
             .collect())
     }
 
-    /// What the holder of the port has told with [`Port::show_owner`].
+    /// The text that the port's holder has published with [`Port::show_owner`].
     pub fn owner(self) -> Option<String> {
         let mut owners = self.neighbours("owner").ok()?.into_iter();
         owners.find(|(scope, _)| scope.covers(self.scope)).map(|(_, owner)| owner)
@@ -128,12 +131,13 @@ impl Binding {
 /// A binding that is held.
 pub struct Port {
     pub binding: Binding,
-    /// Ends the name of a binding that others may share, and is empty otherwise.
+    /// The random suffix of a shared binding's name. Empty for an exclusive binding.
     share: String,
     names: Vec<OwnedFd>,
 }
 
-/// The name is a datagram socket's, since one can ask for that without disturbing it.
+/// Binds `name`. It uses a datagram socket, because others can probe that with `connect` without
+/// queueing anything on it.
 fn hold(name: &str) -> Result<OwnedFd, Errno> {
     let socket = unix_socket(SocketType::DGRAM).map_err(errno)?;
     net::shutdown(&socket, Shutdown::Read).map_err(errno)?;
@@ -160,7 +164,7 @@ impl Port {
         }
         let mut port = Self { binding, share, names: vec![hold(&name)?] };
         if shared {
-            // If all are taken, others show that the port is shared.
+            // If every mark is taken, their holders already show that the port is in use.
             port.names.extend(binding.marks().find_map(|mark| hold(&mark).ok()));
         }
         port.check_neighbours(None).map(|()| port)
@@ -174,7 +178,8 @@ impl Port {
         let outcome = if let Scope::One(address) = binding.scope {
             candidates.find_map(|next| Some(Self::take_unlisted(next, address)).filter(is_decided))
         } else {
-            // Each try lists every name, so one list first rules out the ports that would fail.
+            // Each try reads the list of all names, which is slow. Read it once first, to skip the
+            // ports that are taken.
             let names = fabric::names_after(&binding.space_prefix("port")).map_err(errno)?;
             let number = |name: &String| name.split('-').next()?.parse::<u16>().ok();
             let taken = HashSet::<u16>::from_iter(names.iter().filter_map(number));
@@ -184,7 +189,8 @@ impl Port {
         outcome.unwrap_or(Err(Errno::EADDRNOTAVAIL))
     }
 
-    /// Every connection comes here, so this does without the list of all names.
+    /// Binds one address exclusively. Every outgoing connection does this, so it probes the few
+    /// names that could conflict instead of listing all names.
     fn take_unlisted(binding: Binding, address: IpAddr) -> Result<Self, Errno> {
         let names = vec![hold(&binding.name("port"))?];
         let [_, wildcards @ ..] = Scope::around(address).map(|scope| Binding { scope, ..binding });
@@ -209,7 +215,7 @@ impl Port {
         Ok(())
     }
 
-    /// Stops sharing, as a listener must, and takes the scope that its options now give.
+    /// Makes the binding exclusive, as a listener's must be, and changes its scope to `scope`.
     pub fn make_exclusive(&mut self, scope: Scope) -> Result<(), Errno> {
         if self.share.is_empty() && self.binding.scope == scope {
             return Ok(());
@@ -223,7 +229,7 @@ impl Port {
         Ok(())
     }
 
-    /// Tells whoever asks [`Binding::owner`] who holds the port.
+    /// Publishes `owner` as the port's holder, for [`Binding::owner`] to find.
     pub fn show_owner(&mut self, owner: &str) -> Result<(), Errno> {
         match hold(&format!("{}-{owner}", self.binding.name("owner"))) {
             // Another of this adapter's identifiers shares the port.

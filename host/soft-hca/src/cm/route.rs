@@ -19,9 +19,10 @@ use crate::groups::{self, EVERY_QP};
 
 /// `RDMA_UDP_QKEY`.
 const UDP_QKEY: u32 = 0x0123_4567;
-/// That of IP over InfiniBand's broadcast group, as subnet managers set it.
+/// The Q_Key of IPoIB's broadcast group, as subnet managers set it.
 const IPOIB_QKEY: u32 = 0x0b1b;
-/// Both are exponents. An acknowledgement may take twice as long as a packet lives, here 67 ms.
+/// Both are exponents, for 4.096 µs times a power of two. The ACK timeout is twice the packet
+/// lifetime, which makes it 67 ms.
 const PACKET_LIFE_TIME: u8 = 13;
 const ACK_TIMEOUT: u8 = PACKET_LIFE_TIME + 1;
 /// A path record's selector for "exactly".
@@ -29,7 +30,7 @@ const EXACTLY: u8 = 2;
 /// `IBV_RATE_100_GBPS`, which the port's width and speed give.
 const RATE: u8 = 16;
 
-/// A port as others address it.
+/// The address of an adapter's port: its GID and LID.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Station {
@@ -63,7 +64,8 @@ impl LocalPort {
         Ok(Self { station: Station { gid, lid: attr.lid }, attr, node_guid })
     }
 
-    /// The way from here to another port or to a group. All that depends on the link layer is here.
+    /// The address vector for another port or a multicast group. This is the only code here that
+    /// depends on the link layer.
     fn way_to(&self, remote: Station, identifier: &Identifier) -> ibv_ah_attr {
         let is_ethernet = u32::from(self.attr.link_layer) == link_layer::ETHERNET;
         let grh = ibv_global_route {
@@ -117,7 +119,7 @@ impl LocalPort {
         route
     }
 
-    /// What it takes to send datagrams to a queue pair at `remote`.
+    /// The address vector, queue pair number and Q_Key for sending datagrams to `remote`.
     pub(super) fn datagrams_to(
         &self,
         remote: Station,
@@ -128,7 +130,8 @@ impl LocalPort {
         rdma_ucm_ud_param { qp_num, qkey, ah_attr, ..Default::default() }
     }
 
-    /// The same for a group. Its LID follows from its GID, so all members agree without asking.
+    /// The datagram parameters for a multicast group. Its LID is computed from its GID, so all
+    /// members agree on it without a subnet manager.
     pub(super) fn group(
         &self,
         identifier: &Identifier,
@@ -155,7 +158,8 @@ impl LocalPort {
             return Ok(attr);
         }
         require(identifier.state != Listening)?;
-        // The later of the two messages has the last word on reads.
+        // The limits on RDMA reads and atomics come from the REP if there is one, else from the
+        // REQ.
         let received = identifier.received.map(|message| message.as_received(false));
         let sent = identifier.sent.map(|message| message.param);
         let is_active = identifier.port.is_some();
@@ -209,7 +213,7 @@ fn qkey(identifier: &Identifier) -> u32 {
 
 /// The GID that RFC 4391 gives a group, with RDMA-CM's own signature in the UDP port space.
 fn group_gid(address: IpAddr, space: u16) -> Result<u128, Errno> {
-    /// The signature of the GIDs that a subnet manager makes up, for those who ask with a wildcard.
+    /// The signature of the GIDs that a subnet manager assigns to a join with a wildcard address.
     const ASSIGNED: u16 = 0xa01b;
     let with = |signature: u16, low_bits: u128| {
         Ipv6Addr::new(0xff12, signature, DEFAULT_PKEY, 0, 0, 0, 0, 0).to_bits() | low_bits

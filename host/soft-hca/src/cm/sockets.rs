@@ -23,7 +23,7 @@ use super::message::Message;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// How many sockets are served in one go.
 const BATCH: usize = 32;
-/// Stands for the timer, since no identifier has this number.
+/// The timer's epoll token. No identifier has this number.
 const TIMER: u32 = 0;
 
 pub fn unix_socket(kind: SocketType) -> rustix::io::Result<OwnedFd> {
@@ -34,7 +34,7 @@ pub fn abstract_address(name: &str) -> rustix::io::Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(name.as_bytes())
 }
 
-/// Every socket of a manager, and one timer, behind one descriptor.
+/// An epoll instance over all of a manager's sockets and its one timer.
 pub struct Watcher {
     epoll: Arc<OwnedFd>,
     timer: OwnedFd,
@@ -67,7 +67,8 @@ impl Watcher {
         timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once).expect("a valid timer");
     }
 
-    /// Some of the identifiers whose sockets have news, and nothing for the timer.
+    /// Up to [`BATCH`] ready sources: the identifier of each readable socket, and `None` if the
+    /// timer has expired.
     pub fn ready(&mut self) -> Vec<Option<u32>> {
         let mut room = [MaybeUninit::uninit(); BATCH];
         let Ok((events, _)) = epoll::wait(&self.epoll, &mut room, Some(&Timespec::default()))
@@ -103,7 +104,8 @@ pub fn connect(name: &str) -> rustix::io::Result<OwnedFd> {
     of_this_user(socket).ok_or(Errno::CONNREFUSED)
 }
 
-/// Anybody can take or call a name, whichever user it mentions.
+/// Returns the socket only if its peer runs as this user. Abstract names have no permissions, so
+/// any user can bind or connect to one, whichever UID it contains.
 fn of_this_user(socket: OwnedFd) -> Option<OwnedFd> {
     let is_ours = net::sockopt::socket_peercred(&socket).is_ok_and(|peer| peer.uid == geteuid());
     if !is_ours {
@@ -112,12 +114,12 @@ fn of_this_user(socket: OwnedFd) -> Option<OwnedFd> {
     is_ours.then_some(socket)
 }
 
-/// What a look at a connection has found.
+/// The result of reading from a connection.
 #[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 pub enum News {
     Nothing,
     Message(Message),
-    /// The peer has gone, or sends what is no message.
+    /// The peer has closed the connection, or has sent something that is not a message.
     End,
 }
 
@@ -129,7 +131,7 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// A listener's next connection, or nothing if that was a stranger's.
+    /// Accepts a listener's next connection. Returns `None` if that came from another user.
     pub fn accept(&self) -> rustix::io::Result<Option<OwnedFd>> {
         net::accept_with(&self.socket, FLAGS).map(of_this_user)
     }
@@ -140,8 +142,9 @@ impl Socket {
         let _ = epoll::modify(&self.epoll, &self.socket, EventData::new_u64(self.id.into()), flags);
     }
 
-    /// A connection's few messages always fit. If this fails the peer is gone or will never read,
-    /// so the socket is ended, and that is the next news.
+    /// Sends a message. A connection's few messages always fit in the socket's buffer, so a failure
+    /// means that the peer is gone or will never read. The socket is then shut down, and a later
+    /// `receive` reports the end.
     pub fn send(&self, message: &Message) {
         if net::send(&self.socket, message.as_bytes(), SendFlags::NOSIGNAL).is_err() {
             let _ = net::shutdown(&self.socket, net::Shutdown::Both);
@@ -152,7 +155,8 @@ impl Socket {
         let mut message = Message::new_zeroed();
         match net::recv(&self.socket, message.as_mut_bytes(), RecvFlags::TRUNC) {
             Ok((_, len)) if len == size_of::<Message>() => News::Message(message),
-            // A peer that closes with a message unread resets, and its last words come after that.
+            // If the peer closes without reading all our messages, we get `ECONNRESET` first. Its
+            // last messages can still be read afterwards.
             Err(Errno::AGAIN | Errno::INTR | Errno::CONNRESET) => News::Nothing,
             _ => News::End,
         }
@@ -161,7 +165,8 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        // Closing would not do while a child that is being started has a copy.
+        // Closing is not enough, because a child between fork and exec may hold a copy of the
+        // descriptor.
         let _ = epoll::delete(&self.epoll, &self.socket);
         let _ = net::shutdown(&self.socket, net::Shutdown::Both);
     }

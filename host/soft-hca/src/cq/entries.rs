@@ -1,15 +1,15 @@
-//! What a completion queue holds. It is a `VecDeque` whose entries are made in place, which that
-//! does not offer.
+//! The CQEs of a completion queue, and the ring buffer that holds them. That is like a `VecDeque`,
+//! but can build entries in place.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-/// A completion in the layout of the public form, with the adapter's own notes in two fields that
-/// it always reports as zero.
+/// A CQE, with the same layout as the `Completion` that the device polls. `finished` and `srq` are
+/// the adapter's own: they borrow two of its fields, which a poll clears.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Entry {
     pub solicited: u32,
-    /// How many requests of its queue have finished, counting this one.
+    /// How many work requests of its send or receive queue have finished, including this one.
     pub finished: u32,
     pub wr_id: u64,
     pub status: u32,
@@ -29,16 +29,18 @@ pub struct Entry {
     pub timestamp: u64,
 }
 
-/// Among the flags of an entry whose `imm_data` is a flow tag.
+/// A private flag that marks the CQE of a frame, whose `imm_data` holds the flow tag until the
+/// poll.
 const OF_FRAME: u32 = 1 << 31;
 
 impl Entry {
-    /// The entry with the two fields that only a frame has.
+    /// Adds the two fields that only a frame's CQE has.
     pub fn of_frame(self, vlan_tag: u16, flow_tag: u32) -> Self {
         Self { sl: u32::from(vlan_tag) << 16, imm_data: flow_tag, flags: OF_FRAME, ..self }
     }
 
-    /// Hides the LID, and moves a flow tag to its place, which `finished` has had until the poll.
+    /// Prepares a polled CQE on an Ethernet port: clears the source LID, and moves a frame's flow
+    /// tag to its public field, which `finished` occupied until the poll.
     pub fn finish_for_ethernet(&mut self) {
         self.slid = 0;
         if self.flags == OF_FRAME {
@@ -48,10 +50,10 @@ impl Entry {
     }
 }
 
-/// Its memory follows the most that it has held.
+/// A ring buffer of CQEs. It grows on demand and never shrinks.
 #[derive(Default)]
 pub struct Entries {
-    /// A power of two, or none.
+    /// The length is a power of two, or zero.
     slots: Box<[Entry]>,
     /// The position of the oldest. Positions wrap.
     first: usize,
@@ -64,7 +66,7 @@ impl Entries {
         self.len
     }
 
-    /// The entry that is `index` places behind the oldest.
+    /// The entry at `index`, counted from the oldest.
     pub fn at(&mut self, index: usize) -> &mut Entry {
         &mut self.slots[self.first.wrapping_add(index) & (self.slots.len() - 1)]
     }
@@ -92,7 +94,7 @@ impl Entries {
         (self.slots, self.first) = (padded.take(needed.next_power_of_two()).collect(), 0);
     }
 
-    /// Fills `out` with the oldest, which must be there, and removes them.
+    /// Moves the oldest entries into `out`. There must be enough to fill it.
     #[inline(always)]
     pub fn move_to(&mut self, out: &mut [Entry]) {
         let (wrapped, first) = self.slots.split_at(self.first & self.slots.len().saturating_sub(1));

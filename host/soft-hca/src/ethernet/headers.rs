@@ -60,7 +60,8 @@ impl Headers {
         self.has(layer::VLAN).then(|| u16::from_be_bytes([self.ethernet[14], self.ethernet[15]]))
     }
 
-    /// Whether the bits in `mask` are those of `value`, which has no others.
+    /// Whether the headers equal `value` in the bits of `mask`. `value` must be zero outside
+    /// `mask`.
     pub fn matches(&self, value: &Self, mask: &Self) -> bool {
         let [own, value, mask]: [&[u64; 10]; 3] =
             [self, value, mask].map(|headers| zerocopy::transmute_ref!(headers));

@@ -43,7 +43,7 @@ impl Ipv4Header {
     }
 }
 
-/// The IP header of a datagram that InfiniBand would send with `grh`.
+/// Converts a datagram's GRH to the IP header that it has on RoCE v2.
 pub fn ip_header(grh: ibv_grh) -> ibv_grh {
     let payload_len = u16::from_be(grh.paylen).wrapping_add(UDP_HEADER_LEN);
     let Some((source, destination)) = ipv4(grh.sgid).zip(ipv4(grh.dgid)) else {
@@ -64,7 +64,7 @@ pub fn ip_header(grh: ibv_grh) -> ibv_grh {
     zerocopy::transmute!(header)
 }
 
-/// The way back to the sender of a datagram that came with the IP header `header`.
+/// The address vector for replying to a datagram that came with the IP header `header`.
 pub fn return_address(port: Port, header: ibv_grh) -> Result<ibv_ah_attr, Errno> {
     let first_word = u32::from_be(header.version_tclass_flow);
     let as_ipv4: Ipv4Header = zerocopy::transmute!(header);

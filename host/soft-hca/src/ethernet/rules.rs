@@ -16,7 +16,7 @@ use crate::qp::QueuePair;
 pub enum Receiver {
     /// Its own receive queue.
     Own(Arc<QueuePair>),
-    /// The work queue of an indirection table that the hash picks.
+    /// RSS: the hash picks a work queue from an indirection table.
     Scaled(Hash, Arc<[Arc<QueuePair>]>),
 }
 
@@ -35,7 +35,7 @@ pub struct Rule {
     pub pd: u32,
     /// An `IBV_FLOW_ATTR_*` type.
     kind: u32,
-    /// The lowest comes first.
+    /// A lower number is tried first.
     priority: u16,
     /// Whether a frame that it matches is kept from later rules.
     traps: bool,
@@ -60,7 +60,8 @@ impl Rule {
         }
     }
 
-    /// What `ibv_attach_mcast` means for raw packets: the last six bytes of the GID are an address.
+    /// The rule for `ibv_attach_mcast` on a raw-packet queue pair. The last six bytes of the GID
+    /// are the multicast MAC address.
     pub fn for_group(gid: ibv_gid, receiver: Arc<Receiver>, pd: u32) -> Result<Self, Errno> {
         let [.., a, b, c, d, e, f] = gid.raw;
         let group = [a, b, c, d, e, f];
@@ -109,7 +110,7 @@ impl Rule {
         Ok(checked)
     }
 
-    /// Takes one `ibv_flow_spec_*` in. Returns its protocol layer, or zero for an action.
+    /// Adds one `ibv_flow_spec_*` to the rule. Returns its protocol layer, or zero for an action.
     fn add(&mut self, spec: &[u8]) -> Result<u8, Errno> {
         let (start, _) = ibv_flow_spec::read_from_prefix(spec).map_err(|_| Errno::EINVAL)?;
         // The value starts where its alignment puts it, and the mask follows.
@@ -163,7 +164,7 @@ impl Rule {
         self.kind == flow_type::SNIFFER
     }
 
-    /// Rules are tried in this order, and those of one rank together.
+    /// Rules are tried in ascending rank. Matching rules of equal rank all get the frame.
     fn rank(&self) -> u32 {
         match self.kind {
             flow_type::SNIFFER => 0,
@@ -201,8 +202,8 @@ impl Rules {
         &self.0[index]
     }
 
-    /// Makes `found` the indices of the rules that take a frame, among those that `may_take` it. A
-    /// queue pair gets it through one rule only. Returns whether a rule drops it.
+    /// Sets `found` to the indices of the rules that get a frame, among those that `may_take`
+    /// accepts, with at most one rule for each queue pair. Returns whether a rule drops the frame.
     pub fn find(
         &self,
         headers: &Headers,
@@ -229,7 +230,7 @@ impl Rules {
             }
             found.push(index);
         }
-        // Of a queue pair's rules the first counts, but a sniffer only if there is no other.
+        // Keep each queue pair's first matching rule, but prefer any other rule to a sniffer.
         let receiver = |index: usize| Arc::as_ptr(&self.0[index].receiver);
         found.sort_unstable_by_key(|index| (receiver(*index), self.0[*index].is_sniffer(), *index));
         found.dedup_by_key(|index| receiver(*index));

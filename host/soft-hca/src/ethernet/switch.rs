@@ -18,13 +18,13 @@ const MAX_LEARNT: usize = 4096;
 
 #[derive(Default)]
 pub struct Switch {
-    /// Shows this port to the others, once it has had a raw-packet queue.
+    /// Advertises this port to the others. Present from its first raw-packet queue on.
     beacon: Option<OwnedFd>,
     /// The LIDs of the other ports, in order.
     others: Vec<u16>,
-    /// The adapter's count of changes when they were listed.
+    /// The segment's `changes` counter when `others` was last listed.
     listed_at: Option<u32>,
-    /// The port behind each source address that is no port's own.
+    /// The port that each source MAC address was last seen on. Ports' own addresses are left out.
     learnt: HashMap<Mac, u16>,
 }
 
@@ -34,7 +34,8 @@ impl Switch {
         if self.beacon.is_some() {
             return Ok(());
         }
-        // Before the listing, so that of two ports that join at once at least one sees the other.
+        // Advertise first and list second, so that if two ports join at once, at least one sees the
+        // other.
         self.beacon = Some(Group::SWITCH.beacon(adapter.port.lid)?);
         self.list_others(adapter);
         for lid in &self.others {
@@ -79,8 +80,8 @@ impl Switch {
         self.learnt.retain(|_, other| *other != lid);
     }
 
-    /// Makes `ports` the other ports that a frame from the domain `pd` goes to. Returns how this
-    /// port's own rules are to see it.
+    /// Sets `ports` to the LIDs of the other ports that get a frame sent from the protection domain
+    /// `pd`. Returns how this port's own rules are to treat the frame.
     pub fn route(
         &mut self,
         adapter: &Adapter,

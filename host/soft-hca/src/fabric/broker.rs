@@ -1,4 +1,4 @@
-//! Opening a peer's descriptors from within Landlock.
+//! Lets a process that Landlock confines open its peers' descriptors.
 //!
 //! Landlock shields processes in different domains from each other, `/proc/PID/fd` included,
 //! whatever paths it allows. So a process that will confine itself first starts a *broker*: a child
@@ -25,7 +25,7 @@ static BROKER: Mutex<Option<OwnedFd>> = Mutex::new(None);
 /// How to open a descriptor.
 #[derive(Clone, Copy)]
 pub enum Access {
-    /// Only to learn what it is.
+    /// With `O_PATH`, only to learn which file it is.
     Name,
     Read,
     Write,
@@ -47,8 +47,8 @@ impl Access {
 /// Lets this process's software adapters reach their peers after it has confined itself with
 /// Landlock. Call it before that.
 ///
-/// It forks a small process that ends with this one. That opens the memory files and pipes of
-/// processes that have a software adapter, and no file in any file system.
+/// This forks a small process, which ends when the caller's does. It opens only the memfds and
+/// pipes of processes that have a software adapter, and never a file in a file system.
 pub fn start_broker() -> io::Result<()> {
     let mut broker = BROKER.lock();
     if broker.is_none() {
@@ -60,14 +60,16 @@ pub fn start_broker() -> io::Result<()> {
 fn fork_broker() -> io::Result<OwnedFd> {
     let (ours, theirs) =
         net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-    // SAFETY: the child takes no lock but the allocator's, which the C library resets in a fork.
-    // It closes descriptors that values of the parent own, and exits before any of them is dropped.
+    // SAFETY: other threads may hold locks at the fork, but the child takes only the allocator's,
+    // which the C library resets. The child closes descriptors that Rust values own, but calls
+    // `_exit` before any of those is dropped.
     unsafe {
         match libc::fork() {
             ..0 => Err(io::Error::last_os_error()),
             1.. => Ok(ours),
             0 => {
-                // Whatever it kept open would outlive its owner: a LID, a lock or somebody's pipe.
+                // Close every inherited descriptor but the socket. Otherwise the child would keep a
+                // LID, a file lock or a pipe alive after its owner had closed it.
                 let socket = theirs.as_raw_fd();
                 drop(ours);
                 if socket > 0 {
@@ -102,8 +104,8 @@ fn own_path(file: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
-/// A request is the process, the descriptor and the access. Its answer is an error number, which
-/// is zero if a descriptor comes with it.
+/// Asks the broker to open `path`. The request holds the PID, the descriptor's number and the
+/// access mode. The reply is an errno, or zero with the opened descriptor attached.
 fn ask(socket: &OwnedFd, path: &Path, access: Access) -> Result<OwnedFd, Errno> {
     let number = |index| path.iter().nth(index)?.to_str()?.parse::<u32>().ok();
     let (process, descriptor) = number(2).zip(number(4)).ok_or(Errno::NOENT)?;
@@ -142,7 +144,8 @@ fn answer(socket: &OwnedFd) -> Result<(), Errno> {
 fn open_if_allowed([process, descriptor, access]: [u32; 3]) -> Result<OwnedFd, Errno> {
     let access = Access::ALL.get(access as usize).ok_or(Errno::INVAL)?;
     let folder = PathBuf::from(format!("/proc/{process}/fd"));
-    // Held from here on, so that what is opened is what was checked.
+    // Open with `O_PATH` first and reopen through that, so that the file cannot be swapped between
+    // the check and the open.
     let held = Access::Name.open(&folder.join(descriptor.to_string()))?;
     let is_named = |path: &Path, start: &str| {
         fs::read_link(path).is_ok_and(|to| to.to_string_lossy().starts_with(start))

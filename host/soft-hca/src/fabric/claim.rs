@@ -1,8 +1,9 @@
 //! How an adapter knows that no peer is still copying with a key that it has revoked.
 //!
-//! A peer announces each run of copies with a *claim*, in a word of the owner's segment. The owner
-//! waits for the claim to end. If the claimant is stopped, the owner *breaks* the claim instead:
-//! the claimant's copies are restartable sequences, which look at the word again before they go on.
+//! Before a run of copies, a peer takes a *claim* by setting a word in the segment of the memory's
+//! owner. After revoking a key, the owner waits for the claim to end. If the claimant is stopped,
+//! the owner *breaks* the claim instead. That is safe because the claimant's copies are restartable
+//! sequences, which check the word again before they continue.
 
 use std::fs;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -12,14 +13,14 @@ use super::descriptors::with_spare;
 use super::segment::Claims;
 use crate::copying::Thread;
 
-/// The low half of a word is the claimant's thread.
+/// The claim is held. The low 32 bits of the word are then the claimant's thread ID.
 const HELD: u64 = 1 << 32;
-/// The owner waits, so the claim should end with the present request.
+/// The owner is waiting, so the claimant should release the claim after its current work request.
 const AWAITED: u64 = 1 << 33;
 pub const BROKEN: u64 = 1 << 34;
 /// The C library has not registered the claimant's thread for restartable sequences.
 const UNBREAKABLE: u64 = 1 << 35;
-/// The rest counts claims, so that a waiting owner can tell one from the next.
+/// The remaining high bits count claims, so that a waiting owner can tell one from the next.
 const ONE_CLAIM: u64 = 1 << 36;
 
 /// How often to yield to a claimant before asking the kernel whether it runs.
@@ -31,8 +32,9 @@ pub struct Claim<'a> {
 }
 
 impl<'a> Claim<'a> {
-    /// Never waits, and fails only if other threads hold every word. Keys and states that are
-    /// checked afterwards hold until the claim is dropped or broken.
+    /// Takes a claim without waiting. It fails only if other threads hold every word. A key or
+    /// queue pair state that is checked afterwards can be relied on until the claim is dropped or
+    /// broken.
     #[inline]
     pub fn take(claims: &'a Claims) -> Option<Self> {
         let thread = Thread::current();
@@ -40,7 +42,8 @@ impl<'a> Claim<'a> {
         for word in &claims.0 {
             let free = word.load(Relaxed) & !(ONE_CLAIM - 1);
             if word.compare_exchange(free, free | holder, Acquire, Relaxed).is_ok() {
-                // Pairs with the owner's fence between revoking a key and `wait_out`.
+                // Pairs with the owner's fence between revoking a key and `wait_out`. Either we see
+                // the key revoked, or the owner sees this claim and waits for it.
                 fence(SeqCst);
                 return Some(Self { word, released: free.wrapping_add(ONE_CLAIM) });
             }
@@ -66,8 +69,8 @@ impl Drop for Claim<'_> {
 }
 
 impl Claims {
-    /// Owner: returns once no present claim can touch memory any more. That takes at most as long
-    /// as one request's copy.
+    /// For the owner: returns once no claim that is held now can touch memory any more. That takes
+    /// at most as long as one work request's copy.
     pub fn wait_out(&self) {
         self.0.iter().for_each(wait_out);
     }
@@ -96,14 +99,15 @@ fn wait_out(word: &AtomicU64) {
         } else {
             match activity(claim as u32) {
                 Activity::Ended => return,
-                // It was off its core after the claim was broken, so its copy starts over and fails.
+                // The thread was seen halted after the claim was broken, so when it runs again its
+                // sequence restarts and finds the claim broken.
                 Activity::Halted if now & BROKEN != 0 => return,
                 Activity::Halted if claim & UNBREAKABLE == 0 => request |= BROKEN,
                 Activity::Halted | Activity::Working => {}
             }
         }
         if now & request != request {
-            // A failure means that the claim has ended, or that another thread has asked.
+            // If this fails, the claim has ended or another thread has set the bits.
             let _ = word.compare_exchange(now, now | request, SeqCst, Relaxed);
         }
         std::thread::yield_now();
@@ -111,7 +115,7 @@ fn wait_out(word: &AtomicU64) {
 }
 
 enum Activity {
-    /// It has or wants a core, or waits for a page, perhaps in a system call that copies.
+    /// Running, runnable or waiting for a page. It may be inside a system call that copies.
     Working,
     /// Stopped, traced, frozen or asleep.
     Halted,
@@ -126,7 +130,7 @@ fn activity(thread: u32) -> Activity {
         }
         Err(_) => return Activity::Working,
     };
-    // The state follows the name, which may hold any byte.
+    // The state follows the last `)`. The thread's name comes before it, and may hold any byte.
     match stat.rsplit(|byte| *byte == b')').next() {
         Some([_, b'Z' | b'X', ..]) => Activity::Ended,
         Some([_, b'S' | b'T' | b't', ..]) => Activity::Halted,

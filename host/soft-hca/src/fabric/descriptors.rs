@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 static SPARE: Mutex<Option<File>> = Mutex::new(None);
 
-/// Sets a descriptor aside, unless one is.
+/// Reserves a spare descriptor, unless there is one already.
 pub fn keep_spare() {
     refill(&mut SPARE.lock());
 }
@@ -18,7 +18,8 @@ fn refill(spare: &mut Option<File>) {
     }
 }
 
-/// Runs `job`, which opens one file and closes it again.
+/// Runs `job`, which must open one file and close it again. If descriptors or memory have run out,
+/// it closes the spare and runs `job` once more.
 pub fn with_spare<T>(job: impl Fn() -> io::Result<T>) -> io::Result<T> {
     match job() {
         Err(error) if is_shortage(&error) => {

@@ -10,7 +10,7 @@ use verbring_host::hca::may_shrink;
 
 use super::broker::{self, Access};
 
-/// Mapped whole. It keeps no descriptor.
+/// One of a peer's files, mapped in full. No descriptor is kept open for it.
 pub struct PeerFile {
     /// Device and inode.
     pub id: (u64, u64),
@@ -30,12 +30,13 @@ impl PeerFile {
             Ok(file) => (file, true),
             Err(_) => (open(path, false)?, false),
         };
-        // Asked first, since a file may shrink and only then be sealed.
+        // Check the seals before reading the length. In the other order, the file could shrink and
+        // be sealed in between.
         let may_shrink = may_shrink(&file);
         let metadata = file.metadata()?;
         let rights = libc::PROT_READ | if writable { libc::PROT_WRITE } else { 0 };
         let (len, flags) = (metadata.len(), libc::MAP_SHARED | libc::MAP_NORESERVE);
-        // SAFETY: a new mapping affects no existing memory.
+        // SAFETY: the kernel chooses the address, so the mapping replaces no existing memory.
         let start = unsafe {
             libc::mmap(std::ptr::null_mut(), len as usize, rights, flags, file.as_raw_fd(), 0)
         };
@@ -50,7 +51,8 @@ impl PeerFile {
 impl Drop for PeerFile {
     fn drop(&mut self) {
         let start = std::ptr::with_exposed_provenance_mut(self.start as usize);
-        // SAFETY: whoever has spans in the mapping keeps this value beside them.
+        // SAFETY: this is the range that `map` mapped. No span into it is still in use, because
+        // `Spans` holds a reference to each file that its pieces lie in.
         unsafe { libc::munmap(start, self.len as usize) };
     }
 }

@@ -1,4 +1,5 @@
-//! This adapter's own inboxes.
+//! The receiving side of this adapter's inboxes: reading a peer's messages, and writing their ACKs
+//! and NAKs.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -14,14 +15,15 @@ use super::pause::Pause;
 use super::segment::TICKET_SLOTS;
 use crate::spans::Span;
 
-/// Room for a ticket: a head, an XRC queue's number, a preamble and an element list.
+/// A buffer for the largest ticket: a head, an XRC SRQ number, the preamble and the SGEs.
 pub type TicketWords = [u64; HEAD_WORDS + 1 + 2 * (1 + MAX_SGE as usize)];
 
 #[derive(Clone, Copy)]
 pub enum Message<'a> {
-    /// A copy of its head, and its body where it lies. The sender can still change that.
+    /// A message whose payload is in the inbox. The head is a private copy, but the sender can
+    /// still change the body.
     Carried(Head, Span),
-    /// Its payload is in the sender's memory.
+    /// A message whose payload is still in the sender's memory, described by SGEs.
     Ticket(Request<'a>),
 }
 
@@ -35,13 +37,14 @@ impl Message<'_> {
     }
 }
 
-/// Unless the caller only peeks, it must have the guest's lock too.
+/// The consumer's side of one inbox. Any use that changes the index also needs the guest's lock.
 pub struct Incoming {
     pub index: usize,
     pub lid: u16,
-    /// Absent if the sender died before it could be reached. Its messages still count.
+    /// `None` if the sender died before we could open its segment. Its messages are still
+    /// delivered.
     pub peer: Option<Arc<Peer>>,
-    /// The guest has been offered the peer.
+    /// Whether this peer has been offered to the guest for the direct path.
     pub offered: bool,
     /// Where the oldest message was at the last tick, if there was one.
     pub waiting_at_tick: Option<u64>,
@@ -74,7 +77,7 @@ impl Incoming {
         self.cursors._guest.is_some()
     }
 
-    /// Moves the cursor to the guest, or back.
+    /// Moves the consumer index into guest memory, or with `None` back into the segment.
     pub fn move_cursors(&mut self, own: &Node, guest: Option<Cursors>) {
         let record = own.segment.inboxes[self.index].owners_cursors();
         let new = guest.unwrap_or(Cursors { record, _guest: None });
@@ -97,7 +100,7 @@ impl Incoming {
         self.pause.remaining().is_some()
     }
 
-    /// Starts fetching the messages that lie a little way on, if they are as long as `head`'s.
+    /// Prefetches the slots of a later message, assuming that it is as long as this one.
     #[inline]
     pub fn read_ahead(&self, head: Head) {
         const DISTANCE: u64 = 8;
@@ -106,7 +109,7 @@ impl Incoming {
         }
     }
 
-    /// The next message, which must be given to [`Incoming::answer`] unless it is a datagram.
+    /// Returns the next message without consuming it. [`Incoming::answer`] consumes it.
     #[inline]
     pub fn take<'a>(&mut self, words: &'a mut TicketWords) -> Option<Message<'a>> {
         let position = Some(self.position()).filter(|at| self.inbox.has_message(*at))?;
@@ -148,12 +151,13 @@ impl Incoming {
         self.cursors.record.read().set(position.wrapping_add(slots));
     }
 
-    /// Lets the sender see the answers. It must be notified afterwards.
+    /// Publishes the ACKs and NAKs so far. The caller must then notify the sender.
     #[inline]
     pub fn publish(&self, own: &Node) {
         let answered = &own.segment.inboxes[self.index].tickets_answered;
         if answered.load(Relaxed) != self.tickets_answered {
-            // Pairs with the acquire in `Outbox::settle_ticket`.
+            // Pairs with the acquire in `Outbox::settle_ticket`, so the sender reads the verdicts,
+            // and reuses its buffers, only after our copies have ended.
             answered.store(self.tickets_answered, Release);
         }
         self.inbox.acknowledge(self.position());

@@ -1,7 +1,9 @@
-//! The way to another adapter: this one's inbox there, and what waits for its acknowledgements.
+//! The sending side of the link to another adapter: this adapter's inbox in the peer's segment, and
+//! the messages that await their ACKs.
 //!
-//! Both guests may be able to write the whole inbox. So whatever would let one of them reach memory
-//! goes beside it, as a *ticket* that only the hosts see, and has its verdict there too.
+//! On the direct path both guests can write the whole inbox, so nothing in it may grant access to
+//! memory. A message whose payload stays in the sender's memory therefore goes as a *ticket*: its
+//! SGEs lie in a separate ring that only the hosts map, and so does its ACK or NAK.
 
 use std::collections::{HashSet, VecDeque};
 use std::io;
@@ -26,20 +28,20 @@ const DATAGRAM_PATIENCE: Duration = Duration::from_millis(250);
 /// How long a polling guest is given to take a message, before its host is woken.
 const GUEST_PATIENCE: Duration = Duration::from_micros(200);
 
-/// The most slots that one message has fetched for those behind it.
+/// The most inbox slots to prefetch after writing a message, for the messages that follow.
 const PREFETCHED_SLOTS: u64 = 4;
 
-/// Another adapter, and the way to it.
+/// Another adapter, and our outbox to it.
 pub struct Peer {
     pub node: Node,
-    /// Not zero, and never used for another.
+    /// Identifies the peer within this process. It is never zero and never reused.
     pub number: u32,
     pub outbox: Lock<Outbox>,
     /// Which of its inboxes is ours.
     pub index: usize,
-    /// Our guest has both inboxes.
+    /// Whether our guest has mapped the inboxes of both directions, for the direct path.
     pub linked: AtomicBool,
-    /// The queue pairs that our guest may send to it on.
+    /// The queue pairs on which our guest may send to this peer directly.
     pub sharers: Mutex<HashSet<u32>>,
 }
 
@@ -52,32 +54,34 @@ pub struct Ack {
     pub for_ticket: bool,
 }
 
-/// Where the cursors of an inbox lie: in the guest while it has the link, and otherwise beside it.
+/// Where an inbox's producer or consumer indices are kept: in guest memory while the peer is
+/// linked, and otherwise in the segment, next to the inbox.
 pub struct Cursors {
     pub record: LinkRecord,
     pub _guest: Option<GuestLines>,
 }
 
-/// Unless the caller only peeks, it must have the guest's lock too.
+/// The producer's side of our inbox in a peer. A message is *settled* once its ACK or NAK has been
+/// processed, which frees its slots. Any use that changes the indices also needs the guest's lock.
 pub struct Outbox {
     inbox: Inbox,
     cursors: Cursors,
     tickets: Producer,
     free_ticket_slots: u32,
     tickets_settled: u32,
-    /// The unsettled ones, each with its slots.
+    /// The unsettled tickets, oldest first, each with the number of ticket slots that it takes.
     open_tickets: VecDeque<(Ack, u32)>,
-    /// The acknowledgement that was last dealt with.
+    /// The inbox's acknowledged position when the host last processed it.
     seen: u64,
     /// The peer has died or broken the protocol, so nothing more is sent or settled.
     pub lost: bool,
     /// Queue pairs that wait for acknowledgements, or for the room that they bring.
     blocked: Vec<u32>,
-    /// When a datagram first found it full, unless half of it has been free since.
+    /// When a datagram first found the inbox full. Cleared whenever half of the inbox is free.
     full_since: Option<Instant>,
-    /// An acknowledgement that left the guest waiting, and when it was first seen.
+    /// For `is_stale`: the acknowledged position, and when it was first seen.
     stale: Option<(u64, Instant)>,
-    /// What was settled at the last tick, if more was acknowledged.
+    /// The settled position at the last tick, if ACKs were unprocessed then.
     behind_at_tick: Option<u64>,
 }
 
@@ -120,7 +124,7 @@ impl Peer {
         self.linked.load(Relaxed)
     }
 
-    /// Announces copies to or from the peer's memory.
+    /// Takes a claim, which is needed to copy to or from the peer's memory.
     #[inline]
     pub fn claim(&self) -> Option<Claim<'_>> {
         Claim::take(&self.node.segment.claims[self.index])
@@ -132,8 +136,8 @@ impl Peer {
         self.area().inbox().hint() & classes == classes
     }
 
-    /// Follows news for queue pairs of `classes`: wakes its host, unless its guest will find the
-    /// news and `urgent` is false.
+    /// Call this after writing messages or ACKs for queue pairs of `classes`. It wakes the peer's
+    /// host, unless the peer's guest polls for all those classes and `urgent` is false.
     #[inline]
     pub fn notify(&self, classes: u64, urgent: bool) {
         match self.area().inbox().hint_after_news() {
@@ -143,7 +147,7 @@ impl Peer {
         }
     }
 
-    /// Moves the cursors to the guest, or back.
+    /// Moves the producer's indices into guest memory, or with `None` back into the segment.
     pub fn move_cursors(&self, guest: Option<Cursors>) {
         let mut outbox = self.outbox.lock();
         self.linked.store(guest.is_some(), Relaxed);
@@ -156,7 +160,8 @@ impl Peer {
         outbox.cursors = new;
     }
 
-    /// Whether [`Peer::collect`] has work that is the host's. With `all`, the guest's counts too.
+    /// Whether the host should call [`Peer::collect`]. With `all`, this includes the ACKs that are
+    /// normally left to the guest.
     #[inline]
     pub fn has_acks(&self, all: bool) -> bool {
         let outbox = self.outbox.lock();
@@ -169,11 +174,11 @@ impl Peer {
         }
     }
 
-    /// Moves the new acknowledgements to `acks`, and the queue pairs that wait for them to
-    /// `unblocked`. Returns true once, when the peer is lost.
+    /// Appends the new ACKs and NAKs to `acks`, and the queue pairs that were waiting for them to
+    /// `unblocked`. Returns true only from the call that finds the peer lost.
     pub fn collect(&self, acks: &mut Vec<Ack>, unblocked: &mut Vec<u32>) -> bool {
         let mut outbox = self.outbox.lock();
-        // In this order, so that what the peer acknowledged before it died still counts.
+        // Read `dead` before the ACKs, so that those which the peer wrote before it died count.
         let dead = self.node.dead.load(Relaxed);
         if outbox.lost || (outbox.is_idle() && outbox.blocked.is_empty() && !dead) {
             return false;
@@ -213,7 +218,8 @@ impl Outbox {
         !self.is_idle() && self.inbox.acknowledged() != self.settled()
     }
 
-    /// Called once a tick: whether the guest has settled nothing of what the last call found.
+    /// Whether the last call found unprocessed ACKs and the guest has processed none since. Call it
+    /// once a tick.
     pub fn has_old_acks(&mut self) -> bool {
         let behind = self.has_fresh_acks().then(|| self.settled());
         behind == std::mem::replace(&mut self.behind_at_tick, behind) && behind.is_some()
@@ -229,19 +235,20 @@ impl Outbox {
         !self.is_idle() && (record.awaited().get() > self.settled() || record.blocked().is_set())
     }
 
-    /// Whether queue pairs wait for the host to go on with them.
+    /// Whether any queue pairs are blocked until the host resumes them.
     pub fn has_blocked(&self) -> bool {
         !self.blocked.is_empty()
     }
 
-    /// Whether the peer has acknowledged nothing for a while, by the calls to this.
+    /// Whether calls to this have seen the same acknowledged position for [`GUEST_PATIENCE`].
     pub fn is_stale(&mut self, now: Instant) -> bool {
         let acknowledged = self.inbox.acknowledged();
         let known = self.stale.filter(|(seen, _)| *seen == acknowledged);
         now > self.stale.insert(known.unwrap_or((acknowledged, now))).1 + GUEST_PATIENCE
     }
 
-    /// Reads the heads that are acknowledged back from the inbox. `None` if they make no sense.
+    /// Makes an [`Ack`] for each newly acknowledged message, by reading its head back from the
+    /// inbox. Returns `None` if the indices or the heads are inconsistent.
     fn settle(&mut self, area: &InboxArea, acks: &mut Vec<Ack>) -> Option<()> {
         self.seen = self.inbox.acknowledged();
         let mut fresh = self.seen.wrapping_sub(self.settled());
@@ -267,7 +274,8 @@ impl Outbox {
     }
 
     fn settle_ticket(&mut self, area: &InboxArea) -> Option<Ack> {
-        // Pairs with the release in `Incoming::publish`. Only this says that the copy is over.
+        // Pairs with the release in `Incoming::publish`. A guest can forge the inbox's ACK, so only
+        // this counter proves that the peer has finished copying from our memory.
         if area.tickets_answered.load(Acquire) == self.tickets_settled {
             return None;
         }
@@ -287,7 +295,7 @@ impl Outbox {
         write: impl FnOnce(Span) -> Result<(), E>,
     ) -> Result<Option<u64>, E> {
         let (record, room) = (&self.cursors.record, self.room());
-        // The guest may have made the room, which `collect` then never saw.
+        // The guest may have freed this room by settling ACKs itself, unseen by `collect`.
         if room >= INBOX_SLOTS / 2 {
             self.full_since = None;
         }
@@ -306,7 +314,8 @@ impl Outbox {
         Ok(Some(position))
     }
 
-    /// The same for a message that goes as a ticket.
+    /// Like [`Outbox::push`], for a ticket. A placeholder in the inbox keeps it in order with the
+    /// other messages.
     pub fn push_ticket(&mut self, message: Request) -> Option<u64> {
         let head = message.head();
         let left = self.free_ticket_slots.checked_sub(head.slots()).filter(|_| self.room() > 0)?;
@@ -319,14 +328,15 @@ impl Outbox {
             flags: head.flags,
             ..Head::default()
         };
-        // Only the guest's cursors can have taken the room away, and then the peer is lost anyway.
+        // Room was checked above, so this fails only if the guest has corrupted the indices. The
+        // peer is then given up anyway.
         let position = self.push(stand_in, |_| Ok::<(), ()>(())).ok()??;
         let ack = Ack { qp: Envelope::of(head).from, position, verdict: 0, for_ticket: true };
         self.open_tickets.push_back((ack, head.slots()));
         Some(position)
     }
 
-    /// Has a queue pair resumed when there are acknowledgements.
+    /// Arranges for the queue pair to be resumed when new ACKs arrive.
     pub fn wait_for_acks(&mut self, qp: u32) {
         self.seen = self.settled();
         self.cursors.record.blocked().set(true);
@@ -335,7 +345,8 @@ impl Outbox {
         }
     }
 
-    /// For a datagram that found no room: whether it is to be dropped.
+    /// Whether a datagram that found the inbox full has waited long enough to be dropped. The first
+    /// call starts the clock.
     pub fn drops_datagrams(&mut self) -> bool {
         self.full_since.get_or_insert_with(Instant::now).elapsed() > DATAGRAM_PATIENCE
     }

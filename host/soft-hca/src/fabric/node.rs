@@ -27,9 +27,9 @@ pub struct Node {
     pub identity: u64,
     pub dead: AtomicBool,
     waker: File,
-    /// A peer's folder of descriptors.
+    /// For a peer, its `/proc/PID/fd` directory. `None` for this process's own adapter.
     descriptors: Option<PathBuf>,
-    /// The newest last.
+    /// The peer's files that we keep mapped, newest last.
     files: Mutex<Vec<Arc<PeerFile>>>,
     /// The tick of the coarse clock in which the peer was last seen alive.
     seen_alive: AtomicU64,
@@ -49,7 +49,7 @@ impl Node {
 
     pub fn open(path: &Path, descriptors: PathBuf) -> io::Result<Self> {
         let segment = Segment::open(open(path, true)?)?;
-        // Also open for reading, so that a write after the peer's death raises no SIGPIPE.
+        // Open the pipe for reading too, so that writing after the peer's death raises no SIGPIPE.
         let pipe = descriptors.join(segment.header.wake_fd.load(Relaxed).to_string());
         let waker = open(&pipe, true)?;
         if !waker.metadata()?.file_type().is_fifo() {
@@ -79,13 +79,14 @@ impl Node {
     pub fn is_alive(&self) -> bool {
         if !self.dead.load(Relaxed) && self.segment.file().try_lock_shared().is_ok() {
             self.dead.store(true, Relaxed);
-            // Nothing else would free its memory.
+            // Unmap the dead peer's files, or our mappings would keep its memory allocated.
             self.files.lock().clear();
         }
         !self.dead.load(Relaxed)
     }
 
-    /// The same without a system call, at the price of being a few milliseconds out of date.
+    /// Like [`Node::is_alive`], but checks at most once per tick of the coarse clock. The answer
+    /// may be a few milliseconds out of date.
     #[inline]
     pub fn was_alive_lately(&self) -> bool {
         let now = clock_gettime(ClockId::MonotonicCoarse);
@@ -96,15 +97,16 @@ impl Node {
         !self.dead.load(Relaxed)
     }
 
-    /// Wakes the node if it sleeps. Call it after storing the news.
+    /// Wakes the node if it sleeps. Call it after storing whatever the node is to see.
     #[inline]
     pub fn wake(&self) {
-        // Pairs with the fence in `announce_sleep`, or the node could sleep on the news.
+        // Pairs with the fence in `announce_sleep`. Each side stores, fences, and then loads what
+        // the other stores, so either we see `asleep` or the node sees our work before it sleeps.
         fence(SeqCst);
         self.wake_after_fence();
     }
 
-    /// Has the node look even at the inboxes that it leaves to its guest.
+    /// Wakes the node, and makes it check even the inboxes that it normally leaves to its guest.
     pub fn urge(&self) {
         self.segment.header.urged.store(1, Release);
         self.wake();
@@ -117,7 +119,7 @@ impl Node {
 
     #[inline]
     pub fn take_urge(&self) -> bool {
-        // Pairs with the release in `urge`, so that the news is seen afterwards.
+        // Pairs with the release in `urge`, so we see whatever the peer stored before it urged us.
         self.is_urged() && self.segment.header.urged.swap(0, Acquire) != 0
     }
 
@@ -125,15 +127,16 @@ impl Node {
     pub fn wake_after_fence(&self) {
         let asleep = &self.segment.header.asleep;
         if asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0 {
-            // A full pipe is readable already.
+            // Ignore a failure: a full pipe is already readable, so the node wakes anyway.
             let _ = (&self.waker).write(&[0]);
         }
     }
 
-    /// Asks to be woken. Look for news once more afterwards.
+    /// Asks to be woken. The caller must check for work once more before it sleeps.
     pub fn announce_sleep(&self) {
         self.segment.header.asleep.store(1, Relaxed);
-        // Pairs with the fence in `wake`.
+        // Pairs with the fence in `wake`: either the waker sees `asleep`, or the caller's last
+        // check sees the waker's work.
         fence(SeqCst);
     }
 
@@ -141,8 +144,8 @@ impl Node {
         self.segment.header.asleep.store(0, Relaxed);
     }
 
-    /// Waits for the copies that peers are making in this adapter's memory: those of one, or all.
-    /// The caller must hold no claim of its own.
+    /// Waits for the copies that are under way in this adapter's memory: those of the peer with
+    /// this LID, or with `None` those of all peers. The caller must not hold a claim itself.
     pub fn wait_out_claims(&self, peer: Option<u16>) {
         for (owner, claims) in self.segment.inbox_owners.iter().zip(&self.segment.claims) {
             let owner = owner.load(Relaxed);
@@ -157,8 +160,8 @@ impl Node {
         !self.files.lock().is_empty()
     }
 
-    /// Our address of `len` bytes at `offset` in a peer's extent, valid while `kept` is, and
-    /// whether its file may shrink.
+    /// Maps `len` bytes at `offset` in a peer's extent. Returns their address in this process, and
+    /// whether their file may shrink. The address is valid for as long as `kept` holds the file.
     #[inline]
     pub fn map_extent(
         &self,
@@ -222,7 +225,7 @@ impl Node {
         if files.len() == KEPT_FILES {
             files.remove(0);
         }
-        // Looked at under the lock, so that nothing is kept after `is_alive` has cleared the list.
+        // Checked under the lock, so that no file is cached after `is_alive` has cleared the list.
         if !self.dead.load(Relaxed) {
             files.push(file.clone());
         }

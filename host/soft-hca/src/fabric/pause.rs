@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use verbring_abi::inbox::INBOX_SLOTS;
 
-/// How long the pauses for one inbox-full of messages may go on. Other traffic waits behind them.
+/// The total time for which one inbox's worth of messages may be paused. It is limited because the
+/// sender's other traffic waits behind them.
 pub const ALLOWANCE: Duration = Duration::from_millis(200);
 /// How soon the host tries again, unless the guest calls it first.
 const INTERVAL: Duration = Duration::from_micros(500);
@@ -20,7 +21,7 @@ pub struct Pause {
 }
 
 impl Pause {
-    /// Whether the message at `position` may wait.
+    /// Whether the inbox may still be paused for the message at `position`.
     pub fn is_allowed(&mut self, position: u64, now: Instant) -> bool {
         self.first.take_if(|(_, first)| position.wrapping_sub(*first) >= INBOX_SLOTS);
         self.first.is_none_or(|(start, _)| now < start + ALLOWANCE)

@@ -1,4 +1,5 @@
-//! What an adapter publishes to its peers: one sparse memfd, all of it atomics.
+//! The *segment*: a sparse memfd in which an adapter publishes its keys, queue pairs and inboxes to
+//! its peers. Other processes write to it, so every field is atomic.
 
 use std::fs::File;
 use std::io;
@@ -18,7 +19,8 @@ use vm_memory::{FileOffset, MmapRegion};
 
 use crate::attributes::{MAX_MR, MAX_QP, MAX_SRQ};
 
-/// Changes with the layout or its meaning. Adapters that differ in it refuse each other.
+/// The version of the layout and of its meaning. Adapters with different versions refuse each
+/// other.
 const FORMAT: u64 = u64::from_le_bytes(*b"vbrsoft3");
 
 pub const MAX_EXTENTS: u32 = 1 << 20;
@@ -46,13 +48,13 @@ pub struct Header {
     format: AtomicU64,
     /// Random, with the LID in the low 16 bits.
     pub identity: AtomicU64,
-    /// The owner's process, by its number in its own PID namespace.
+    /// The owner's PID, in its own PID namespace.
     pub process: AtomicI32,
     /// The descriptor of the owner's wake pipe.
     pub wake_fd: AtomicI32,
-    /// Whoever clears this must write to the pipe.
+    /// Set while the owner sleeps. A waker that clears it must write to the wake pipe.
     pub asleep: AtomicU32,
-    /// A peer asks the owner to look even at the inboxes that it leaves to its guest.
+    /// Set by a peer to make the owner check even the inboxes that it leaves to its guest.
     pub urged: AtomicU32,
     /// Counts changes to the owner's set of peers and inboxes.
     pub changes: AtomicU32,
@@ -77,19 +79,22 @@ pub struct Claims(pub [AtomicU64; 8]);
 
 #[repr(C)]
 pub struct QpRecord {
-    /// Both ends of the connection while it accepts requests, and otherwise zero.
+    /// While the queue pair accepts requests, its own number packed with the remote queue pair's
+    /// number and LID. Otherwise zero.
     pub connection: AtomicU64,
-    /// For a receiving XRC queue pair, its XRC domain.
+    /// The tag of the protection domain, or of the XRC domain for a receiving XRC queue pair.
     pub pd: AtomicU32,
-    /// The access flags, under the kind of service in the high byte.
+    /// The access flags in the low byte, and the transport service in the high byte.
     pub rights: AtomicU32,
-    /// Changes when the queue pair takes its unfinished sends back.
+    /// Incremented when the queue pair abandons its unacknowledged sends. A ticket carries the
+    /// epoch in which it was sent, and is valid only while that is current.
     pub epoch: AtomicU32,
-    /// The owner's count of sends, and of receives, whose completions were polled.
+    /// For the send queue and the receive queue, how many WQEs have been freed by polling their
+    /// completions. Only the owner uses it.
     pub polled: Apart<[AtomicU32; 2]>,
 }
 
-/// An XRC shared receive queue, whose protection domain is that of the requests that name it.
+/// An XRC SRQ. The keys of a request that names it are checked against its protection domain.
 #[repr(C)]
 pub struct SrqRecord {
     /// Zero while the record is free.
@@ -98,7 +103,8 @@ pub struct SrqRecord {
     pub pd: AtomicU32,
 }
 
-/// A region, or a window: a part of a region, with no extents of its own.
+/// A memory region or a memory window. A window refers to part of a region, and has no extents of
+/// its own.
 #[repr(C, align(64))]
 pub struct RegionRecord {
     /// Zero while the record is free.
@@ -109,13 +115,14 @@ pub struct RegionRecord {
     pub extent_count: AtomicU32,
     pub iova: AtomicU64,
     pub len: AtomicU64,
-    /// The owner's address of a region of one extent that cannot shrink, and otherwise zero.
+    /// The region's address in the owner's process, if it is one extent that cannot shrink.
+    /// Otherwise zero.
     pub host: AtomicU64,
-    /// A window's region, by its key. Zero in a region.
+    /// For a window, the key of the region that it is bound to. Zero for a region.
     pub parent: AtomicU32,
     /// The only queue pair that may use a window, or zero.
     pub qp: AtomicU32,
-    /// Where a window begins in its region's addresses.
+    /// For a window, the IOVA in its region at which it starts.
     pub start: AtomicU64,
 }
 
@@ -123,7 +130,7 @@ pub struct RegionRecord {
 pub struct ExtentRecord {
     /// The offset in the region at which the extent ends.
     pub end: AtomicU64,
-    /// The owner's address of it.
+    /// The extent's address in the owner's process.
     pub host: AtomicU64,
     pub file_offset: AtomicU64,
     pub device: AtomicU64,
@@ -134,23 +141,24 @@ pub struct ExtentRecord {
     pub may_shrink: AtomicU32,
 }
 
-/// An inbox, and behind it what only the two hosts see. Whoever keeps a view of a part must keep
-/// the segment beside it.
+/// An inbox, followed by state that only the two hosts map. The views that its methods return have
+/// no lifetime, so whoever keeps one must keep the segment mapped too.
 #[repr(C, align(4096))]
 pub struct InboxArea {
     inbox: [Line; INBOX_LINES],
-    /// How many tickets the owner has dealt with.
+    /// How many tickets the owner has answered.
     pub tickets_answered: Apart<AtomicU32>,
     senders_cursors: Apart<[Line; 1]>,
     owners_cursors: Apart<[Line; 1]>,
-    /// By the tickets' numbers.
+    /// Each ticket's ACK or NAK, indexed by the ticket's number modulo [`TICKET_SLOTS`].
     pub verdicts: [AtomicU8; TICKET_SLOTS],
     tickets: [Line; HEADER_LINES + TICKET_SLOTS],
 }
 
 #[inline(always)]
 fn view(lines: &[Line]) -> Lines {
-    // SAFETY: the lines are aligned and mapped for as long as the segment is.
+    // SAFETY: the lines come from a reference, so they are aligned. They stay mapped as long as the
+    // segment does, and the holder of a view keeps the segment (see `InboxArea`).
     unsafe { Lines::new(NonNull::from(lines).cast(), lines.len()) }
 }
 

@@ -1,8 +1,9 @@
-//! The adapter's side of the direct path: handing inboxes to the guest, and stepping in for it.
+//! The adapter's side of the direct path: it *links* a peer by handing the guest the two inboxes
+//! between them, and takes over when the guest cannot or does not serve those.
 //!
-//! While the guest polls, the host leaves the linked inboxes to it. The host looks when the guest
-//! calls, when a peer's host urges it, and once a tick. A guest that has stopped polling is *away*:
-//! its peers are told so, and the host does everything.
+//! While the guest polls, the host leaves the linked inboxes to it. The host checks them only when
+//! the guest *calls* by setting a flag, when a peer's host *urges* it, and on a periodic tick. A
+//! guest that has stopped polling is *away*: its peers are told so, and the host does everything.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -16,8 +17,9 @@ use crate::fabric::incoming::Incoming;
 use crate::fabric::link::Cursors;
 use crate::port::Port;
 
-/// How often the host makes sure that the guest still polls. This alone guarantees progress. It is
-/// long because a worker's wake-up takes tens of microseconds from a guest on the same core.
+/// How often the host checks that the guest still polls. The tick guarantees progress even if no
+/// call or urge comes. It is long because each wake-up of a worker costs a guest on the same core
+/// tens of microseconds.
 const TICK: Duration = Duration::from_millis(10);
 
 pub struct Watch {
@@ -39,12 +41,12 @@ impl Watch {
         self.control.control().call().is_set()
     }
 
-    /// Makes the host look at everything.
+    /// Sets the call flag as the guest would, so that the host checks the linked inboxes too.
     fn call(&self) {
         self.control.control().call().set(true);
     }
 
-    /// Returns whether there was a call.
+    /// Clears the call flag, and returns whether it was set.
     pub fn answer_call(&self) -> bool {
         self.control.control().call().take()
     }
@@ -82,8 +84,8 @@ impl State {
             .find(|inbox| inbox.peer.as_ref().is_some_and(|its| its.number == peer))
     }
 
-    /// Whether a linked inbox holds the message that it held at the last tick, or an acknowledgement
-    /// is unsettled although the guest waits for none.
+    /// Whether the guest has left work undone for a whole tick: the same message is still at the
+    /// head of a linked inbox, or the same ACKs are still unprocessed.
     fn has_leftovers(&mut self) -> bool {
         let mut any = false;
         for inbox in self.inboxes.iter_mut().filter(|inbox| inbox.is_linked()) {
@@ -123,7 +125,7 @@ impl Adapter {
         if changed {
             self.guest.set_away(away);
             watch.next_tick = now + TICK;
-            // A worker that sleeps must learn of the tick.
+            // Wake a sleeping worker, so that it limits its next sleep to the tick.
             self.node.wake();
         }
         if changed || urged || (ticks && !away && state.has_leftovers()) {

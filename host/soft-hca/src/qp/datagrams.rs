@@ -1,5 +1,5 @@
-//! Sending datagrams. One that leaves the process travels whole in its message, so it completes at
-//! once and needs no verdict.
+//! Sends and delivers UD messages. A datagram for another process is copied whole into its inbox,
+//! so the send completes at once and needs no ACK.
 
 use std::collections::VecDeque;
 
@@ -21,14 +21,15 @@ use crate::fabric::incoming::Message;
 use crate::groups::{self, EVERY_QP, Group};
 use crate::spans::{Payload, Spans};
 
-/// In a message's `remote_addr`, under the Q_Key: the body begins with a header.
+/// A flag in a message's `remote_addr`, below the Q_Key. It says that the body begins with a GRH.
 const WITH_HEADER: u64 = 1 << 16;
 
 #[derive(Default)]
 pub struct Datagrams {
-    /// One for each unfinished request, since its handle may be destroyed once it is posted.
+    /// The address of each unfinished work request. It is copied at the post, because the address
+    /// handle may be destroyed right afterwards.
     pub addresses: VecDeque<Option<Address>>,
-    /// The adapters that the oldest request has yet to reach, once it has started.
+    /// For a multicast send that has started, the LIDs of the adapters that it has yet to reach.
     remaining: Option<Vec<u16>>,
     /// The oldest request of a raw-packet queue pair, once it has started.
     frame: Outgoing,
@@ -93,7 +94,7 @@ impl Datagrams {
         };
         let datagram = Datagram { head: envelope.around(head), from: qp.end(), header, payload };
 
-        // Queue pair 1 is for management datagrams, which nobody here takes.
+        // Queue pair 1 is for management datagrams. This adapter has none, so drop the message.
         if to == ANY_QP {
             return Ok(Some(payload.len()));
         }
@@ -116,7 +117,8 @@ impl Datagrams {
 }
 
 impl Datagram<'_> {
-    /// The datagram in a message from the adapter `lid`, if that is one.
+    /// Parses a message from the adapter `lid` as a datagram. Returns `None` if it is not a valid
+    /// one.
     pub fn in_message(lid: u16, message: Message) -> Option<Self> {
         let Message::Carried(head, mut body) = message else { return None };
         let header = if head.remote_addr & WITH_HEADER == 0 { None } else { Some(body.take()?) };
@@ -135,7 +137,8 @@ impl Datagram<'_> {
             .filter(|_| Envelope::of(self.head).to == EVERY_QP)
     }
 
-    /// Hands the datagram to the adapter `lid`, unless its inbox is full.
+    /// Delivers or sends the datagram to the adapter `lid`. Returns false if it must wait for room
+    /// in that adapter's inbox.
     fn reach(
         &self,
         transmitter: &mut Transmitter,
@@ -155,8 +158,9 @@ impl Datagram<'_> {
         Ok(transmission != Transmission::Blocked)
     }
 
-    /// Delivers within `adapter`. Without `receives_current` nothing is dropped for want of a
-    /// receive: the caller is told to submit them and try again.
+    /// Delivers the datagram to queue pairs of `adapter`. Without `receives_current`, a missing
+    /// receive does not drop it: `NotReady` tells the caller to submit the guest's receives and try
+    /// again.
     pub fn deliver(&self, adapter: &Adapter, receives_current: bool) -> Result<(), Verdict> {
         let take = |number: u32| {
             adapter.find_qp(number).map_or(Verdict::Lost, |qp| {

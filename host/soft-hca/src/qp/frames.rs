@@ -1,5 +1,5 @@
-//! The two halves of a raw-packet queue pair. Between adapters a frame travels as a datagram for
-//! no queue pair, since the rules of the port that it reaches choose one.
+//! Sending and receiving on a raw-packet queue pair. Between adapters a frame travels as a datagram
+//! with no destination queue pair, because the receiving port's flow rules choose that.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -19,10 +19,10 @@ use crate::ethernet::{MAX_FRAME, MIN_FRAME, Waiting};
 use crate::fabric::pause::ALLOWANCE;
 use crate::spans::{Payload, Span, Spans};
 
-/// Stands for the responder in a frame's envelope. No queue pair has this number.
+/// The destination queue pair in a frame's envelope. No real queue pair has this number.
 pub const ANY_QP: u32 = 1;
 
-/// A queue has no receive for a frame, but some may be on their way to it.
+/// A queue has no receive for a frame, but may get one soon, so the frame should be tried again.
 pub struct NoReceive;
 
 impl From<NoReceive> for Verdict {
@@ -31,7 +31,7 @@ impl From<NoReceive> for Verdict {
     }
 }
 
-/// What a queue has made of a frame.
+/// The result of offering a frame to a queue.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reception {
     Delivered,
@@ -49,9 +49,9 @@ pub struct Outgoing {
     bytes: Vec<u8>,
     /// The other ports that it has yet to reach.
     ports: Vec<u16>,
-    /// Its length before padding, once this port's own rules have had it.
+    /// Its length before padding. Set once this port's own flow rules have seen the frame.
     started: Option<u32>,
-    /// When it began to wait for a queue of this port.
+    /// When it began to wait for a receive in one of this port's own queues.
     paused_since: Option<Instant>,
 }
 

@@ -1,4 +1,4 @@
-//! Putting datagrams and frames into other adapters' inboxes. Nothing acknowledges them.
+//! Writes datagrams and frames to other adapters' inboxes. Their sends wait for no ACK.
 
 use std::sync::Arc;
 
@@ -20,8 +20,8 @@ pub enum Transmission {
     Unreachable,
 }
 
-/// Sends a run of messages for one queue pair, and tells each peer once of those that it has got.
-/// Its user must hold the guest's lock.
+/// Sends a run of messages for one queue pair. A peer is notified once for consecutive messages,
+/// not once for each. The caller must hold the guest's lock.
 pub struct Transmitter<'a> {
     pub qp: &'a QueuePair,
     /// Where the last message went.
@@ -33,7 +33,7 @@ impl<'a> Transmitter<'a> {
         Self { qp, peer: None }
     }
 
-    /// Sends the message whose body `write` fills in to the adapter `lid`.
+    /// Sends a message to the adapter `lid`. `write` fills in its body.
     pub fn send(
         &mut self,
         lid: u16,
@@ -64,8 +64,8 @@ impl<'a> Transmitter<'a> {
 
     fn notify(&mut self) {
         if let Some(peer) = self.peer.take() {
-            // A full inbox is no reason to wake its host: that would take the core from a guest
-            // that is emptying it. The host is woken if the inbox then stands still.
+            // Not urgent, even if the inbox is full: waking the peer's host would take the core
+            // from a guest that is emptying the inbox. The host is woken later if the inbox stalls.
             peer.notify(self.qp.class(), false);
             self.qp.adapter.watch_for_death();
         }
