@@ -49,9 +49,9 @@ pub struct Adapter {
     pub xrcds: Mutex<Vec<Weak<XrcDomain>>>,
     pub progress: Progress,
     pub guest: Guest,
-    /// The queue pairs that have looked up a key since the last [`Adapter::wait_out_copies`].
+    /// The queue pairs that have looked up a key since the last `Adapter::wait_out_copies`.
     pub copiers: Mutex<HashSet<u32>>,
-    /// Serialises [`Adapter::wait_out_copies`]. Without it, a second caller would find `copiers`
+    /// Serialises `Adapter::wait_out_copies`. Without it, a second caller would find `copiers`
     /// empty and return while the first was still waiting.
     waiting: Mutex<()>,
 }

@@ -52,7 +52,7 @@ impl Backlog {
         }
     }
 
-    /// The backlog viewed as an array of [`Plain`] WQEs. The view is meaningless from the first
+    /// The backlog viewed as an array of `Plain` WQEs. The view is meaningless from the first
     /// work request that is not plain.
     #[inline(always)]
     pub fn slots(&self) -> &[Plain] {

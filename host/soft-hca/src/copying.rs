@@ -72,7 +72,7 @@ impl Thread {
     }
 }
 
-/// Runs instructions as a restartable sequence, unless the claim word has [`BROKEN`] set. It must
+/// Runs instructions as a restartable sequence, unless the claim word has `BROKEN` set. It must
 /// be harmless to restart them from the top at any point before the last has completed.
 macro_rules! unless_broken {
     ($claim:expr, [$($instruction:literal),*], $($operands:tt)*) => {{

@@ -9,7 +9,7 @@ use verbring_abi::direct::Holder;
 use verbring_abi::inbox::Inbox;
 use verbring_host::hca::GuestLines;
 
-/// The mask of every [class](verbring_abi::inbox::Service::class) of queue pairs. [`CONNECTED`]
+/// The mask of every [class](verbring_abi::inbox::Service::class) of queue pairs. `CONNECTED`
 /// leaves out the class of datagram queue pairs.
 pub const ALL_CLASSES: u64 = (1 << CLASSES) - 1;
 const CONNECTED: u64 = ALL_CLASSES >> 1;
@@ -28,7 +28,7 @@ pub struct Guest {
 
 struct State {
     control: Option<GuestLines>,
-    /// The number of live [`Session`]s. The first takes the guest's lock and the last releases it.
+    /// The number of live `Session`s. The first takes the guest's lock and the last releases it.
     sessions: usize,
     /// The guest has stopped polling.
     away: bool,

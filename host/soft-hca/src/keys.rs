@@ -151,7 +151,7 @@ impl Region {
         };
         record.host.store(contiguous, Relaxed);
         record.parent.store(0, Relaxed);
-        // Pairs with the acquire in `Regions::find`, which would otherwise meet a half-written record.
+        // Pairs with the acquire in `Regions::find`, which must not see a half-written record.
         record.key.store(key(number), Release);
         self.backing = Some((places, extents));
         Ok(())

@@ -72,7 +72,7 @@ impl SoftHca {
         Ok(Self(Arc::new(Adapter::new(false)?)))
     }
 
-    /// Like [`SoftHca::new`], but with an Ethernet port, which has RoCE v2 and raw packets.
+    /// Like `SoftHca::new`, but with an Ethernet port, which has RoCE v2 and raw packets.
     pub fn ethernet() -> io::Result<Self> {
         Ok(Self(Arc::new(Adapter::new(true)?)))
     }

@@ -49,7 +49,7 @@ pub struct End {
     qp: u32,
 }
 
-/// The value of [`QpRecord::connection`] while queue pair `qp` accepts requests from `from`.
+/// The value of `QpRecord::connection` while queue pair `qp` accepts requests from `from`.
 #[inline(always)]
 fn connection(qp: u32, from: End) -> u64 {
     u64::from(qp) << 40 | u64::from(from.qp) << 16 | u64::from(from.lid)
@@ -61,7 +61,7 @@ pub struct QueuePair {
     responder: Lock<Responder>,
     pub number: u32,
     state: AtomicU32,
-    /// Whether the queue pair is in [`Adapter::copiers`].
+    /// Whether the queue pair is in `Adapter::copiers`.
     copies: AtomicBool,
     /// The guest held its lock when the host wanted to read the send ring, and a timer is set to
     /// try again.
@@ -159,7 +159,7 @@ impl QueuePair {
         fence(SeqCst);
     }
 
-    /// Adds the queue pair to [`Adapter::copiers`]. Call it before looking up any key, with the
+    /// Adds the queue pair to `Adapter::copiers`. Call it before looking up any key, with the
     /// requester or the responder locked. Deregistration waits only for the queue pairs in that
     /// set, and so skips the idle ones.
     #[inline(always)]

@@ -2,7 +2,7 @@
 //! byte that the host moves is copied here or in `copying`.
 //!
 //! A span is valid from its lookup until its user releases the queue pair's lock or, for a peer's
-//! memory, its [`Claim`]. Deregistration waits for both. A guest may change the bytes at any time,
+//! memory, its `Claim`. Deregistration waits for both. A guest may change the bytes at any time,
 //! so spans are raw pointers and never references.
 
 use std::ptr;
@@ -104,7 +104,7 @@ impl<'a> Domain<'a> {
         (offset.checked_add(len)? <= record.len.load(Relaxed)).then_some((record, offset))
     }
 
-    /// Like [`Domain::region`], but resolves a memory window to the region that it is bound to. A
+    /// Like `Domain::region`, but resolves a memory window to the region that it is bound to. A
     /// window's key is valid only for remote access.
     #[inline]
     fn true_region(

@@ -1,4 +1,5 @@
-//! Work queues and indirection tables. A work queue is the receiving half of a raw-packet queue pair.
+//! Work queues and indirection tables. A work queue is built as the receiving half of a raw-packet
+//! queue pair.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;

@@ -201,7 +201,8 @@ impl Port {
         Ok(Self { binding, share: String::new(), names })
     }
 
-    /// Fails if a binding conflicts with this one, other than the `predecessor` that it will replace.
+    /// Fails if a binding conflicts with this one, other than the `predecessor` that it will
+    /// replace.
     fn check_neighbours(&self, predecessor: Option<&Self>) -> Result<(), Errno> {
         let own = self.binding.scope;
         for (scope, share) in self.binding.neighbours("port")? {

@@ -67,7 +67,7 @@ impl Watcher {
         timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once).expect("a valid timer");
     }
 
-    /// Up to [`BATCH`] ready sources: the identifier of each readable socket, and `None` if the
+    /// Up to `BATCH` ready sources: the identifier of each readable socket, and `None` if the
     /// timer has expired.
     pub fn ready(&mut self) -> Vec<Option<u32>> {
         let mut room = [MaybeUninit::uninit(); BATCH];
@@ -97,7 +97,8 @@ pub fn listen(name: &str) -> rustix::io::Result<OwnedFd> {
     net::listen(&socket, libc::SOMAXCONN).map(|()| socket)
 }
 
-/// Fails with `ECONNREFUSED` if no guest of this user listens, and with `EAGAIN` if its backlog is full.
+/// Fails with `ECONNREFUSED` if no guest of this user listens, and with `EAGAIN` if the listener's
+/// backlog is full.
 pub fn connect(name: &str) -> rustix::io::Result<OwnedFd> {
     let socket = unix_socket(SocketType::SEQPACKET)?;
     net::connect(&socket, &abstract_address(name)?)?;

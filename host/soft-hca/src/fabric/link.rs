@@ -240,14 +240,14 @@ impl Outbox {
         !self.blocked.is_empty()
     }
 
-    /// Whether calls to this have seen the same acknowledged position for [`GUEST_PATIENCE`].
+    /// Whether calls to this have seen the same acknowledged position for `GUEST_PATIENCE`.
     pub fn is_stale(&mut self, now: Instant) -> bool {
         let acknowledged = self.inbox.acknowledged();
         let known = self.stale.filter(|(seen, _)| *seen == acknowledged);
         now > self.stale.insert(known.unwrap_or((acknowledged, now))).1 + GUEST_PATIENCE
     }
 
-    /// Makes an [`Ack`] for each newly acknowledged message, by reading its head back from the
+    /// Makes an `Ack` for each newly acknowledged message, by reading its head back from the
     /// inbox. Returns `None` if the indices or the heads are inconsistent.
     fn settle(&mut self, area: &InboxArea, acks: &mut Vec<Ack>) -> Option<()> {
         self.seen = self.inbox.acknowledged();
@@ -314,7 +314,7 @@ impl Outbox {
         Ok(Some(position))
     }
 
-    /// Like [`Outbox::push`], for a ticket. A placeholder in the inbox keeps it in order with the
+    /// Like `Outbox::push`, for a ticket. A placeholder in the inbox keeps it in order with the
     /// other messages.
     pub fn push_ticket(&mut self, message: Request) -> Option<u64> {
         let head = message.head();

@@ -85,7 +85,7 @@ impl Node {
         !self.dead.load(Relaxed)
     }
 
-    /// Like [`Node::is_alive`], but checks at most once per tick of the coarse clock. The answer
+    /// Like `Node::is_alive`, but checks at most once per tick of the coarse clock. The answer
     /// may be a few milliseconds out of date.
     #[inline]
     pub fn was_alive_lately(&self) -> bool {

@@ -150,7 +150,7 @@ pub struct InboxArea {
     pub tickets_answered: Apart<AtomicU32>,
     senders_cursors: Apart<[Line; 1]>,
     owners_cursors: Apart<[Line; 1]>,
-    /// Each ticket's ACK or NAK, indexed by the ticket's number modulo [`TICKET_SLOTS`].
+    /// Each ticket's ACK or NAK, indexed by the ticket's number modulo `TICKET_SLOTS`.
     pub verdicts: [AtomicU8; TICKET_SLOTS],
     tickets: [Line; HEADER_LINES + TICKET_SLOTS],
 }

@@ -1,5 +1,5 @@
 //! The fast path for a run of RDMA writes, or of sends, between two queue pairs of one adapter. It
-//! takes only [`Plain`] work requests.
+//! takes only `Plain` work requests.
 //!
 //! It makes every check that the general path in `operations` makes, but handles only success. It
 //! stops at the first work request that is unusual in any way, before that has had any effect, and

@@ -33,7 +33,7 @@ fn with_slack(depth: u32) -> u32 {
 }
 
 /// The owning reference to a queue pair. Dropping it destroys the queue pair, even if peers or
-/// timers still hold references to the [`QueuePair`].
+/// timers still hold references to the `QueuePair`.
 pub struct Handle {
     pub qp: Arc<QueuePair>,
     xrcd: Option<Arc<XrcDomain>>,

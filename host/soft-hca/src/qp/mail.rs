@@ -18,7 +18,7 @@ use crate::ethernet::Waiting;
 use crate::fabric::incoming::{Incoming, Message, TicketWords};
 use crate::spans::{Domain, Miss, Payload, Span};
 
-/// The most messages that are delivered from one inbox in one call of [`receive_mail`].
+/// The most messages that are delivered from one inbox in one call of `receive_mail`.
 pub const TURN: usize = 32;
 
 impl Responder {
@@ -117,7 +117,7 @@ fn deliver_datagram(
     }
 }
 
-/// Delivers up to [`TURN`] messages from an inbox, and ACKs or NAKs each.
+/// Delivers up to `TURN` messages from an inbox, and ACKs or NAKs each.
 pub fn receive_mail(
     adapter: &Adapter,
     inbox: &mut Incoming,

@@ -430,7 +430,7 @@ impl Requester {
     }
 
     /// Waits until the peer's process has finished the copies that it is making in our memory. The
-    /// caller must not hold a [claim](crate::fabric::Claim) itself.
+    /// caller must not hold a claim itself.
     pub fn wait_out_peer(&self, qp: &QueuePair) {
         if self.peer.lid != 0 && self.peer.lid != qp.end().lid {
             qp.adapter.node.wait_out_claims(Some(self.peer.lid));

@@ -23,7 +23,7 @@ use crate::receives::ReceiveQueue;
 use crate::spans::{Domain, Payload, Spans};
 use crate::srq::SharedQueue;
 
-/// An incoming message on a connected queue pair. Its head holds an [`Envelope`].
+/// An incoming message on a connected queue pair. Its head holds an `Envelope`.
 #[derive(Clone, Copy)]
 pub struct Arrival<'a> {
     pub head: Head,
@@ -35,7 +35,7 @@ pub struct Arrival<'a> {
     pub claim: Option<&'a Claim<'a>>,
 }
 
-/// An incoming UD message. Its head holds an [`Envelope`], and the Q_Key in the high half of
+/// An incoming UD message. Its head holds an `Envelope`, and the Q_Key in the high half of
 /// `remote_addr`.
 pub struct Datagram<'a> {
     pub head: Head,
