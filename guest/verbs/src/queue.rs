@@ -10,7 +10,7 @@ use crate::link::{Link, Mailbox};
 use crate::lock::Lock;
 use crate::raw::CqState;
 use crate::request::{List, Refused, WorkRequest};
-use crate::rings::{Book, OwnBook, Requests};
+use crate::rings::{OrderedSlots, Requests, Slots};
 use crate::{Transport, exits};
 
 /// Aligned to a cache line, since different threads may post to the two queues of a queue pair.
@@ -24,7 +24,7 @@ pub(crate) struct Queue<B> {
     pub cq: Option<Arc<CqState>>,
 }
 
-impl<B: Book> Queue<B> {
+impl<B: Slots> Queue<B> {
     pub fn new(rules: Rules, cq: Option<Arc<CqState>>) -> Self {
         Self { ring: Lock::new(None), rules, cq }
     }
@@ -60,7 +60,7 @@ impl<B: Book> Queue<B> {
         };
         let mut count = list.iter().try_fold(0, check)?;
         let outcome = match &mut *owner.link.lock(&self.ring) {
-            Some(ring) if ring.open && !ring.book.has_room(count) => return Err(Errno::ENOMEM),
+            Some(ring) if ring.open && !ring.slots.has_room(count) => return Err(Errno::ENOMEM),
             Some(ring) => ring.post(&owner.link, &self.rules, list),
             None => self.post_by_exit(owner, list, |mailbox, queue, wr, bad_wr| {
                 by_exit(mailbox, queue, wr, bad_wr, core::mem::take(&mut count))
@@ -94,15 +94,15 @@ impl<B: Book> Queue<B> {
     }
 }
 
-impl Queue<OwnBook> {
+impl Queue<OrderedSlots> {
     /// Gives the queue a ring of this kind, if it accepts work requests and its CQ has a ring.
     pub fn attach(&mut self, owner: &Handle, kind: u32, depth: u32) -> Result<(), Errno> {
         let ring = self.cq.as_ref().and_then(|cq| cq.ring.as_ref());
         if let Some(completions) = ring.filter(|_| self.rules.opcodes() != 0) {
-            let book = OwnBook::open(depth, &mut owner.link.lock(completions))?;
-            let attached = Requests::attach(owner, kind, depth, &self.rules, book);
-            *self.ring.get_mut() = Some(attached.map_err(|(book, errno)| {
-                book.close(&mut owner.link.lock(completions));
+            let slots = OrderedSlots::open(depth, &mut owner.link.lock(completions))?;
+            let attached = Requests::attach(owner, kind, depth, &self.rules, slots);
+            *self.ring.get_mut() = Some(attached.map_err(|(slots, errno)| {
+                slots.close(&mut owner.link.lock(completions));
                 errno
             })?);
         }
@@ -115,7 +115,7 @@ impl Queue<OwnBook> {
     pub fn follow(
         &self,
         link: &Link,
-        ring: &mut Option<Requests<OwnBook>>,
+        ring: &mut Option<Requests<OrderedSlots>>,
         open: bool,
         reset: bool,
     ) {
@@ -126,16 +126,16 @@ impl Queue<OwnBook> {
         };
         ring.open = open;
         if reset {
-            ring.book.forget_requests(&mut link.lock(completions));
+            ring.slots.forget_requests(&mut link.lock(completions));
         }
     }
 
-    /// Frees the ring and the queue's entry in its CQ's directory, once the owner is destroyed.
+    /// Frees the ring and the queue's entry in its CQ's queue table, once the owner is destroyed.
     pub fn detach(&self, owner: &Handle) {
         if let (Some(ring), Some(completions)) =
             (self.take_ring(owner), self.cq.as_ref().and_then(|cq| cq.ring.as_ref()))
         {
-            ring.book.close(&mut owner.link.lock(completions));
+            ring.slots.close(&mut owner.link.lock(completions));
         }
     }
 }

@@ -1,8 +1,8 @@
 //! The ring transport: posting WQEs and polling CQEs through rings that the host shares.
 
 mod completions;
-mod ledger;
 mod requests;
+mod slots;
 
 use verbring_abi::ports::{AttachRing, Attached};
 use verbring_abi::ring::Ring;
@@ -11,8 +11,8 @@ use verbring_abi::{Errno, Line};
 use crate::handle::Handle;
 use crate::platform::Shared;
 pub(crate) use completions::Completions;
-pub(crate) use ledger::{Book, OwnBook, SharedBook, SharedLedger};
 pub(crate) use requests::Requests;
+pub(crate) use slots::{OrderedSlots, Slots, SrqSlots, SrqWrIdTable};
 
 /// How many slots to give a ring that must hold `needed` entries. A small ring gets up to eight
 /// times as many, which keeps producer and consumer on different cache lines. Beyond about a

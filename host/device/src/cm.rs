@@ -20,7 +20,7 @@ use crate::Device;
 use crate::events::Notifier;
 use crate::hca::{ConnectionManager, Hca};
 use crate::limits::Budget;
-use crate::memory::{Memory, Window};
+use crate::memory::{LegacyPointer, Memory};
 use crate::workers::with_signals_blocked;
 pub(crate) use queue_pairs::{OwnQueuePairs, Ownership};
 use session::{Readiness, Session};
@@ -68,7 +68,12 @@ impl CmChannel {
         self.with(|session| session.attach_notifier(self.number, notifier))
     }
 
-    pub(crate) fn write(&self, memory: &Memory, address: Window, len: u64) -> Result<(), Errno> {
+    pub(crate) fn write(
+        &self,
+        memory: &Memory,
+        address: LegacyPointer,
+        len: u64,
+    ) -> Result<(), Errno> {
         let request = command::read(memory, address, len)?;
         self.with(|session| session.serve(self.number, request, memory))
     }

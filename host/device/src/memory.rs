@@ -88,7 +88,7 @@ impl AddressSpace for GuestMemoryMmap {
 /// A pointer in a legacy argument block: a guest-physical address plus `Config::window_base`. It
 /// has nothing to do with memory windows.
 #[derive(Clone, Copy)]
-pub(crate) struct Window(pub u64);
+pub(crate) struct LegacyPointer(pub u64);
 
 /// A guest-physical address.
 #[derive(Clone, Copy)]
@@ -104,7 +104,7 @@ impl Address for Physical {
     }
 }
 
-impl Address for Window {
+impl Address for LegacyPointer {
     fn physical(self, memory: &Memory) -> Result<u64, Errno> {
         self.0.checked_sub(memory.window_base).filter(|_| self.0 != 0).ok_or(Errno::EFAULT)
     }

@@ -11,7 +11,7 @@ use verbring_abi::Errno;
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::limits::Charge;
-use crate::memory::{Memory, Window};
+use crate::memory::{LegacyPointer, Memory};
 use crate::pool::Pool;
 
 struct Entry {
@@ -60,7 +60,7 @@ impl Objects {
         let handle = start + before as u64;
         let made = make(handle).and_then(|(object, shown)| {
             let bytes = [&vec![0; before], shown.as_bytes(), &vec![0; after]].concat();
-            memory.write(Window(start), &bytes[..]).map(|()| Box::new(object))
+            memory.write(LegacyPointer(start), &bytes[..]).map(|()| Box::new(object))
         });
         let object = made.inspect_err(|_| self.pool.free(start, size))?;
         let parents: Vec<u64> = parents.iter().copied().filter(|parent| *parent != 0).collect();

@@ -1,7 +1,7 @@
 //! The pool of worker threads, which move work requests from the guest's rings to the adapter, and
-//! completions back. Each ring belongs to one worker, and a worker's rings are called its *lane*.
+//! completions back. Each ring belongs to one worker, and a worker's rings are called its *shard*.
 //!
-//! Any thread that holds a lane's lock may do that worker's job. A vCPU thread does so for a
+//! Any thread that holds a shard's lock may do that worker's job. A vCPU thread does so for a
 //! control verb or a wait exit, which is quicker than waking the worker and waiting for it.
 
 mod alarm;
@@ -9,10 +9,10 @@ mod attachment;
 mod completion;
 mod contention;
 mod ending;
-mod lane;
 mod notification;
 #[allow(unsafe_code)]
 mod scheduler;
+mod shard;
 #[allow(unsafe_code)]
 mod sleep;
 mod submission;
@@ -39,8 +39,8 @@ use crate::memory::SharedLines;
 use crate::stats::{self, Tally};
 use completion::{Forwarder, Refusals};
 use contention::{CROWDED_POLLS, Contention, MOST_POLLS};
-use lane::{Lane, Queues};
 use scheduler::CpuClock;
+use shard::{Queues, Shard};
 use submission::Submitter;
 
 pub(crate) use attachment::Attachment;
@@ -51,12 +51,12 @@ pub(crate) use target::{Direction, Sink, Target};
 
 /// How long a wait exit may go on looking for work when cores are short.
 const LINGER: Duration = Duration::from_micros(60);
-/// How long a wait exit may block on a lane's lock, so that a preempted worker can run and free it.
+/// How long a wait exit may block on a shard's lock, so that a preempted worker can run and free it.
 const STAND_ASIDE: Duration = Duration::from_micros(200);
 
 struct Shared {
     hca: Arc<dyn Hca>,
-    lanes: Vec<Arc<Lane>>,
+    shards: Vec<Arc<Shard>>,
     doorbell: EventFd,
     contention: Contention,
     /// Set whenever a vCPU does the workers' job, and cleared by the first worker.
@@ -73,15 +73,15 @@ struct Shared {
 
 impl Shared {
     /// Lets the adapter handle incoming traffic and timers, and returns whether there was any. The
-    /// adapter may call back for the receives in every lane, so a caller that has the first lane
+    /// adapter may call back for the receives in every shard, so a caller that has the first shard
     /// locked must pass it as `held`.
     #[inline]
     fn progress(&self, mut held: Option<&mut Queues>) -> bool {
         self.hca.progress(&mut || {
-            for (index, lane) in self.lanes.iter().enumerate() {
+            for (index, shard) in self.shards.iter().enumerate() {
                 match &mut held {
                     Some(queues) if index == 0 => queues.submit_receives(),
-                    _ => lane.queues.lock().submit_receives(),
+                    _ => shard.queues.lock().submit_receives(),
                 }
             }
         })
@@ -101,7 +101,7 @@ impl Workers {
         let membarrier = scheduler::register_membarrier();
         let shared = Arc::new(Shared {
             hca,
-            lanes: (0..count).map(|_| Lane::new().map(Arc::new)).collect::<io::Result<_>>()?,
+            shards: (0..count).map(|_| Shard::new().map(Arc::new)).collect::<io::Result<_>>()?,
             doorbell: EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?,
             contention: Contention::new(scheduler::has_one_core(cpus)?),
             helped: CachePadded::default(),
@@ -124,7 +124,7 @@ impl Workers {
     }
 
     pub fn count(&self) -> usize {
-        self.shared.lanes.len()
+        self.shared.shards.len()
     }
 
     pub fn can_fence_for_guest(&self) -> bool {
@@ -148,7 +148,7 @@ impl Workers {
         if new > 0 {
             // The read has reset the eventfd, perhaps before a worker saw the doorbell. Wake them
             // all, so that none is lost.
-            self.shared.lanes.iter().for_each(|lane| lane.alarm.sound());
+            self.shared.shards.iter().for_each(|shard| shard.alarm.sound());
         }
         self.doorbells.fetch_add(new, Relaxed) + new
     }
@@ -163,13 +163,13 @@ impl Workers {
     pub fn use_boards(&self, boards: SharedLines, fencing: Fencing, receipts: bool) {
         let mut rest = self.shared.boards.get_or_init(|| boards).lines;
         self.shared.contention.advise_through(Board::new(rest.split_at(BOARD_LINES).0));
-        for lane in &self.shared.lanes {
+        for shard in &self.shared.shards {
             let (board, others) = rest.split_at(BOARD_LINES);
-            lane.board.get_or_init(|| Board::new(board));
-            lane.queues.lock().use_board(Board::new(board), fencing, receipts);
+            shard.board.get_or_init(|| Board::new(board));
+            shard.queues.lock().use_board(Board::new(board), fencing, receipts);
             // A worker that is already asleep has not set the board's asleep word, so the guest
             // would not ring the doorbell for it. Wake it, so that it announces its next sleep.
-            lane.alarm.sound();
+            shard.alarm.sound();
             rest = others;
         }
     }
@@ -195,7 +195,7 @@ impl Workers {
         // If the worker is just starting such a nap, this misses it. Incoming traffic then waits
         // until that nap ends, and no longer.
         if self.shared.deaf.swap(false, Relaxed) {
-            self.shared.lanes[0].alarm.sound();
+            self.shared.shards[0].alarm.sound();
         }
     }
 
@@ -205,22 +205,22 @@ impl Workers {
     pub fn take_over(&self) {
         if let Some(direct) = self.direct().filter(|direct| !direct.mappings.lock().is_empty()) {
             direct.control.call().set(true);
-            let mut queues = self.shared.lanes[0].queues.lock();
+            let mut queues = self.shared.shards[0].queues.lock();
             self.shared.progress(Some(&mut queues));
             queues.forward();
             if direct.control.call().is_set() {
                 // Another thread was driving the adapter and may have missed the `call` flag, so
                 // leave it to the first worker.
-                self.shared.lanes[0].alarm.sound();
+                self.shared.shards[0].alarm.sound();
             }
         }
     }
 
-    /// The lane with the least `load`. Among equals, `preferred` or else the first.
+    /// The shard with the least `load`. Among equals, `preferred` or else the first.
     fn lightest(&self, load: fn(&Queues) -> usize, preferred: Option<usize>) -> usize {
-        let lanes = &self.shared.lanes;
-        let key = |index: &usize| (load(&lanes[*index].queues.lock()), Some(*index) != preferred);
-        if lanes.len() == 1 { 0 } else { (0..lanes.len()).min_by_key(key).unwrap_or(0) }
+        let shards = &self.shared.shards;
+        let key = |index: &usize| (load(&shards[*index].queues.lock()), Some(*index) != preferred);
+        if shards.len() == 1 { 0 } else { (0..shards.len()).min_by_key(key).unwrap_or(0) }
     }
 
     /// Starts forwarding the completions of `cq` to the ring in `lines`. Events go to `channel`.
@@ -232,11 +232,11 @@ impl Workers {
         channel: Option<Events>,
     ) -> Attachment {
         let worker = self.lightest(Queues::completion_rings, None);
-        let lane = self.shared.lanes[worker].clone();
+        let shard = self.shared.shards[worker].clone();
         let refusals = Arc::<Refusals>::default();
         let make = |waker| Forwarder::new(cq, lines, waker, refusals.clone(), events, channel);
-        let index = lane.queues.lock().add_forwarder(make);
-        Attachment { lane, worker, index, refusals: Some(refusals) }
+        let index = shard.queues.lock().add_forwarder(make);
+        Attachment { shard, worker, index, refusals: Some(refusals) }
     }
 
     /// Starts taking a queue's work requests from the ring in `lines`. If `sibling`, the other ring
@@ -251,18 +251,18 @@ impl Workers {
     ) -> Result<Attachment, Errno> {
         let lightest = || self.lightest(Queues::request_rings, completions.map(|ring| ring.worker));
         let worker = sibling.map_or_else(lightest, |sibling| sibling.worker);
-        let lane = self.shared.lanes[worker].clone();
+        let shard = self.shared.shards[worker].clone();
         let refusals = completions.and_then(|ring| ring.refusals.clone());
         let forwarder = completions.filter(|ring| ring.worker == worker).map(|ring| ring.index);
         let submitter = Submitter::new(target, lines, refusals, forwarder);
-        let index = lane.queues.lock().add_submitter(submitter)?;
-        Ok(Attachment { lane, worker, index, refusals: None })
+        let index = shard.queues.lock().add_submitter(submitter)?;
+        Ok(Attachment { shard, worker, index, refusals: None })
     }
 
     /// Gives the adapter every request that the guest has published. It waits for no completion.
     pub fn submit_published(&self) {
         if self.has_boards() {
-            self.shared.lanes.iter().for_each(|lane| lane.queues.lock().submit_all());
+            self.shared.shards.iter().for_each(|shard| shard.queues.lock().submit_all());
         }
     }
 
@@ -272,7 +272,7 @@ impl Workers {
         const ROUNDS: usize = 1 << 10;
         self.submit_published();
         // Taking the lock also waits for the first worker, which may be halfway through that work.
-        let mut queues = self.shared.lanes[0].queues.lock();
+        let mut queues = self.shared.shards[0].queues.lock();
         for _ in 0..ROUNDS {
             if !self.shared.progress(Some(&mut queues)) {
                 break;
@@ -287,20 +287,20 @@ impl Workers {
     }
 
     /// Handles a wait exit, which a guest makes after polling an empty completion ring for too
-    /// long. The vCPU's thread serves each lane whose worker is not running, and offers its core to
+    /// long. The vCPU's thread serves each shard whose worker is not running, and offers its core to
     /// other threads if it finds no work. `asked_to_yield` says that the guest program itself
     /// yielded.
     pub fn lend_thread(&self, asked_to_yield: bool) {
         let (shared, start) = (&*self.shared, Instant::now());
         let yield_core = || {
-            if asked_to_yield || shared.lanes.iter().any(|lane| lane.polling.load(Relaxed)) {
+            if asked_to_yield || shared.shards.iter().any(|shard| shard.polling.load(Relaxed)) {
                 scheduler::yield_core()
             } else {
                 shared.contention.yield_core()
             }
         };
         let direct = self.direct().filter(|direct| direct.is_quiet());
-        let marked = shared.lanes.iter().any(|lane| lane.has_marks());
+        let marked = shared.shards.iter().any(|shard| shard.has_marks());
         // Setting `helped` keeps the worker napping instead of sleeping. A guest on the direct path
         // that has marked no ring is only waiting, and must not have that effect.
         let mut idle = direct.is_some_and(|direct| !marked && !direct.control.call().is_set());
@@ -312,16 +312,16 @@ impl Workers {
         loop {
             let (mut delivered, mut attended) = (false, false);
             let incoming = shared.progress(None);
-            for (lane, (_, clock)) in shared.lanes.iter().zip(&self.threads) {
-                let mut queues = lane.queues.try_lock();
-                if queues.is_none() && lane.polling.load(Relaxed) {
+            for (shard, (_, clock)) in shared.shards.iter().zip(&self.threads) {
+                let mut queues = shard.queues.try_lock();
+                if queues.is_none() && shard.polling.load(Relaxed) {
                     if clock.is_running() {
                         attended = true;
                         continue;
                     }
                     shared.contention.report(Instant::now());
                     watching = false;
-                    queues = lane.queues.try_lock_for(STAND_ASIDE);
+                    queues = shard.queues.try_lock_for(STAND_ASIDE);
                 }
                 delivered |= queues.is_some_and(|mut queues| queues.serve(watching));
             }
@@ -371,12 +371,12 @@ impl Workers {
 
     /// Returns each worker's statistics, and adds its calls to the adapter to `total`.
     pub fn report(&self, total: &mut Tally) -> Vec<stats::Worker> {
-        let describe = |(lane, (_, clock)): (&Arc<Lane>, &(JoinHandle<()>, CpuClock))| {
-            let tally = lane.queues.lock().tally();
+        let describe = |(shard, (_, clock)): (&Arc<Shard>, &(JoinHandle<()>, CpuClock))| {
+            let tally = shard.queues.lock().tally();
             total.add(&tally);
-            let (sleeps, cpu_seconds) = (lane.sleeps.load(Relaxed), clock.read().as_secs_f64());
+            let (sleeps, cpu_seconds) = (shard.sleeps.load(Relaxed), clock.read().as_secs_f64());
             stats::Worker { requests: tally.requests(), sleeps, cpu_seconds }
         };
-        self.shared.lanes.iter().zip(&self.threads).map(describe).collect()
+        self.shared.shards.iter().zip(&self.threads).map(describe).collect()
     }
 }

@@ -19,9 +19,9 @@ use verbring_host::hca::{Batch, Cq, CqSpec, Events};
 
 use crate::context::Context;
 use crate::events::{Listed, Listener, Subject};
-use crate::ledger::{Ledger, SharedLedger, tag_of};
 use crate::library::Object;
 use crate::qp::Status;
+use crate::wr_ids::{SrqWrIdTable, WrIdTable, tag_of};
 use interrupts::Interrupts;
 use source::Source;
 
@@ -31,9 +31,9 @@ const MAX_ORPHANS: usize = 1 << 20;
 
 /// A queue whose requests complete here.
 pub enum Member {
-    Own(Arc<Ledger>, Option<Arc<Status>>),
+    Own(Arc<WrIdTable>, Option<Arc<Status>>),
     /// An SRQ, with the number of its queue pairs that complete receives on this CQ.
-    Shared(Arc<SharedLedger>, usize),
+    Shared(Arc<SrqWrIdTable>, usize),
 }
 
 /// The part of a CQ that the event listener and queue pairs use without taking the CQ's lock.
@@ -129,11 +129,11 @@ impl State {
         while let Ok(count @ 1..) = self.source.poll(&mut buffer) {
             self.held.extend(&buffer[..count]);
         }
-        stranded.iter().for_each(|ledger| flush(ledger, &mut self.held));
+        stranded.iter().for_each(|wr_ids| flush(wr_ids, &mut self.held));
         if self.source.is_gone() && !std::mem::replace(&mut self.flushed, true) {
             for member in self.members.values() {
-                if let Member::Own(ledger, _) = member {
-                    flush(ledger, &mut self.held);
+                if let Member::Own(wr_ids, _) = member {
+                    flush(wr_ids, &mut self.held);
                 }
             }
         }
@@ -142,17 +142,17 @@ impl State {
 
     /// The receive queues of the queue pairs that are in the error state.
     #[cold]
-    fn stranded(&self) -> Vec<Arc<Ledger>> {
-        let mut ledgers = Vec::new();
+    fn stranded(&self) -> Vec<Arc<WrIdTable>> {
+        let mut tables = Vec::new();
         for member in self.members.values() {
-            if let Member::Own(ledger, Some(status)) = member
-                && ledger.is_for_receives
+            if let Member::Own(wr_ids, Some(status)) = member
+                && wr_ids.is_for_receives
                 && status.is_in_error()
             {
-                ledgers.push(ledger.clone());
+                tables.push(wr_ids.clone());
             }
         }
-        ledgers
+        tables
     }
 
     /// Raises the event of a guest that polls by exit, if it is due.
@@ -180,10 +180,10 @@ impl State {
             let known = latest.filter(|(tag, _)| *tag == tag_of(cookie));
             latest = known.or_else(|| self.members.get_key_value(&tag_of(cookie)).map(copied));
             let wr_id = latest.and_then(|(_, member)| match member {
-                Member::Shared(ledger, _) => ledger.retire(cookie),
-                Member::Own(ledger, status) => {
+                Member::Shared(wr_ids, _) => wr_ids.retire(cookie),
+                Member::Own(wr_ids, status) => {
                     status.iter().filter(|_| !succeeded).for_each(|status| status.note_failure());
-                    ledger.retire(cookie, succeeded)
+                    wr_ids.retire(cookie, succeeded)
                 }
             });
             if let Some(wr_id) = wr_id {
@@ -218,10 +218,10 @@ impl State {
 /// Appends a flush completion for every outstanding request. If a request already has a real
 /// completion, that one retires it first, and the flush completion is then dropped.
 #[cold]
-fn flush(ledger: &Ledger, held: &mut VecDeque<Completion>) {
-    let (status, qp_num) = (wc_status::WR_FLUSH_ERR, ledger.number);
+fn flush(wr_ids: &WrIdTable, held: &mut VecDeque<Completion>) {
+    let (status, qp_num) = (wc_status::WR_FLUSH_ERR, wr_ids.number);
     let flushed = |wr_id| ibv_wc { wr_id, status, qp_num, ..ibv_wc::default() };
-    held.extend(ledger.give_up().map(flushed).map(Completion::from));
+    held.extend(wr_ids.give_up().map(flushed).map(Completion::from));
 }
 
 fn copied<'a>((tag, member): (&u32, &'a Member)) -> (u32, &'a Member) {
@@ -267,8 +267,8 @@ impl CompletionQueue {
 
     pub fn admit(&self, member: Member) {
         let tag = match &member {
-            Member::Own(ledger, _) => ledger.tag,
-            Member::Shared(ledger, _) => ledger.tag,
+            Member::Own(wr_ids, _) => wr_ids.tag,
+            Member::Shared(wr_ids, _) => wr_ids.tag,
         };
         let mut state = self.state.lock();
         if let Member::Shared(_, users) = state.members.entry(tag).or_insert(member) {
@@ -295,8 +295,8 @@ impl CompletionQueue {
         let mut kept = 0;
         held.retain(|entry| {
             let keep = match members.get(&tag_of(entry.wc.wr_id)) {
-                Some(Member::Shared(ledger, _)) if Some(entry.wc.qp_num) == gone => {
-                    let wr_id = ledger.retire(entry.wc.wr_id);
+                Some(Member::Shared(wr_ids, _)) if Some(entry.wc.qp_num) == gone => {
+                    let wr_id = wr_ids.retire(entry.wc.wr_id);
                     orphans.extend(wr_id.filter(|_| orphans.len() < MAX_ORPHANS));
                     false
                 }

@@ -14,12 +14,12 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::context::{Context, Owned, own, provided};
 use crate::cq::CompletionQueue;
 use crate::events::Listed;
-use crate::ledger::Ledger;
 use crate::library::{address_of, done};
 use crate::memory::Domain;
 use crate::operations::Post;
 use crate::posting::post_receives;
 use crate::qp::OwnQueue;
+use crate::wr_ids::WrIdTable;
 
 pub struct WorkQueue {
     _listed: Listed,
@@ -57,7 +57,7 @@ impl WorkQueue {
             let post = transmute::<u64, Option<Post<ibv_wq, ibv_recv_wr>>>((*shown).post_recv);
             (provided(post)?, (*shown).wq_num, wq)
         };
-        let receives = OwnQueue::new(cq, Ledger::new(number, init.max_wr, true), None);
+        let receives = OwnQueue::new(cq, WrIdTable::new(number, init.max_wr, true), None);
         let _listed = Listed::new(context, wq.raw, Arc::new(spec.events.clone()));
         Ok(Self { _listed, wq, post, number, cap: (init.max_wr, init.max_sge), receives, _pd: pd })
     }
@@ -74,11 +74,11 @@ impl Wq for WorkQueue {
 
     fn modify(&self, attr: &ibv_wq_attr) -> Result<(), Errno> {
         let modify = provided(self.wq.context.extended.modify_wq)?;
-        let mut ledger = self.receives.ledger.lock();
+        let mut wr_ids = self.receives.wr_ids.lock();
         // SAFETY: `self.wq` owns the work queue.
         done(|| unsafe { modify(self.wq.raw, &mut { *attr }) })?;
         if attr.attr_mask & wq_attr_mask::STATE != 0 && attr.wq_state == wq_state::RESET {
-            self.receives.forget_requests(&mut ledger);
+            self.receives.forget_requests(&mut wr_ids);
         }
         Ok(())
     }
@@ -87,10 +87,10 @@ impl Wq for WorkQueue {
         if self.wq.context.listener.is_gone() {
             return Err(Refused { index: 0, errno: Errno::EIO });
         }
-        let (ledger, target) = (self.receives.ledger.lock(), (self.post, self.wq.raw));
+        let (wr_ids, target) = (self.receives.wr_ids.lock(), (self.post, self.wq.raw));
         // SAFETY: `self.wq` owns the work queue.
         unsafe {
-            post_receives(target, batch, |id| ledger.enter(id), |its| ledger.withdraw_from(its))
+            post_receives(target, batch, |id| wr_ids.enter(id), |its| wr_ids.withdraw_from(its))
         }
     }
 }

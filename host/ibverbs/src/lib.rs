@@ -2,7 +2,7 @@
 //!
 //! The library is loaded when it is first needed, or linked with the feature `rdma-sys`.
 //!
-//! Locks are taken in this order: the listener's schedule, a queue's ledger, a completion queue,
+//! Locks are taken in this order: the listener's schedule, a queue's `wr_id` table, a CQ,
 //! the listener's subjects, and last a queue pair's state.
 
 mod addresses;
@@ -12,7 +12,6 @@ mod cq;
 mod discovery;
 mod ethernet;
 mod events;
-mod ledger;
 mod library;
 mod memory;
 mod operations;
@@ -20,6 +19,7 @@ mod posting;
 mod providers;
 mod qp;
 mod srq;
+mod wr_ids;
 
 use std::fs::File;
 use std::os::fd::BorrowedFd;

@@ -20,40 +20,44 @@ use crate::context::Owned;
 use crate::cq::{CompletionQueue, Member};
 use crate::ethernet::Rule;
 use crate::events::Listed;
-use crate::ledger::Ledger;
 use crate::library::{Object, done};
 use crate::posting::post_receives;
+use crate::wr_ids::WrIdTable;
 use creation::Parts;
 use inline::InlineCopies;
 pub use status::Status;
 
 /// A send or receive queue that belongs to one queue pair or work queue, unlike an SRQ. It has the
-/// ledger of outstanding requests, which stays locked throughout a post, and the queue's CQ.
+/// `wr_id` table of outstanding requests, which stays locked throughout a post, and the queue's CQ.
 pub struct OwnQueue {
-    pub ledger: Mutex<Arc<Ledger>>,
+    pub wr_ids: Mutex<Arc<WrIdTable>>,
     pub cq: Arc<CompletionQueue>,
     status: Option<Arc<Status>>,
 }
 
 impl OwnQueue {
-    pub fn new(cq: Arc<CompletionQueue>, ledger: Arc<Ledger>, status: Option<Arc<Status>>) -> Self {
-        cq.admit(Member::Own(ledger.clone(), status.clone()));
-        Self { ledger: Mutex::new(ledger), cq, status }
+    pub fn new(
+        cq: Arc<CompletionQueue>,
+        wr_ids: Arc<WrIdTable>,
+        status: Option<Arc<Status>>,
+    ) -> Self {
+        cq.admit(Member::Own(wr_ids.clone(), status.clone()));
+        Self { wr_ids: Mutex::new(wr_ids), cq, status }
     }
 
-    /// Replaces the ledger after a reset. The new one has another tag, so completions from before
-    /// the reset are dropped. `ledger` is the queue's own, which the caller has locked.
-    pub fn forget_requests(&self, ledger: &mut Arc<Ledger>) {
-        self.cq.dismiss(ledger.tag);
-        *ledger = ledger.successor();
-        self.cq.admit(Member::Own(ledger.clone(), self.status.clone()));
+    /// Replaces the table after a reset. The new one has another tag, so completions from before
+    /// the reset are dropped. `wr_ids` is the queue's own, which the caller has locked.
+    pub fn forget_requests(&self, wr_ids: &mut Arc<WrIdTable>) {
+        self.cq.dismiss(wr_ids.tag);
+        *wr_ids = wr_ids.successor();
+        self.cq.admit(Member::Own(wr_ids.clone(), self.status.clone()));
         self.cq.purge(None);
     }
 
     /// Removes the queue from its CQ. Call this before destroying the adapter's queue, and purge
     /// the CQ afterwards.
     pub fn close(&self) {
-        self.cq.dismiss(self.ledger.lock().tag);
+        self.cq.dismiss(self.wr_ids.lock().tag);
     }
 }
 
@@ -136,7 +140,7 @@ impl Qp for QueuePair {
     }
 
     fn modify(&self, attr: &ibv_qp_attr, mask: u32) -> Result<(), Errno> {
-        let mut ledgers = Vec::from_iter(self.own_queues().map(|queue| queue.ledger.lock()));
+        let mut tables = Vec::from_iter(self.own_queues().map(|queue| queue.wr_ids.lock()));
         let resets = mask & qp_attr_mask::STATE != 0 && attr.qp_state == qp_state::RESET;
         if resets {
             if mask & !(qp_attr_mask::STATE | qp_attr_mask::CUR_STATE) != 0 {
@@ -147,8 +151,8 @@ impl Qp for QueuePair {
         self.status.modify(attr, mask)?;
         self.look_for_flushes();
         if resets {
-            for (queue, ledger) in self.own_queues().zip(&mut ledgers) {
-                queue.forget_requests(ledger);
+            for (queue, wr_ids) in self.own_queues().zip(&mut tables) {
+                queue.forget_requests(wr_ids);
             }
             self.shared_completions().inspect(|cq| cq.purge(Some(self.number)));
         }
@@ -161,10 +165,10 @@ impl Qp for QueuePair {
 
     fn post_send(&self, batch: &Batch) -> Result<(), Refused> {
         let queue = self.sends.as_ref().ok_or(NO_QUEUE)?;
-        let ledger = queue.ledger.lock();
+        let wr_ids = queue.wr_ids.lock();
         self.check_open(qp_state::RTS)?;
         self.status.learn_of_failure();
-        let outcome = self.send(&ledger, batch);
+        let outcome = self.send(&wr_ids, batch);
         self.status.flush_late_requests();
         self.look_for_flushes();
         // Make the worker poll the CQs: the completion, and often a reply, will arrive sooner than
@@ -174,14 +178,14 @@ impl Qp for QueuePair {
     }
 
     fn post_recv(&self, batch: &Batch) -> Result<(), Refused> {
-        let ledger = self.receives.as_ref().ok_or(NO_QUEUE)?.ledger.lock();
+        let wr_ids = self.receives.as_ref().ok_or(NO_QUEUE)?.wr_ids.lock();
         self.check_open(qp_state::INIT)?;
         let strands = self.status.learn_of_failure();
         let post = if strands { post_nothing } else { self.qp.context.basic.post_recv };
         let target = (post, self.qp.raw);
         // SAFETY: `self.qp` owns the queue pair, which is not destroyed before the end of `drop`.
         let outcome = unsafe {
-            post_receives(target, batch, |id| ledger.enter(id), |its| ledger.withdraw_from(its))
+            post_receives(target, batch, |id| wr_ids.enter(id), |its| wr_ids.withdraw_from(its))
         };
         self.status.flush_late_receives();
         self.look_for_flushes();
@@ -189,7 +193,7 @@ impl Qp for QueuePair {
     }
 
     fn send_room(&self) -> Result<u32, Errno> {
-        Ok(self.sends.as_ref().map_or(0, |queue| queue.ledger.lock().room()))
+        Ok(self.sends.as_ref().map_or(0, |queue| queue.wr_ids.lock().room()))
     }
 
     fn join(&self, gid: ibv_gid, lid: u16) -> Result<(), Errno> {
@@ -231,7 +235,7 @@ impl Drop for QueuePair {
         self.own_queues().for_each(|queue| queue.cq.purge(None));
         if let (Some(cq), Some(srq)) = (self.shared_completions(), &self.parts.srq) {
             cq.purge(Some(self.number));
-            cq.dismiss(srq.ledger.tag);
+            cq.dismiss(srq.wr_ids.tag);
         }
     }
 }

@@ -14,11 +14,11 @@ use verbring_host::hca::{Batch, Events, Refused, Srq, SrqSpec, Xrcd};
 use crate::context::{Context, Owned, own, provided};
 use crate::cq::{CompletionQueue, Member};
 use crate::events::{Listed, Subject};
-use crate::ledger::SharedLedger;
 use crate::library::{Grown, done};
 use crate::memory::Domain;
 use crate::operations::Post;
 use crate::posting::post_receives;
+use crate::wr_ids::SrqWrIdTable;
 
 pub struct XrcDomain(pub Owned<ibv_xrcd>);
 
@@ -45,7 +45,7 @@ impl Subject for Events {
 pub struct SharedQueue {
     _listed: Listed,
     pub queue: Owned<ibv_srq>,
-    pub ledger: Arc<SharedLedger>,
+    pub wr_ids: Arc<SrqWrIdTable>,
     post: Post<ibv_srq, ibv_recv_wr>,
     /// As granted at its creation.
     attr: ibv_srq_attr,
@@ -74,10 +74,10 @@ impl SharedQueue {
                 (queue, init.attr, 0)
             }
         };
-        let ledger = SharedLedger::new(attr.max_wr);
-        xrc.iter().for_each(|(_, cq)| cq.admit(Member::Shared(ledger.clone(), 0)));
+        let wr_ids = SrqWrIdTable::new(attr.max_wr);
+        xrc.iter().for_each(|(_, cq)| cq.admit(Member::Shared(wr_ids.clone(), 0)));
         let _listed = Listed::new(context, queue.raw, Arc::new(spec.events.clone()));
-        Ok(Self { _listed, queue, ledger, post, attr, number, xrc, _pd: pd })
+        Ok(Self { _listed, queue, wr_ids, post, attr, number, xrc, _pd: pd })
     }
 }
 
@@ -136,7 +136,7 @@ impl Srq for SharedQueue {
         if self.queue.context.listener.is_gone() {
             return Err(Refused { index: 0, errno: Errno::EIO });
         }
-        let (enter, withdraw) = (|id| self.ledger.enter(id), |its| _ = self.ledger.retire(its));
+        let (enter, withdraw) = (|id| self.wr_ids.enter(id), |its| _ = self.wr_ids.retire(its));
         // SAFETY: `self.queue` owns the SRQ.
         unsafe { post_receives((self.post, self.queue.raw), batch, enter, withdraw) }
     }
@@ -145,7 +145,7 @@ impl Srq for SharedQueue {
 impl Drop for SharedQueue {
     fn drop(&mut self) {
         if let Some((_, cq)) = &self.xrc {
-            cq.dismiss(self.ledger.tag);
+            cq.dismiss(self.wr_ids.tag);
             cq.purge(None);
         }
     }

@@ -20,14 +20,14 @@ use super::{Context, Cq, Id, Pd, Qp};
 use crate::handle::Handle;
 use crate::queue::Queue;
 use crate::request::{List, Pointers, Refused};
-use crate::rings::OwnBook;
+use crate::rings::OrderedSlots;
 
 /// A work queue for receives.
 pub struct Wq(Arc<WqState>);
 
 struct WqState {
     handle: Handle,
-    queue: Queue<OwnBook>,
+    queue: Queue<OrderedSlots>,
     number: u32,
     cap: (u32, u32),
 }

@@ -21,15 +21,15 @@ use crate::link::Mailbox;
 use crate::lock::Lock;
 use crate::queue::Queue;
 use crate::request::{List, Pointers, Refused};
-use crate::rings::OwnBook;
+use crate::rings::OrderedSlots;
 
 /// A queue pair.
 pub struct Qp(pub(super) Arc<QpState>);
 
 pub(super) struct QpState {
     pub handle: Handle,
-    pub send: Queue<OwnBook>,
-    pub receive: Queue<OwnBook>,
+    pub send: Queue<OrderedSlots>,
+    pub receive: Queue<OrderedSlots>,
     pub pointers: Pointers,
     pub number: u32,
     pub kind: u32,

@@ -17,7 +17,7 @@ use super::{Context, Cq, CqState, Id, Pd};
 use crate::handle::Handle;
 use crate::queue::Queue;
 use crate::request::{List, Pointers, Refused};
-use crate::rings::{Requests, SharedBook, SharedLedger};
+use crate::rings::{Requests, SrqSlots, SrqWrIdTable};
 
 /// An XRC domain.
 pub struct Xrcd(pub(super) Arc<Handle>);
@@ -50,9 +50,9 @@ pub struct Srq(pub(super) Arc<SrqState>);
 
 pub(super) struct SrqState {
     pub handle: Handle,
-    pub queue: Queue<SharedBook>,
+    pub queue: Queue<SrqSlots>,
     /// Absent on the exit transport.
-    ledger: Option<Arc<SharedLedger>>,
+    wr_ids: Option<Arc<SrqWrIdTable>>,
     attr: ibv_srq_attr,
     _xrcd: Option<Arc<Handle>>,
 }
@@ -82,17 +82,17 @@ impl Pd {
         let mut state = SrqState {
             handle: self.0.child(srq, |mailbox, srq| mailbox.call(DestroySrq { srq })),
             queue: Queue::new(Rules::for_receives(attr.max_sge), xrc.map(|(_, cq)| cq.0.clone())),
-            ledger: self.0.link.has_rings().then(|| SharedLedger::new(attr.max_wr)),
+            wr_ids: self.0.link.has_rings().then(|| SrqWrIdTable::new(attr.max_wr)),
             attr,
             _xrcd: xrc.map(|(xrcd, _)| xrcd.0.clone()),
         };
-        if let Some(book) = state.ledger.clone().map(SharedBook::new) {
+        if let Some(slots) = state.wr_ids.clone().map(SrqSlots::new) {
             let ring = Requests::attach(
                 &state.handle,
                 ring_kind::RECEIVE,
                 attr.max_wr,
                 &state.queue.rules,
-                book,
+                slots,
             );
             state.queue.ring.get_mut().insert(ring.map_err(|(_, errno)| errno)?).open = true;
         }
@@ -150,16 +150,16 @@ impl Srq {
 }
 
 impl SrqState {
-    /// Adds the SRQ to `cq`'s directory, so that polling can match its CQEs with their receives.
+    /// Adds the SRQ to `cq`'s queue table, so that polling can match its CQEs with their receives.
     pub fn complete_to(&self, cq: &CqState) {
-        if let (Some(ledger), Some(ring)) = (&self.ledger, &cq.ring) {
-            self.handle.link.lock(ring).directory.add_shared(ledger);
+        if let (Some(wr_ids), Some(ring)) = (&self.wr_ids, &cq.ring) {
+            self.handle.link.lock(ring).queues.add_shared(wr_ids);
         }
     }
 
     fn detach(&self) {
-        if let (Some(_), Some(ledger)) = (self.queue.take_ring(&self.handle), &self.ledger) {
-            ledger.close();
+        if let (Some(_), Some(wr_ids)) = (self.queue.take_ring(&self.handle), &self.wr_ids) {
+            wr_ids.close();
             let ring = self.queue.cq.as_ref().and_then(|cq| cq.ring.as_ref());
             ring.map(|ring| self.handle.link.lock(ring).compact(None));
         }

@@ -11,7 +11,7 @@ use verbring_abi::ports::{arming, ring_kind};
 use verbring_abi::ring::Consumer;
 use verbring_abi::verbs::ibv_wc;
 
-use super::ledger::Directory;
+use super::slots::QueueTable;
 use crate::direct::Direct;
 use crate::handle::Handle;
 use crate::link::Link;
@@ -30,7 +30,7 @@ mod origin {
 
 pub(crate) struct Completions {
     ring: Consumer,
-    pub directory: Directory,
+    pub queues: QueueTable,
     /// CQEs held in the library: those made on the direct path, and those moved out of the ring to
     /// keep the order or to free its slots. They are polled before any that are still in the ring.
     set_aside: VecDeque<Completion>,
@@ -53,10 +53,10 @@ fn attach(cq: &Handle, entries: u32) -> Result<(Shared, Consumer), Errno> {
 
 impl Completions {
     pub fn attach(cq: &Handle, entries: u32) -> Result<Self, Errno> {
-        let ((memory, ring), (directory, set_aside)) = (attach(cq, entries)?, Default::default());
+        let ((memory, ring), (queues, set_aside)) = (attach(cq, entries)?, Default::default());
         Ok(Self {
             ring,
-            directory,
+            queues,
             set_aside,
             stirred: false,
             polled: false,
@@ -88,7 +88,7 @@ impl Completions {
     /// program must not see it, because its queue has been reset or destroyed.
     #[inline(always)]
     fn retire(&self, completion: Completion) -> Option<Completion> {
-        let wc = ibv_wc { wr_id: self.directory.retire(&completion.wc)?, ..completion.wc };
+        let wc = ibv_wc { wr_id: self.queues.retire(&completion.wc)?, ..completion.wc };
         Some(Completion { solicited: 0, wc, ..completion })
     }
 
@@ -224,7 +224,7 @@ impl Completions {
     /// how many CQEs are left.
     pub fn compact(&mut self, gone: Option<u32>) -> usize {
         self.set_ring_aside();
-        self.set_aside.retain(|completion| self.directory.keeps(&completion.wc, gone));
+        self.set_aside.retain(|completion| self.queues.keeps(&completion.wc, gone));
         self.set_aside.len()
     }
 }

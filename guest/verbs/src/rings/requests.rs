@@ -9,7 +9,7 @@ use verbring_abi::ports::{Submit, feature, ring_kind};
 use verbring_abi::ring::{Producer, Ring, Staged};
 use verbring_abi::validate::{Rules, encode};
 
-use super::Book;
+use super::Slots;
 use crate::Transport;
 use crate::direct::Turn;
 use crate::handle::Handle;
@@ -40,27 +40,27 @@ pub(crate) struct Requests<B> {
     fencing: Fencing,
     /// Whether the queue's state allows posting.
     pub open: bool,
-    pub book: B,
+    pub slots: B,
     /// The worker's board, and the ring's number on it.
     pub place: (Board, u32),
     _memory: Shared,
 }
 
-impl<B: Book> Requests<B> {
-    /// Attaches a ring of this kind. On failure it returns `book`, for the caller to close.
+impl<B: Slots> Requests<B> {
+    /// Attaches a ring of this kind. On failure it returns `slots`, for the caller to close.
     pub fn attach(
         owner: &Handle,
         kind: u32,
         depth: u32,
         rules: &Rules,
-        book: B,
+        slots: B,
     ) -> Result<Self, (B, Errno)> {
         // The host publishes no consumer index, so the ring must hold `depth` of the largest WQE.
-        let attached = super::slots_to_hold(depth).and_then(|slots| {
-            super::attach(owner, kind, slots.max(depth * rules.max_slots()).next_power_of_two())
+        let attached = super::slots_to_hold(depth).and_then(|least| {
+            super::attach(owner, kind, least.max(depth * rules.max_slots()).next_power_of_two())
         });
         match attached {
-            Err(errno) => Err((book, errno)),
+            Err(errno) => Err((slots, errno)),
             Ok((_memory, ring, attached)) => {
                 let mut requests = Self {
                     ring: Producer::new(ring),
@@ -70,7 +70,7 @@ impl<B: Book> Requests<B> {
                     direct: None,
                     fencing: owner.link.fencing,
                     open: false,
-                    book,
+                    slots,
                     place: (owner.link.boards[attached.worker as usize], attached.ring),
                     _memory,
                 };
@@ -162,7 +162,7 @@ impl<B: Book> Requests<B> {
         }
         if self.awaited > 0 {
             let watched = Watch::of(self.layout).is_kept(self.fencing);
-            if !self.book.holds(self.awaited) {
+            if !self.slots.holds(self.awaited) {
                 self.await_receipt(link, watched);
                 return Ok(());
             }
@@ -220,7 +220,7 @@ impl<B: Book> Requests<B> {
         if !self.open {
             return Err(Errno::EINVAL);
         }
-        let (cookie, outstanding) = self.book.enter(head.wr_id).ok_or_else(|| self.why_full())?;
+        let (cookie, outstanding) = self.slots.take(head.wr_id).ok_or_else(|| self.why_full())?;
         head.wr_id = cookie;
         if outstanding >= STREAM {
             self.ring.prefetch(PREFETCH);

@@ -10,7 +10,7 @@ use verbring_abi::verbs::{qp_state, qp_type};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::hca::CmOption;
-use crate::memory::{Memory, Window};
+use crate::memory::{LegacyPointer, Memory};
 
 /// The most bytes that are read of any command.
 const LONGEST: usize = size_of::<rdma_ucm_cmd_hdr>() + size_of::<rdma_ucm_accept>();
@@ -62,7 +62,7 @@ pub enum Action {
 
 /// Where the answer goes, and how much room it has.
 #[derive(Clone, Copy)]
-pub struct Response(Window, usize);
+pub struct Response(LegacyPointer, usize);
 
 impl Response {
     /// Writes as much of the response as fits. An older librdmacm has no room for newer fields.
@@ -71,7 +71,7 @@ impl Response {
     }
 }
 
-pub fn read(memory: &Memory, address: Window, len: u64) -> Result<Request, Errno> {
+pub fn read(memory: &Memory, address: LegacyPointer, len: u64) -> Result<Request, Errno> {
     let bytes = &mut [0; LONGEST][..len.min(LONGEST as u64) as usize];
     memory.read_into(address, bytes)?;
     let (header, body) = rdma_ucm_cmd_hdr::read_from_prefix(bytes).map_err(|_| Errno::EINVAL)?;
@@ -79,7 +79,7 @@ pub fn read(memory: &Memory, address: Window, len: u64) -> Result<Request, Errno
         return Err(Errno::EINVAL);
     }
     let body = &body[..body.len().min(header.in_len.into())];
-    let mut parser = Parser { memory, header, body, response: Response(Window(0), 0) };
+    let mut parser = Parser { memory, header, body, response: Response(LegacyPointer(0), 0) };
     Ok(Request { command: parser.command()?, response: parser.response })
 }
 
@@ -103,8 +103,8 @@ impl Parser<'_> {
         if room < least {
             return Err(Errno::ENOSPC);
         }
-        self.response = Response(Window(address), room);
-        self.memory.check(Window(address), room)
+        self.response = Response(LegacyPointer(address), room);
+        self.memory.check(LegacyPointer(address), room)
     }
 
     fn query<T>(&mut self, least: usize) -> Result<rdma_ucm_query, Errno> {
@@ -208,7 +208,7 @@ impl Parser<'_> {
     }
 
     fn option(&self, set: rdma_ucm_set_option) -> Result<CmOption, Errno> {
-        let (memory, value) = (self.memory, Window(set.optval));
+        let (memory, value) = (self.memory, LegacyPointer(set.optval));
         let byte = || require(set.optlen == 1).and_then(|()| memory.read::<u8>(value));
         let flag = || require(set.optlen == 4).and_then(|()| memory.read::<u32>(value));
         Ok(match (set.level, set.optname) {

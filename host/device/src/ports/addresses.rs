@@ -13,13 +13,13 @@ use super::Handlers;
 use super::queue_pairs::QueuePair;
 use crate::hca::Ah;
 use crate::limits::Limit;
-use crate::memory::Window;
+use crate::memory::LegacyPointer;
 
 pub(super) struct AddressHandle(pub Box<dyn Ah>);
 
 impl Handlers {
     pub(super) fn create_ah(&self, call: CreateAh) -> Result<u64, Errno> {
-        self.create_any_ah(call.pd, &self.memory.read(Window(call.attr))?)
+        self.create_any_ah(call.pd, &self.memory.read(LegacyPointer(call.attr))?)
     }
 
     fn create_any_ah(&self, pd: u64, attr: &ibv_ah_attr) -> Result<u64, Errno> {
@@ -34,16 +34,19 @@ impl Handlers {
 
     /// The address attributes for replying to the datagram whose completion is at `wc`.
     fn return_address(&self, port_num: u8, wc: u64, grh: u64) -> Result<ibv_ah_attr, Errno> {
-        let wc: ibv_wc = self.memory.read(Window(wc))?;
+        let wc: ibv_wc = self.memory.read(LegacyPointer(wc))?;
         let routed = wc.wc_flags & wc_flags::GRH != 0;
-        let header = if routed { self.memory.read(Window(grh))? } else { ibv_grh::default() };
+        let header =
+            if routed { self.memory.read(LegacyPointer(grh))? } else { ibv_grh::default() };
         self.hca.return_address(port_num, &wc, &header)
     }
 
     pub(super) fn init_ah_from_wc(&self, call: InitAhFromWc) -> Result<(), Errno> {
         self.check_context(call.context)?;
-        self.memory
-            .write(Window(call.attr), &self.return_address(call.port_num, call.wc, call.grh)?)
+        self.memory.write(
+            LegacyPointer(call.attr),
+            &self.return_address(call.port_num, call.wc, call.grh)?,
+        )
     }
 
     pub(super) fn create_ah_from_wc(&self, call: CreateAhFromWc) -> Result<u64, Errno> {
@@ -57,9 +60,10 @@ impl Handlers {
     /// Returns the MAC address, which the caller stores in the argument block.
     pub(super) fn resolve_ethernet(&self, call: ResolveEthL2FromGid) -> Result<[u8; 6], Errno> {
         self.check_context(call.context)?;
-        let (mac, vlan) = self.hca.resolve_ethernet(&self.memory.read(Window(call.attr))?)?;
+        let (mac, vlan) =
+            self.hca.resolve_ethernet(&self.memory.read(LegacyPointer(call.attr))?)?;
         if call.vid != 0 {
-            self.memory.write(Window(call.vid), &vlan)?;
+            self.memory.write(LegacyPointer(call.vid), &vlan)?;
         }
         Ok(mac)
     }
@@ -68,7 +72,7 @@ impl Handlers {
         &self,
         AttachMcast { qp, gid, lid }: AttachMcast,
     ) -> Result<(), Errno> {
-        let gid: ibv_gid = self.memory.read(Window(gid))?;
+        let gid: ibv_gid = self.memory.read(LegacyPointer(gid))?;
         let mut objects = self.after_submitting();
         let pair = objects.get_mut::<QueuePair>(qp)?;
         if !matches!(pair.init.qp_type, qp_type::UD | qp_type::RAW_PACKET) {
@@ -86,7 +90,7 @@ impl Handlers {
         &self,
         DetachMcast { qp, gid, lid }: DetachMcast,
     ) -> Result<(), Errno> {
-        let gid: ibv_gid = self.memory.read(Window(gid))?;
+        let gid: ibv_gid = self.memory.read(LegacyPointer(gid))?;
         let mut objects = self.after_submitting();
         let pair = objects.get_mut::<QueuePair>(qp)?;
         let Entry::Occupied(place) = pair.groups.entry((gid.raw, lid)) else {

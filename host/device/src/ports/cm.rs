@@ -7,7 +7,7 @@ use super::Handlers;
 use super::discovery::Context;
 use crate::cm::CmChannel;
 use crate::limits::Limit;
-use crate::memory::Window;
+use crate::memory::LegacyPointer;
 
 impl Handlers {
     pub fn new_cm_channel(&self) -> Result<CmChannel, Errno> {
@@ -18,7 +18,7 @@ impl Handlers {
         // Catch up with the rings first. Once a command reaches a peer, the peer may send at once,
         // so our receives must be posted. And an event must not overtake earlier completions.
         self.workers.submit_published();
-        channel.write(&self.memory, Window(address), len)
+        channel.write(&self.memory, LegacyPointer(address), len)
     }
 
     pub(super) fn open_cm_channel(&self, call: OpenCmChannel) -> Result<u64, Errno> {

@@ -16,7 +16,7 @@ use super::events::Channel;
 use crate::events::Subscription;
 use crate::hca::{Cq, CqSpec};
 use crate::limits::{Charge, Limit};
-use crate::memory::Window;
+use crate::memory::LegacyPointer;
 use crate::workers::Attachment;
 
 /// The size of `ibv_cq_ex` in 2017.
@@ -42,7 +42,7 @@ impl Handlers {
     }
 
     pub(super) fn create_cq_ex(&self, call: CreateCqEx) -> Result<u64, Errno> {
-        self.create_any_cq(call.context, self.memory.read(Window(call.init_attr))?, true)
+        self.create_any_cq(call.context, self.memory.read(LegacyPointer(call.init_attr))?, true)
     }
 
     fn create_any_cq(
@@ -104,7 +104,7 @@ impl Handlers {
         bytes.change_to(old.max(new))?;
         let resized = cq.resize(entries);
         bytes.change_to(if resized.is_ok() { new } else { old }).and(resized)?;
-        self.memory.write(Window(call.cq + offset_of!(ibv_cq, cqe) as u64), &cq.capacity())
+        self.memory.write(LegacyPointer(call.cq + offset_of!(ibv_cq, cqe) as u64), &cq.capacity())
     }
 
     pub(super) fn req_notify_cq(&self, call: ReqNotifyCq) -> Result<(), Errno> {

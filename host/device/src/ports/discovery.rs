@@ -15,7 +15,7 @@ use verbring_abi::verbs::{
 use super::Handlers;
 use crate::events::Owner;
 use crate::limits::Limit;
-use crate::memory::Window;
+use crate::memory::LegacyPointer;
 
 /// The size of `verbs_context` in 2017. Its last two fields are its own size and the `ibv_context`.
 const EXTENDED_LEN: usize = 496;
@@ -45,7 +45,7 @@ fn through_device(attr: ibv_device_attr) -> ibv_device_attr {
 impl Handlers {
     pub(super) fn get_device_list(&self, call: GetDeviceList) -> Result<u64, Errno> {
         if call.num_devices != 0 {
-            self.memory.write(Window(call.num_devices), &1_i32)?;
+            self.memory.write(LegacyPointer(call.num_devices), &1_i32)?;
         }
         let mut shown = ibv_device { node_type: node_type::CA as i32, ..ibv_device::default() };
         shown.name[..63].iter_mut().zip(self.hca.name().bytes()).for_each(|(to, byte)| *to = byte);
@@ -97,7 +97,7 @@ impl Handlers {
                 Ok((Context { device, events }, shown))
             })
             .and_then(|context| {
-                self.memory.write(Window(context - 8), &EXTENDED_LEN).map(|()| context)
+                self.memory.write(LegacyPointer(context - 8), &EXTENDED_LEN).map(|()| context)
             })
     }
 
@@ -121,13 +121,15 @@ impl Handlers {
 
     pub(super) fn query_device(&self, call: QueryDevice) -> Result<(), Errno> {
         self.check_context(call.context)?;
-        self.memory
-            .write(Window(call.attr), &through_device(self.within_limits(self.hca.query_device()?)))
+        self.memory.write(
+            LegacyPointer(call.attr),
+            &through_device(self.within_limits(self.hca.query_device()?)),
+        )
     }
 
     pub(super) fn query_device_ex(&self, call: QueryDeviceEx) -> Result<(), Errno> {
         self.check_context(call.context)?;
-        if call.input != 0 && self.memory.read::<u32>(Window(call.input))? != 0 {
+        if call.input != 0 && self.memory.read::<u32>(LegacyPointer(call.input))? != 0 {
             return Err(Errno::EINVAL);
         }
         let mut attr = self.hca.query_device_ex()?;
@@ -135,17 +137,17 @@ impl Handlers {
         attr.device_cap_flags_ex =
             attr.device_cap_flags_ex >> 32 << 32 | u64::from(attr.orig_attr.device_cap_flags);
         (attr.odp_caps, attr.tso_caps) = Default::default();
-        self.memory.write(Window(call.attr), &attr)
+        self.memory.write(LegacyPointer(call.attr), &attr)
     }
 
     pub(super) fn query_rt_values_ex(&self, call: QueryRtValuesEx) -> Result<(), Errno> {
         self.check_context(call.context)?;
-        match self.memory.read::<ibv_values_ex>(Window(call.values))? {
+        match self.memory.read::<ibv_values_ex>(LegacyPointer(call.values))? {
             ibv_values_ex { comp_mask: 0, .. } => Ok(()),
             // Like the providers, put the whole tick count in the nanoseconds field, however large
             // it is.
             values @ ibv_values_ex { comp_mask: values_mask::RAW_CLOCK, .. } => self.memory.write(
-                Window(call.values),
+                LegacyPointer(call.values),
                 &ibv_values_ex { raw_clock: [0, self.hca.read_clock()?], ..values },
             ),
             _ => Err(Errno::EINVAL),
@@ -161,23 +163,25 @@ impl Handlers {
 
     pub(super) fn query_port(&self, call: QueryPort) -> Result<(), Errno> {
         self.check_context(call.context)?;
-        self.memory.write(Window(call.attr), &self.hca.query_port(call.port_num)?)
+        self.memory.write(LegacyPointer(call.attr), &self.hca.query_port(call.port_num)?)
     }
 
     pub(super) fn query_gid(&self, call: QueryGid) -> Result<(), Errno> {
         self.check_context(call.context)?;
         let index = u32::try_from(call.index).map_err(|_| Errno::EINVAL)?;
-        self.memory.write(Window(call.gid), &self.hca.query_gid(call.port_num, index)?)
+        self.memory.write(LegacyPointer(call.gid), &self.hca.query_gid(call.port_num, index)?)
     }
 
     pub(super) fn query_gid_entry(&self, call: QueryGidEntry) -> Result<(), Errno> {
         self.check_context(call.context)?;
-        self.memory.write(Window(call.entry), &self.hca.query_gid_entry(call.port_num, call.index)?)
+        self.memory
+            .write(LegacyPointer(call.entry), &self.hca.query_gid_entry(call.port_num, call.index)?)
     }
 
     pub(super) fn query_pkey(&self, call: QueryPkey) -> Result<(), Errno> {
         self.check_context(call.context)?;
         let index = u32::try_from(call.index).map_err(|_| Errno::EINVAL)?;
-        self.memory.write(Window(call.pkey), &self.hca.query_pkey(call.port_num, index)?.to_be())
+        self.memory
+            .write(LegacyPointer(call.pkey), &self.hca.query_pkey(call.port_num, index)?.to_be())
     }
 }

@@ -24,7 +24,7 @@ use super::queue_pairs::QueuePair;
 use crate::events::Subscription;
 use crate::hca::{Flow, FlowRule, IndirectionTable, Pd, Rss, Wq, WqSpec};
 use crate::limits::{Charge, Limit};
-use crate::memory::Window;
+use crate::memory::LegacyPointer;
 use crate::objects::Objects;
 use crate::workers::{Sink, Target};
 
@@ -65,7 +65,7 @@ impl Handlers {
         CreateWq { context, init_attr }: CreateWq,
     ) -> Result<u64, Errno> {
         const WITH_FLAGS: u32 = 1;
-        let init: ibv_wq_init_attr = self.memory.read(Window(init_attr))?;
+        let init: ibv_wq_init_attr = self.memory.read(LegacyPointer(init_attr))?;
         let ibv_wq_init_attr { wq_context, pd, cq, .. } = init;
         if init.wq_type != 0 || init.comp_mask & !WITH_FLAGS != 0 {
             return Err(Errno::EINVAL);
@@ -86,8 +86,10 @@ impl Handlers {
             let events = Subscription::new(&queue, handle, 0);
             let wq = self.hca.create_wq(&WqSpec { events: events.events(), ..spec })?;
             let cap = [wq.cap().0, wq.cap().1.min(MAX_SGE)];
-            self.memory
-                .write(Window(init_attr + offset_of!(ibv_wq_init_attr, max_wr) as u64), &cap)?;
+            self.memory.write(
+                LegacyPointer(init_attr + offset_of!(ibv_wq_init_attr, max_wr) as u64),
+                &cap,
+            )?;
             let (sink, rules) = (Sink::Work(wq.clone()), Rules::for_receives(cap[1]));
             let receives = RequestQueue::new(Target { sink, rules, events: events.events() }, cq);
             let shown =
@@ -98,7 +100,7 @@ impl Handlers {
 
     pub(super) fn modify_wq(&self, call: ModifyWq) -> Result<(), Errno> {
         use wq_attr_mask::{CURR_STATE, FLAGS, STATE};
-        let attr: ibv_wq_attr = self.memory.read(Window(call.attr))?;
+        let attr: ibv_wq_attr = self.memory.read(LegacyPointer(call.attr))?;
         let changes_state = attr.attr_mask & STATE != 0;
         if attr.attr_mask & !(STATE | CURR_STATE | FLAGS) != 0
             || changes_state && attr.wq_state > wq_state::ERR
@@ -108,7 +110,7 @@ impl Handlers {
         let objects = self.after_submitting();
         objects.get::<WorkQueue>(call.wq)?.wq.modify(&attr)?;
         self.workers.submit_published();
-        let state = Window(call.wq + offset_of!(ibv_wq, state) as u64);
+        let state = LegacyPointer(call.wq + offset_of!(ibv_wq, state) as u64);
         if changes_state { self.memory.write(state, &attr.wq_state) } else { Ok(()) }
     }
 
@@ -119,13 +121,13 @@ impl Handlers {
     }
 
     pub(super) fn create_rwq_ind_table(&self, call: CreateRwqIndTable) -> Result<u64, Errno> {
-        let init: ibv_rwq_ind_table_init_attr = self.memory.read(Window(call.init_attr))?;
+        let init: ibv_rwq_ind_table_init_attr = self.memory.read(LegacyPointer(call.init_attr))?;
         if init.comp_mask != 0 || init.log_ind_tbl_size > MAX_TABLE_LOG {
             return Err(Errno::EINVAL);
         }
         let context = call.context;
         let mut parents = vec![context; 1 + (1 << init.log_ind_tbl_size)];
-        self.memory.read_into(Window(init.ind_tbl), &mut parents[1..])?;
+        self.memory.read_into(LegacyPointer(init.ind_tbl), &mut parents[1..])?;
         let charge = self.budget.charge(Limit::IndirectionTables, 1)?;
         let mut objects = self.objects.write();
         let queues =
@@ -149,23 +151,23 @@ impl Handlers {
     ) -> Result<Rss, Errno> {
         let hash = init.rx_hash_conf;
         let mut key = vec![0; hash.key_len.into()];
-        self.memory.read_into(Window(hash.key), &mut key[..])?;
+        self.memory.read_into(LegacyPointer(hash.key), &mut key[..])?;
         let table = objects.get_in::<Arc<dyn IndirectionTable>>(context, init.rwq_ind_tbl)?.clone();
         Ok(Rss { table, function: hash.function, key, fields: hash.fields_mask })
     }
 
     fn read_rule(&self, address: u64) -> Result<FlowRule, Errno> {
         use flow_flags::{DONT_TRAP, EGRESS};
-        let attr: ibv_flow_attr = self.memory.read(Window(address))?;
+        let attr: ibv_flow_attr = self.memory.read(LegacyPointer(address))?;
         let unknown = attr.comp_mask != 0 || attr.flags & !(DONT_TRAP | EGRESS) != 0;
         if unknown || attr.flow_type > flow_type::SNIFFER || attr.num_of_specs > MAX_SPECS {
             return Err(Errno::EINVAL);
         }
         let mut next = address + size_of_val(&attr) as u64;
         let specs = (0..attr.num_of_specs).map(|_| {
-            let start: ibv_flow_spec = self.memory.read(Window(next))?;
+            let start: ibv_flow_spec = self.memory.read(LegacyPointer(next))?;
             let mut spec = vec![0; spec_len(start.spec_type)?];
-            self.memory.read_into(Window(next), &mut spec[..])?;
+            self.memory.read_into(LegacyPointer(next), &mut spec[..])?;
             next += spec.len() as u64;
             // Check the header again, since the guest may have changed it between the two reads.
             let sound = usize::from(start.size) == spec.len() && spec.starts_with(start.as_bytes());

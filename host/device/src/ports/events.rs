@@ -19,7 +19,7 @@ use super::shared_queues::SharedQueue;
 use crate::cm::CmChannel;
 use crate::events::{Event, EventQueue, Owner};
 use crate::limits::Limit;
-use crate::memory::Window;
+use crate::memory::LegacyPointer;
 
 pub(super) struct Channel(pub Owner);
 
@@ -67,11 +67,11 @@ impl Handlers {
     pub(super) fn get_cq_event(&self, call: GetCqEvent) -> Result<(), Errno> {
         [call.cq, call.cq_context]
             .into_iter()
-            .try_for_each(|place| self.memory.check(Window(place), 8))?;
+            .try_for_each(|place| self.memory.check(LegacyPointer(place), 8))?;
         let queue = self.objects.read().get::<Channel>(call.channel)?.0.0.clone();
         let source = self.next_event(queue)?.source.ok_or(Errno::EIO)?;
-        self.memory.write(Window(call.cq), &source.handle)?;
-        self.memory.write(Window(call.cq_context), &source.opaque)
+        self.memory.write(LegacyPointer(call.cq), &source.handle)?;
+        self.memory.write(LegacyPointer(call.cq_context), &source.opaque)
     }
 
     pub(super) fn ack_cq_events(&self, call: AckCqEvents) {
@@ -82,17 +82,19 @@ impl Handlers {
     }
 
     pub(super) fn get_async_event(&self, call: GetAsyncEvent) -> Result<(), Errno> {
-        self.memory.check(Window(call.event), size_of::<ibv_async_event>())?;
+        self.memory.check(LegacyPointer(call.event), size_of::<ibv_async_event>())?;
         let queue = self.objects.read().get::<Context>(call.context)?.events.0.clone();
         let Event { source, port, event_type } = self.next_event(queue)?;
         // Forward earlier completions to their rings before the guest gets the event.
         self.workers.submit_published();
         let element = source.map_or(port.into(), |source| source.handle);
-        self.memory.write(Window(call.event), &ibv_async_event { element, event_type, _padding: 0 })
+        self.memory
+            .write(LegacyPointer(call.event), &ibv_async_event { element, event_type, _padding: 0 })
     }
 
     pub(super) fn ack_async_event(&self, call: AckAsyncEvent) {
-        let Ok(ibv_async_event { element, .. }) = self.memory.read(Window(call.event)) else {
+        let Ok(ibv_async_event { element, .. }) = self.memory.read(LegacyPointer(call.event))
+        else {
             return;
         };
         let objects = self.objects.read();

@@ -8,7 +8,7 @@ use verbring_abi::ports::{GetMrLkey, GetQpNum, IsQptSupported};
 use super::Handlers;
 use super::queue_pairs::QueuePair;
 use super::regions::Region;
-use crate::memory::Window;
+use crate::memory::LegacyPointer;
 
 impl Handlers {
     /// Writes a constant string to the pool and returns its address, which is the same on every
@@ -16,7 +16,7 @@ impl Handlers {
     pub(super) fn show_text(&self, text: &'static CStr) -> Result<u64, Errno> {
         let (mut objects, bytes) = (self.objects.write(), text.to_bytes_with_nul());
         let place = objects.pool.constant(text)?;
-        self.memory.write(Window(place), bytes).map(|()| place)
+        self.memory.write(LegacyPointer(place), bytes).map(|()| place)
     }
 
     pub(super) fn is_qpt_supported(&self, call: IsQptSupported) -> i32 {

@@ -14,7 +14,7 @@ use super::posting::RequestQueue;
 use super::queue_pairs::QueuePair;
 use super::shared_queues::SharedQueue;
 use crate::events::Subscription;
-use crate::memory::{Address, Physical, Window};
+use crate::memory::{Address, LegacyPointer, Physical};
 use crate::objects::Objects;
 
 /// The queue of `object` that a ring of this kind is for, and the other queue of its pair.
@@ -73,7 +73,7 @@ impl Handlers {
     }
 
     pub(super) fn set_pool_address(&self, call: SetPoolAddress) -> Result<(), Errno> {
-        self.use_pool(Window(call.pool).physical(&self.memory)?, LEGACY_POOL_LEN)
+        self.use_pool(LegacyPointer(call.pool).physical(&self.memory)?, LEGACY_POOL_LEN)
     }
 
     fn replace_pool(&self, objects: &mut Objects, start: u64, len: u64) -> Result<(), Errno> {

@@ -11,7 +11,7 @@ use zerocopy::{Immutable, IntoBytes};
 use super::Handlers;
 use super::completion_queues::CompletionQueue;
 use crate::hca::Batch;
-use crate::memory::Window;
+use crate::memory::LegacyPointer;
 
 fn count_or_negated(outcome: Result<usize, Errno>) -> i32 {
     outcome.map_or_else(|errno| -errno.0, |count| count as i32)
@@ -39,10 +39,10 @@ impl Handlers {
         let wanted = wanted.min(queue.cq.capacity() as usize);
         if wanted > 0 {
             // Checked first, since a completion that has left the adapter cannot be put back.
-            self.memory.check(Window(out), wanted * size_of::<T>())?;
+            self.memory.check(LegacyPointer(out), wanted * size_of::<T>())?;
         }
         self.poll(queue, wanted, |index, entry| {
-            self.memory.write(Window(out + (index * size_of::<T>()) as u64), &show(entry))
+            self.memory.write(LegacyPointer(out + (index * size_of::<T>()) as u64), &show(entry))
         })
     }
 
@@ -81,7 +81,7 @@ impl Handlers {
     }
 
     pub(super) fn start_poll(&self, call: StartPoll) -> Result<(), Errno> {
-        if call.attr != 0 && self.memory.read::<u32>(Window(call.attr))? != 0 {
+        if call.attr != 0 && self.memory.read::<u32>(LegacyPointer(call.attr))? != 0 {
             return Err(Errno::EINVAL);
         }
         self.next_poll(NextPoll { cq: call.cq })
@@ -93,9 +93,12 @@ impl Handlers {
         let mut current = queue.current.as_ref().ok_or(Errno::EINVAL)?.lock();
         let count = self.poll(queue, 1, |_, entry| {
             *current = entry;
+            self.memory.write(
+                LegacyPointer(cq + offset_of!(ibv_cq_ex, status) as u64),
+                &entry.wc.status,
+            )?;
             self.memory
-                .write(Window(cq + offset_of!(ibv_cq_ex, status) as u64), &entry.wc.status)?;
-            self.memory.write(Window(cq + offset_of!(ibv_cq_ex, wr_id) as u64), &entry.wc.wr_id)
+                .write(LegacyPointer(cq + offset_of!(ibv_cq_ex, wr_id) as u64), &entry.wc.wr_id)
         })?;
         if count == 0 { Err(Errno::ENOENT) } else { Ok(()) }
     }

@@ -16,7 +16,7 @@ use super::shared_queues::SharedQueue;
 use super::windows::MemoryWindow;
 use crate::hca::Batch;
 use crate::limits::Limit;
-use crate::memory::Window;
+use crate::memory::LegacyPointer;
 use crate::objects::Objects;
 use crate::workers::{Attachment, Direction, Target};
 
@@ -92,7 +92,7 @@ impl Handlers {
         outcome.map_err(|(request, errno)| {
             // Ignore an invalid `bad_wr` pointer: its error must not hide why the request was
             // refused.
-            let _ = self.memory.write(Window(bad_wr), &request);
+            let _ = self.memory.write(LegacyPointer(bad_wr), &request);
             errno
         })
     }
@@ -156,19 +156,19 @@ impl Handlers {
     ) -> Result<u64, Errno> {
         let mut sges = [ibv_sge::default(); MAX_SGE as usize];
         let mut read_list = |list: u64, count: usize| {
-            self.memory.read_into(Window(list), &mut sges[..count]).map(|()| count)
+            self.memory.read_into(LegacyPointer(list), &mut sges[..count]).map(|()| count)
         };
         let (head, operands, count, next) = if direction == Direction::Send {
-            let given: ibv_send_wr = self.memory.read(Window(address))?;
+            let given: ibv_send_wr = self.memory.read(LegacyPointer(address))?;
             let count = read_list(given.sg_list, rules.send_sge_count(&given)?)?;
             let wr = rules.resolve(&given, |kind, handle| resolve(objects, kind, handle))?;
             (rules.send_head(&wr, &sges[..count])?, wr.operands(), count, given.next)
         } else {
-            let wr: ibv_recv_wr = self.memory.read(Window(address))?;
+            let wr: ibv_recv_wr = self.memory.read(LegacyPointer(address))?;
             let count = read_list(wr.sg_list, rules.sge_count(wr.num_sge)?)?;
             (rules.receive_head(wr.wr_id, &sges[..count])?, Operands::default(), count, wr.next)
         };
-        let read = |from: u64, to: &mut [u8]| self.memory.read_into(Window(from), to);
+        let read = |from: u64, to: &mut [u8]| self.memory.read_into(LegacyPointer(from), to);
         batch.push(head, operands, &sges[..count], read).map(|()| next)
     }
 }

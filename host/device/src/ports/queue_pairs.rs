@@ -22,7 +22,7 @@ use crate::cm::{OwnQueuePairs, Ownership};
 use crate::events::Subscription;
 use crate::hca::{Pd, Qp, QpSpec, Xrcd};
 use crate::limits::{Charge, Limit};
-use crate::memory::Window;
+use crate::memory::LegacyPointer;
 use crate::objects::Objects;
 use crate::workers::{Sink, Target};
 
@@ -140,13 +140,17 @@ impl Handlers {
         let context = self.objects.read().context_of(pd)?;
         self.create_any_qp(
             context,
-            ibv_qp_init_attr_ex::basic(pd, self.memory.read(Window(init_attr))?),
+            ibv_qp_init_attr_ex::basic(pd, self.memory.read(LegacyPointer(init_attr))?),
             init_attr,
         )
     }
 
     pub(super) fn create_qp_ex(&self, call: CreateQpEx) -> Result<u64, Errno> {
-        self.create_any_qp(call.context, self.memory.read(Window(call.init_attr))?, call.init_attr)
+        self.create_any_qp(
+            call.context,
+            self.memory.read(LegacyPointer(call.init_attr))?,
+            call.init_attr,
+        )
     }
 
     /// Looks up the handles in `init`, which must all belong to `context`, to build the adapter's
@@ -205,7 +209,7 @@ impl Handlers {
             let own = &self.connections.queue_pairs;
             let (pair, shown) = QueuePair::new(context, qp, init, events, bytes, own);
             self.memory.write(
-                Window(origin + offset_of!(ibv_qp_init_attr_ex, cap) as u64),
+                LegacyPointer(origin + offset_of!(ibv_qp_init_attr_ex, cap) as u64),
                 &pair.init.cap,
             )?;
             Ok((pair, shown))
@@ -215,7 +219,7 @@ impl Handlers {
     pub(super) fn open_qp(&self, OpenQp { context, open_attr }: OpenQp) -> Result<u64, Errno> {
         use qp_open_mask::{CONTEXT, NUM, TYPE, XRCD};
         let ibv_qp_open_attr { comp_mask, qp_num, xrcd, qp_context, qp_type, .. } =
-            self.memory.read(Window(open_attr))?;
+            self.memory.read(LegacyPointer(open_attr))?;
         if comp_mask | CONTEXT != NUM | XRCD | CONTEXT | TYPE || qp_type != qp_type::XRC_RECV {
             return Err(Errno::EINVAL);
         }
@@ -236,7 +240,7 @@ impl Handlers {
     }
 
     pub(super) fn modify_qp(&self, call: ModifyQp) -> Result<(), Errno> {
-        let attr: ibv_qp_attr = self.memory.read(Window(call.attr))?;
+        let attr: ibv_qp_attr = self.memory.read(LegacyPointer(call.attr))?;
         self.workers.take_over();
         let objects = self.after_submitting();
         // The rings were sized for the capacities granted at creation, so those cannot change.
@@ -259,12 +263,12 @@ impl Handlers {
         let pair = objects.get::<QueuePair>(call.qp)?;
         let attr = ibv_qp_attr { cap: pair.init.cap, ..pair.qp.query()? };
         self.show_state(call.qp, attr.qp_state)?;
-        self.memory.write(Window(call.attr), &attr)?;
-        self.memory.write(Window(call.init_attr), &pair.init.to_basic())
+        self.memory.write(LegacyPointer(call.attr), &attr)?;
+        self.memory.write(LegacyPointer(call.init_attr), &pair.init.to_basic())
     }
 
     fn show_state(&self, qp: u64, state: u32) -> Result<(), Errno> {
-        self.memory.write(Window(qp + offset_of!(ibv_qp, state) as u64), &state)
+        self.memory.write(LegacyPointer(qp + offset_of!(ibv_qp, state) as u64), &state)
     }
 
     pub(super) fn destroy_qp(&self, call: DestroyQp) -> Result<(), Errno> {

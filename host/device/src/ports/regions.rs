@@ -13,7 +13,7 @@ use super::discovery::Context;
 use crate::direct::Grant;
 use crate::hca::{self, Mr, Pd};
 use crate::limits::{Charge, Limit};
-use crate::memory::{Address, Physical, Pin, Window};
+use crate::memory::{Address, LegacyPointer, Physical, Pin};
 
 /// Fields drop in order, so the adapter lets go of the memory before it is unpinned.
 pub(super) struct Region {
@@ -71,7 +71,7 @@ impl Handlers {
 
     fn in_window(&self, addr: u64, length: i32) -> Result<Placement, Errno> {
         let len = u64::try_from(length).map_err(|_| Errno::EINVAL)?;
-        let address = if len == 0 { 0 } else { Window(addr).physical(&self.memory)? };
+        let address = if len == 0 { 0 } else { LegacyPointer(addr).physical(&self.memory)? };
         self.place(addr, vec![Extent { address, len }], self.budget.charge(Limit::Extents, 1)?)
     }
 
@@ -183,7 +183,7 @@ impl Handlers {
         region.grant = self.grant(&*region.mr, &region.memory);
         let shown = region.shown(context);
         objects.reparent(mr, old_pd, pd);
-        self.memory.write(Window(mr), &shown)
+        self.memory.write(LegacyPointer(mr), &shown)
     }
 
     pub(super) fn dereg_mr(&self, call: DeregMr) -> Result<(), Errno> {

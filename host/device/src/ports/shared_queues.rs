@@ -21,7 +21,7 @@ use super::posting::RequestQueue;
 use crate::events::Subscription;
 use crate::hca::{Pd, Srq, SrqSpec, Xrcd};
 use crate::limits::{Charge, Limit};
-use crate::memory::Window;
+use crate::memory::LegacyPointer;
 use crate::workers::{Sink, Target};
 
 pub(super) struct SharedQueue {
@@ -46,7 +46,8 @@ impl Handlers {
         &self,
         OpenXrcd { context, init_attr }: OpenXrcd,
     ) -> Result<u64, Errno> {
-        let ibv_xrcd_init_attr { comp_mask, fd, oflags } = self.memory.read(Window(init_attr))?;
+        let ibv_xrcd_init_attr { comp_mask, fd, oflags } =
+            self.memory.read(LegacyPointer(init_attr))?;
         if comp_mask != xrcd_init_mask::FD | xrcd_init_mask::OFLAGS
             || fd == -1 && oflags & libc::O_CREAT == 0
         {
@@ -65,7 +66,8 @@ impl Handlers {
     }
 
     pub(super) fn create_srq(&self, CreateSrq { pd, init_attr }: CreateSrq) -> Result<u64, Errno> {
-        let ibv_srq_init_attr { srq_context, attr, .. } = self.memory.read(Window(init_attr))?;
+        let ibv_srq_init_attr { srq_context, attr, .. } =
+            self.memory.read(LegacyPointer(init_attr))?;
         let init = ibv_srq_init_attr_ex {
             srq_context,
             attr,
@@ -78,7 +80,11 @@ impl Handlers {
     }
 
     pub(super) fn create_srq_ex(&self, call: CreateSrqEx) -> Result<u64, Errno> {
-        self.create_any_srq(call.context, self.memory.read(Window(call.init_attr))?, call.init_attr)
+        self.create_any_srq(
+            call.context,
+            self.memory.read(LegacyPointer(call.init_attr))?,
+            call.init_attr,
+        )
     }
 
     /// Creates an SRQ and returns its handle. `origin` is the address of the guest's attributes, to
@@ -118,7 +124,7 @@ impl Handlers {
                 self.hca.create_srq(&SrqSpec { pd: domain, attr, xrc, events: events.events() })?;
             let ibv_srq_attr { max_wr, max_sge, .. } = query(&*srq)?;
             self.memory.write(
-                Window(origin + offset_of!(ibv_srq_init_attr, attr) as u64),
+                LegacyPointer(origin + offset_of!(ibv_srq_init_attr, attr) as u64),
                 &[max_wr, max_sge],
             )?;
             let (sink, rules) = (Sink::Shared(srq.clone()), Rules::for_receives(max_sge));
@@ -131,7 +137,7 @@ impl Handlers {
     }
 
     pub(super) fn modify_srq(&self, call: ModifySrq) -> Result<(), Errno> {
-        let attr: ibv_srq_attr = self.memory.read(Window(call.attr))?;
+        let attr: ibv_srq_attr = self.memory.read(LegacyPointer(call.attr))?;
         let objects = self.after_submitting();
         let srq = &objects.get::<SharedQueue>(call.srq)?.srq;
         match call.attr_mask {
@@ -145,13 +151,14 @@ impl Handlers {
 
     pub(super) fn query_srq(&self, call: QuerySrq) -> Result<(), Errno> {
         let attr = query(&*self.after_submitting().get::<SharedQueue>(call.srq)?.srq)?;
-        self.memory.write(Window(call.attr), &attr)
+        self.memory.write(LegacyPointer(call.attr), &attr)
     }
 
     pub(super) fn get_srq_num(&self, call: GetSrqNum) -> Result<(), Errno> {
         let objects = self.objects.read();
         let queue = Some(objects.get::<SharedQueue>(call.srq)?).filter(|queue| queue.is_xrc());
-        self.memory.write(Window(call.srq_num), &queue.ok_or(Errno::EOPNOTSUPP)?.srq.number())
+        self.memory
+            .write(LegacyPointer(call.srq_num), &queue.ok_or(Errno::EOPNOTSUPP)?.srq.number())
     }
 
     pub(super) fn destroy_srq(&self, call: DestroySrq) -> Result<(), Errno> {

@@ -8,7 +8,7 @@ use verbring_abi::ports::Verb;
 use verbring_abi::verbs::{ibv_qp_attr, ibv_qp_init_attr, ibv_qp_init_attr_ex, ibv_srq_init_attr};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::memory::{Memory, Window};
+use crate::memory::{LegacyPointer, Memory};
 
 const TARGET: &str = "verbring_host::verb";
 
@@ -52,10 +52,13 @@ pub(super) fn log(
 /// Formats the attribute structure that an argument points to, for the verbs that mostly fail
 /// because of their attributes.
 fn attributes(memory: &Memory, verb: Verb, name: &str, pointer: &[u8]) -> Option<String> {
-    fn show<T: FromBytes + IntoBytes + Debug>(memory: &Memory, address: Window) -> Option<String> {
+    fn show<T: FromBytes + IntoBytes + Debug>(
+        memory: &Memory,
+        address: LegacyPointer,
+    ) -> Option<String> {
         memory.read(address).ok().map(|value: T| format!("{value:?}"))
     }
-    let address = Window(u64::read_from_bytes(pointer).ok()?);
+    let address = LegacyPointer(u64::read_from_bytes(pointer).ok()?);
     match (verb, name) {
         (Verb::CreateQp, "init_attr") => show::<ibv_qp_init_attr>(memory, address),
         (Verb::CreateQpEx, "init_attr") => show::<ibv_qp_init_attr_ex>(memory, address),

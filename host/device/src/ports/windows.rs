@@ -13,7 +13,7 @@ use super::queue_pairs::QueuePair;
 use super::regions::Region;
 use crate::hca::Mw;
 use crate::limits::Limit;
-use crate::memory::Window;
+use crate::memory::LegacyPointer;
 
 pub(super) struct MemoryWindow {
     _mw: Box<dyn Mw>,
@@ -52,7 +52,7 @@ impl Handlers {
     }
 
     pub(super) fn bind_mw(&self, BindMw { qp, mw, bind }: BindMw) -> Result<(), Errno> {
-        let bind: ibv_mw_bind = self.memory.read(Window(bind))?;
+        let bind: ibv_mw_bind = self.memory.read(LegacyPointer(bind))?;
         let mut objects = self.objects.write();
         let window = objects.get::<MemoryWindow>(mw)?;
         let rkey = next_rkey(window.rkey_of(mw_type::TYPE_1)?);
@@ -69,6 +69,6 @@ impl Handlers {
             self.post_batch(target, batch).map_err(|(_, errno)| errno)
         })?;
         objects.get_mut::<MemoryWindow>(mw)?.rkey = rkey;
-        self.memory.write(Window(mw + offset_of!(ibv_mw, rkey) as u64), &rkey)
+        self.memory.write(LegacyPointer(mw + offset_of!(ibv_mw, rkey) as u64), &rkey)
     }
 }

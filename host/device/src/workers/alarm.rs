@@ -29,7 +29,7 @@ impl Alarm {
         let _ = self.event.write(1);
     }
 
-    /// A waker for the adapter to call when the lane's CQ at `index` has a completion.
+    /// A waker for the adapter to call when the shard's CQ at `index` has a completion.
     pub fn waker(self: &Arc<Self>, index: usize) -> Waker {
         Arc::new(CompletionWaker { alarm: self.clone(), index }).into()
     }

@@ -6,13 +6,13 @@ use verbring_abi::Errno;
 use verbring_abi::ports::Attached;
 
 use super::completion::Refusals;
-use super::lane::Lane;
+use super::shard::Shard;
 use crate::memory::SharedLines;
 
-/// A ring's entry in a lane. Dropping it removes the entry, and the worker no longer touches the
+/// A ring's entry in a shard. Dropping it removes the entry, and the worker no longer touches the
 /// ring.
 pub(crate) struct Attachment {
-    pub(super) lane: Arc<Lane>,
+    pub(super) shard: Arc<Shard>,
     pub(super) worker: usize,
     pub(super) index: usize,
     /// Present for a completion ring.
@@ -28,23 +28,23 @@ impl Attachment {
 
     /// Lets the adapter read a request ring itself, for the direct path.
     pub fn share(&self) -> Result<(), Errno> {
-        self.lane.queues.lock().share(self.index)
+        self.shard.queues.lock().share(self.index)
     }
 
     /// Writes all further CQEs to a new ring in `lines`, as after a resize.
     pub fn move_to(&self, lines: SharedLines) {
-        self.lane.queues.lock().with_forwarder(self.index, |forwarder| forwarder.move_to(lines));
+        self.shard.queues.lock().with_forwarder(self.index, |forwarder| forwarder.move_to(lines));
     }
 
     /// Asks for one event from a completion ring, with `arming` flags.
     pub fn notify(&self, flags: i32) {
-        self.lane.queues.lock().with_forwarder(self.index, |forwarder| forwarder.notify(flags));
+        self.shard.queues.lock().with_forwarder(self.index, |forwarder| forwarder.notify(flags));
     }
 }
 
 impl Drop for Attachment {
     fn drop(&mut self) {
-        let mut queues = self.lane.queues.lock();
+        let mut queues = self.shard.queues.lock();
         match self.refusals {
             Some(_) => queues.remove_forwarder(self.index),
             None => queues.remove_submitter(self.index),

@@ -53,7 +53,7 @@ pub(super) struct Forwarder {
     ring: Producer,
     cq: Arc<dyn Cq>,
     closed: bool,
-    /// The CQ is on its lane's active list. Otherwise the adapter wakes `waker` for the next
+    /// The CQ is on its shard's active list. Otherwise the adapter wakes `waker` for the next
     /// completion.
     pub active: bool,
     /// Had completions since the last sweep.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use verbring_abi::verbs::event_type;
 
-use super::lane::Queues;
+use super::shard::Queues;
 use super::submission::Found;
 use super::{Shared, Workers, scheduler};
 
@@ -21,15 +21,15 @@ impl Shared {
         if self.failed.swap(true, SeqCst) {
             return;
         }
-        // `submit_all` runs twice because one lane's requests may be flushed to a CQ of a lane that
+        // `submit_all` runs twice because one shard's requests may be flushed to a CQ of a shard that
         // has had its turn. Each step may panic as the worker did, and the rings must still be
         // closed.
         for step in [Queues::fail_all, Queues::submit_all, Queues::submit_all] {
-            for lane in &self.lanes {
-                let _ = catch_unwind(AssertUnwindSafe(|| step(&mut lane.queues.lock())));
+            for shard in &self.shards {
+                let _ = catch_unwind(AssertUnwindSafe(|| step(&mut shard.queues.lock())));
             }
         }
-        self.lanes.iter().for_each(|lane| lane.queues.lock().close());
+        self.shards.iter().for_each(|shard| shard.queues.lock().close());
         self.events.raise(event_type::DEVICE_FATAL, 0);
     }
 }
@@ -43,14 +43,14 @@ impl Workers {
     /// Ends the workers, and then submits what they left.
     pub fn stop(&mut self) {
         self.shared.stopping.store(true, SeqCst);
-        self.shared.lanes.iter().for_each(|lane| lane.alarm.sound());
+        self.shared.shards.iter().for_each(|shard| shard.alarm.sound());
         for (thread, _) in self.threads.drain(..) {
             // A worker that panicked has told the guest and the log.
             let _ = thread.join();
         }
         let deadline = Instant::now() + LAST_REQUESTS;
-        for lane in &self.shared.lanes {
-            let mut queues = lane.queues.lock();
+        for shard in &self.shared.shards {
+            let mut queues = shard.queues.lock();
             while Instant::now() < deadline && queues.round(false) != Found::Nothing {}
         }
     }

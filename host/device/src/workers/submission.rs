@@ -33,13 +33,13 @@ pub(super) struct Submitter {
     pub direction: Direction,
     /// The guest broke the protocol, and the ring is no longer read.
     pub broken: bool,
-    /// In its lane's list of rings to poll.
+    /// In its shard's list of rings to poll.
     pub active: bool,
     /// The ring's watch word is set, so the guest posts without marking the ring.
     pub watched: bool,
     /// Had requests since the last sweep.
     pub used: bool,
-    /// The index of its CQ's forwarder, if that is in the same lane.
+    /// The index of its CQ's forwarder, if that is in the same shard.
     pub forwarder: Option<usize>,
     pub watch: Watch,
     refusals: Option<Arc<Refusals>>,

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
 
-use super::lane::{Lane, Queues, Release};
+use super::shard::{Queues, Release, Shard};
 use super::sleep::Sleeper;
 use super::submission::Found;
 use super::{Shared, scheduler};
@@ -38,7 +38,7 @@ const STALLED_SLEEP: Duration = Duration::from_millis(10);
 
 struct Worker<'a> {
     shared: &'a Shared,
-    lane: &'a Lane,
+    shard: &'a Shard,
     queues: MutexGuard<'a, Queues>,
     /// Only the first worker drives the adapter, so the others share nothing with it.
     first: bool,
@@ -48,16 +48,16 @@ struct Worker<'a> {
 }
 
 pub(super) fn run(shared: &Shared, index: usize) {
-    let lane = &*shared.lanes[index];
+    let shard = &*shared.shards[index];
     let outcome = catch_unwind(AssertUnwindSafe(|| {
-        let mut sources = vec![shared.doorbell.as_raw_fd(), lane.alarm.event.as_raw_fd()];
+        let mut sources = vec![shared.doorbell.as_raw_fd(), shard.alarm.event.as_raw_fd()];
         sources.extend((index == 0).then(|| shared.hca.wake_fd().as_raw_fd()));
         let sleeper = Sleeper::new(sources)?;
-        let (queues, first) = (lane.queues.lock(), index == 0);
-        Worker { shared, lane, queues, first, sleeper, spin: SHORTEST_SPIN, nap: SHORTEST_NAP }
+        let (queues, first) = (shard.queues.lock(), index == 0);
+        Worker { shared, shard, queues, first, sleeper, spin: SHORTEST_SPIN, nap: SHORTEST_NAP }
             .run()
     }));
-    lane.polling.store(false, Relaxed);
+    shard.polling.store(false, Relaxed);
     match outcome {
         Ok(Ok(())) => return,
         Ok(Err(error)) => tracing::error!(index, %error, "a worker cannot sleep, and stops"),
@@ -69,7 +69,7 @@ pub(super) fn run(shared: &Shared, index: usize) {
 impl Worker<'_> {
     fn run(mut self) -> std::io::Result<()> {
         while !self.shared.stopping.load(Relaxed) {
-            self.lane.polling.store(true, Relaxed);
+            self.shard.polling.store(true, Relaxed);
             let worked = match self.shared.direct.get() {
                 Some(direct) => direct.while_awake(|| self.poll()),
                 None => self.poll(),
@@ -171,8 +171,8 @@ impl Worker<'_> {
     fn wait(&mut self, limit: Option<Duration>, for_adapter: bool) -> std::io::Result<()> {
         let hca = (self.first && for_adapter).then_some(&*self.shared.hca);
         let limit = limit.into_iter().chain(hca.and_then(|hca| hca.prepare_sleep())).min();
-        self.lane.polling.store(false, Relaxed);
-        self.lane.sleeps.fetch_add(1, Relaxed);
+        self.shard.polling.store(false, Relaxed);
+        self.shard.sleeps.fetch_add(1, Relaxed);
         let slept = MutexGuard::unlocked(&mut self.queues, || self.sleeper.sleep(limit));
         hca.inspect(|hca| hca.end_sleep());
         slept

@@ -10,9 +10,9 @@ use vm_memory::MmapRegion;
 
 use super::{Domain, Registration};
 use crate::context::{Context, Owned, provided};
-use crate::ledger::{Kept, Ledger};
 use crate::library::{Object, done};
 use crate::posting::post_list;
+use crate::wr_ids::{Kept, WrIdTable};
 
 /// Tracks a memory window's R_Key. A provider reads the current key from `ibv_mw`, and expects the
 /// program to restore the old one after a failed bind.
@@ -57,7 +57,7 @@ impl Binder {
     }
 
     /// Fills in the window and region pointers of the bind `wr`, and posts it. It must be the
-    /// request that was last entered in `ledger`.
+    /// request that was last entered in `wr_ids`.
     ///
     /// # Safety
     ///
@@ -65,7 +65,7 @@ impl Binder {
     pub unsafe fn bind(
         &self,
         qp: Object<ibv_qp>,
-        ledger: &Ledger,
+        wr_ids: &WrIdTable,
         mut wr: ibv_send_wr,
         region: Option<&Registration>,
     ) -> Result<(), Errno> {
@@ -80,7 +80,7 @@ impl Binder {
         (wr.mw, wr.bind_info.mr) = (self.mw.raw.address(), region.raw().address());
         let (basic, mw) = (&self.mw.context.basic, self.mw.raw);
         let ibv_send_wr { wr_id, send_flags, bind_info, mw_rkey, .. } = wr;
-        ledger.keep(Kept::Binding(self.key.clone(), mw_rkey));
+        wr_ids.keep(Kept::Binding(self.key.clone(), mw_rkey));
         let mut known = self.key.0.lock();
         // SAFETY: the caller guarantees that `qp` exists, and the window and the region are
         // borrowed. The lock on `known` keeps other threads from accessing the window's `rkey`.

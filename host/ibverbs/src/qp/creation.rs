@@ -15,10 +15,10 @@ use crate::context::{Context, Owned, own, provided};
 use crate::cq::{CompletionQueue, Member};
 use crate::ethernet::Table;
 use crate::events::Listed;
-use crate::ledger::Ledger;
 use crate::library::{Grown, address_of};
 use crate::memory::Domain;
 use crate::srq::{SharedQueue, XrcDomain};
+use crate::wr_ids::WrIdTable;
 
 /// The `IBV_QP_CREATE_*` flags that are passed to the provider: `BLOCK_SELF_MCAST_LB`,
 /// `SCATTER_FCS`, `CVLAN_STRIPPING` and `PCI_WRITE_END_PADDING`. `SOURCE_QPN` is refused, because
@@ -152,13 +152,13 @@ impl QueuePair {
         let origin = (qp.context.clone(), qp.raw);
         let status = Arc::new(Status::new(origin, alerts, spec.events.clone()));
         let queue = |cq, depth, is_for_receives| {
-            OwnQueue::new(cq, Ledger::new(number, depth, is_for_receives), Some(status.clone()))
+            OwnQueue::new(cq, WrIdTable::new(number, depth, is_for_receives), Some(status.clone()))
         };
         let sends = parts.send_cq.clone().map(|cq| queue(cq, cap.max_send_wr, false));
         let receives = parts.recv_cq.clone().filter(|_| parts.srq.is_none());
         let receives = receives.map(|cq| queue(cq, cap.max_recv_wr, true));
         if let (Some(srq), Some(cq)) = (&parts.srq, &parts.recv_cq) {
-            cq.admit(Member::Shared(srq.ledger.clone(), 0));
+            cq.admit(Member::Shared(srq.wr_ids.clone(), 0));
         }
         if receives.is_none() {
             (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);

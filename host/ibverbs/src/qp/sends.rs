@@ -15,9 +15,9 @@ use verbring_host::hca::{Batch, Refused, Request};
 
 use super::{InlineCopies, QueuePair};
 use crate::addresses::Address;
-use crate::ledger::{Kept, Ledger};
 use crate::library::address_of;
 use crate::posting::post_list;
+use crate::wr_ids::{Kept, WrIdTable};
 
 const FLAGS: u32 = {
     use send_flags::{FENCE, INLINE, IP_CSUM, SIGNALED, SOLICITED};
@@ -53,32 +53,32 @@ fn outline(request: &Request, wr_id: u64) -> ibv_send_wr {
 }
 
 impl QueuePair {
-    /// Posts a batch in order, with a cookie from `ledger` as each `wr_id`. Requests go to the
+    /// Posts a batch in order, with a cookie from `wr_ids` as each `wr_id`. Requests go to the
     /// provider in lists, except that binds and raw packets that are not inline go one at a time.
-    pub(super) fn send(&self, ledger: &Ledger, batch: &Batch) -> Result<(), Refused> {
+    pub(super) fn send(&self, wr_ids: &WrIdTable, batch: &Batch) -> Result<(), Refused> {
         let (mut list, mut start) = (List::default(), 0);
         for (index, request) in batch.iter().enumerate() {
             let head = request.head();
             let alone = u32::from(head.opcode) == BIND_MW
                 || self.kind == qp_type::RAW_PACKET && !head.is_inline();
             if alone {
-                self.post(ledger, &mut list, start)?;
+                self.post(wr_ids, &mut list, start)?;
                 start = index + 1;
             }
             let outcome =
-                self.check(&request).and_then(|()| ledger.enter(head.wr_id)).and_then(|cookie| {
+                self.check(&request).and_then(|()| wr_ids.enter(head.wr_id)).and_then(|cookie| {
                     let wr = outline(&request, cookie);
                     match alone {
-                        true => self.post_alone(ledger, &request, wr),
-                        false => self.append(ledger, &request, wr, &mut list),
+                        true => self.post_alone(wr_ids, &request, wr),
+                        false => self.append(wr_ids, &request, wr, &mut list),
                     }
-                    .inspect_err(|_| ledger.withdraw_from(cookie))
+                    .inspect_err(|_| wr_ids.withdraw_from(cookie))
                 });
             if let Err(errno) = outcome {
-                return self.post(ledger, &mut list, start).and(Err(Refused { index, errno }));
+                return self.post(wr_ids, &mut list, start).and(Err(Refused { index, errno }));
             }
         }
-        self.post(ledger, &mut list, start)
+        self.post(wr_ids, &mut list, start)
     }
 
     /// Refuses an opcode that the provider lacks or mishandles, and a raw packet whose first SGE is
@@ -108,7 +108,7 @@ impl QueuePair {
     #[inline]
     fn append(
         &self,
-        ledger: &Ledger,
+        wr_ids: &WrIdTable,
         request: &Request,
         mut wr: ibv_send_wr,
         list: &mut List,
@@ -133,7 +133,7 @@ impl QueuePair {
             let address = self.address(head.remote_addr as u32)?;
             let qkey_and_number = head.remote_addr >> 32 << 32 | u64::from(head.rkey);
             wr.wr = [address.handle.raw.address(), qkey_and_number, 0, 0];
-            ledger.keep(Kept::Address(address));
+            wr_ids.keep(Kept::Address(address));
         }
         list.requests.push(wr);
         Ok(())
@@ -141,14 +141,14 @@ impl QueuePair {
 
     /// Posts and empties `list`, which begins with the batch's request number `start`.
     #[inline]
-    fn post(&self, ledger: &Ledger, list: &mut List, start: usize) -> Result<(), Refused> {
-        // SAFETY: `self.qp` owns the queue pair, and the ledger keeps the address handles alive.
+    fn post(&self, wr_ids: &WrIdTable, list: &mut List, start: usize) -> Result<(), Refused> {
+        // SAFETY: `self.qp` owns the queue pair, and `wr_ids` keeps the address handles alive.
         // The SGEs and the inline data lie in the batch or in `list`, which has not moved since the
         // pointers to it were taken.
         let outcome =
             unsafe { post_list(self.qp.context.basic.post_send, self.qp.raw, &mut list.requests) };
         let outcome = outcome.map_err(|Refused { index, errno }| {
-            ledger.withdraw_from(list.requests[index].wr_id);
+            wr_ids.withdraw_from(list.requests[index].wr_id);
             Refused { index: start + index, errno }
         });
         list.requests.clear();
@@ -177,7 +177,12 @@ impl QueuePair {
     /// Posts a bind or a raw packet. Both need a window or regions looked up by key, so the key
     /// tables stay locked until the post returns, and none of those can be destroyed meanwhile.
     #[cold]
-    fn post_alone(&self, ledger: &Ledger, request: &Request, wr: ibv_send_wr) -> Result<(), Errno> {
+    fn post_alone(
+        &self,
+        wr_ids: &WrIdTable,
+        request: &Request,
+        wr: ibv_send_wr,
+    ) -> Result<(), Errno> {
         let (head, tables) = (request.head(), self.qp.context.keys.0.read());
         match wr.opcode {
             BIND_MW => {
@@ -194,7 +199,7 @@ impl QueuePair {
                 let wr = ibv_send_wr { mw_rkey, bind_info, imm_data: 0, wr: [0; 4], ..wr };
                 let region = tables.regions.get(&head.imm_data);
                 // SAFETY: `self.qp` owns the queue pair, so it exists throughout the call.
-                unsafe { window.ok_or(Errno::EINVAL)?.bind(self.qp.raw, ledger, wr, region) }
+                unsafe { window.ok_or(Errno::EINVAL)?.bind(self.qp.raw, wr_ids, wr, region) }
             }
             _ => {
                 let translate = |sge: &ibv_sge| {

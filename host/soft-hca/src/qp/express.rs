@@ -10,8 +10,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use verbring_abi::entry::{Head, Plain};
 use verbring_abi::verbs::{access, ibv_sge, wc_opcode, wc_status, wr_opcode};
 
-use super::ledger::{Ledger, is_signalled};
 use super::responder::completion;
+use super::send_completions::{SendCompletions, is_signalled};
 use super::{QueuePair, connection};
 use crate::attributes::MAX_MESSAGE;
 use crate::cq::Entry;
@@ -21,11 +21,16 @@ type Pair<'a> = (&'a QueuePair, &'a QueuePair);
 
 /// Executes and completes as many leading work requests as it can, and returns how many.
 #[inline(always)]
-pub fn run((qp, peer): Pair, requests: &[Plain], sequence: &mut u16, ledger: &mut Ledger) -> usize {
+pub fn run(
+    (qp, peer): Pair,
+    requests: &[Plain],
+    sequence: &mut u16,
+    completions: &mut SendCompletions,
+) -> usize {
     match requests.first().map(|request| request.opcode.into()) {
         _ if qp.service != peer.service => 0,
-        Some(wr_opcode::RDMA_WRITE) => write((qp, peer), requests, ledger),
-        Some(wr_opcode::SEND) => send((qp, peer), requests, sequence, ledger),
+        Some(wr_opcode::RDMA_WRITE) => write((qp, peer), requests, completions),
+        Some(wr_opcode::SEND) => send((qp, peer), requests, sequence, completions),
         _ => 0,
     }
 }
@@ -70,11 +75,17 @@ fn copy(
 /// Completes the work requests in `done` successfully, and returns how many there are. `flags` is
 /// the AND of their flags, which shows whether all of them are signalled.
 #[inline(always)]
-fn complete(qp: &QueuePair, done: &[Plain], flags: u8, opcode: u32, ledger: &mut Ledger) -> usize {
+fn complete(
+    qp: &QueuePair,
+    done: &[Plain],
+    flags: u8,
+    opcode: u32,
+    completions: &mut SendCompletions,
+) -> usize {
     match &qp.send_cq {
         Some(cq) if is_signalled(qp, flags) && !done.is_empty() => {
-            let (first, number) = (ledger.finished, qp.number);
-            ledger.finished = first.wrapping_add(done.len() as u32);
+            let (first, number) = (completions.finished, qp.number);
+            completions.finished = first.wrapping_add(done.len() as u32);
             cq.add(
                 done.len(),
                 #[inline(always)]
@@ -92,26 +103,26 @@ fn complete(qp: &QueuePair, done: &[Plain], flags: u8, opcode: u32, ledger: &mut
                 },
             );
         }
-        _ => complete_some(qp, done, ledger),
+        _ => complete_some(qp, done, completions),
     }
     done.len()
 }
 
 #[inline(never)]
-fn complete_some(qp: &QueuePair, done: &[Plain], ledger: &mut Ledger) {
+fn complete_some(qp: &QueuePair, done: &[Plain], completions: &mut SendCompletions) {
     for &Plain { opcode, flags, wr_id, sge, .. } in done {
-        ledger.finish(
+        completions.finish(
             qp,
             Head { opcode, flags, wr_id, ..Head::default() },
             sge.length,
             wc_status::SUCCESS,
         );
     }
-    ledger.commit(qp);
+    completions.commit(qp);
 }
 
 #[inline(always)]
-fn write((qp, peer): Pair, requests: &[Plain], ledger: &mut Ledger) -> usize {
+fn write((qp, peer): Pair, requests: &[Plain], completions: &mut SendCompletions) -> usize {
     let record = qp.adapter.node.qp(peer.number);
     let connected = record.connection.load(Acquire) == connection(peer.number, qp.end());
     if !connected || record.rights.load(Relaxed) & access::REMOTE_WRITE == 0 {
@@ -120,11 +131,16 @@ fn write((qp, peer): Pair, requests: &[Plain], ledger: &mut Ledger) -> usize {
     let target = |_, request: &Plain| Some((request.rkey, request.remote_addr));
     let (count, flags) =
         copy((qp, peer), requests, wr_opcode::RDMA_WRITE, access::REMOTE_WRITE, target);
-    complete(qp, &requests[..count], flags, wc_opcode::RDMA_WRITE, ledger)
+    complete(qp, &requests[..count], flags, wc_opcode::RDMA_WRITE, completions)
 }
 
 #[inline(never)]
-fn send((qp, peer): Pair, requests: &[Plain], sequence: &mut u16, ledger: &mut Ledger) -> usize {
+fn send(
+    (qp, peer): Pair,
+    requests: &[Plain],
+    sequence: &mut u16,
+    completions: &mut SendCompletions,
+) -> usize {
     let responder = &mut *peer.responder.lock();
     let Some(recv_cq) = &peer.recv_cq else { return 0 };
     if !peer.accepts(qp.end()) || responder.expected != *sequence || responder.unestablished {
@@ -160,5 +176,5 @@ fn send((qp, peer): Pair, requests: &[Plain], sequence: &mut u16, ledger: &mut L
     responder.finished = first.wrapping_add(count as u32);
     *sequence = sequence.wrapping_add(count as u16);
     responder.expected = *sequence;
-    complete(qp, &requests[..count], flags, wc_opcode::SEND, ledger)
+    complete(qp, &requests[..count], flags, wc_opcode::SEND, completions)
 }

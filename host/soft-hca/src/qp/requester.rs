@@ -16,8 +16,8 @@ use verbring_host::hca::{Batch, Request};
 
 use super::datagrams::Datagrams;
 use super::express;
-use super::ledger::Ledger;
 use super::operations::{Burst, Mailed, Route, Tools};
+use super::send_completions::SendCompletions;
 use super::sharing::SharedSends;
 use super::transmitter::Transmitter;
 use super::verdict::{retry_delay, rnr_delay};
@@ -40,7 +40,7 @@ pub struct Requester {
     /// reads from our memory.
     pub(super) tickets: VecDeque<u16>,
     posted: u32,
-    ledger: Ledger,
+    completions: SendCompletions,
     pub(super) peer: End,
     pub(super) route: Route,
     pub(super) tools: Tools,
@@ -160,7 +160,7 @@ impl Requester {
     /// Completes the oldest request.
     #[inline(always)]
     fn finish_oldest(&mut self, qp: &QueuePair, byte_len: u32, status: u32) -> Option<()> {
-        self.ledger.finish(qp, self.backlog.pop()?, byte_len, status);
+        self.completions.finish(qp, self.backlog.pop()?, byte_len, status);
         self.retries.forgive();
         if let Some(datagrams) = &mut self.datagrams {
             datagrams.finish_oldest();
@@ -180,7 +180,8 @@ impl Requester {
             && qp.state() == qp_state::RTS
         {
             let requests = &batch.plain()[..count.min(batch.plain().len())];
-            done = express::run((qp, peer), requests, &mut self.tools.sequence, &mut self.ledger);
+            done =
+                express::run((qp, peer), requests, &mut self.tools.sequence, &mut self.completions);
         }
         if done < count {
             self.post_any(qp, batch, done..count);
@@ -204,7 +205,7 @@ impl Requester {
                 if !burst.needs_mail(request.head()) {
                     match burst.execute(request, &mut self.tools) {
                         Ok(len) => {
-                            self.ledger.finish(qp, request.head(), len, wc_status::SUCCESS);
+                            self.completions.finish(qp, request.head(), len, wc_status::SUCCESS);
                             continue;
                         }
                         Err(verdict) => setback = Some(verdict),
@@ -220,7 +221,7 @@ impl Requester {
             self.suffer(qp, verdict, false);
         }
         if self.backlog.is_empty() {
-            self.ledger.commit(qp);
+            self.completions.commit(qp);
         } else {
             self.pump(qp, false);
         }
@@ -236,9 +237,9 @@ impl Requester {
             qp_state::SQE => return self.flush_sends(qp),
             _ => qp.note_copying(),
         }
-        let before = self.ledger.finished;
+        let before = self.completions.finished;
         while qp.state() == qp_state::RTS && self.retries.due.is_none() {
-            let current = |this: &Self| receives_current && this.ledger.finished == before;
+            let current = |this: &Self| receives_current && this.completions.finished == before;
             let outcome = match self.datagrams {
                 Some(_) => self.start_datagrams(qp, current(self)),
                 None => self.start_requests(qp),
@@ -249,7 +250,7 @@ impl Requester {
             let (Err(verdict), 0) = (outcome, self.in_flight.count) else { break };
             self.suffer(qp, verdict, current(self));
         }
-        self.ledger.commit(qp);
+        self.completions.commit(qp);
         if self.in_flight.count == 0 && self.reports_drain {
             self.reports_drain = false;
             qp.events.raise(event_type::SQ_DRAINED);
@@ -261,10 +262,10 @@ impl Requester {
     /// would have sent these datagrams long before that verb.
     pub fn send_last_datagrams(&mut self, qp: &QueuePair) {
         while self.datagrams.is_some() && !self.backlog.is_empty() && qp.state() == qp_state::RTS {
-            let before = self.ledger.finished;
+            let before = self.completions.finished;
             self.retries.due = None;
             self.pump(qp, true);
-            if self.ledger.finished == before {
+            if self.completions.finished == before {
                 break;
             }
         }
@@ -305,7 +306,7 @@ impl Requester {
                 self.in_flight.add(head);
             } else if self.in_flight.count == 0 {
                 let len = burst.execute(request, &mut self.tools)?;
-                self.ledger.finish(qp, head, len, wc_status::SUCCESS);
+                self.completions.finish(qp, head, len, wc_status::SUCCESS);
                 self.backlog.pop();
                 self.retries.forgive();
             } else {
@@ -426,7 +427,7 @@ impl Requester {
     fn flush_sends(&mut self, qp: &QueuePair) {
         self.take_back(qp);
         while self.finish_oldest(qp, 0, wc_status::WR_FLUSH_ERR).is_some() {}
-        self.ledger.commit(qp);
+        self.completions.commit(qp);
     }
 
     /// Waits until the peer's process has finished the copies that it is making in our memory. The

@@ -1,6 +1,6 @@
-//! Ledgers: the record of each queue's outstanding work requests.
+//! The record of each queue's outstanding work requests.
 //!
-//! The adapter gets a *cookie* in place of each `wr_id`. Its high 32 bits are the ledger's *tag*, a
+//! The adapter gets a *cookie* in place of each `wr_id`. Its high 32 bits are the table's *tag*, a
 //! number that identifies it. Its low 32 bits are the request's sequence number, or for an SRQ its
 //! slot. From this the back end can tell how full a queue is, when a request's resources can be
 //! released, which completions belong to a queue that was reset or destroyed, and which requests to
@@ -29,8 +29,8 @@ pub fn tag_of(cookie: u64) -> u32 {
 }
 
 #[inline]
-fn cookie(tag: u32, place: u32) -> u64 {
-    u64::from(tag) << 32 | u64::from(place)
+fn cookie(tag: u32, index: u32) -> u64 {
+    u64::from(tag) << 32 | u64::from(index)
 }
 
 /// An object that must stay alive until its request has completed.
@@ -41,9 +41,9 @@ pub enum Kept {
     Binding(Arc<WindowKey>, u32),
 }
 
-/// The ledger of a send or receive queue, whose requests complete in order. One thread may post
+/// The `wr_id` table of a send or receive queue, whose requests complete in order. One thread may post
 /// while another polls, but no two may do the same at once.
-pub struct Ledger {
+pub struct WrIdTable {
     pub tag: u32,
     /// The `qp_num` of its completions.
     pub number: u32,
@@ -52,14 +52,14 @@ pub struct Ledger {
     ids: Box<[AtomicU64]>,
     posted: AtomicU32,
     retired: AtomicU32,
-    /// The value of `posted` at the last [`Ledger::give_up`].
+    /// The value of `posted` at the last [`WrIdTable::give_up`].
     given_up: AtomicU32,
     /// Each kept object, with the sequence number of the last request that needs it.
     kept: Mutex<VecDeque<(u32, Kept)>>,
     has_kept: AtomicBool,
 }
 
-impl Ledger {
+impl WrIdTable {
     pub fn new(number: u32, depth: u32, is_for_receives: bool) -> Arc<Self> {
         Arc::new(Self {
             tag: new_tag(),
@@ -75,7 +75,7 @@ impl Ledger {
         })
     }
 
-    /// An empty ledger for the same queue.
+    /// An empty `wr_id` table for the same queue.
     pub fn successor(&self) -> Arc<Self> {
         Self::new(self.number, self.depth, self.is_for_receives)
     }
@@ -163,14 +163,14 @@ impl Ledger {
     }
 }
 
-/// The ledger of an SRQ, whose receives complete in any order and on any CQ.
-pub struct SharedLedger {
+/// The `wr_id` table of an SRQ, whose receives complete in any order and on any CQ.
+pub struct SrqWrIdTable {
     pub tag: u32,
     depth: usize,
     ids: Mutex<Slab<u64>>,
 }
 
-impl SharedLedger {
+impl SrqWrIdTable {
     pub fn new(depth: u32) -> Arc<Self> {
         Arc::new(Self { tag: new_tag(), depth: depth as usize, ids: Mutex::default() })
     }
@@ -193,17 +193,17 @@ mod tests {
 
     #[test]
     fn slots_come_back_in_order_across_the_wrap_of_the_sequence() {
-        let ledger = Ledger::new(1, 3, false);
-        ledger.posted.store(u32::MAX - 1, Relaxed);
-        ledger.retired.store(u32::MAX - 1, Relaxed);
-        ledger.given_up.store(u32::MAX - 1, Relaxed);
-        let cookies = [7, 8, 9].map(|wr_id| ledger.enter(wr_id).unwrap());
-        assert_eq!(ledger.enter(10), Err(Errno::ENOMEM));
-        assert_eq!(Vec::from_iter(ledger.give_up()), cookies);
-        assert_eq!(ledger.give_up().count(), 0);
-        assert_eq!((ledger.retire(cookies[1], true), ledger.room()), (Some(8), 2));
-        assert_eq!(ledger.retire(cookies[0], true), None);
-        ledger.withdraw_from(cookies[2]);
-        assert_eq!((ledger.retire(cookies[2], true), ledger.room()), (None, 3));
+        let wr_ids = WrIdTable::new(1, 3, false);
+        wr_ids.posted.store(u32::MAX - 1, Relaxed);
+        wr_ids.retired.store(u32::MAX - 1, Relaxed);
+        wr_ids.given_up.store(u32::MAX - 1, Relaxed);
+        let cookies = [7, 8, 9].map(|wr_id| wr_ids.enter(wr_id).unwrap());
+        assert_eq!(wr_ids.enter(10), Err(Errno::ENOMEM));
+        assert_eq!(Vec::from_iter(wr_ids.give_up()), cookies);
+        assert_eq!(wr_ids.give_up().count(), 0);
+        assert_eq!((wr_ids.retire(cookies[1], true), wr_ids.room()), (Some(8), 2));
+        assert_eq!(wr_ids.retire(cookies[0], true), None);
+        wr_ids.withdraw_from(cookies[2]);
+        assert_eq!((wr_ids.retire(cookies[2], true), wr_ids.room()), (None, 3));
     }
 }

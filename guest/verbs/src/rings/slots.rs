@@ -16,17 +16,17 @@ use verbring_abi::verbs::ibv_wc;
 
 use super::Completions;
 
-/// The most queues in one `Directory`. A tag is the queue's index there, plus a generation number
+/// The most queues in one `QueueTable`. A tag is the queue's index there, plus a generation number
 /// times this constant. The generation changes when the queue is reset or destroyed.
-const PLACES: u32 = 1 << 18;
+const MAX_QUEUES: u32 = 1 << 18;
 /// Set in the tag of an SRQ. An SRQ may complete to several CQs, and has the same tag in each.
 const SHARED: u32 = 1 << 31;
 
 /// Tracks a queue's outstanding work requests, for the thread that posts.
-pub(crate) trait Book {
+pub(crate) trait Slots {
     /// Takes a slot for a work request, or returns `None` if the queue is full. Returns the cookie,
     /// and how many other slots are taken. An SRQ does not count them, and gives its depth.
-    fn enter(&mut self, wr_id: u64) -> Option<(u64, u32)>;
+    fn take(&mut self, wr_id: u64) -> Option<(u64, u32)>;
     fn has_room(&self, count: u32) -> bool;
     /// Whether at least `count` slots are taken.
     fn holds(&self, count: u32) -> bool;
@@ -36,9 +36,9 @@ pub(crate) trait Book {
 /// work requests whose slots have been freed. The other words hold the `wr_id`s, indexed by
 /// sequence number. They share one allocation so that either is a single load away.
 #[derive(Clone)]
-struct Ledger(Arc<[AtomicU64]>);
+struct WrIdTable(Arc<[AtomicU64]>);
 
-impl Ledger {
+impl WrIdTable {
     fn new(depth: u32) -> Self {
         Self((0..=depth.next_power_of_two()).map(|_| AtomicU64::new(0)).collect())
     }
@@ -54,56 +54,56 @@ impl Ledger {
     }
 }
 
-/// The `Book` of a queue that completes in order to one CQ, which is any queue but an SRQ.
-pub(crate) struct OwnBook {
+/// The `Slots` of a queue that completes in order to one CQ, which is any queue but an SRQ.
+pub(crate) struct OrderedSlots {
     posted: u32,
     depth: u32,
     tag: u32,
-    ledger: Ledger,
+    wr_ids: WrIdTable,
 }
 
-impl OwnBook {
+impl OrderedSlots {
     pub fn open(depth: u32, completions: &mut Completions) -> Result<Self, Errno> {
-        let ledger = Ledger::new(depth);
-        let Directory { places, free, .. } = &mut completions.directory;
-        let place = free.pop().unwrap_or(places.len() as u32);
-        if place == PLACES {
+        let wr_ids = WrIdTable::new(depth);
+        let QueueTable { entries, free, .. } = &mut completions.queues;
+        let index = free.pop().unwrap_or(entries.len() as u32);
+        if index == MAX_QUEUES {
             return Err(Errno::ENOMEM);
         }
-        places.resize_with(places.len().max(place as usize + 1), || (place, None));
-        places[place as usize].1 = Some(ledger.clone());
-        Ok(Self { posted: 0, depth, tag: places[place as usize].0, ledger })
+        entries.resize_with(entries.len().max(index as usize + 1), || (index, None));
+        entries[index as usize].1 = Some(wr_ids.clone());
+        Ok(Self { posted: 0, depth, tag: entries[index as usize].0, wr_ids })
     }
 
     #[inline(always)]
     fn outstanding(&self) -> u32 {
-        // Pairs with the release under `Directory::retire`: the poller has read a slot's `wr_id`
+        // Pairs with the release under `QueueTable::retire`: the poller has read a slot's `wr_id`
         // before we see the slot as free and overwrite it.
-        self.posted.wrapping_sub(self.ledger.retired().load(Acquire) as u32)
+        self.posted.wrapping_sub(self.wr_ids.retired().load(Acquire) as u32)
     }
 
     /// Frees every slot, and moves to a new tag so that CQEs of the old work requests are dropped.
     pub fn forget_requests(&mut self, completions: &mut Completions) {
-        self.tag = self.tag.wrapping_add(PLACES) & !SHARED;
-        completions.directory.places[(self.tag % PLACES) as usize].0 = self.tag;
-        if self.ledger.retired().swap(self.posted.into(), Release) != self.posted.into() {
+        self.tag = self.tag.wrapping_add(MAX_QUEUES) & !SHARED;
+        completions.queues.entries[(self.tag % MAX_QUEUES) as usize].0 = self.tag;
+        if self.wr_ids.retired().swap(self.posted.into(), Release) != self.posted.into() {
             completions.compact(None);
         }
     }
 
     pub fn close(mut self, completions: &mut Completions) {
         self.forget_requests(completions);
-        completions.directory.places[(self.tag % PLACES) as usize].1 = None;
-        completions.directory.free.push(self.tag % PLACES);
+        completions.queues.entries[(self.tag % MAX_QUEUES) as usize].1 = None;
+        completions.queues.free.push(self.tag % MAX_QUEUES);
     }
 }
 
-impl Book for OwnBook {
+impl Slots for OrderedSlots {
     #[inline(always)]
-    fn enter(&mut self, wr_id: u64) -> Option<(u64, u32)> {
+    fn take(&mut self, wr_id: u64) -> Option<(u64, u32)> {
         let (outstanding, sequence) = (self.outstanding(), self.posted);
         (outstanding < self.depth).then(|| {
-            self.ledger.wr_id(sequence).store(wr_id, Relaxed);
+            self.wr_ids.wr_id(sequence).store(wr_id, Relaxed);
             self.posted = sequence.wrapping_add(1);
             (u64::from(self.tag) << 32 | u64::from(sequence), outstanding)
         })
@@ -119,14 +119,14 @@ impl Book for OwnBook {
 }
 
 /// The outstanding receives of an SRQ, which may complete in any order and on any CQ.
-pub(crate) struct SharedLedger {
+pub(crate) struct SrqWrIdTable {
     tag: u32,
     /// For each slot, whether it is taken, and its `wr_id`.
     slots: Box<[(AtomicBool, AtomicU64)]>,
     closed: AtomicBool,
 }
 
-impl SharedLedger {
+impl SrqWrIdTable {
     pub fn new(depth: u32) -> Arc<Self> {
         static CREATED: AtomicU32 = AtomicU32::new(0);
         let (tag, slots) = (
@@ -142,24 +142,24 @@ impl SharedLedger {
     }
 }
 
-pub(crate) struct SharedBook {
+pub(crate) struct SrqSlots {
     /// Where to start looking for a free slot. Receives are usually consumed in order, so the slot
     /// after the last one taken is usually free.
     next: usize,
-    ledger: Arc<SharedLedger>,
+    wr_ids: Arc<SrqWrIdTable>,
 }
 
-impl SharedBook {
-    pub fn new(ledger: Arc<SharedLedger>) -> Self {
-        Self { next: 0, ledger }
+impl SrqSlots {
+    pub fn new(wr_ids: Arc<SrqWrIdTable>) -> Self {
+        Self { next: 0, wr_ids }
     }
 }
 
-impl Book for SharedBook {
+impl Slots for SrqSlots {
     #[inline(always)]
-    fn enter(&mut self, wr_id: u64) -> Option<(u64, u32)> {
-        let SharedLedger { tag, slots, .. } = &*self.ledger;
-        // Pairs with the release under `Directory::retire`: the poller has read a slot's `wr_id`
+    fn take(&mut self, wr_id: u64) -> Option<(u64, u32)> {
+        let SrqWrIdTable { tag, slots, .. } = &*self.wr_ids;
+        // Pairs with the release under `QueueTable::retire`: the poller has read a slot's `wr_id`
         // before we see the slot as free and overwrite it.
         let slot = (self.next..slots.len())
             .chain(0..self.next)
@@ -171,43 +171,43 @@ impl Book for SharedBook {
     }
 
     fn has_room(&self, count: u32) -> bool {
-        self.ledger.slots.iter().filter(|slot| !slot.0.load(Acquire)).count() >= count as usize
+        self.wr_ids.slots.iter().filter(|slot| !slot.0.load(Acquire)).count() >= count as usize
     }
 
     /// Checks only the `count` slots before `next`, so it may return false although enough other
     /// slots are taken.
     fn holds(&self, count: u32) -> bool {
-        let (newer, older) = self.ledger.slots.split_at(self.next);
+        let (newer, older) = self.wr_ids.slots.split_at(self.next);
         let mut latest = older.iter().chain(newer).rev().take(count as usize);
-        self.ledger.slots.len() >= count as usize && latest.all(|slot| slot.0.load(Relaxed))
+        self.wr_ids.slots.len() >= count as usize && latest.all(|slot| slot.0.load(Relaxed))
     }
 }
 
 /// The table of the queues that complete to one CQ, looked up by tag.
 #[derive(Default)]
-pub(crate) struct Directory {
-    places: Vec<(u32, Option<Ledger>)>,
+pub(crate) struct QueueTable {
+    entries: Vec<(u32, Option<WrIdTable>)>,
     free: Vec<u32>,
-    shared: Vec<Arc<SharedLedger>>,
+    shared: Vec<Arc<SrqWrIdTable>>,
 }
 
-impl Directory {
-    pub fn add_shared(&mut self, ledger: &Arc<SharedLedger>) {
-        self.shared.retain(|known| known.tag != ledger.tag && !known.closed.load(Relaxed));
-        self.shared.push(ledger.clone());
+impl QueueTable {
+    pub fn add_shared(&mut self, wr_ids: &Arc<SrqWrIdTable>) {
+        self.shared.retain(|known| known.tag != wr_ids.tag && !known.closed.load(Relaxed));
+        self.shared.push(wr_ids.clone());
     }
 
     #[inline(always)]
-    fn own(&self, tag: u32) -> Option<&Ledger> {
-        let (current, ledger) = self.places.get((tag % PLACES) as usize)?;
-        ledger.as_ref().filter(|_| *current == tag)
+    fn own(&self, tag: u32) -> Option<&WrIdTable> {
+        let (current, wr_ids) = self.entries.get((tag % MAX_QUEUES) as usize)?;
+        wr_ids.as_ref().filter(|_| *current == tag)
     }
 
-    fn shared(&self, tag: u32) -> Option<&SharedLedger> {
+    fn shared(&self, tag: u32) -> Option<&SrqWrIdTable> {
         self.shared
             .iter()
-            .map(|ledger| &**ledger)
-            .find(|ledger| ledger.tag == tag && !ledger.closed.load(Relaxed))
+            .map(|wr_ids| &**wr_ids)
+            .find(|wr_ids| wr_ids.tag == tag && !wr_ids.closed.load(Relaxed))
     }
 
     /// Frees the slot of a CQE's work request and, except on an SRQ, those of all earlier ones.
@@ -215,11 +215,11 @@ impl Directory {
     #[inline(always)]
     pub fn retire(&self, wc: &ibv_wc) -> Option<u64> {
         let (tag, sequence) = ((wc.wr_id >> 32) as u32, wc.wr_id as u32);
-        let Some(ledger) = self.own(tag) else {
+        let Some(wr_ids) = self.own(tag) else {
             return self.retire_shared(wc.wr_id).filter(|_| wc.qp_num != 0);
         };
-        let wr_id = ledger.wr_id(sequence).load(Relaxed);
-        ledger.retired().store(sequence.wrapping_add(1).into(), Release);
+        let wr_id = wr_ids.wr_id(sequence).load(Relaxed);
+        wr_ids.retired().store(sequence.wrapping_add(1).into(), Release);
         Some(wr_id)
     }
 

@@ -8,7 +8,7 @@ use super::QueuePair;
 use crate::cq::Entry;
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct SendCompletions {
     pub finished: u32,
     /// CQEs that have not yet been added to the CQ. Empty whenever the requester is unlocked.
     pub staged: Vec<Entry>,
@@ -19,7 +19,7 @@ pub fn is_signalled(qp: &QueuePair, flags: u8) -> bool {
     u32::from(flags) & send_flags::SIGNALED != 0 || qp.signal_all
 }
 
-impl Ledger {
+impl SendCompletions {
     #[inline(always)]
     pub fn finish(&mut self, qp: &QueuePair, head: Head, byte_len: u32, status: u32) {
         self.finished = self.finished.wrapping_add(1);

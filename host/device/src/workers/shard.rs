@@ -1,4 +1,4 @@
-//! A lane: the rings that one worker serves.
+//! A shard: the rings that one worker serves.
 //!
 //! The worker polls only the rings on its *active* lists, so idle queues cost nothing. A request
 //! ring becomes active when the guest marks it on the board, and a CQ when the adapter wakes its
@@ -28,7 +28,7 @@ use crate::stats::Tally;
 /// The most passes over the rings that a vCPU's thread makes in one go when it does a worker's job.
 const LENT_ROUNDS: usize = 64;
 
-pub(super) struct Lane {
+pub(super) struct Shard {
     pub queues: CachePadded<Mutex<Queues>>,
     pub alarm: Arc<Alarm>,
     /// The worker is awake and polling, although it may have been preempted.
@@ -37,7 +37,7 @@ pub(super) struct Lane {
     pub board: OnceLock<Board>,
 }
 
-impl Lane {
+impl Shard {
     pub fn new() -> io::Result<Self> {
         let alarm = Arc::new(Alarm::new()?);
         let queues = Queues {
