@@ -163,7 +163,8 @@ impl Inbox {
     /// the next message.
     #[inline(always)]
     pub fn publish(&self, position: u64, head: Head) -> u64 {
-        let (words, next) = (head.to_words(), position.wrapping_add(slots_of(head.body_len)));
+        let words = head.to_words();
+        let next = position.wrapping_add(slots_of(head.body_len));
         let slot = &self.slot(position).0;
         (1..HEAD_WORDS).for_each(|index| slot[index].store(words[index], Relaxed));
         // Only heads are stamped, so payload left from an earlier lap could look like the next

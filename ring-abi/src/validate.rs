@@ -96,7 +96,8 @@ impl Rules {
 
     /// The rules of a receive queue, whose requests all have opcode zero.
     pub fn for_receives(max_sge: u32) -> Self {
-        let (plain_opcodes, max_sge) = (u32::from(max_sge > 0), max_sge.min(MAX_SGE) as usize);
+        let plain_opcodes = u32::from(max_sge > 0);
+        let max_sge = max_sge.min(MAX_SGE) as usize;
         Self {
             opcodes: 1,
             plain_opcodes,

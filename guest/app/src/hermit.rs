@@ -20,7 +20,8 @@ pub struct Hermit(pub Instant);
 
 impl Hermit {
     fn is_contiguous(&self, start: NonNull<u8>, len: usize) -> bool {
-        let (mut done, mut expected) = (0, None);
+        let mut done = 0;
+        let mut expected = None;
         while done < len {
             let Some(part) = self.translate(start.addr().get() + done, len - done) else {
                 return false;
@@ -89,7 +90,8 @@ unsafe impl Platform for Hermit {
             }
             shift -= 9;
         }
-        let (size, offset) = (1 << shift, address % (1 << shift));
+        let size = 1 << shift;
+        let offset = address % (1 << shift);
         let page = entry & FRAME & !(size - 1);
         Some(Extent { address: page + offset, len: (size - offset).min(len as u64) })
     }

@@ -116,7 +116,8 @@ unsafe extern "C" fn ibv_reg_mr_ex(pd: &Pd, attr: *const RegionAttributes) -> *m
     pointer(|| unsafe {
         let given = (*attr).comp_mask;
         check_mask(given)?;
-        let (start, len) = ((*attr).addr, (*attr).length);
+        let start = (*attr).addr;
+        let len = (*attr).length;
         if given & mask::BUF != 0 {
             (*attr).buf.as_ref().ok_or(Errno::EINVAL)?.check_range(pd, start, len)?;
         }

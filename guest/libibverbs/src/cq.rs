@@ -113,8 +113,10 @@ unsafe extern "C" fn ibv_create_cq(
     channel: *mut Channel,
     vector: c_int,
 ) -> *mut Cq {
-    let (cqe, cq_context, channel, comp_vector) =
-        (entries as u32, cq_context as u64, channel as u64, vector as u32);
+    let cqe = entries as u32;
+    let cq_context = cq_context as u64;
+    let channel = channel as u64;
+    let comp_vector = vector as u32;
     // SAFETY: by the verb's contract, `channel` is null or a live completion channel.
     unsafe {
         create_extended(

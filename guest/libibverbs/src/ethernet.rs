@@ -34,8 +34,8 @@ pub unsafe extern "C" fn create_wq(context: &Context, init: &mut ibv_wq_init_att
         let wq =
             unsafe { Pd::at(pd)?.create_wq(&Cq::at(cq)?.raw, (init.max_wr, init.max_sge), flags) }?;
         (init.max_wr, init.max_sge) = wq.cap();
-        let (context, post_recv) =
-            (context.address(), (post_recv as *const ()).expose_provenance() as u64);
+        let context = context.address();
+        let post_recv = (post_recv as *const ()).expose_provenance() as u64;
         let shown = ibv_wq {
             context,
             wq_context,

@@ -125,7 +125,8 @@ extern "C" fn ibv_get_async_event(
     let event =
         context.notifier.next(|| Ok(context.raw.take_event()?.map(|event| (event.subject, event))));
     minus_one(event.map(|(subject, event)| {
-        let (element, event_type) = (event.port.map_or(subject, u64::from), event.kind);
+        let element = event.port.map_or(subject, u64::from);
+        let event_type = event.kind;
         _ = out.write(ibv_async_event { element, event_type, _padding: 0 })
     }))
 }

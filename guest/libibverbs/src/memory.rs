@@ -92,7 +92,8 @@ unsafe extern "C" fn ibv_rereg_mr(
         if flags & !(TRANSLATION | PD | ACCESS) != 0 || flags & ACCESS == 0 && access != 0 {
             return Err(Errno::EINVAL);
         }
-        let (mut change, shown) = (Rereg::default(), &mut *mr.shown.get());
+        let mut change = Rereg::default();
+        let shown = &mut *mr.shown.get();
         change.memory = (flags & TRANSLATION != 0).then_some((start.cast(), len));
         change.pd = (flags & PD != 0).then(|| Pd::at(pd).map(|pd| &**pd)).transpose()?;
         change.access = (flags & ACCESS != 0).then_some(access);

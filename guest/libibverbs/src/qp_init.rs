@@ -64,10 +64,8 @@ unsafe fn create(attr: &ibv_qp_init_attr_ex) -> Result<raw::Qp, Errno> {
             init.send_cq = Cq::at(attr.send_cq).ok().map(|cq| &cq.raw);
         }
         if scaled {
-            let (hash, table) = (
-                attr.rx_hash_conf,
-                &**Table::at(given(IND_TABLE, given(RX_HASH, attr.rwq_ind_tbl)))?,
-            );
+            let hash = attr.rx_hash_conf;
+            let table = &**Table::at(given(IND_TABLE, given(RX_HASH, attr.rwq_ind_tbl)))?;
             let key = match hash.key {
                 0 => &[],
                 key => slice::from_raw_parts(
@@ -92,7 +90,8 @@ fn wrap(
     extended: bool,
 ) -> *mut Qp {
     let qp = ibv_qp { state, ..attr.to_qp(context, raw.number()) };
-    let (id, batch) = (raw.id(), extended.then(|| Mutex::new(work::Batch::default())));
+    let id = raw.id();
+    let batch = extended.then(|| Mutex::new(work::Batch::default()));
     events::register(
         id,
         Object::new(work::Shown::new(qp), QueuePair { raw, init: attr.to_basic(), batch }),
@@ -139,10 +138,8 @@ pub unsafe extern "C" fn open(context: &Context, attr: &ibv_qp_open_attr) -> *mu
         }
         // SAFETY: by the verb's contract, the attributes point to live objects or are null.
         let raw = unsafe { Xrcd::at(attr.xrcd) }?.open_qp(attr.qp_num)?;
-        let (state, qp_context) = (
-            raw.query()?.qp_state,
-            if attr.comp_mask & CONTEXT == 0 { 0 } else { attr.qp_context },
-        );
+        let state = raw.query()?.qp_state;
+        let qp_context = if attr.comp_mask & CONTEXT == 0 { 0 } else { attr.qp_context };
         let attr = ibv_qp_init_attr_ex { qp_context, qp_type: attr.qp_type, ..Default::default() };
         Ok(wrap(context.address(), raw, &attr, state, false))
     })

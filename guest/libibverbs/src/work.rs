@@ -105,7 +105,8 @@ unsafe fn begin(qp: &Qp, opcode: u32, request: ibv_send_wr) {
     // SAFETY: the caller is inside a batch, so it holds the lock and no other thread writes `wr_id`
     // or `wr_flags`.
     unsafe {
-        let (wr_id, flags) = ((*qp.shown.get()).wr_id, (*qp.shown.get()).wr_flags);
+        let wr_id = (*qp.shown.get()).wr_id;
+        let flags = (*qp.shown.get()).wr_flags;
         batch(qp).requests.push(ibv_send_wr {
             wr_id,
             opcode,

@@ -103,11 +103,14 @@ impl Direct {
             control.polling().set(true);
         }
         let Some(mut tables) = self.try_tables(link) else { return Progress::default() };
-        let (mut served, mut needs_host, mut awaits) = (false, false, false);
+        let mut served = false;
+        let mut needs_host = false;
+        let mut awaits = false;
         for turn in 0.. {
             let Some(peer) = tables.peers.at_turn(turn) else { break };
             awaits |= peer.awaits();
-            let (index, has_news) = (peer.index, peer.has_news());
+            let index = peer.index;
+            let has_news = peer.has_news();
             if has_news {
                 served = true;
                 needs_host |= self.serve(link, &tables, peer, &mut polled) == Err(Stop::Host);

@@ -29,7 +29,8 @@ pub(crate) fn post<W: WorkRequest>(
     while let Some(start) = rest {
         mailbox.clear();
         let [first, bad_wr] = [(); 2].map(|()| mailbox.put(&0_u64));
-        let (mut link, mut outcome) = (first, Ok(()));
+        let mut link = first;
+        let mut outcome = Ok(());
         while let Some(list) = rest.filter(|_| outcome.is_ok() && mailbox.room() >= LARGEST) {
             outcome = list.check(rules, Transport::Exit).map_err(|errno| list.refuse(errno)).map(
                 |checked| {

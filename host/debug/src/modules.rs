@@ -178,7 +178,8 @@ fn copy_to_file(guest: &Inspector, region: &Region) -> Option<Arc<File>> {
 #[test]
 fn sections_that_cost_their_maker_nothing_cannot_fill_the_memory() {
     let total = AtomicU64::new(0);
-    let (stored, len) = (50 << 20, 400 << 20);
+    let stored = 50 << 20;
+    let len = 400 << 20;
     assert!(!admit(&total, 400 << 10, len));
     assert_eq!([(); 3].map(|()| admit(&total, stored, len)), [true, true, false]);
     assert!(admit(&total, 4096, 4096));

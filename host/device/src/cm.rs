@@ -132,7 +132,8 @@ impl Running {
             Arc::new(eventfd(0, EventfdFlags::CLOEXEC).map_err(|error| errno(error.into()))?);
         let session = Session::new(manager, budget.clone(), queue_pairs.clone());
         let session = Arc::new(Mutex::new(Some(session)));
-        let (its_session, its_stop) = (session.clone(), stop.clone());
+        let its_session = session.clone();
+        let its_stop = stop.clone();
         let builder = thread::Builder::new().name("verbring-cm".into());
         let spawn = || builder.spawn(move || attend(&its_session, &wake, &its_stop));
         Ok(Self { session, stop, thread: Some(with_signals_blocked(spawn).map_err(errno)?) })

@@ -127,7 +127,8 @@ impl Budget {
     /// Logs that the guest has run into `limit`, and returns what to tell it.
     pub fn refuse(&self, limit: Limit) -> Errno {
         if let Some(times) = self.0.1[limit as usize].1.count() {
-            let (name, most) = (limit.name(), self.most(limit));
+            let name = limit.name();
+            let most = self.most(limit);
             tracing::warn!(times, "the guest asked for more than its limit, {name}={most}");
         }
         Errno::ENOMEM

@@ -178,7 +178,8 @@ impl Memory {
             return Err(Errno::EFAULT);
         }
         let _bytes = budget.charge(Limit::RingBytes, len as u64)?;
-        let (range, mut taken) = (address.0..address.0 + len as u64, self.taken.lock());
+        let range = address.0..address.0 + len as u64;
+        let mut taken = self.taken.lock();
         if taken.overlaps(&range) {
             return Err(Errno::EBUSY);
         }

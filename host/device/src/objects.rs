@@ -65,7 +65,8 @@ impl Objects {
         let object = made.inspect_err(|_| self.pool.free(start, size))?;
         let parents: Vec<u64> = parents.iter().copied().filter(|parent| *parent != 0).collect();
         self.adjust_children(&parents, 1);
-        let (place, serial) = ((start, size), self.created);
+        let place = (start, size);
+        let serial = self.created;
         self.entries
             .insert(handle, Entry { object, place, serial, parents, children: 0, _charge: charge });
         self.created += 1;

@@ -42,8 +42,8 @@ impl Overlay {
         let own = own.ok_or(io::ErrorKind::InvalidInput)?;
         let (file, offset) = with.unwrap_or((own.file(), own.start() + within));
         let start = region.as_ptr().wrapping_add(within as usize).cast();
-        let (rights, flags) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
+        let rights = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_SHARED | libc::MAP_FIXED;
         // SAFETY: the range was checked to lie within one region of guest memory. The host reaches
         // that only through raw pointers and atomics, so `MAP_FIXED` replaces no ordinary Rust
         // data.

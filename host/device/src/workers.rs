@@ -291,7 +291,8 @@ impl Workers {
     /// other threads if it finds no work. `asked_to_yield` says that the guest program itself
     /// yielded.
     pub fn lend_thread(&self, asked_to_yield: bool) {
-        let (shared, start) = (&*self.shared, Instant::now());
+        let shared = &*self.shared;
+        let start = Instant::now();
         let yield_core = || {
             if asked_to_yield || shared.shards.iter().any(|shard| shard.polling.load(Relaxed)) {
                 scheduler::yield_core()
@@ -310,7 +311,8 @@ impl Workers {
         let mut submits = marked;
         let mut watching = !shared.contention.review(start);
         loop {
-            let (mut delivered, mut attended) = (false, false);
+            let mut delivered = false;
+            let mut attended = false;
             let incoming = shared.progress(None);
             for (shard, (_, clock)) in shared.shards.iter().zip(&self.threads) {
                 let mut queues = shard.queues.try_lock();
@@ -374,7 +376,8 @@ impl Workers {
         let describe = |(shard, (_, clock)): (&Arc<Shard>, &(JoinHandle<()>, CpuClock))| {
             let tally = shard.queues.lock().tally();
             total.add(&tally);
-            let (sleeps, cpu_seconds) = (shard.sleeps.load(Relaxed), clock.read().as_secs_f64());
+            let sleeps = shard.sleeps.load(Relaxed);
+            let cpu_seconds = clock.read().as_secs_f64();
             stats::Worker { requests: tally.requests(), sleeps, cpu_seconds }
         };
         self.shared.shards.iter().zip(&self.threads).map(describe).collect()

@@ -24,7 +24,8 @@ pub struct Address {
 
 impl Address {
     fn new(pd: &Arc<Domain>, attr: &ibv_ah_attr) -> Result<Arc<Self>, Errno> {
-        let (context, verbs) = (&pd.0.context, pd.0.context.verbs);
+        let context = &pd.0.context;
+        let verbs = pd.0.context.verbs;
         // SAFETY: `pd` keeps the PD alive, and `ibv_destroy_ah` is the destructor for the result.
         let handle = unsafe {
             context.create(verbs.ibv_destroy_ah, || (verbs.ibv_create_ah)(pd.0.raw, &mut { *attr }))

@@ -100,7 +100,9 @@ impl Manager {
 
     /// Converts a kernel event for the guest, or returns `None` if the guest must not see it.
     fn translate(&mut self, raw: &rdma_ucm_event_resp) -> Option<CmEvent> {
-        let (ours, mut kind, mut status) = (raw.uid as u32, raw.event, raw.status);
+        let ours = raw.uid as u32;
+        let mut kind = raw.event;
+        let mut status = raw.status;
         let subject = match kind {
             event::MULTICAST_JOIN | event::MULTICAST_ERROR => CmSubject::Group(ours),
             // A listener on a wildcard address gets requests from every adapter. Drop those of the
@@ -135,7 +137,9 @@ fn errno(error: std::io::Error) -> Errno {
 impl ConnectionManager for Manager {
     fn create(&mut self, ps: u16, qp_type: u32) -> Result<u32, Errno> {
         let id = self.ids.new_number();
-        let (uid, qp_type, reserved) = (id.into(), qp_type as u8, [0; _]);
+        let uid = id.into();
+        let qp_type = qp_type as u8;
+        let reserved = [0; _];
         let create = |response| rdma_ucm_create_id { uid, response, ps, qp_type, reserved };
         let kernel_id = self.ask(command::CREATE_ID, create)?;
         self.ids.insert(id, kernel_id);
@@ -159,7 +163,9 @@ impl ConnectionManager for Manager {
             CmOption::Paths(paths) => (option::IB_PATH, paths),
             _ => return Err(Errno::EOPNOTSUPP),
         };
-        let (id, optval, optlen) = (self.ids[&id], address_of(&value[..]), value.len() as u32);
+        let id = self.ids[&id];
+        let optval = address_of(&value[..]);
+        let optlen = value.len() as u32;
         let set = rdma_ucm_set_option { optval, id, level, optname, optlen };
         // SAFETY: `optval` points to `value`, which outlives the call, and `optlen` is its length.
         unsafe { self.write(command::SET_OPTION, set.as_bytes(), 0) }
@@ -178,7 +184,8 @@ impl ConnectionManager for Manager {
         destination: SocketAddr,
         timeout_ms: u32,
     ) -> Result<(), Errno> {
-        let (src_addr, dst_addr) = (source.map(Into::into).unwrap_or_default(), destination.into());
+        let src_addr = source.map(Into::into).unwrap_or_default();
+        let dst_addr = destination.into();
         let resolve = rdma_ucm_resolve_ip { src_addr, dst_addr, id: self.ids[&id], timeout_ms };
         self.tell(command::RESOLVE_IP, &resolve)
     }
@@ -209,7 +216,8 @@ impl ConnectionManager for Manager {
     }
 
     fn accept(&mut self, ours: u32, param: Option<&rdma_ucm_conn_param>) -> Result<(), Errno> {
-        let (id, conn_param) = (self.free_to_reject(ours)?, param.copied().unwrap_or_default());
+        let id = self.free_to_reject(ours)?;
+        let conn_param = param.copied().unwrap_or_default();
         self.tell(
             command::ACCEPT,
             &rdma_ucm_accept { uid: ours.into(), conn_param, id, reserved: 0 },
@@ -219,7 +227,8 @@ impl ConnectionManager for Manager {
     }
 
     fn reject(&mut self, id: u32, reason: u8, data: &[u8]) -> Result<(), Errno> {
-        let (id, private_data_len) = (self.free_to_reject(id)?, data.len() as u8);
+        let id = self.free_to_reject(id)?;
+        let private_data_len = data.len() as u8;
         let mut reject = rdma_ucm_reject { id, private_data_len, reason, ..Default::default() };
         reject.private_data[..data.len()].copy_from_slice(data);
         self.tell(command::REJECT, &reject)
@@ -234,8 +243,10 @@ impl ConnectionManager for Manager {
     }
 
     fn join(&mut self, id: u32, address: SocketAddr) -> Result<u32, Errno> {
-        let (id, group) = (self.on_own_adapter(id)?, self.groups.new_number());
-        let (uid, addr) = (group.into(), address.into());
+        let id = self.on_own_adapter(id)?;
+        let group = self.groups.new_number();
+        let uid = group.into();
+        let addr = address.into();
         let join = |response| rdma_ucm_join_ip_mcast { response, uid, addr, id };
         let kernel_id = self.ask(command::JOIN_IP_MCAST, join)?;
         self.groups.insert(group, kernel_id);

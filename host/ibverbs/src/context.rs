@@ -82,7 +82,8 @@ impl Context {
         // SAFETY: the context is open.
         let (basic, extended) = unsafe { operations::of(device.raw) };
         let (keys, addresses, tells_last_receive, survivors) = Default::default();
-        let (verbs, listener) = (device.verbs, Listener::new(&device)?);
+        let verbs = device.verbs;
+        let listener = Listener::new(&device)?;
         Ok(Self {
             verbs,
             basic,

@@ -174,9 +174,11 @@ impl State {
     /// the front, and returns their number. The others are to be dropped.
     #[inline]
     fn retire(&self, entries: &mut [Completion]) -> usize {
-        let (mut kept, mut latest) = (0, None);
+        let mut kept = 0;
+        let mut latest = None;
         for index in 0..entries.len() {
-            let (cookie, succeeded) = (entries[index].wc.wr_id, succeeded(&entries[index]));
+            let cookie = entries[index].wc.wr_id;
+            let succeeded = succeeded(&entries[index]);
             let known = latest.filter(|(tag, _)| *tag == tag_of(cookie));
             latest = known.or_else(|| self.members.get_key_value(&tag_of(cookie)).map(copied));
             let wr_id = latest.and_then(|(_, member)| match member {
@@ -219,7 +221,8 @@ impl State {
 /// completion, that one retires it first, and the flush completion is then dropped.
 #[cold]
 fn flush(wr_ids: &WrIdTable, held: &mut VecDeque<Completion>) {
-    let (status, qp_num) = (wc_status::WR_FLUSH_ERR, wr_ids.number);
+    let status = wc_status::WR_FLUSH_ERR;
+    let qp_num = wr_ids.number;
     let flushed = |wr_id| ibv_wc { wr_id, status, qp_num, ..ibv_wc::default() };
     held.extend(wr_ids.give_up().map(flushed).map(Completion::from));
 }

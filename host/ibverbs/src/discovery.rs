@@ -51,7 +51,8 @@ pub struct List {
 
 impl List {
     pub fn get() -> Result<Self, Error> {
-        let (verbs, mut count) = (functions().map_err(Error::Library)?, 0);
+        let verbs = functions().map_err(Error::Library)?;
+        let mut count = 0;
         // SAFETY: the call has no preconditions, and its only argument points to `count`.
         match created(|| unsafe { (verbs.ibv_get_device_list)(&mut count) }) {
             Ok(first) => Ok(Self { verbs, first: Some(first), count: count as usize }),

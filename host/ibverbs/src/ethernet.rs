@@ -35,7 +35,8 @@ impl WorkQueue {
     pub fn new(context: &Arc<Context>, spec: &WqSpec) -> Result<Self, Errno> {
         let (create, destroy) =
             provided(context.extended.create_wq.zip(context.extended.destroy_wq))?;
-        let (pd, cq) = (own::<Domain>(spec.pd.clone())?, own::<CompletionQueue>(spec.cq.clone())?);
+        let pd = own::<Domain>(spec.pd.clone())?;
+        let cq = own::<CompletionQueue>(spec.cq.clone())?;
         let mut init = ibv_wq_init_attr {
             max_wr: spec.cap.0,
             max_sge: spec.cap.1,
@@ -87,7 +88,8 @@ impl Wq for WorkQueue {
         if self.wq.context.listener.is_gone() {
             return Err(Refused { index: 0, errno: Errno::EIO });
         }
-        let (wr_ids, target) = (self.receives.wr_ids.lock(), (self.post, self.wq.raw));
+        let wr_ids = self.receives.wr_ids.lock();
+        let target = (self.post, self.wq.raw);
         // SAFETY: `self.wq` owns the work queue.
         unsafe {
             post_receives(target, batch, |id| wr_ids.enter(id), |its| wr_ids.withdraw_from(its))

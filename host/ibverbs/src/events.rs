@@ -110,7 +110,9 @@ pub struct Listener {
 impl Listener {
     pub fn new(device: &Device) -> Result<Self, Errno> {
         let errno = |error: rustix::io::Errno| Errno(error.raw_os_error());
-        let (verbs, context, now) = (device.verbs, device.raw, Instant::now());
+        let verbs = device.verbs;
+        let context = device.raw;
+        let now = Instant::now();
         let listener = Self {
             verbs,
             context,
@@ -131,7 +133,8 @@ impl Listener {
             gone: false.into(),
         };
         for source in listener.descriptors() {
-            let (data, flags) = (epoll::EventData::new_u64(0), epoll::EventFlags::IN);
+            let data = epoll::EventData::new_u64(0);
+            let flags = epoll::EventFlags::IN;
             fcntl_getfl(source)
                 .and_then(|old| fcntl_setfl(source, old | OFlags::NONBLOCK))
                 .and_then(|()| epoll::add(&listener.any, source, data, flags))
@@ -269,7 +272,8 @@ impl Listener {
 
     /// Passes on the pending asynchronous events, and returns whether there were any.
     pub fn take_asynchronous_events(&self) -> bool {
-        let (subjects, mut event) = (self.subjects.lock(), ibv_async_event::default());
+        let subjects = self.subjects.lock();
+        let mut event = ibv_async_event::default();
         for taken in 0..TURN {
             // SAFETY: the context is open.
             match done(|| unsafe { (self.verbs.ibv_get_async_event)(self.context, &mut event) }) {

@@ -114,7 +114,8 @@ impl Hca for RealHca {
     }
 
     fn query_device_ex(&self) -> Result<ibv_device_attr_ex, Errno> {
-        let (raw, mut attr) = (self.context.device.raw, ibv_device_attr_ex::default());
+        let raw = self.context.device.raw;
+        let mut attr = ibv_device_attr_ex::default();
         let size = size_of_val(&attr);
         // SAFETY: the context is open, and the call is told the structure's size.
         let query =
@@ -141,8 +142,10 @@ impl Hca for RealHca {
     }
 
     fn query_gid_entry(&self, port: u8, index: u32) -> Result<ibv_gid_entry, Errno> {
-        let (query, raw) = (self.context.verbs._ibv_query_gid_ex, self.context.device.raw);
-        let (mut entry, size) = (ibv_gid_entry::default(), size_of::<ibv_gid_entry>());
+        let query = self.context.verbs._ibv_query_gid_ex;
+        let raw = self.context.device.raw;
+        let mut entry = ibv_gid_entry::default();
+        let size = size_of::<ibv_gid_entry>();
         // SAFETY: the context is open, and the call is told the structure's size.
         done(|| unsafe { query(raw, port.into(), index, &mut entry, 0, size) }).map(|()| entry)
     }
@@ -153,8 +156,9 @@ impl Hca for RealHca {
         if index >= self.query_port(port)?.pkey_tbl_len.into() {
             return Err(Errno::EINVAL);
         }
-        let (query, raw, mut pkey) =
-            (self.context.verbs.ibv_query_pkey, self.context.device.raw, 0);
+        let query = self.context.verbs.ibv_query_pkey;
+        let raw = self.context.device.raw;
+        let mut pkey = 0;
         // SAFETY: the context is open.
         done(|| unsafe { query(raw, port, index, &mut pkey) }).map(|()| u16::from_be(pkey))
     }
@@ -180,15 +184,16 @@ impl Hca for RealHca {
         wc: &ibv_wc,
         header: &ibv_grh,
     ) -> Result<ibv_ah_attr, Errno> {
-        let (init, mut attr) = (self.context.verbs.ibv_init_ah_from_wc, ibv_ah_attr::default());
+        let init = self.context.verbs.ibv_init_ah_from_wc;
+        let mut attr = ibv_ah_attr::default();
         // SAFETY: the context is open.
         done(|| unsafe { init(self.context.device.raw, port, wc, header, &mut attr) })?;
         Ok(attr)
     }
 
     fn resolve_ethernet(&self, address: &ibv_ah_attr) -> Result<([u8; 6], u16), Errno> {
-        let (resolve, raw) =
-            (self.context.verbs.ibv_resolve_eth_l2_from_gid, self.context.device.raw);
+        let resolve = self.context.verbs.ibv_resolve_eth_l2_from_gid;
+        let raw = self.context.device.raw;
         let (mut mac, mut vlan) = Default::default();
         // SAFETY: the context is open.
         done(|| unsafe { resolve(raw, &mut { *address }, &mut mac, &mut vlan) })?;

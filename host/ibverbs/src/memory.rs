@@ -24,7 +24,8 @@ pub struct Domain(pub Owned<ibv_pd>);
 
 impl Domain {
     pub fn new(context: &Arc<Context>) -> Result<Self, Errno> {
-        let (verbs, raw) = (context.verbs, context.device.raw);
+        let verbs = context.verbs;
+        let raw = context.device.raw;
         // SAFETY: the context is open, and `ibv_dealloc_pd` is the destructor for a new PD.
         unsafe { context.create(verbs.ibv_dealloc_pd, || (verbs.ibv_alloc_pd)(raw)) }.map(Self)
     }

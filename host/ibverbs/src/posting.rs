@@ -38,7 +38,9 @@ pub unsafe fn post_list<Q, W: Linked>(
     if list.is_empty() {
         return Ok(());
     }
-    let (first, count, mut bad) = (list.as_mut_ptr(), list.len(), std::ptr::null_mut());
+    let first = list.as_mut_ptr();
+    let count = list.len();
+    let mut bad = std::ptr::null_mut();
     // SAFETY: every index is below `count`, so the links stay within `list`. The caller guarantees
     // that `queue` and the requests' other pointers are valid.
     let outcome = done(|| unsafe {
@@ -69,7 +71,8 @@ pub unsafe fn post_receives<Q>(
     let mut list = ArrayVec::<ibv_recv_wr, { Batch::CAPACITY }>::new();
     let entered = batch.iter().enumerate().try_for_each(|(index, request)| {
         let wr_id = enter(request.head().wr_id).map_err(|errno| Refused { index, errno })?;
-        let (sg_list, num_sge) = (address_of(request.sges()), request.sges().len() as i32);
+        let sg_list = address_of(request.sges());
+        let num_sge = request.sges().len() as i32;
         list.push(ibv_recv_wr { wr_id, sg_list, num_sge, ..ibv_recv_wr::default() });
         Ok(())
     });

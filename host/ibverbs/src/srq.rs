@@ -58,7 +58,8 @@ impl SharedQueue {
     pub fn new(spec: &SrqSpec) -> Result<Self, Errno> {
         let pd: Arc<Domain> = own(spec.pd.clone())?;
         let xrc = spec.xrc.clone().map(|(xrcd, cq)| Ok((own(xrcd)?, own(cq)?))).transpose()?;
-        let (context, verbs) = (&pd.0.context, pd.0.context.verbs);
+        let context = &pd.0.context;
+        let verbs = pd.0.context.verbs;
         let post = provided(context.basic.post_srq_recv)?;
         let attr = ibv_srq_attr { srq_limit: 0, ..spec.attr };
         let (queue, attr, number) = match &xrc {
@@ -88,7 +89,8 @@ fn create_for_xrc(
     attr: ibv_srq_attr,
 ) -> Result<(Owned<ibv_srq>, ibv_srq_attr, u32), Errno> {
     use srq_init_mask::{CQ, PD, TYPE, XRCD};
-    let (context, mut number) = (&pd.0.context, 0);
+    let context = &pd.0.context;
+    let mut number = 0;
     let (create, get_number) =
         provided(context.extended.create_srq_ex.zip(context.extended.get_srq_num))?;
     let mut init = Grown::from(ibv_srq_init_attr_ex {
@@ -136,7 +138,8 @@ impl Srq for SharedQueue {
         if self.queue.context.listener.is_gone() {
             return Err(Refused { index: 0, errno: Errno::EIO });
         }
-        let (enter, withdraw) = (|id| self.wr_ids.enter(id), |its| _ = self.wr_ids.retire(its));
+        let enter = |id| self.wr_ids.enter(id);
+        let withdraw = |its| _ = self.wr_ids.retire(its);
         // SAFETY: `self.queue` owns the SRQ.
         unsafe { post_receives((self.post, self.queue.raw), batch, enter, withdraw) }
     }

@@ -125,7 +125,8 @@ impl WrIdTable {
     /// its `wr_id`, or `None` if the request is not outstanding.
     #[inline]
     pub fn retire(&self, cookie: u64, succeeded: bool) -> Option<u64> {
-        let (last, first) = (cookie as u32, self.retired.load(Relaxed));
+        let last = cookie as u32;
+        let first = self.retired.load(Relaxed);
         if last.wrapping_sub(first) >= self.posted.load(Acquire).wrapping_sub(first) {
             return None;
         }

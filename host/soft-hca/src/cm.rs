@@ -127,7 +127,8 @@ fn random() -> Result<u32, Errno> {
 impl Manager {
     pub fn new(hca: &dyn Hca) -> Result<Self, Errno> {
         let (ids, groups, arriving, events) = Default::default();
-        let (local, watcher) = (LocalPort::of(hca)?, Watcher::new().map_err(errno)?);
+        let local = LocalPort::of(hca)?;
+        let watcher = Watcher::new().map_err(errno)?;
         Ok(Self { local, ids, groups, arriving, events, watcher })
     }
 
@@ -169,7 +170,8 @@ impl Manager {
 
 impl ConnectionManager for Manager {
     fn create(&mut self, space: u16, qp_type: u32) -> Result<u32, Errno> {
-        let (id, psn) = (self.ids.new_number(), random()? & 0xff_ffff);
+        let id = self.ids.new_number();
+        let psn = random()? & 0xff_ffff;
         self.ids.insert(id, Identifier { space, qp_type, psn, ..Identifier::default() });
         Ok(id)
     }
@@ -261,8 +263,8 @@ impl ConnectionManager for Manager {
         let identifier = &self.ids[&id];
         require(identifier.has_device() && identifier.is_datagram())?;
         require(matches!(identifier.state, State::Bound | State::AddressResolved))?;
-        let (param, group) =
-            (self.local.group(identifier, address.ip())?, self.groups.new_number());
+        let param = self.local.group(identifier, address.ip())?;
+        let group = self.groups.new_number();
         self.groups.insert(group, ());
         self.events
             .push(CmEvent::new(CmSubject::Group(group), event::MULTICAST_JOIN, 0).with(&param));

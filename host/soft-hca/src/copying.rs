@@ -170,7 +170,8 @@ impl<'a> Copier<'a> {
     /// Copies within this process by `process_vm_writev`, which fails on a missing page instead of
     /// raising `SIGBUS`. Returns whether all the bytes were copied.
     fn transfer(self, to: *mut u8, from: *mut u8, len: usize) -> Result<bool, Fault> {
-        let (claim, thread) = (self.word(), Thread::current());
+        let claim = self.word();
+        let thread = Thread::current();
         let [to, from] =
             [to, from].map(|start| libc::iovec { iov_base: start.cast::<c_void>(), iov_len: len });
         let mut result = libc::SYS_process_vm_writev;
@@ -202,9 +203,11 @@ impl<'a> Copier<'a> {
         if self.may_shrink && !self.exists(word.start)? {
             return Err(Fault::Target);
         }
-        let (claim, mut found) = (self.word(), 0);
+        let claim = self.word();
+        let mut found = 0;
         loop {
-            let (expected, new) = (found, change(found).unwrap_or(found));
+            let expected = found;
+            let new = change(found).unwrap_or(found);
             // SAFETY: the caller passes an aligned, writable 8-byte span, which is valid until the
             // claim is broken. The sequence checks the claim before the store.
             unsafe {

@@ -222,11 +222,13 @@ impl Cq for CompletionQueue {
         if state.entries.len() == 0 && state.overrun {
             return Err(Errno::EIO);
         }
-        let (count, records) = (out.len().min(state.entries.len()), &self.adapter.node.segment.qps);
+        let count = out.len().min(state.entries.len());
+        let records = &self.adapter.node.segment.qps;
         let out: &mut [Entry] = zerocopy::transmute_mut!(&mut out[..count]);
         state.entries.move_to(out);
         for entry in &mut *out {
-            let (finished, srq) = (take(&mut entry.finished), take(&mut entry.srq));
+            let finished = take(&mut entry.finished);
+            let srq = take(&mut entry.srq);
             if srq == 0 {
                 // As on hardware, a queue's slots come back when their completion is polled.
                 let polled = &records[(entry.qp % MAX_QP) as usize].polled;

@@ -76,7 +76,8 @@ pub fn beacon(name: &str) -> io::Result<OwnedFd> {
 /// The abstract socket names that begin with `prefix`, without the prefix. This reads the list of
 /// all Unix sockets, so it is slow.
 pub fn names_after(prefix: &str) -> io::Result<Vec<String>> {
-    let (sockets, prefix) = (fs::read("/proc/net/unix")?, format!(" @{prefix}"));
+    let sockets = fs::read("/proc/net/unix")?;
+    let prefix = format!(" @{prefix}");
     let rest = |line: &str| Some(line.split_once(&prefix)?.1.to_owned());
     Ok(String::from_utf8_lossy(&sockets).lines().filter_map(rest).collect())
 }

@@ -34,7 +34,8 @@ struct Side {
 impl Side {
     fn new() -> Self {
         let hca = SoftHca::new().unwrap();
-        let (pd, cq) = (hca.alloc_pd().unwrap(), hca.create_cq(&CqSpec::new(64)).unwrap());
+        let pd = hca.alloc_pd().unwrap();
+        let cq = hca.create_cq(&CqSpec::new(64)).unwrap();
         let file = File::from(
             memfd_create("fuzzing", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).unwrap(),
         );
@@ -86,7 +87,8 @@ impl Side {
     }
 
     fn batch(&self, head: Head, length: u32) -> Batch {
-        let (mut batch, lkey) = (Batch::default(), self.regions[0].lkey());
+        let mut batch = Batch::default();
+        let lkey = self.regions[0].lkey();
         batch.push_plain(Head { body_len: 16, ..head }, ibv_sge { addr: PAGE, length, lkey });
         batch
     }
@@ -106,9 +108,13 @@ fn word(input: &mut Unstructured, keys: [u32; 2]) -> Result<u64> {
 }
 
 fn step(input: &mut Unstructured, victim: &Side, liar: &Side) -> Result<()> {
-    let (index, segment) = (input.choose_index(KINDS.len())?, &liar.hca.0.node.segment);
-    let (qp, keys) = (&victim.qps[index], liar.regions.each_ref().map(|region| region.lkey()));
-    let (action, value, length) = (input.choose_index(16)?, word(input, keys)?, word(input, keys)?);
+    let index = input.choose_index(KINDS.len())?;
+    let segment = &liar.hca.0.node.segment;
+    let qp = &victim.qps[index];
+    let keys = liar.regions.each_ref().map(|region| region.lkey());
+    let action = input.choose_index(16)?;
+    let value = word(input, keys)?;
+    let length = word(input, keys)?;
     match action {
         0 => victim.connect(index, liar),
         1..4 => _ = qp.post_recv(&victim.batch(Head::default(), length as u32)),
@@ -118,7 +124,8 @@ fn step(input: &mut Unstructured, victim: &Side, liar: &Side) -> Result<()> {
             _ = qp.post_send(&victim.batch(head, length as u32));
         }
         5 => {
-            let (area, position) = (&segment.inboxes[0], length % 8);
+            let area = &segment.inboxes[0];
+            let position = length % 8;
             let inbox = area.inbox();
             match input.choose_index(4)? {
                 0 => area.verdicts[position as usize].store(input.arbitrary()?, Relaxed),
@@ -128,7 +135,8 @@ fn step(input: &mut Unstructured, victim: &Side, liar: &Side) -> Result<()> {
             }
         }
         6 => {
-            let (region, extent) = (&segment.regions[keys[0] as usize >> 8], &segment.extents[0]);
+            let region = &segment.regions[keys[0] as usize >> 8];
+            let extent = &segment.extents[0];
             let wide = [&region.iova, &region.len, &region.start, &region.host, &extent.end];
             let wide = [&wide[..], &[&extent.file_offset, &extent.host]].concat();
             let narrow = [&region.first_extent, &region.extent_count, &region.parent, &region.qp];
@@ -173,7 +181,9 @@ fn step(input: &mut Unstructured, victim: &Side, liar: &Side) -> Result<()> {
 
 /// Panics if the victim does, or writes outside its one writable region.
 pub fn fabric(input: &[u8]) {
-    let (victim, liar, mut input) = (Side::new(), Side::new(), Unstructured::new(input));
+    let victim = Side::new();
+    let liar = Side::new();
+    let mut input = Unstructured::new(input);
     liar.memory.as_volatile_slice().write_slice(&[0xa5; 4 * PAGE as usize], 0).unwrap();
     for index in 0..KINDS.len() {
         victim.connect(index, &liar);

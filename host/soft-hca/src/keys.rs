@@ -131,7 +131,8 @@ impl Region {
         let len = end.ok_or(Errno::EINVAL)? - iova;
         let places = self.adapter.keys.lock().take_extents(extents.len())?;
         self.withdraw();
-        let (adapter, number) = (&self.adapter, self.number);
+        let adapter = &self.adapter;
+        let number = self.number;
 
         let mut end = 0;
         for (place, extent) in places.clone().zip(&extents) {

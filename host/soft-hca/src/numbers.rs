@@ -72,7 +72,8 @@ impl<T> Table<T> {
     /// Allocates a number, stores the object that `make` builds for it, and returns both.
     pub fn insert(&mut self, make: impl FnOnce(u32) -> T) -> Result<(u32, &T), Errno> {
         let place = self.places.take()?;
-        let (number, index) = (self.number(place), place.index as usize);
+        let number = self.number(place);
+        let index = place.index as usize;
         self.entries.resize_with(self.entries.len().max(index + 1), || None);
         Ok((number, &self.entries[index].insert((place, number, make(number))).2))
     }

@@ -185,7 +185,8 @@ impl Adapter {
         let all = called || state.watch.as_ref().is_some_and(Watch::is_away);
         // The message that the guest needs help with may be the last in a full inbox.
         let turns = if called { INBOX_SLOTS as usize / TURN } else { 1 };
-        let (mut worked, mut lost) = (false, Vec::new());
+        let mut worked = false;
+        let mut lost = Vec::new();
         for inbox in state.inboxes.iter_mut().filter(|inbox| all || !inbox.is_linked()) {
             let first = inbox.position();
             let last = first.wrapping_add(INBOX_SLOTS);
@@ -256,7 +257,8 @@ impl Adapter {
     }
 
     fn take_due(&self, due: &mut Vec<u32>) {
-        let (mut timers, now) = (self.progress.timers.lock(), Instant::now());
+        let mut timers = self.progress.timers.lock();
+        let now = Instant::now();
         while let Some(&Reverse((_, qp))) = timers.peek().filter(|timer| timer.0.0 <= now) {
             due.push(qp);
             timers.pop();

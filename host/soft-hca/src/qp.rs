@@ -232,7 +232,8 @@ impl QueuePair {
             return Ok(());
         }
 
-        let (mut requester, mut responder) = (self.current_requester(), self.responder.lock());
+        let mut requester = self.current_requester();
+        let mut responder = self.responder.lock();
         // While both locks are held, nothing can move the queue pair to an error state. That may
         // have happened since `from` was read, though.
         if self.state() != from {

@@ -66,8 +66,9 @@ impl<'a> Regions<'a> {
     #[inline(always)]
     pub fn contiguous(self, pd: u32, key: u32, rights: u32) -> Option<Contiguous> {
         let record = self.find(pd, key, rights)?;
-        let (iova, len, host) =
-            (record.iova.load(Relaxed), record.len.load(Relaxed), record.host.load(Relaxed));
+        let iova = record.iova.load(Relaxed);
+        let len = record.len.load(Relaxed);
+        let host = record.host.load(Relaxed);
         (host != 0).then_some(Contiguous { iova, len, host })
     }
 }
@@ -156,7 +157,8 @@ impl Span {
 
     /// Removes a `T` from the front, and returns a copy of it.
     pub fn take<T: FromBytes + IntoBytes>(&mut self) -> Option<T> {
-        let (mut value, len) = (T::new_zeroed(), size_of::<T>());
+        let mut value = T::new_zeroed();
+        let len = size_of::<T>();
         let source = (len <= self.len).then(|| self.split_off_front(len))?;
         Self { start: value.as_mut_bytes().as_mut_ptr(), len }.fill_from(source);
         Some(value)
@@ -265,7 +267,8 @@ impl Spans {
             return Ok(());
         }
         let (region, mut offset) = domain.true_region(key, addr, len, rights).ok_or(Denied)?;
-        let (node, end) = (domain.node, offset + len);
+        let node = domain.node;
+        let end = offset + len;
         let first = region.first_extent.load(Relaxed) as usize;
         let count = region.extent_count.load(Relaxed) as usize;
         let extents = node.segment.extents.get(first..first + count).ok_or(Denied)?;

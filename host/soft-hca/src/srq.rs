@@ -102,7 +102,8 @@ impl Handle {
             .transpose()?;
         let cq = spec.xrc.as_ref().map(|(_, cq)| adapter.own(cq.clone())).transpose()?;
         cq.as_ref().inspect(|cq: &&Arc<CompletionQueue>| cq.serve(ALL_CLASSES));
-        let (receives, events) = (Lock::new(Receives::default()), spec.events.clone());
+        let receives = Lock::new(Receives::default());
+        let events = spec.events.clone();
         let queue = adapter
             .srqs
             .write()

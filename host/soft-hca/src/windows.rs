@@ -57,7 +57,8 @@ impl Adapter {
     pub fn change_window(&self, domain: Domain, request: Request) -> Result<(), Verdict> {
         let head = request.head();
         let [len, flags_and_key] = request.operands().values;
-        let (flags, binds) = (flags_and_key as u32, u32::from(head.opcode) == wr_opcode::BIND_MW);
+        let flags = flags_and_key as u32;
+        let binds = u32::from(head.opcode) == wr_opcode::BIND_MW;
         let name = if binds { (flags_and_key >> 32) as u32 } else { head.imm_data };
         let mut windows = self.windows.lock();
         let window = windows.find(domain, name).ok_or(Verdict::BAD_BIND)?;

@@ -260,8 +260,8 @@ impl TryFrom<sockaddr_in6> for SocketAddr {
         match address.family {
             AF_INET => Ok((Ipv4Addr::from(address.flowinfo), port).into()),
             AF_INET6 => {
-                let (ip, flow) =
-                    (Ipv6Addr::from(address.addr), u32::from_ne_bytes(address.flowinfo));
+                let ip = Ipv6Addr::from(address.addr);
+                let flow = u32::from_ne_bytes(address.flowinfo);
                 Ok(SocketAddrV6::new(ip, port, flow, address.scope_id).into())
             }
             _ => Err(Errno::EINVAL),

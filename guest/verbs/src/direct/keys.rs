@@ -59,7 +59,8 @@ impl Keys {
     ) -> Option<Buffer> {
         let list: &[ibv_sge; 2] = zerocopy::transmute_ref!(body);
         let list = list.get(..usize::from(body_len) / size_of::<ibv_sge>())?;
-        let (mut pieces, mut left) = ([Piece { start: ptr::null_mut(), len: 0 }; 2], limit);
+        let mut pieces = [Piece { start: ptr::null_mut(), len: 0 }; 2];
+        let mut left = limit;
         for (piece, sge) in pieces.iter_mut().zip(list) {
             let len = left.min(sge.length as usize);
             if len == 0 {

@@ -152,7 +152,8 @@ impl<'a> Steps<'a> {
             {
                 return Err(Hindrance::Host);
             }
-            let (started, written) = (record.started().position(), cursors.written().get());
+            let started = record.started().position();
+            let written = cursors.written().get();
             let is_first = started == record.finished().position();
             if !is_plain_send(request) {
                 return Err(if is_first { Hindrance::Host } else { Hindrance::Order });
@@ -160,7 +161,8 @@ impl<'a> Steps<'a> {
             let buffer = if request.is_inline() {
                 None
             } else {
-                let (domain, list) = ((connection.domains[0], false), (&body, request.body_len));
+                let domain = (connection.domains[0], false);
+                let list = (&body, request.body_len);
                 Some(
                     self.tables
                         .keys
@@ -268,7 +270,8 @@ impl<'a> Steps<'a> {
     #[inline(always)]
     fn settle(&self, polled: &mut Polled) -> Result<(), Stop> {
         let Peer { record: cursors, outbox, .. } = self.peer;
-        let (acknowledged, mut position) = (outbox.acknowledged(), cursors.settled().get());
+        let acknowledged = outbox.acknowledged();
+        let mut position = cursors.settled().get();
         if !(position..=cursors.written().get()).contains(&acknowledged) {
             return Err(Stop::Host);
         }
@@ -341,14 +344,16 @@ impl<'a> Steps<'a> {
     /// first.
     #[inline(always)]
     fn next_message(&self) -> Option<Head> {
-        let (inbox, position) = (&self.peer.inbox, self.peer.record.read().get());
+        let inbox = &self.peer.inbox;
+        let position = self.peer.record.read().get();
         // As on a wire, a send completes before the reply to it arrives.
         (inbox.has_message(position) && !self.peer.has_wanted_acks()).then(|| inbox.head(position))
     }
 
     #[inline(always)]
     fn deliver(&mut self, polled: &mut Polled, most: usize) -> Result<(), Stop> {
-        let (mut next, mut count) = (self.next_message(), 0);
+        let mut next = self.next_message();
+        let mut count = 0;
         let mut outcome = Ok(());
         while let (Some(head), Ok(())) = (next, outcome) {
             let connection = self.tables.connections.get(Envelope::of(head).to);
@@ -358,7 +363,8 @@ impl<'a> Steps<'a> {
                 outcome = Err(Stop::Host);
                 break;
             };
-            let (record, before) = (connection.record(), count);
+            let record = connection.record();
+            let before = count;
             // Lock the CQ once for a run of messages to the same queue pair.
             outcome = self.with_queue(
                 polled,
@@ -398,7 +404,8 @@ impl<'a> Steps<'a> {
     /// Returns `None`, and changes nothing, if either the message or the receive needs the host.
     #[inline(always)]
     fn place(&self, connection: &Connection, head: Head) -> Option<ibv_wc> {
-        let (record, queue) = (connection.record(), ReceiveRecord::of(connection.receives));
+        let record = connection.record();
+        let queue = ReceiveRecord::of(connection.receives);
         let Envelope { from, sequence, service, .. } = Envelope::of(head);
         let due = service == Service::Reliable
             && from == connection.remote()
@@ -406,7 +413,8 @@ impl<'a> Steps<'a> {
         let taken = queue.taken().position();
         let (receive, list) =
             request_at(connection.receives, taken).filter(|_| due && is_plain_send(head))?;
-        let (len, reserve) = (usize::from(head.body_len), queue.reserve().position());
+        let len = usize::from(head.body_len);
+        let reserve = queue.reserve().position();
         let domain = (connection.domains[1], true);
         let buffer =
             self.tables.keys.resolve(self.control, domain, (&list, receive.body_len), len)?;

@@ -113,8 +113,11 @@ impl<'a> Mailbox<'a> {
 
     fn call_with<C: Call>(&mut self, call: C, preset: C::Result) -> C::Result {
         const { assert!(BLOCK + size_of::<C>() + size_of::<C::Result>() <= BLOCK_LEN) };
-        let (link, first, usual) = (self.link, self.first, C::VERB.ports()[0]);
-        let (block, memory) = (first + BLOCK, self.memory());
+        let link = self.link;
+        let first = self.first;
+        let usual = C::VERB.ports()[0];
+        let block = first + BLOCK;
+        let memory = self.memory();
         // No other thread may take the control block's lock during a verb (ABI rule 17), so hold
         // the direct path's tables. The direct path calls these three verbs itself, and already
         // holds them.

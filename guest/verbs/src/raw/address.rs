@@ -22,7 +22,8 @@ impl Context {
         header: &ibv_grh,
     ) -> Result<ibv_ah_attr, Errno> {
         let mut mailbox = self.0.mailbox()?;
-        let (wc, grh) = (mailbox.put(wc), mailbox.put(header));
+        let wc = mailbox.put(wc);
+        let grh = mailbox.put(header);
         mailbox.query(|attr| InitAhFromWc { context: self.0.get(), port_num, wc, grh, attr })
     }
 

@@ -58,7 +58,8 @@ where
 {
     let mut mailbox = channel.mailbox()?;
     let response = mailbox.reserve(size_of::<T>());
-    let (in_len, out_len) = (size_of::<B>() as u16, size_of::<T>() as u16);
+    let in_len = size_of::<B>() as u16;
+    let out_len = size_of::<T>() as u16;
     let command = mailbox.put(&rdma_ucm_cmd_hdr { cmd, in_len, out_len });
     mailbox.put(&body(response));
     let len = (size_of::<rdma_ucm_cmd_hdr>() + size_of::<B>()) as u32;
@@ -125,7 +126,9 @@ impl CmId {
 
     /// `rdma_resolve_addr`, from the address that it is bound to, if any.
     pub fn resolve_address(&self, destination: SocketAddr, timeout_ms: u32) -> Result<(), Errno> {
-        let (src_addr, dst_addr, id) = (Default::default(), destination.into(), self.id);
+        let src_addr = Default::default();
+        let dst_addr = destination.into();
+        let id = self.id;
         self.tell(command::RESOLVE_IP, rdma_ucm_resolve_ip { src_addr, dst_addr, id, timeout_ms })
     }
 

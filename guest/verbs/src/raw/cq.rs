@@ -66,8 +66,8 @@ impl Context {
 
     /// `ibv_create_cq_ex`.
     pub fn create_cq_with(&self, init: &CqInit) -> Result<Cq, Errno> {
-        let (context, channel) =
-            (self.0.get(), self.0.optional(init.channel.map(|channel| &*channel.0))?);
+        let context = self.0.get();
+        let channel = self.0.optional(init.channel.map(|channel| &*channel.0))?;
         let mut mailbox = self.0.mailbox()?;
         let cq = if init.fields == 0 && !init.ignore_overrun {
             mailbox.create(CreateCq {
@@ -92,8 +92,8 @@ impl Context {
         let handle = self.0.child(cq, |mailbox, cq| mailbox.call(DestroyCq { cq }));
         let capacity = handle.shown::<ibv_cq>().cqe as u32;
         let ring = handle.link.has_rings().then(|| Completions::attach(&handle, capacity));
-        let (ring, _channel) =
-            (ring.transpose()?.map(Lock::new), init.channel.map(|channel| channel.0.clone()));
+        let ring = ring.transpose()?.map(Lock::new);
+        let _channel = init.channel.map(|channel| channel.0.clone());
         Ok(Cq(Arc::new(CqState { handle, ring, capacity: capacity.into(), _channel })))
     }
 }
@@ -203,7 +203,8 @@ impl Cq {
             }),
             (Some(ring), _) => {
                 handle.link.lend_thread();
-                let (link, mut completions) = (&handle.link, handle.link.lock(ring));
+                let link = &handle.link;
+                let mut completions = handle.link.lock(ring);
                 // Run the direct path now. Otherwise this poll could come back empty, and a program
                 // that yields after an empty poll would pay for another exit.
                 if let Some(direct) = link.direct.as_ref().filter(|direct| direct.is_in_use()) {

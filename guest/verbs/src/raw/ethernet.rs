@@ -97,7 +97,8 @@ impl Wq {
     /// `ibv_modify_wq`.
     pub fn modify(&self, attr: &ibv_wq_attr) -> Result<(), Errno> {
         let WqState { handle, queue, .. } = &*self.0;
-        let (mut ring, mut mailbox) = (handle.link.lock(&queue.ring), handle.mailbox()?);
+        let mut ring = handle.link.lock(&queue.ring);
+        let mut mailbox = handle.mailbox()?;
         let call = ModifyWq { wq: handle.get(), attr: mailbox.put(attr) };
         Errno::check(mailbox.call(call))?;
         if attr.attr_mask & wq_attr_mask::STATE != 0 {
@@ -137,10 +138,11 @@ impl Context {
         }
         let handles: Result<Vec<u64>, Errno> =
             queues.iter().map(|wq| self.0.optional(Some(&wq.0.handle))).collect();
-        let (mut list, mut mailbox) = (self.0.link.allocate(8 * queues.len())?, self.0.mailbox()?);
+        let mut list = self.0.link.allocate(8 * queues.len())?;
+        let mut mailbox = self.0.mailbox()?;
         list.write(0, &handles?[..]);
-        let (log_ind_tbl_size, ind_tbl) =
-            (queues.len().ilog2(), list.physical + self.0.link.window_base);
+        let log_ind_tbl_size = queues.len().ilog2();
+        let ind_tbl = list.physical + self.0.link.window_base;
         let init_attr = mailbox.put(&ibv_rwq_ind_table_init_attr {
             log_ind_tbl_size,
             ind_tbl,
@@ -149,10 +151,8 @@ impl Context {
         let table = mailbox.create(CreateRwqIndTable { context: self.0.get(), init_attr })?;
         let handle =
             self.0.child(table, |mailbox, table| mailbox.call(DestroyRwqIndTable { table }));
-        let (number, _queues) = (
-            handle.shown::<ibv_rwq_ind_table>().ind_tbl_num,
-            queues.iter().map(|wq| wq.0.clone()).collect(),
-        );
+        let number = handle.shown::<ibv_rwq_ind_table>().ind_tbl_num;
+        let _queues = queues.iter().map(|wq| wq.0.clone()).collect();
         Ok(IndirectionTable(Arc::new(TableState { handle, number, _queues })))
     }
 }

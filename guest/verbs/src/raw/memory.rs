@@ -43,7 +43,8 @@ impl Pd {
         iova: u64,
         access: u32,
     ) -> Result<Mr, Errno> {
-        let (link, pd) = (&self.0.link, self.0.get());
+        let link = &self.0.link;
+        let pd = self.0.get();
         let extents = extents(&*link.platform, start.expose_provenance(), len)?;
         let mut mailbox = self.0.mailbox()?;
         let mr = match (&extents[..], i32::try_from(len)) {
@@ -58,7 +59,8 @@ impl Pd {
         // The parent is the context, since reregistration may move the region to another domain.
         let handle = self.0.context().child(mr, |mailbox, mr| mailbox.call(DeregMr { mr }));
         let ibv_mr { lkey, rkey, .. } = handle.shown();
-        let (len, start) = (len as u64, start.expose_provenance());
+        let len = len as u64;
+        let start = start.expose_provenance();
         remember(link, Some(Key { lkey, access, domain: pd, iova, len, start }));
         Ok(Mr { handle, lkey: lkey.into(), rkey: rkey.into(), pd: Lock::new(self.0.clone()) })
     }

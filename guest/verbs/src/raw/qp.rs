@@ -119,7 +119,8 @@ impl Qp {
             bind.bind_info.mr = qp.optional(mr.map(|mr| mr.names().0))?;
             // Hold the send queue's lock as any post does, so that the bind cannot land in the
             // middle of another thread's list.
-            let (_posting, mut mailbox) = (qp.link.lock(&self.0.send.ring), qp.mailbox()?);
+            let _posting = qp.link.lock(&self.0.send.ring);
+            let mut mailbox = qp.mailbox()?;
             let call = BindMw { qp: qp.get(), mw: window.get(), bind: mailbox.put(&bind) };
             Errno::check(mailbox.call(call))?;
         }
@@ -150,7 +151,8 @@ impl Qp {
     /// `ibv_query_qp`, for all attributes.
     pub fn query(&self) -> Result<ibv_qp_attr, Errno> {
         let mut mailbox = self.0.handle.mailbox()?;
-        let (qp, init_attr) = (self.0.handle.get(), mailbox.reserve(size_of::<ibv_qp_init_attr>()));
+        let qp = self.0.handle.get();
+        let init_attr = mailbox.reserve(size_of::<ibv_qp_init_attr>());
         self.0.follow_state(|| {
             let attr: ibv_qp_attr =
                 mailbox.query(|attr| QueryQp { qp, attr, attr_mask: !0, init_attr })?;
@@ -161,7 +163,8 @@ impl Qp {
     /// `ibv_attach_mcast`.
     pub fn attach_mcast(&self, group: ibv_gid, lid: u16) -> Result<(), Errno> {
         let QpState { handle, groups, .. } = &*self.0;
-        let (mut groups, mut mailbox) = (handle.link.lock(groups), handle.mailbox()?);
+        let mut groups = handle.link.lock(groups);
+        let mut mailbox = handle.mailbox()?;
         let call = AttachMcast { qp: handle.get(), gid: mailbox.put(&group), lid };
         Errno::check(mailbox.call(call)).map(|()| groups.push((group, lid)))
     }
@@ -259,8 +262,8 @@ impl QpState {
     }
 
     fn leave(&self, group: ibv_gid, lid: u16) -> Result<(), Errno> {
-        let (mut groups, mut mailbox) =
-            (self.handle.link.lock(&self.groups), self.handle.mailbox()?);
+        let mut groups = self.handle.link.lock(&self.groups);
+        let mut mailbox = self.handle.mailbox()?;
         let call = DetachMcast { qp: self.handle.get(), gid: mailbox.put(&group), lid };
         Errno::check(mailbox.call(call)).map(|()| groups.retain(|known| *known != (group, lid)))
     }

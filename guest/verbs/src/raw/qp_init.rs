@@ -153,7 +153,8 @@ fn adopt(domain: &Arc<Handle>, qp: u64, init: &QpInit, cap: ibv_qp_cap) -> Resul
     let handle = domain.child(qp, |mailbox, qp| mailbox.call(DestroyQp { qp }));
     let shown: ibv_qp = handle.shown();
     let used = |cq: Option<&Cq>, shown: u64| cq.filter(|_| shown != 0).map(|cq| cq.0.clone());
-    let (send_cq, recv_cq) = (used(init.send_cq, shown.send_cq), used(init.recv_cq, shown.recv_cq));
+    let send_cq = used(init.send_cq, shown.send_cq);
+    let recv_cq = used(init.recv_cq, shown.recv_cq);
     let srq = init.srq.filter(|_| shown.srq != 0);
     srq.zip(recv_cq.as_ref()).inspect(|(srq, cq)| srq.0.complete_to(cq));
 

@@ -61,7 +61,8 @@ impl Pd {
     /// `ibv_create_srq`, or with an XRC domain and a completion queue `ibv_create_srq_ex`.
     pub fn create_srq(&self, attr: ibv_srq_attr, xrc: Option<(&Xrcd, &Cq)>) -> Result<Srq, Errno> {
         use srq_init_mask::{CQ, PD, TYPE, XRCD};
-        let (pd, mut mailbox) = (self.0.get(), self.0.mailbox()?);
+        let pd = self.0.get();
+        let mut mailbox = self.0.mailbox()?;
         // `ibv_srq_init_attr_ex` begins with `ibv_srq_init_attr`, so one copy serves either verb.
         let init_attr = mailbox.put(&ibv_srq_init_attr_ex {
             attr,

@@ -101,7 +101,8 @@ impl OrderedSlots {
 impl Slots for OrderedSlots {
     #[inline(always)]
     fn take(&mut self, wr_id: u64) -> Option<(u64, u32)> {
-        let (outstanding, sequence) = (self.outstanding(), self.posted);
+        let outstanding = self.outstanding();
+        let sequence = self.posted;
         (outstanding < self.depth).then(|| {
             self.wr_ids.wr_id(sequence).store(wr_id, Relaxed);
             self.posted = sequence.wrapping_add(1);
@@ -129,10 +130,8 @@ pub(crate) struct SrqWrIdTable {
 impl SrqWrIdTable {
     pub fn new(depth: u32) -> Arc<Self> {
         static CREATED: AtomicU32 = AtomicU32::new(0);
-        let (tag, slots) = (
-            CREATED.fetch_add(1, Relaxed) | SHARED,
-            (0..depth).map(|_| Default::default()).collect(),
-        );
+        let tag = CREATED.fetch_add(1, Relaxed) | SHARED;
+        let slots = (0..depth).map(|_| Default::default()).collect();
         Arc::new(Self { tag, slots, closed: AtomicBool::new(false) })
     }
 
@@ -214,7 +213,8 @@ impl QueueTable {
     /// Returns the program's `wr_id`, or `None` if the CQE is to be dropped.
     #[inline(always)]
     pub fn retire(&self, wc: &ibv_wc) -> Option<u64> {
-        let (tag, sequence) = ((wc.wr_id >> 32) as u32, wc.wr_id as u32);
+        let tag = (wc.wr_id >> 32) as u32;
+        let sequence = wc.wr_id as u32;
         let Some(wr_ids) = self.own(tag) else {
             return self.retire_shared(wc.wr_id).filter(|_| wc.qp_num != 0);
         };

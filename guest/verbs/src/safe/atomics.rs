@@ -15,7 +15,8 @@ impl Device {
         if let Some(word) = lock().pop() {
             return Ok(word);
         }
-        let (mut first, mut spare) = (self.buffer(BATCH * WORD)?, lock());
+        let mut first = self.buffer(BATCH * WORD)?;
+        let mut spare = lock();
         for index in (1..BATCH).rev() {
             spare.push(first.split_off(index * WORD)?);
         }

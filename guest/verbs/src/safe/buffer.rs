@@ -78,7 +78,8 @@ impl Device {
     ///
     /// As for [`Pd::reg_mr`](crate::raw::Pd::reg_mr).
     pub(super) unsafe fn region(&self, bytes: NonNull<[u8]>, rights: u32) -> Result<Mr, Error> {
-        let (start, rights) = (bytes.cast::<u8>().as_ptr(), rights | access::LOCAL_WRITE);
+        let start = bytes.cast::<u8>().as_ptr();
+        let rights = rights | access::LOCAL_WRITE;
         // SAFETY: the caller's promise.
         Ok(unsafe { self.0.pd.reg_mr(start, bytes.len(), start.addr() as u64, rights) }?)
     }
@@ -88,7 +89,8 @@ impl Buffer {
     /// Keeps the first `at` bytes, and returns the rest as a buffer of its own. That calls no verb,
     /// so one registration can serve many operations at once. It lasts until the last part is gone.
     pub fn split_off(&mut self, at: usize) -> Result<Self, Error> {
-        let (start, rest) = (self.bytes.cast::<u8>(), self.len().checked_sub(at));
+        let start = self.bytes.cast::<u8>();
+        let rest = self.len().checked_sub(at);
         let rest = rest.ok_or(Error::OutOfBounds)?;
         self.bytes = NonNull::slice_from_raw_parts(start, at);
         // SAFETY: `at` lies within the bytes, or at their end.

@@ -45,7 +45,8 @@ impl Device {
     pub fn open(device: &raw::Device, port: u8, gid_index: u8) -> Result<Self, Error> {
         let context = device.open()?;
         context.query_gid(port, gid_index.into())?;
-        let (pd, channel) = (context.alloc_pd()?, context.create_channel()?);
+        let pd = context.alloc_pd()?;
+        let channel = context.create_channel()?;
         let atomics =
             if context.query_device()?.atomic_cap == 0 { 0 } else { access::REMOTE_ATOMIC };
         let remote_rights = access::REMOTE_READ | access::REMOTE_WRITE | atomics;

@@ -133,8 +133,8 @@ impl Outstanding {
         if state.requests.len() >= cap.max_send_wr.min(cap.max_recv_wr) as usize / 2 {
             self.collect(&mut state, &mut after);
         }
-        let (id, sge) =
-            (state.requests.vacant_key(), if state.ended { Err(Error::Flushed) } else { sge });
+        let id = state.requests.vacant_key();
+        let sge = if state.ended { Err(Error::Flushed) } else { sge };
         let stage = match sge.and_then(|sge| post(id as u64, &sge).map(|()| sge)) {
             Err(error) => Stage::Refused(error, buffer),
             Ok(ibv_sge { length: len, .. }) => {
@@ -186,7 +186,8 @@ impl Outstanding {
     }
 
     fn poll(&self, index: usize, waker: &Waker) -> Option<Request> {
-        let (mut after, waker) = (Aftermath::default(), waker.clone());
+        let mut after = Aftermath::default();
+        let waker = waker.clone();
         let mut state = self.lock();
         if state.requests[index].outcome.is_none() {
             self.collect(&mut state, &mut after);

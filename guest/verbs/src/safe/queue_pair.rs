@@ -51,7 +51,8 @@ impl Device {
         };
         qp.modify(&attr, STATE | PKEY_INDEX | PORT | ACCESS_FLAGS)?;
 
-        let (port, limits) = (open.context.query_port(open.port)?, open.context.query_device()?);
+        let port = open.context.query_port(open.port)?;
+        let limits = open.context.query_device()?;
         let endpoint = Endpoint {
             gid: open.context.query_gid(open.port, open.gid_index.into())?.raw,
             number: qp.number().into(),
@@ -85,7 +86,9 @@ impl QueuePair {
 
     /// Connects, once. Receives may be posted before that, and anything else only after.
     pub fn connect(&self, peer: Endpoint) -> Result<(), Error> {
-        let (own, open, dgid) = (self.endpoint, &self.queue.device.0, ibv_gid { raw: peer.gid });
+        let own = self.endpoint;
+        let open = &self.queue.device.0;
+        let dgid = ibv_gid { raw: peer.gid };
         let attr = ibv_qp_attr {
             ah_attr: ibv_ah_attr {
                 grh: ibv_global_route {
@@ -195,7 +198,8 @@ impl QueuePair {
         operands: [u64; 4],
         immediate: u32,
     ) -> Operation {
-        let (sge, show) = (buffer.sge(range), |message: Message| message.len);
+        let sge = buffer.sge(range);
+        let show = |message: Message| message.len;
         self.queue.start(buffer, sge, show, |wr_id, sge| {
             let request = ibv_send_wr {
                 wr_id,

@@ -10,7 +10,8 @@ use super::{Device, Error};
 impl Device {
     /// Polls `future` until it is over. In between, the kernel may run its other threads.
     pub fn block_on<F: Future>(&self, future: F) -> F::Output {
-        let (mut future, mut context) = (pin!(future), Context::from_waker(Waker::noop()));
+        let mut future = pin!(future);
+        let mut context = Context::from_waker(Waker::noop());
         loop {
             if let Poll::Ready(output) = future.as_mut().poll(&mut context) {
                 return output;
@@ -26,7 +27,8 @@ impl Device {
     /// again later, or drop its queue pair to get its buffer back at once.
     pub async fn timeout<F: Future>(&self, limit: Duration, future: F) -> Result<F::Output, Error> {
         let now = || self.0.pd.link().platform.now().ok_or(Error::NoClock);
-        let (deadline, mut future) = (now()?.saturating_add(limit), pin!(future));
+        let deadline = now()?.saturating_add(limit);
+        let mut future = pin!(future);
         poll_fn(|context| {
             // Read before the poll, so that a thread which lost its core still sees what came in time.
             let is_late = now()? >= deadline;

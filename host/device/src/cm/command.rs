@@ -208,7 +208,8 @@ impl Parser<'_> {
     }
 
     fn option(&self, set: rdma_ucm_set_option) -> Result<CmOption, Errno> {
-        let (memory, value) = (self.memory, LegacyPointer(set.optval));
+        let memory = self.memory;
+        let value = LegacyPointer(set.optval);
         let byte = || require(set.optlen == 1).and_then(|()| memory.read::<u8>(value));
         let flag = || require(set.optlen == 4).and_then(|()| memory.read::<u32>(value));
         Ok(match (set.level, set.optname) {
@@ -217,7 +218,8 @@ impl Parser<'_> {
             option::AFONLY => CmOption::OneFamily(flag()? != 0),
             option::ACK_TIMEOUT => CmOption::AckTimeout(byte()?),
             option::IB_PATH => {
-                let (count, rest) = (set.optlen / PATH_LEN, set.optlen % PATH_LEN);
+                let count = set.optlen / PATH_LEN;
+                let rest = set.optlen % PATH_LEN;
                 require(rest == 0 && (1..=MOST_PATHS).contains(&count))?;
                 let mut paths = vec![0; set.optlen as usize];
                 memory.read_into(value, &mut paths[..])?;

@@ -319,7 +319,8 @@ impl Session {
         let Waiting { event, owner, newcomer, .. } = next.ok_or(Errno::EAGAIN)?;
         let identifier = self.identifier(channel, owner)?;
         identifier.reported = identifier.reported.wrapping_add(1);
-        let (mut uid, is_datagram) = (identifier.uid, identifier.is_datagram);
+        let mut uid = identifier.uid;
+        let is_datagram = identifier.is_datagram;
         let (CmSubject::Id(id) | CmSubject::Request { id, .. } | CmSubject::Group(id)) =
             event.subject;
         if let Some(charge) = newcomer {

@@ -16,7 +16,8 @@ pub(super) fn gid_entry(
     if gid == ibv_gid::default() {
         return Err(Errno::ENODATA);
     }
-    let (port_num, gid_type) = (port.into(), gid_type::IB);
+    let port_num = port.into();
+    let gid_type = gid_type::IB;
     Ok(ibv_gid_entry { gid, gid_index, port_num, gid_type, ndev_ifindex: 0 })
 }
 
@@ -27,7 +28,9 @@ pub fn infiniband_return_address(
     wc: &ibv_wc,
     header: &ibv_grh,
 ) -> Result<ibv_ah_attr, Errno> {
-    let (dlid, sl, src_path_bits) = (wc.slid, wc.sl, wc.dlid_path_bits);
+    let dlid = wc.slid;
+    let sl = wc.sl;
+    let src_path_bits = wc.dlid_path_bits;
     let attr = ibv_ah_attr { dlid, sl, src_path_bits, port_num, ..ibv_ah_attr::default() };
     let mut table = 0..hca.query_port(port_num)?.gid_tbl_len.min(256) as u32;
     if wc.wc_flags & wc_flags::GRH == 0 {

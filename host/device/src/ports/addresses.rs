@@ -27,7 +27,8 @@ impl Handlers {
         // Submit earlier requests first. One that names this handle's number before it exists must
         // still fail.
         let mut objects = self.after_submitting();
-        let (context, ah) = (objects.context_of(pd)?, self.hca.create_ah(objects.get(pd)?, attr)?);
+        let context = objects.context_of(pd)?;
+        let ah = self.hca.create_ah(objects.get(pd)?, attr)?;
         let shown = ibv_ah { context, pd, handle: ah.number(), _padding: 0 };
         objects.create(&self.memory, charge, &[context, pd], |_| Ok((AddressHandle(ah), shown)))
     }

@@ -22,7 +22,8 @@ impl Handlers {
     }
 
     pub(super) fn open_cm_channel(&self, call: OpenCmChannel) -> Result<u64, Errno> {
-        let (mut objects, context) = (self.objects.write(), call.context);
+        let mut objects = self.objects.write();
+        let context = call.context;
         objects.get::<Context>(context)?;
         // The channel holds its own charge against the limit, so its table entry costs nothing.
         let charge = self.budget.overdraw(Limit::Channels, 0);

@@ -35,7 +35,8 @@ pub(super) struct CompletionQueue {
 impl Handlers {
     pub(super) fn create_cq(&self, call: CreateCq) -> Result<u64, Errno> {
         let CreateCq { context, cqe, cq_context, channel, comp_vector } = call;
-        let (cqe, comp_vector) = (cqe as u32, comp_vector as u32);
+        let cqe = cqe as u32;
+        let comp_vector = comp_vector as u32;
         let init =
             ibv_cq_init_attr_ex { cqe, cq_context, channel, comp_vector, ..Default::default() };
         self.create_any_cq(context, init, false)
@@ -100,7 +101,8 @@ impl Handlers {
         let mut objects = self.after_submitting();
         let CompletionQueue { cq, bytes, .. } = objects.get_mut(call.cq)?;
         self.check_depth(entries, |attr| attr.max_cqe)?;
-        let (old, new) = (bytes.amount(), queue_bytes(entries, 1));
+        let old = bytes.amount();
+        let new = queue_bytes(entries, 1);
         bytes.change_to(old.max(new))?;
         let resized = cq.resize(entries);
         bytes.change_to(if resized.is_ok() { new } else { old }).and(resized)?;

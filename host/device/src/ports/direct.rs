@@ -56,7 +56,8 @@ impl Handlers {
     }
 
     fn try_map_peer(&self, MapPeer { address }: MapPeer) -> Result<Mapped, Errno> {
-        let (direct, mapper) = (self.direct()?, self.mapper.as_ref().ok_or(Errno::EOPNOTSUPP)?);
+        let direct = self.direct()?;
+        let mapper = self.mapper.as_ref().ok_or(Errno::EOPNOTSUPP)?;
         if !address.is_multiple_of(PAGE) {
             return Err(Errno::EINVAL);
         }

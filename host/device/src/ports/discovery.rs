@@ -37,8 +37,9 @@ fn through_device(attr: ibv_device_attr) -> ibv_device_attr {
     const RESIZING: u32 = 1 | 1 << 13;
     // A program that recognises a vendor uses that vendor's own calls, which the device does not
     // support.
-    let (vendor_id, vendor_part_id, device_cap_flags) =
-        (NO_VENDOR, 0, attr.device_cap_flags & !RESIZING);
+    let vendor_id = NO_VENDOR;
+    let vendor_part_id = 0;
+    let device_cap_flags = attr.device_cap_flags & !RESIZING;
     ibv_device_attr { vendor_id, vendor_part_id, device_cap_flags, ..attr }
 }
 
@@ -50,7 +51,8 @@ impl Handlers {
         let mut shown = ibv_device { node_type: node_type::CA as i32, ..ibv_device::default() };
         shown.name[..63].iter_mut().zip(self.hca.name().bytes()).for_each(|(to, byte)| *to = byte);
         let [for_device, for_list] = [(); 2].map(|()| self.budget.charge(Limit::DeviceLists, 1));
-        let (for_device, for_list) = (for_device?, for_list?);
+        let for_device = for_device?;
+        let for_list = for_list?;
         let mut objects = self.objects.write();
         let device = objects.create(&self.memory, for_device, &[], |_| Ok((Adapter, shown)))?;
         let list =
@@ -83,7 +85,10 @@ impl Handlers {
         objects.get::<Adapter>(device)?;
         let events = Owner::of_context(&self.budget);
         self.workers.report_to(&events.0);
-        let (cmd_fd, async_fd, num_comp_vectors, abi_compat) = (-1, -1, 1, u64::MAX);
+        let cmd_fd = -1;
+        let async_fd = -1;
+        let num_comp_vectors = 1;
+        let abi_compat = u64::MAX;
         let shown = ibv_context {
             device,
             cmd_fd,

@@ -90,7 +90,8 @@ impl Handlers {
                 LegacyPointer(init_attr + offset_of!(ibv_wq_init_attr, max_wr) as u64),
                 &cap,
             )?;
-            let (sink, rules) = (Sink::Work(wq.clone()), Rules::for_receives(cap[1]));
+            let sink = Sink::Work(wq.clone());
+            let rules = Rules::for_receives(cap[1]);
             let receives = RequestQueue::new(Target { sink, rules, events: events.events() }, cq);
             let shown =
                 ibv_wq { context, wq_context, pd, cq, wq_num: wq.number(), ..ibv_wq::default() };
@@ -180,7 +181,8 @@ impl Handlers {
         let rule = self.read_rule(attr)?;
         let charge = self.budget.charge(Limit::Flows, 1)?;
         let mut objects = self.after_submitting();
-        let (context, pair) = (objects.context_of(qp)?, objects.get::<QueuePair>(qp)?);
+        let context = objects.context_of(qp)?;
+        let pair = objects.get::<QueuePair>(qp)?;
         if !matches!(pair.init.qp_type, qp_type::UD | qp_type::RAW_PACKET) {
             return Err(Errno::EINVAL);
         }

@@ -14,7 +14,8 @@ impl Handlers {
     /// Writes a constant string to the pool and returns its address, which is the same on every
     /// call.
     pub(super) fn show_text(&self, text: &'static CStr) -> Result<u64, Errno> {
-        let (mut objects, bytes) = (self.objects.write(), text.to_bytes_with_nul());
+        let mut objects = self.objects.write();
+        let bytes = text.to_bytes_with_nul();
         let place = objects.pool.constant(text)?;
         self.memory.write(LegacyPointer(place), bytes).map(|()| place)
     }

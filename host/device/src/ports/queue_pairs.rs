@@ -49,7 +49,8 @@ impl QueuePair {
         own: &OwnQueuePairs,
     ) -> (Self, ibv_qp) {
         let ibv_qp_init_attr_ex { send_cq, recv_cq, srq, qp_type, .. } = init;
-        let (cap, qp_num) = (within_entry_limits(qp.cap()), qp.number());
+        let cap = within_entry_limits(qp.cap());
+        let qp_num = qp.number();
         let queue = |sink, exists: bool, rules, cq| {
             let rules = if exists { rules } else { Rules::default() };
             RequestQueue::new(Target { sink, rules, events: events.events() }, cq)

@@ -50,8 +50,10 @@ impl Pinned {
 
 impl Region {
     fn shown(&self, context: u64) -> ibv_mr {
-        let (addr, length) = (self.memory.placement.iova, self.memory.placement.length);
-        let (lkey, rkey) = (self.mr.lkey(), self.mr.rkey());
+        let addr = self.memory.placement.iova;
+        let length = self.memory.placement.length;
+        let lkey = self.mr.lkey();
+        let rkey = self.mr.rkey();
         ibv_mr { context, pd: self.pd, addr, length, lkey, rkey, ..ibv_mr::default() }
     }
 }
@@ -135,7 +137,8 @@ impl Handlers {
             memory.access,
         )?;
         let grant = self.grant(&*mr, &memory);
-        let (context, region) = (objects.context_of(pd)?, Region { grant, mr, pd, memory });
+        let context = objects.context_of(pd)?;
+        let region = Region { grant, mr, pd, memory };
         let shown = region.shown(context);
         objects.create(&self.memory, charge, &[context, pd], |_| Ok((region, shown)))
     }
@@ -174,7 +177,8 @@ impl Handlers {
         }
 
         let mut objects = self.after_submitting();
-        let (context, old_pd) = (objects.context_of(mr)?, objects.get::<Region>(mr)?.pd);
+        let context = objects.context_of(mr)?;
+        let old_pd = objects.get::<Region>(mr)?.pd;
         let pd = if flags & PD == 0 { old_pd } else { pd };
         let domain = objects.get_in::<Arc<dyn Pd>>(context, pd)?.clone();
         let region = objects.get_mut::<Region>(mr)?;

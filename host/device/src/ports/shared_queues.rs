@@ -127,7 +127,8 @@ impl Handlers {
                 LegacyPointer(origin + offset_of!(ibv_srq_init_attr, attr) as u64),
                 &[max_wr, max_sge],
             )?;
-            let (sink, rules) = (Sink::Shared(srq.clone()), Rules::for_receives(max_sge));
+            let sink = Sink::Shared(srq.clone());
+            let rules = Rules::for_receives(max_sge);
             let receives = RequestQueue::new(Target { sink, rules, events: events.events() }, cq);
             Ok((
                 SharedQueue { receives, srq, events, _bytes },

@@ -38,8 +38,8 @@ impl Handlers {
         }
         let charge = self.budget.charge(Limit::Windows, 1)?;
         let mut objects = self.after_submitting();
-        let (context, mw) =
-            (objects.context_of(pd)?, self.hca.alloc_mw(objects.get(pd)?, mw_type)?);
+        let context = objects.context_of(pd)?;
+        let mw = self.hca.alloc_mw(objects.get(pd)?, mw_type)?;
         let rkey = mw.rkey();
         let shown = ibv_mw { context, pd, rkey, mw_type, ..ibv_mw::default() };
         objects.create(&self.memory, charge, &[context, pd], |_| {

@@ -74,8 +74,8 @@ impl Forwarder {
         events: Events,
         channel: Option<Events>,
     ) -> Self {
-        let (ring, notification) =
-            (Producer::new(Ring::new(lines.lines)), channel.map(Notification::new));
+        let ring = Producer::new(Ring::new(lines.lines));
+        let notification = channel.map(Notification::new);
         let (closed, active, used) = Default::default();
         Self {
             ring,

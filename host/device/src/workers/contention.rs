@@ -49,7 +49,8 @@ struct State {
 
 impl Contention {
     pub fn new(permanent: bool) -> Self {
-        let (until, hold) = (Instant::now(), SHORTEST_HOLD);
+        let until = Instant::now();
+        let hold = SHORTEST_HOLD;
         let state =
             Mutex::new(State { until, hold, polls: FEWEST_POLLS, board: None, yields_from: until });
         Self { crowded: AtomicBool::new(permanent), permanent, state }

@@ -106,7 +106,8 @@ impl Submitter {
             return Err(Errno::EIO);
         }
         if self.shared.is_none() {
-            let (events, fatal) = (self.target.events.clone(), self.target.fatal_event());
+            let events = self.target.events.clone();
+            let fatal = self.target.fatal_event();
             let hooks = Hooks {
                 fence: Box::new(move || fencing.after_ending(scheduler::membarrier)),
                 report_failure: Box::new(move || {
@@ -169,7 +170,8 @@ impl Submitter {
         flags: Result<u8, Errno>,
         tally: &mut Tally,
     ) -> Found {
-        let (full, count) = (batch.is_full(), batch.len());
+        let full = batch.is_full();
+        let count = batch.len();
         self.used = true;
         if count > 0 {
             self.direction.histogram(tally).record(count);
@@ -242,7 +244,8 @@ impl Submitter {
     #[cold]
     fn abandon(&mut self, reason: &str) -> Found {
         if !self.broken {
-            let (queue, direction) = (self.target.number(), self.direction);
+            let queue = self.target.number();
+            let direction = self.direction;
             warn_rarely!(queue, ?direction, "giving up a ring because {reason}");
             self.close();
             self.target.fail();

@@ -93,7 +93,8 @@ impl Target {
             }
             Sink::Shared(_) => Ok(()),
             Sink::Work(wq) => {
-                let (attr_mask, wq_state) = (wq_attr_mask::STATE, wq_state::ERR);
+                let attr_mask = wq_attr_mask::STATE;
+                let wq_state = wq_state::ERR;
                 wq.modify(&ibv_wq_attr { attr_mask, wq_state, ..ibv_wq_attr::default() })
             }
         };

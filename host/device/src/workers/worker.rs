@@ -53,7 +53,8 @@ pub(super) fn run(shared: &Shared, index: usize) {
         let mut sources = vec![shared.doorbell.as_raw_fd(), shard.alarm.event.as_raw_fd()];
         sources.extend((index == 0).then(|| shared.hca.wake_fd().as_raw_fd()));
         let sleeper = Sleeper::new(sources)?;
-        let (queues, first) = (shard.queues.lock(), index == 0);
+        let queues = shard.queues.lock();
+        let first = index == 0;
         Worker { shared, shard, queues, first, sleeper, spin: SHORTEST_SPIN, nap: SHORTEST_NAP }
             .run()
     }));
@@ -99,10 +100,13 @@ impl Worker<'_> {
     fn poll(&mut self) -> bool {
         let contention = &self.shared.contention;
         let mut last_work = Instant::now();
-        let (mut next_sweep, mut worked, mut courteous) = (last_work + SWEEP, false, false);
+        let mut next_sweep = last_work + SWEEP;
+        let mut worked = false;
+        let mut courteous = false;
         contention.review(last_work);
         while !self.shared.stopping.load(Relaxed) {
-            let (watching, mut busy) = (!contention.is_crowded(), false);
+            let watching = !contention.is_crowded();
+            let mut busy = false;
             for _ in 0..ROUNDS {
                 match self.round(watching) {
                     // Return at once if cores are short, or if there has been no work since the

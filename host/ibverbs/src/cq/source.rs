@@ -37,7 +37,9 @@ pub struct Source {
 
 impl Source {
     pub fn new(context: &Arc<Context>, spec: &CqSpec, alert: Arc<Alert>) -> Result<Self, Errno> {
-        let (verbs, raw, channel) = (context.verbs, context.device.raw, context.listener.channel);
+        let verbs = context.verbs;
+        let raw = context.device.raw;
+        let channel = context.listener.channel;
         let (queue, extended) = if spec.fields == 0 && !spec.ignore_overrun {
             // SAFETY: the context and the channel exist.
             let create =
@@ -164,7 +166,8 @@ impl Source {
     fn poll_plain(&mut self, out: &mut [Completion]) -> (usize, Result<(), Errno>) {
         let mut count = 0;
         for room in out.chunks_mut(Batch::CAPACITY) {
-            let (poll, first) = (self.queue.context.basic.poll_cq, self.buffer.as_mut_ptr());
+            let poll = self.queue.context.basic.poll_cq;
+            let first = self.buffer.as_mut_ptr();
             // SAFETY: the queue exists, and the buffer has that many entries.
             let found = unsafe { poll(self.queue.raw, room.len() as i32, first) };
             let Ok(found) = usize::try_from(found) else { return (count, Err(Errno::EIO)) };
@@ -187,7 +190,9 @@ impl Source {
         fields: u32,
         out: &mut [Completion],
     ) -> (usize, Result<(), Errno>) {
-        let (raw, mut count, mut code) = (self.queue.raw, 0, 0);
+        let raw = self.queue.raw;
+        let mut count = 0;
+        let mut code = 0;
         // SAFETY: the CQ exists, and its lock makes this the only poller. An entry is read only
         // after a successful `start_poll` or `next_poll`, and before `end_poll`.
         unsafe {
@@ -226,7 +231,8 @@ unsafe fn read_current(raw: Object<ibv_cq>, functions: &Polling, fields: u32) ->
     let current = raw.cast::<ibv_cq_ex>().as_ptr();
     // SAFETY: the caller guarantees a current entry, for which the provider has set both fields.
     let (wr_id, status) = unsafe { ((*current).wr_id, (*current).status) };
-    let (vendor_err, qp_num) = (read!(read_vendor_err), read!(read_qp_num));
+    let vendor_err = read!(read_vendor_err);
+    let qp_num = read!(read_qp_num);
     let wc = ibv_wc { wr_id, status, vendor_err, qp_num, ..ibv_wc::default() };
     if status != wc_status::SUCCESS {
         return wc.into();

@@ -75,7 +75,8 @@ struct Pages {
 impl Pages {
     fn around(extent: &Extent) -> Result<Self, Errno> {
         let place = extent.shared_file().ok_or(Errno::EOPNOTSUPP)?;
-        let (file, start) = (place.arc().clone(), place.start());
+        let file = place.arc().clone();
+        let start = place.start();
         let system = fstatfs(&file).map_err(|error| Errno(error.raw_os_error()))?;
         let page =
             if system.f_type == libc::HUGETLBFS_MAGIC { system.f_bsize as usize } else { PAGE };

@@ -28,7 +28,8 @@ fn register(
     iova: u64,
     access: u32,
 ) -> Result<Owned<ibv_mr>, Errno> {
-    let (context, verbs) = (&pd.0.context, pd.0.context.verbs);
+    let context = &pd.0.context;
+    let verbs = pd.0.context.verbs;
     // SAFETY: `pd` keeps the PD alive, `memory` stays mapped during the call, and `ibv_dereg_mr` is
     // the destructor for the result.
     let created = unsafe {
@@ -107,7 +108,8 @@ impl Region {
         access: u32,
     ) -> Result<Self, Errno> {
         let registration = Registration::new(own(pd.clone())?, iova, extents, access)?;
-        let (context, keys) = (registration.mr.context.clone(), keys(&registration.mr));
+        let context = registration.mr.context.clone();
+        let keys = keys(&registration.mr);
         context.keys.0.write().regions.insert(keys.0, registration);
         Ok(Self { context, keys, listed: true })
     }

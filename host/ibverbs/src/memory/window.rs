@@ -78,7 +78,8 @@ impl Binder {
             }
         };
         (wr.mw, wr.bind_info.mr) = (self.mw.raw.address(), region.raw().address());
-        let (basic, mw) = (&self.mw.context.basic, self.mw.raw);
+        let basic = &self.mw.context.basic;
+        let mw = self.mw.raw;
         let ibv_send_wr { wr_id, send_flags, bind_info, mw_rkey, .. } = wr;
         wr_ids.keep(Kept::Binding(self.key.clone(), mw_rkey));
         let mut known = self.key.0.lock();

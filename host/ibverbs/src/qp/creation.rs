@@ -87,7 +87,8 @@ impl QueuePair {
         if spec.create_flags & !SAFE_FLAGS != 0 {
             return Err(Errno::EOPNOTSUPP);
         }
-        let (parts, verbs) = (Parts::of(spec)?, context.verbs);
+        let parts = Parts::of(spec)?;
+        let verbs = context.verbs;
         let mut init = parts.attributes(spec);
         let most_inline = spec.cap.max_inline_data;
         if !context.provider.copies_inline_data {
@@ -96,7 +97,8 @@ impl QueuePair {
             }
             init.cap.max_inline_data = 0;
         }
-        let (mut basic, mut extended) = (init.to_basic(), Grown::from(init));
+        let mut basic = init.to_basic();
+        let mut extended = Grown::from(init);
         // SAFETY: `parts` and `spec` keep alive everything that the attributes point to, and
         // `ibv_destroy_qp` is the destructor for what either call creates.
         let (qp, cap) = unsafe {
@@ -137,7 +139,8 @@ impl QueuePair {
         let qp = unsafe {
             context.create(context.verbs.ibv_destroy_qp, || open(context.device.raw, &mut attr))
         }?;
-        let (mut spec, parts) = (QpSpec::default(), Parts { xrcd: Some(xrcd), ..Parts::default() });
+        let mut spec = QpSpec::default();
+        let parts = Parts { xrcd: Some(xrcd), ..Parts::default() };
         spec.kind = qp_type::XRC_RECV;
         Ok(Self::around(qp, &spec, ibv_qp_cap::default(), parts))
     }

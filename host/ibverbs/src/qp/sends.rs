@@ -36,7 +36,8 @@ struct List {
 #[inline]
 fn outline(request: &Request, wr_id: u64) -> ibv_send_wr {
     let head @ Head { remote_addr, rkey, imm_data, .. } = request.head();
-    let (operands, rkey) = (request.operands(), u64::from(rkey));
+    let operands = request.operands();
+    let rkey = u64::from(rkey);
     let [first, second] = operands.values;
     ibv_send_wr {
         wr_id,
@@ -56,7 +57,8 @@ impl QueuePair {
     /// Posts a batch in order, with a cookie from `wr_ids` as each `wr_id`. Requests go to the
     /// provider in lists, except that binds and raw packets that are not inline go one at a time.
     pub(super) fn send(&self, wr_ids: &WrIdTable, batch: &Batch) -> Result<(), Refused> {
-        let (mut list, mut start) = (List::default(), 0);
+        let mut list = List::default();
+        let mut start = 0;
         for (index, request) in batch.iter().enumerate() {
             let head = request.head();
             let alone = u32::from(head.opcode) == BIND_MW
@@ -183,7 +185,8 @@ impl QueuePair {
         request: &Request,
         wr: ibv_send_wr,
     ) -> Result<(), Errno> {
-        let (head, tables) = (request.head(), self.qp.context.keys.0.read());
+        let head = request.head();
+        let tables = self.qp.context.keys.0.read();
         match wr.opcode {
             BIND_MW => {
                 let [length, key_and_rights] = request.operands().values;
@@ -214,9 +217,10 @@ impl QueuePair {
                 if sges.is_empty() {
                     sges.push(self.blank_packet()?);
                 }
-                let (sg_list, num_sge) = (address_of(&sges[..]), sges.len() as i32);
-                let (post, wr) =
-                    (self.qp.context.basic.post_send, ibv_send_wr { sg_list, num_sge, ..wr });
+                let sg_list = address_of(&sges[..]);
+                let num_sge = sges.len() as i32;
+                let post = self.qp.context.basic.post_send;
+                let wr = ibv_send_wr { sg_list, num_sge, ..wr };
                 // SAFETY: `self.qp` owns the queue pair. Each SGE lies in the blank packet, or was
                 // checked to lie in a region that the lock on `tables` keeps registered.
                 unsafe { post_list(post, self.qp.raw, &mut [wr]) }.map_err(|refused| refused.errno)

@@ -83,7 +83,8 @@ impl Status {
     }
 
     fn ask(&self, mask: u32) -> Result<ibv_qp_attr, Errno> {
-        let (query, mut attr) = (self.context.verbs.ibv_query_qp, ibv_qp_attr::default());
+        let query = self.context.verbs.ibv_query_qp;
+        let mut attr = ibv_qp_attr::default();
         // SAFETY: a `Status` is not used after its queue pair is destroyed, so `raw` is valid.
         done(|| unsafe { query(self.raw, &mut attr, mask, &mut Default::default()) })?;
         Ok(attr)

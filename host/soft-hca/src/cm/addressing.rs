@@ -49,7 +49,8 @@ impl Manager {
     }
 
     fn take_port(&mut self, id: u32, mut address: SocketAddr) -> Result<(), Errno> {
-        let (owner, identifier) = (self.local.station, self.id(id));
+        let owner = self.local.station;
+        let identifier = self.id(id);
         let scope = Scope::new(address.ip(), identifier.one_family);
         let binding = Binding { space: identifier.space, number: address.port(), scope };
         let mut port = Port::take(binding, identifier.reuses_address)?;
@@ -113,7 +114,8 @@ impl Manager {
     /// holds that port number. A connection gets this adapter for now, and learns the real peer
     /// from the REP.
     pub(super) fn likely_peer(&self, id: u32) -> Station {
-        let (identifier, target) = (&self.ids[&id], self.target(id));
+        let identifier = &self.ids[&id];
+        let target = self.target(id);
         let scope = Scope::One(target.ip());
         let binding = Binding { space: identifier.space, number: target.port(), scope };
         let owner = identifier.is_datagram().then(|| Station::from_text(&binding.owner()?));

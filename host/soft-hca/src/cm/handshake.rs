@@ -76,7 +76,8 @@ impl Manager {
     /// client can get ahead of its server far more easily than across a network, and perftest
     /// assumes that it does not.
     fn call_listener(&mut self, id: u32, is_first_try: bool) -> Result<(), Errno> {
-        let (space, target) = (self.id(id).space, self.target(id));
+        let space = self.id(id).space;
+        let target = self.target(id);
         let mut tries_again = is_first_try;
         for scope in Scope::around(target.ip()) {
             match sockets::connect(&Binding { space, number: target.port(), scope }.listener()) {
@@ -136,7 +137,8 @@ impl Manager {
     }
 
     pub(super) fn send_rejection(&mut self, id: u32, reason: u8, data: &[u8]) -> Result<(), Errno> {
-        let (state, is_datagram) = (self.id(id).state, self.id(id).is_datagram());
+        let state = self.id(id).state;
+        let is_datagram = self.id(id).is_datagram();
         let is_connecting = matches!(state, RequestSent | ReplySent | ReplyReceived);
         require(state == RequestReceived || is_connecting && !is_datagram)?;
         let mut message = Message { reason, ..rejection() };
@@ -206,7 +208,8 @@ impl Manager {
     /// Creates an identifier for a newly accepted socket. On failure the socket is closed, which
     /// the peer takes as a rejection.
     fn admit(&mut self, listener: u32, socket: OwnedFd) -> Result<(), Errno> {
-        let (space, qp_type) = (self.id(listener).space, self.id(listener).qp_type);
+        let space = self.id(listener).space;
+        let qp_type = self.id(listener).qp_type;
         let id = self.create(space, qp_type)?;
         let socket = self.watcher.watch(socket, id).inspect_err(|_| self.destroy(id));
         self.id(id).socket = Some(socket.map_err(errno)?);
@@ -287,7 +290,8 @@ impl Manager {
     }
 
     fn take_reply(&mut self, id: u32, reply: &Message) {
-        let (subject, identifier) = (CmSubject::Id(id), self.id(id));
+        let subject = CmSubject::Id(id);
+        let identifier = self.id(id);
         (identifier.remote, identifier.received) = (Some(reply.station), Some(*reply));
         if identifier.is_datagram() {
             let qp_num = reply.as_received(true).qp_num;

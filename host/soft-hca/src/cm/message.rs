@@ -57,7 +57,8 @@ impl Message {
     /// swapped, each field is cut to its width in InfiniBand's message, and the private data has
     /// the full length that the message has room for.
     pub fn as_received(&self, is_datagram: bool) -> rdma_ucm_conn_param {
-        let (sent, private_data_len) = (&self.param, self.room(is_datagram));
+        let sent = &self.param;
+        let private_data_len = self.room(is_datagram);
         let mut private_data = sent.private_data;
         private_data[private_data_len.into()..].fill(0);
         rdma_ucm_conn_param {

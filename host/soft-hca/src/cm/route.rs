@@ -59,7 +59,8 @@ pub struct LocalPort {
 
 impl LocalPort {
     pub fn of(hca: &dyn Hca) -> Result<Self, Errno> {
-        let (attr, gid) = (hca.query_port(PORT)?, hca.query_gid(PORT, 0)?.raw);
+        let attr = hca.query_port(PORT)?;
+        let gid = hca.query_gid(PORT, 0)?.raw;
         let node_guid = hca.query_device()?.node_guid;
         Ok(Self { station: Station { gid, lid: attr.lid }, attr, node_guid })
     }
@@ -126,7 +127,8 @@ impl LocalPort {
         qp_num: u32,
         identifier: &Identifier,
     ) -> rdma_ucm_ud_param {
-        let (ah_attr, qkey) = (self.way_to(remote, identifier), qkey(identifier));
+        let ah_attr = self.way_to(remote, identifier);
+        let qkey = qkey(identifier);
         rdma_ucm_ud_param { qp_num, qkey, ah_attr, ..Default::default() }
     }
 

@@ -81,7 +81,8 @@ impl Entries {
         if self.len + count > self.slots.len() {
             self.grow(self.len + count);
         }
-        let (slots, position) = (&mut *self.slots, self.first.wrapping_add(self.len));
+        let slots = &mut *self.slots;
+        let position = self.first.wrapping_add(self.len);
         for index in 0..count {
             slots[position.wrapping_add(index) & (slots.len() - 1)] = entry(index);
         }

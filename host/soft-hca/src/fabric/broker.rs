@@ -113,7 +113,8 @@ fn ask(socket: &OwnedFd, path: &Path, access: Access) -> Result<OwnedFd, Errno> 
     retry_on_intr(|| net::send(socket, request.as_bytes(), SendFlags::NOSIGNAL))?;
 
     let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (mut control, mut errno) = (RecvAncillaryBuffer::new(&mut room), libc::EPIPE);
+    let mut control = RecvAncillaryBuffer::new(&mut room);
+    let mut errno = libc::EPIPE;
     let mut parts = [IoSliceMut::new(errno.as_mut_bytes())];
     retry_on_intr(|| net::recvmsg(socket, &mut parts, &mut control, RecvFlags::CMSG_CLOEXEC))?;
     match control.drain().next() {

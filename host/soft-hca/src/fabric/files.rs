@@ -35,7 +35,8 @@ impl PeerFile {
         let may_shrink = may_shrink(&file);
         let metadata = file.metadata()?;
         let rights = libc::PROT_READ | if writable { libc::PROT_WRITE } else { 0 };
-        let (len, flags) = (metadata.len(), libc::MAP_SHARED | libc::MAP_NORESERVE);
+        let len = metadata.len();
+        let flags = libc::MAP_SHARED | libc::MAP_NORESERVE;
         // SAFETY: the kernel chooses the address, so the mapping replaces no existing memory.
         let start = unsafe {
             libc::mmap(std::ptr::null_mut(), len as usize, rights, flags, file.as_raw_fd(), 0)
@@ -43,7 +44,8 @@ impl PeerFile {
         if start == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());
         }
-        let (id, start) = ((metadata.dev(), metadata.ino()), start.expose_provenance() as u64);
+        let id = (metadata.dev(), metadata.ino());
+        let start = start.expose_provenance() as u64;
         Ok(Self { id, start, len, writable, may_shrink })
     }
 }

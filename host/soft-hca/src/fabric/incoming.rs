@@ -131,7 +131,8 @@ impl Incoming {
 
     #[inline]
     pub fn answer(&mut self, own: &Node, message: Message, verdict: u8) {
-        let (position, head) = (self.position(), message.head());
+        let position = self.position();
+        let head = message.head();
         let slots = match message {
             Message::Ticket(_) => {
                 let verdicts = &own.segment.inboxes[self.index].verdicts;

@@ -294,7 +294,8 @@ impl Outbox {
         head: Head,
         write: impl FnOnce(Span) -> Result<(), E>,
     ) -> Result<Option<u64>, E> {
-        let (record, room) = (&self.cursors.record, self.room());
+        let record = &self.cursors.record;
+        let room = self.room();
         // The guest may have freed this room by settling ACKs itself, unseen by `collect`.
         if room >= INBOX_SLOTS / 2 {
             self.full_since = None;

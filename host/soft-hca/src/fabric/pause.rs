@@ -55,7 +55,8 @@ impl Pause {
 
 #[test]
 fn a_slow_receiver_cannot_hold_an_inbox_for_long() {
-    let (mut pause, start) = (Pause::default(), Instant::now());
+    let mut pause = Pause::default();
+    let start = Instant::now();
     pause.begin(0, start);
     assert!(pause.is_allowed(2, start + ALLOWANCE / 2));
     pause.begin(2, start + ALLOWANCE / 2);

@@ -105,8 +105,10 @@ impl Adapter {
     #[inline]
     pub(super) fn watch_guest(&self, state: &mut State) {
         let Some(watch) = state.watch.as_mut().filter(|watch| watch.links > 0) else { return };
-        let (control, now) = (watch.control.control(), Instant::now());
-        let (urged, ticks) = (self.node.take_urge(), now >= watch.next_tick);
+        let control = watch.control.control();
+        let now = Instant::now();
+        let urged = self.node.take_urge();
+        let ticks = now >= watch.next_tick;
         if !(urged || ticks || watch.away) {
             return;
         }

@@ -46,7 +46,9 @@ fn copy(
     right: u32,
     target: impl Fn(usize, &Plain) -> Option<(u32, u64)>,
 ) -> (usize, u8) {
-    let (regions, mut count, mut flags) = (qp.adapter.node.regions(), 0, u8::MAX);
+    let regions = qp.adapter.node.regions();
+    let mut count = 0;
+    let mut flags = u8::MAX;
     // Keys seldom change from one request to the next, so they are looked up once for each run.
     while let Some(first) = requests.get(count)
         && let Some((key, _)) = target(count, first)
@@ -84,7 +86,8 @@ fn complete(
 ) -> usize {
     match &qp.send_cq {
         Some(cq) if is_signalled(qp, flags) && !done.is_empty() => {
-            let (first, number) = (completions.finished, qp.number);
+            let first = completions.finished;
+            let number = qp.number;
             completions.finished = first.wrapping_add(done.len() as u32);
             cq.add(
                 done.len(),
@@ -146,7 +149,9 @@ fn send(
     if !peer.accepts(qp.end()) || responder.expected != *sequence || responder.unestablished {
         return 0;
     }
-    let (from, to, receives) = (qp.end(), peer.number, responder.receives.backlog.slots());
+    let from = qp.end();
+    let to = peer.number;
+    let receives = responder.receives.backlog.slots();
     let target = |index: usize, request: &Plain| {
         let Plain { body_len, sge, .. } = receives.get(index)?;
         let fits =

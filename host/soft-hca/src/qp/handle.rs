@@ -83,7 +83,8 @@ impl Handle {
         cap.max_inline_data = cap.max_inline_data.max(if spec.send_cq.is_some() { 32 } else { 0 });
         let [send_cq, recv_cq] = [&spec.send_cq, &spec.recv_cq]
             .map(|cq| cq.clone().map(|cq| adapter.own(cq)).transpose());
-        let (send_cq, recv_cq) = (send_cq?, recv_cq?);
+        let send_cq = send_cq?;
+        let recv_cq = recv_cq?;
         let srq = spec.srq.clone().map(|srq| adapter.own::<srq::Handle>(srq)).transpose()?;
         let xrcd = spec.xrcd.clone().map(|xrcd| adapter.own::<XrcDomain>(xrcd)).transpose()?;
         let pd = match &xrcd {
@@ -152,7 +153,8 @@ impl Qp for Handle {
     fn query(&self) -> Result<ibv_qp_attr, Errno> {
         let (attr, state) = (*self.qp.attributes.lock(), self.qp.state());
         let draining = state == qp_state::SQD && self.qp.requester.lock().has_sends_in_flight();
-        let (cap, sq_draining) = (self.qp.cap, draining.into());
+        let cap = self.qp.cap;
+        let sq_draining = draining.into();
         Ok(ibv_qp_attr { qp_state: state, cur_qp_state: state, cap, sq_draining, ..attr })
     }
 
@@ -202,7 +204,8 @@ impl Qp for Handle {
             self.group_rules.lock().insert((gid.raw, lid), rule);
             return Ok(());
         }
-        let (group, own) = (self.group(gid, lid)?, self.qp.end());
+        let group = self.group(gid, lid)?;
+        let own = self.qp.end();
         self.qp.adapter.groups.lock().join(group, own.lid, own.qp)
     }
 
@@ -240,7 +243,8 @@ fn deregistration_does_not_visit_idle_queue_pairs() {
     use verbring_host::hca::{CqSpec, Hca};
     verbring_testing::with_time_limit(|| {
         let hca = crate::SoftHca::new().unwrap();
-        let (pd, cq) = (hca.alloc_pd().unwrap(), hca.create_cq(&CqSpec::new(1)).unwrap());
+        let pd = hca.alloc_pd().unwrap();
+        let cq = hca.create_cq(&CqSpec::new(1)).unwrap();
         let spec = QpSpec::new(pd.clone(), cq.clone(), cq, qp_type::RC, ibv_qp_cap::default());
         let idle = Handle::new(&hca.0, &spec).unwrap();
         // A visit would wait for this lock for ever.

@@ -61,7 +61,9 @@ impl Responder {
         from: End,
     ) -> Option<Verdict> {
         let (peer, (preamble, list)) = (inbox.peer.as_ref()?, ticket.sges().split_first()?);
-        let (head, node, record) = (ticket.head(), &peer.node, peer.node.qp(from.qp));
+        let head = ticket.head();
+        let node = &peer.node;
+        let record = peer.node.qp(from.qp);
         let Some(claim) = peer.claim() else { return Some(Verdict::Postponed) };
         let current = u64::from(record.epoch.load(Relaxed)) == preamble.addr
             && preamble.lkey == PULL_PREAMBLE;
@@ -72,8 +74,8 @@ impl Responder {
         let mut source = std::mem::take(&mut self.source);
         let verdict = match source.set_list(domain, list, preamble.length.into(), 0) {
             Ok(len) => {
-                let (payload, shared_queue) =
-                    (Payload::Many(&source, len as u32), ticket.operands().shared_queue);
+                let payload = Payload::Many(&source, len as u32);
+                let shared_queue = ticket.operands().shared_queue;
                 self.deliver(
                     qp,
                     &Arrival { head, from, shared_queue, payload, claim: Some(&claim) },
@@ -128,7 +130,9 @@ pub fn receive_mail(
         let envelope = Envelope::of(message.head());
         (envelope.service != Service::Datagram).then_some(envelope.to)
     };
-    let (mut left, mut senders, mut refused) = (TURN, 0, false);
+    let mut left = TURN;
+    let mut senders = 0;
+    let mut refused = false;
     inbox.pause.end();
     let mut next = inbox.take(words);
     while let Some(mut message) = next {

@@ -165,7 +165,8 @@ impl<'a> Burst<'a> {
         }
         if u32::from(head.opcode) == wr_opcode::RDMA_WRITE {
             let payload = payload(self.qp, request, &mut tools.own)?;
-            let (len, domain) = (payload.len(), self.reach(request, access::REMOTE_WRITE)?);
+            let len = payload.len();
+            let domain = self.reach(request, access::REMOTE_WRITE)?;
             let target = domain.contiguous(head.rkey, head.remote_addr, len, access::REMOTE_WRITE);
             if let (Some(target), Payload::One(source)) = (target, payload) {
                 target.fill_from(source);
@@ -181,8 +182,8 @@ impl<'a> Burst<'a> {
             if peer.srq.is_some() {
                 self.enter()?;
             }
-            let (head, shared_queue) =
-                (self.envelope(tools.sequence).around(head), request.operands().shared_queue);
+            let head = self.envelope(tools.sequence).around(head);
+            let shared_queue = request.operands().shared_queue;
             let responder = self.responder.get_or_insert_with(|| peer.responder.lock());
             let from = self.qp.end();
             match responder
@@ -417,7 +418,8 @@ impl<'a> Burst<'a> {
 
 /// Builds a ticket in `words`, with the concatenation of `parts` as its body.
 fn ticket<'a>(words: &'a mut TicketWords, head: Head, parts: [&[u8]; 3]) -> Request<'a> {
-    let (body, mut len) = (words[HEAD_WORDS..].as_mut_bytes(), 0);
+    let body = words[HEAD_WORDS..].as_mut_bytes();
+    let mut len = 0;
     for part in parts {
         body[len..][..part.len()].copy_from_slice(part);
         len += part.len();

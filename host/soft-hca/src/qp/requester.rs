@@ -394,7 +394,8 @@ impl Requester {
     fn settle_oldest(&mut self, qp: &QueuePair, verdict: Verdict) {
         let Some(request) = self.backlog.at(0) else { return };
         if verdict == Verdict::Done || !(qp.service.is_acknowledged() || verdict.is_local()) {
-            let (head, len) = (request.head(), payload_len(request));
+            let head = request.head();
+            let len = payload_len(request);
             if self.is_oldest_a_ticket() {
                 self.tickets.pop_front();
             }

@@ -323,7 +323,8 @@ impl Responder {
 
     #[inline(never)]
     fn deliver_named(&mut self, qp: &QueuePair, arrival: &Arrival) -> Verdict {
-        let (adapter, number) = (&qp.adapter, arrival.shared_queue);
+        let adapter = &qp.adapter;
+        let number = arrival.shared_queue;
         let known = self.named.take().filter(|queue| queue.number == number);
         let queue = known.or_else(|| adapter.srqs.read().get(number).cloned());
         let Some(queue) = queue.filter(|_| adapter.node.xrc_pd(qp.pd, number).is_some()) else {

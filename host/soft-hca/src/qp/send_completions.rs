@@ -34,7 +34,8 @@ impl SendCompletions {
                 wr_opcode::ATOMIC_WRITE => wc_opcode::ATOMIC_WRITE,
                 _ => wc_opcode::SEND,
             };
-            let (wr_id, finished) = (head.wr_id, self.finished);
+            let wr_id = head.wr_id;
+            let finished = self.finished;
             self.staged.push(Entry {
                 wr_id,
                 finished,

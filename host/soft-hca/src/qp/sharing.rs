@@ -70,8 +70,10 @@ impl Requester {
 
     fn catch_up(&mut self, qp: &QueuePair) {
         let Some(SharedSends { ring, end }) = &mut self.shared else { return };
-        let (record, backlog) = (ring.qp_record(), &mut self.backlog);
-        let (finished, started) = (record.finished().position(), record.started().position());
+        let record = ring.qp_record();
+        let backlog = &mut self.backlog;
+        let finished = record.finished().position();
+        let started = record.started().position();
         let moved =
             finished != backlog.position || started != finished.wrapping_add(self.in_flight.slots);
         while backlog.position != finished {
@@ -81,7 +83,8 @@ impl Requester {
             }
         }
         ring.defer(false);
-        let (mut words, most) = ([0; MAX_REQUEST_WORDS], ring.slots_for(qp.cap.max_send_wr));
+        let mut words = [0; MAX_REQUEST_WORDS];
+        let most = ring.slots_for(qp.cap.max_send_wr);
         let mut new = 0;
         while end.wrapping_sub(finished) < most
             && let Some(request) = ring.read(*end, &mut words)

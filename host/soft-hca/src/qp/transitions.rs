@@ -56,7 +56,9 @@ pub fn apply(
     let to = if mask & STATE != 0 { changes.qp_state } else { from };
     let (known, ignored) = attributes_of(kind);
     let (required, optional) = masks(from, to).ok_or(Errno::EINVAL)?;
-    let (mask, required, optional) = (mask & !ignored, required & known, optional & known);
+    let mask = mask & !ignored;
+    let required = required & known;
+    let optional = optional & known;
     if mask & required != required || mask & !(required | optional | STATE) != 0 {
         return Err(Errno::EINVAL);
     }
