@@ -13,7 +13,7 @@ use verbring_guest::raw::{self, CqInit};
 
 use crate::context::Context;
 use crate::events::{self, Channel};
-use crate::mutex::Mutex;
+use crate::mutex::{Mutex, resume};
 use crate::object::{Object, code, pointer, set_errno};
 
 /// The whole of `struct ibv_cq_ex`.
@@ -36,7 +36,7 @@ macro_rules! reader {
         unsafe extern "C" fn read(cq: &Cq) -> $type {
             // SAFETY: by the verb's contract, this thread's `ibv_start_poll` succeeded and left the
             // mutex locked.
-            let $entry = unsafe { cq.current.resume() };
+            let $entry = unsafe { resume(&cq.current) };
             $body
         }
         read as *const ()
@@ -186,12 +186,12 @@ extern "C" fn start_poll(cq: &Cq, comp_mask: Option<&u32>) -> c_int {
 unsafe extern "C" fn next_poll(cq: &Cq) -> c_int {
     // SAFETY: by the verb's contract, this thread's `ibv_start_poll` succeeded and left the mutex
     // locked.
-    let mut current = unsafe { cq.current.resume() };
+    let mut current = unsafe { resume(&cq.current) };
     advance(cq, &mut current)
 }
 
 unsafe extern "C" fn end_poll(cq: &Cq) {
     // SAFETY: by the verb's contract, this thread's `ibv_start_poll` succeeded and left the mutex
     // locked.
-    drop(ManuallyDrop::into_inner(unsafe { cq.current.resume() }));
+    drop(ManuallyDrop::into_inner(unsafe { resume(&cq.current) }));
 }

@@ -12,7 +12,7 @@ use crate::context::Context;
 use crate::cq::Cq;
 use crate::mutex::Mutex;
 use crate::object::{Object, minus_one, pointer};
-use crate::system::Notifier;
+use crate::system::{self, Notifier};
 
 /// The objects that events can name.
 struct Subjects {
@@ -37,7 +37,7 @@ pub fn destroy(id: Id, verb: impl FnOnce() -> Result<(), Errno>) -> Result<(), E
     verb()?;
     let address = subjects.addresses.remove(&id).unwrap_or(0);
     while subjects.unacknowledged.contains_key(&address) {
-        subjects.wait();
+        system::wait(&mut subjects);
     }
     Ok(())
 }
@@ -48,7 +48,7 @@ fn acknowledge(address: u64, count: u32) {
     if left > 0 {
         subjects.unacknowledged.insert(address, left);
     }
-    subjects.announce();
+    system::notify_all(&subjects);
 }
 
 impl Notifier {

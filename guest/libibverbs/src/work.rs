@@ -9,7 +9,7 @@ use verbring_abi::Errno;
 use verbring_abi::entry::{MAX_INLINE, MAX_SGE};
 use verbring_abi::verbs::{ibv_mw_bind_info, ibv_qp, ibv_send_wr, ibv_sge, send_flags, wr_opcode};
 
-use crate::mutex::Guard;
+use crate::mutex::{Guard, resume};
 use crate::object::code;
 use crate::qp::Qp;
 
@@ -95,7 +95,7 @@ impl Batch {
 /// The caller must be between `ibv_wr_start` and the end of that batch.
 unsafe fn batch(qp: &Qp) -> ManuallyDrop<Guard<'_, Batch>> {
     // SAFETY: `start` left the lock held.
-    unsafe { qp.batch.as_ref().expect("an extended queue pair").resume() }
+    unsafe { resume(qp.batch.as_ref().expect("an extended queue pair")) }
 }
 
 /// # Safety

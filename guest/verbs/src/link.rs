@@ -14,7 +14,7 @@ use verbring_abi::{Errno, Line, VERSION};
 use zerocopy::FromBytes;
 
 use crate::direct::Direct;
-use crate::lock::{Guard, Lock};
+use crate::lock::{self, Guard, Lock};
 use crate::platform::{Placement, Platform, Shared};
 pub(crate) use mailbox::Mailbox;
 
@@ -195,20 +195,20 @@ impl Link {
 
     #[inline(always)]
     pub fn lock<'a, T>(&self, mutex: &'a Lock<T>) -> Guard<'a, T> {
-        mutex.try_lock(self.alone).unwrap_or_else(|| self.wait_for(mutex))
+        self.try_lock(mutex).unwrap_or_else(|| self.wait_for(mutex))
     }
 
     #[inline(always)]
     pub fn try_lock<'a, T>(&self, mutex: &'a Lock<T>) -> Option<Guard<'a, T>> {
-        mutex.try_lock(self.alone)
+        lock::try_lock(mutex, self.alone)
     }
 
     #[cold]
     fn wait_for<'a, T>(&self, mutex: &'a Lock<T>) -> Guard<'a, T> {
         loop {
             for _ in 0..LOCK_SPINS {
-                if let Some(guard) =
-                    (!mutex.is_held()).then(|| mutex.try_lock(self.alone)).flatten()
+                if !mutex.is_locked()
+                    && let Some(guard) = self.try_lock(mutex)
                 {
                     return guard;
                 }

@@ -1,73 +1,56 @@
 //! A spin lock that needs no locked instruction while the guest has only one thread. That
 //! instruction would be a third of the cost of a post.
 
-use core::cell::UnsafeCell;
-use core::ops::{Deref, DerefMut};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, compiler_fence};
 
-#[derive(Default)]
-pub(crate) struct Lock<T> {
-    held: AtomicBool,
-    value: UnsafeCell<T>,
-}
+use lock_api::{Mutex, MutexGuard, RawMutex};
 
-// SAFETY: the value is only reached through a guard, and there is one at a time.
-unsafe impl<T: Send> Sync for Lock<T> {}
+/// Lock it with [`Link::lock`](crate::link::Link::lock), which knows whether the guest has only one
+/// thread, and lets others run while it waits.
+pub(crate) type Lock<T> = Mutex<IsHeld, T>;
+pub(crate) type Guard<'a, T> = MutexGuard<'a, IsHeld, T>;
 
-pub(crate) struct Guard<'a, T>(&'a Lock<T>);
+pub(crate) struct IsHeld(AtomicBool);
 
-impl<T> Lock<T> {
-    pub fn new(value: T) -> Self {
-        Self { held: AtomicBool::new(false), value: UnsafeCell::new(value) }
+// SAFETY: only the thread that changes the flag from false to true gets the lock.
+unsafe impl RawMutex for IsHeld {
+    const INIT: Self = Self(AtomicBool::new(false));
+    type Guard = ();
+
+    fn lock(&self) {
+        while self.try_lock().is_none() {}
     }
 
-    pub fn get_mut(&mut self) -> &mut T {
-        self.value.get_mut()
-    }
-
-    pub fn is_held(&self) -> bool {
-        self.held.load(Relaxed)
-    }
-
-    /// `alone` must be the flag of [`Platform::alone`](crate::Platform::alone).
     #[inline(always)]
-    pub fn try_lock(&self, alone: &AtomicBool) -> Option<Guard<'_, T>> {
-        let was_held = if alone.load(Relaxed) {
-            let was_held = self.is_held();
-            self.held.store(true, Relaxed);
-            // Pairs with the release in `drop`. Without it the compiler could use the value before
-            // the store, and a signal handler would find the lock free.
-            compiler_fence(Acquire);
-            was_held
-        } else {
-            self.held.swap(true, Acquire)
-        };
-        (!was_held).then(|| Guard(self))
+    fn try_lock(&self) -> Option<()> {
+        // Pairs with the release in `unlock`, so we see the value as its last holder left it.
+        (!self.0.swap(true, Acquire)).then_some(())
+    }
+
+    #[inline(always)]
+    fn is_locked(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+
+    #[inline(always)]
+    unsafe fn unlock(&self, (): ()) {
+        self.0.store(false, Release);
     }
 }
 
-impl<T> Deref for Guard<'_, T> {
-    type Target = T;
-
-    #[inline(always)]
-    fn deref(&self) -> &T {
-        // SAFETY: `try_lock` gives out one guard at a time, so nothing else can reach the value.
-        unsafe { &*self.0.value.get() }
+/// `alone` must be the flag of [`Platform::alone`](crate::Platform::alone).
+#[inline(always)]
+pub(crate) fn try_lock<'a, T>(lock: &'a Lock<T>, alone: &AtomicBool) -> Option<Guard<'a, T>> {
+    if !alone.load(Relaxed) {
+        return lock.try_lock();
     }
-}
-
-impl<T> DerefMut for Guard<'_, T> {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: `try_lock` gives out one guard at a time, so nothing else can reach the value.
-        unsafe { &mut *self.0.value.get() }
-    }
-}
-
-impl<T> Drop for Guard<'_, T> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.0.held.store(false, Release);
-    }
+    let was_held = lock.is_locked();
+    // SAFETY: this only ever sets the flag, so it takes the lock from nobody.
+    unsafe { lock.raw() }.0.store(true, Relaxed);
+    // Pairs with the release in `unlock`. Without it the compiler could use the value before the
+    // store, and a signal handler would find the lock free.
+    compiler_fence(Acquire);
+    // SAFETY: the lock was free, and there is no other thread that could have taken it since.
+    (!was_held).then(|| unsafe { lock.make_guard_unchecked(()) })
 }

@@ -13,6 +13,8 @@ use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU16};
 use verbring_abi::Errno;
 use verbring_guest::{Extent, Options, Placement, Platform, raw};
 
+use crate::mutex::Guard;
+
 unsafe extern "C" {
     safe fn verbring_allocate(len: usize, alignment: usize) -> *mut u8;
     fn verbring_free(start: *mut u8, len: usize);
@@ -100,37 +102,41 @@ pub fn abort(info: &PanicInfo) -> ! {
     unsafe { verbring_abort(text.as_ptr().cast()) }
 }
 
-pub(crate) struct RawMutex(AtomicBool);
+/// A spin lock that lets the kernel run other threads while it waits.
+pub struct RawMutex(AtomicBool);
 
-impl RawMutex {
-    pub const fn new() -> Self {
-        Self(AtomicBool::new(false))
-    }
+// SAFETY: only the thread that changes the flag from false to true gets the lock.
+unsafe impl lock_api::RawMutex for RawMutex {
+    const INIT: Self = Self(AtomicBool::new(false));
+    type Guard = ();
 
-    pub fn lock(&self) {
-        while self.0.swap(true, Acquire) {
+    fn lock(&self) {
+        while self.try_lock().is_none() {
             verbring_wait(false);
         }
     }
 
-    /// # Safety
-    ///
-    /// This thread must hold the mutex, as for `wait`.
-    pub unsafe fn unlock(&self) {
-        self.0.store(false, Release);
+    fn try_lock(&self) -> Option<()> {
+        // Pairs with the release in `unlock`, so we see the value as its last holder left it.
+        (!self.0.swap(true, Acquire)).then_some(())
     }
 
-    /// # Safety
-    ///
-    /// As for `unlock`.
-    pub unsafe fn wait(&self) {
-        self.0.store(false, Release);
-        verbring_wait(false);
-        self.lock();
+    fn is_locked(&self) -> bool {
+        self.0.load(Relaxed)
     }
 
-    pub fn announce(&self) {}
+    unsafe fn unlock(&self, (): ()) {
+        self.0.store(false, Release);
+    }
 }
+
+/// Unlocks, lets other threads run, and locks again. The hooks cannot wake a thread, so a waiter
+/// keeps checking, and `notify_all` has nothing to do.
+pub(crate) fn wait<T>(guard: &mut Guard<T>) {
+    Guard::unlocked(guard, || verbring_wait(false));
+}
+
+pub(crate) fn notify_all<T>(_: &Guard<T>) {}
 
 /// Takes the place of an eventfd. The program sees the descriptor -1.
 pub(crate) struct Notifier {

@@ -11,7 +11,7 @@ use verbring_abi::Errno;
 use verbring_guest::{Options, Platform, raw};
 
 use super::runner::Runner;
-use crate::mutex::Mutex;
+use crate::mutex::{Guard, Mutex};
 
 /// The function that creates the platform. A library that embeds the device in an ordinary process
 /// replaces it.
@@ -62,43 +62,56 @@ pub fn abort(info: &PanicInfo) -> ! {
     }
 }
 
-pub(crate) struct RawMutex(UnsafeCell<libc::pthread_mutex_t>, UnsafeCell<libc::pthread_cond_t>);
+/// The C library's mutex, with a condition variable.
+pub struct RawMutex(UnsafeCell<libc::pthread_mutex_t>, UnsafeCell<libc::pthread_cond_t>);
 
-impl RawMutex {
-    pub const fn new() -> Self {
-        Self(
-            UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER),
-            UnsafeCell::new(libc::PTHREAD_COND_INITIALIZER),
-        )
-    }
+// SAFETY: both are made for threads to share, and only the C library touches them.
+unsafe impl Sync for RawMutex {}
+
+// SAFETY: a default pthread mutex has one holder at a time. It is not recursive.
+unsafe impl lock_api::RawMutex for RawMutex {
+    const INIT: Self = Self(
+        UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER),
+        UnsafeCell::new(libc::PTHREAD_COND_INITIALIZER),
+    );
+    type Guard = ();
 
     #[inline]
-    pub fn lock(&self) {
+    fn lock(&self) {
         // SAFETY: the mutex is initialised, and cannot move while it is borrowed.
         unsafe { libc::pthread_mutex_lock(self.0.get()) };
     }
 
-    /// # Safety
-    ///
-    /// This thread must hold the mutex.
+    fn try_lock(&self) -> Option<()> {
+        // SAFETY: as in `lock`.
+        (unsafe { libc::pthread_mutex_trylock(self.0.get()) } == 0).then_some(())
+    }
+
+    fn is_locked(&self) -> bool {
+        // SAFETY: it is unlocked only if this thread has just locked it.
+        self.try_lock().map(|()| unsafe { self.unlock(()) }).is_none()
+    }
+
     #[inline]
-    pub unsafe fn unlock(&self) {
+    unsafe fn unlock(&self, (): ()) {
         // SAFETY: the caller promises that this thread holds the mutex.
         unsafe { libc::pthread_mutex_unlock(self.0.get()) };
     }
+}
 
-    /// # Safety
-    ///
-    /// As for `unlock`.
-    pub unsafe fn wait(&self) {
-        // SAFETY: the caller promises that this thread holds the mutex.
-        unsafe { libc::pthread_cond_wait(self.1.get(), self.0.get()) };
+/// Unlocks, sleeps until `notify_all` or a spurious wake-up, and locks again.
+pub(crate) fn wait<T>(guard: &mut Guard<T>) {
+    // SAFETY: the guard shows that this thread holds the mutex, and it cannot be used until the
+    // call has taken the mutex again.
+    unsafe {
+        let RawMutex(mutex, condition) = Guard::mutex(guard).raw();
+        libc::pthread_cond_wait(condition.get(), mutex.get());
     }
+}
 
-    pub fn announce(&self) {
-        // SAFETY: the condition is initialised.
-        unsafe { libc::pthread_cond_broadcast(self.1.get()) };
-    }
+pub(crate) fn notify_all<T>(guard: &Guard<T>) {
+    // SAFETY: the condition variable is initialised, and the mutex is left as it is.
+    unsafe { libc::pthread_cond_broadcast(Guard::mutex(guard).raw().1.get()) };
 }
 
 /// An eventfd in which the host counts the waiting events of a channel or a context. So `read` does
