@@ -6,6 +6,7 @@
 mod attributes;
 pub mod cm;
 mod constants;
+mod creation;
 mod extended;
 pub mod names;
 mod objects;

@@ -1,13 +1,12 @@
 //! Creating queue pairs.
 
-use core::{ptr, slice};
+use core::ptr;
 
 use verbring_abi::Errno;
 use verbring_abi::verbs::{
-    ibv_qp, ibv_qp_init_attr, ibv_qp_init_attr_ex, ibv_qp_open_attr, qp_init_mask, qp_open_mask,
-    qp_type, wr_opcode,
+    ibv_qp, ibv_qp_init_attr, ibv_qp_init_attr_ex, ibv_qp_open_attr, qp_init_mask, wr_opcode,
 };
-use verbring_guest::raw::{self, Offsets, QpInit, Rss};
+use verbring_guest::raw::{self, QpInit, Rss};
 
 use crate::addresses::Ah;
 use crate::context::Context;
@@ -37,51 +36,39 @@ fn opcodes(flags: u64) -> u64 {
 ///
 /// The pointers that `attr` uses must be null or valid.
 unsafe fn create(attr: &ibv_qp_init_attr_ex) -> Result<raw::Qp, Errno> {
-    use qp_init_mask::{
-        CREATE_FLAGS, IND_TABLE, MAX_TSO_HEADER, PD, RX_HASH, SEND_OPS_FLAGS, XRCD,
-    };
-    let has = |bits: u32| attr.comp_mask & bits != 0;
-    let given = |bits: u32, address: u64| if has(bits) { address } else { 0 };
-    if has(!(PD | XRCD | CREATE_FLAGS | MAX_TSO_HEADER | IND_TABLE | RX_HASH | SEND_OPS_FLAGS))
-        || has(MAX_TSO_HEADER) && attr.max_tso_header != 0
-    {
-        return Err(Errno::EOPNOTSUPP);
-    }
+    // Only this library knows of the `ibv_wr_*` functions, so their flag goes no further.
+    let comp_mask = attr.comp_mask & !qp_init_mask::SEND_OPS_FLAGS;
+    let attr = ibv_qp_init_attr_ex { comp_mask, ..*attr }.checked()?;
     let mut init = QpInit::default();
-    (init.kind, init.cap, init.signal_all) = (attr.qp_type, attr.cap, attr.sq_sig_all != 0);
-    (init.create_flags, init.source_qpn) =
-        (given(CREATE_FLAGS, attr.create_flags.into()) as u32, attr.source_qpn);
-    let Offsets { ah, mw, mr, .. } = &mut init.offsets;
-    (*ah, *mw, *mr) = (Ah::INNER, Mw::INNER, Mr::INNER);
-    // SAFETY: the caller promises that each pointer in use is null or valid. `given` turns those
-    // that `comp_mask` leaves out into null.
+    init.kind = attr.qp_type;
+    init.cap = attr.cap;
+    init.signal_all = attr.sq_sig_all != 0;
+    init.create_flags = attr.create_flags;
+    init.source_qpn = attr.source_qpn;
+    init.offsets.ah = Ah::INNER;
+    init.offsets.mw = Mw::INNER;
+    init.offsets.mr = Mr::INNER;
+    // SAFETY: the caller promises that each pointer in use is null or valid, and `checked` has
+    // turned the others into null.
     unsafe {
-        if attr.qp_type == qp_type::XRC_RECV {
-            return Xrcd::at(given(XRCD, attr.xrcd))?.create_qp();
+        if let Ok(xrcd) = Xrcd::at(attr.xrcd) {
+            return xrcd.create_qp();
         }
-        let scaled = has(IND_TABLE | RX_HASH);
-        if !scaled || attr.cap.max_send_wr != 0 {
-            init.send_cq = Cq::at(attr.send_cq).ok().map(|cq| &cq.raw);
-        }
-        if scaled {
+        init.send_cq = Cq::at(attr.send_cq).ok().map(|cq| &cq.raw);
+        init.recv_cq = Cq::at(attr.recv_cq).ok().map(|cq| &cq.raw);
+        init.srq = Srq::at(attr.srq).ok().map(|srq| &**srq);
+        if let Ok(table) = Table::at(attr.rwq_ind_tbl) {
             let hash = attr.rx_hash_conf;
-            let table = &**Table::at(given(IND_TABLE, given(RX_HASH, attr.rwq_ind_tbl)))?;
-            let key = match hash.key {
-                0 => &[],
-                key => slice::from_raw_parts(
-                    ptr::with_exposed_provenance(key as usize),
-                    hash.key_len.into(),
-                ),
-            };
+            let key = ptr::with_exposed_provenance::<u8>(hash.key as usize);
+            let key = ptr::slice_from_raw_parts(key, hash.key_len.into()).as_ref().unwrap_or(&[]);
             init.rss = Some(Rss { table, function: hash.function, key, fields: hash.fields_mask });
-        } else if attr.qp_type != qp_type::XRC_SEND {
-            init.recv_cq = Cq::at(attr.recv_cq).ok().map(|cq| &cq.raw);
-            init.srq = Srq::at(attr.srq).ok().map(|srq| &**srq);
         }
-        Pd::at(given(PD, attr.pd))?.create_qp(&init)
+        Pd::at(attr.pd)?.create_qp(&init)
     }
 }
 
+/// Builds the object that the program gets for `raw`, which was created with `attr`. If it is
+/// `extended`, it also has the `ibv_wr_*` functions.
 fn wrap(
     context: u64,
     raw: raw::Qp,
@@ -92,10 +79,8 @@ fn wrap(
     let qp = ibv_qp { state, ..attr.to_qp(context, raw.number()) };
     let id = raw.id();
     let batch = extended.then(|| Mutex::new(work::Batch::default()));
-    events::register(
-        id,
-        Object::new(work::Shown::new(qp), QueuePair { raw, init: attr.to_basic(), batch }),
-    )
+    let pair = QueuePair { raw, init: attr.to_basic(), batch };
+    events::register(id, Object::new(work::Shown::new(qp), pair))
 }
 
 #[unsafe(no_mangle)]
@@ -129,18 +114,11 @@ pub unsafe extern "C" fn create_extended(
 }
 
 pub unsafe extern "C" fn open(context: &Context, attr: &ibv_qp_open_attr) -> *mut Qp {
-    use qp_open_mask::{CONTEXT, NUM, TYPE, XRCD};
     pointer(|| {
-        if attr.comp_mask | CONTEXT != NUM | XRCD | CONTEXT | TYPE
-            || attr.qp_type != qp_type::XRC_RECV
-        {
-            return Err(Errno::EINVAL);
-        }
+        let init = attr.checked()?;
         // SAFETY: by the verb's contract, the attributes point to live objects or are null.
-        let raw = unsafe { Xrcd::at(attr.xrcd) }?.open_qp(attr.qp_num)?;
+        let raw = unsafe { Xrcd::at(init.xrcd) }?.open_qp(attr.qp_num)?;
         let state = raw.query()?.qp_state;
-        let qp_context = if attr.comp_mask & CONTEXT == 0 { 0 } else { attr.qp_context };
-        let attr = ibv_qp_init_attr_ex { qp_context, qp_type: attr.qp_type, ..Default::default() };
-        Ok(wrap(context.address(), raw, &attr, state, false))
+        Ok(wrap(context.address(), raw, &init, state, false))
     })
 }

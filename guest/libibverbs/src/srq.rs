@@ -6,7 +6,7 @@ use core::mem::MaybeUninit;
 use verbring_abi::Errno;
 use verbring_abi::verbs::{
     ibv_recv_wr, ibv_srq, ibv_srq_attr, ibv_srq_init_attr, ibv_srq_init_attr_ex, ibv_xrcd,
-    ibv_xrcd_init_attr, srq_init_mask, srq_type, xrcd_init_mask,
+    ibv_xrcd_init_attr, xrcd_init_mask,
 };
 use verbring_guest::raw;
 
@@ -55,20 +55,12 @@ extern "C" fn ibv_create_srq(pd: &Pd, init: &mut ibv_srq_init_attr) -> *mut Srq 
 }
 
 pub unsafe extern "C" fn create_extended(_: &Context, init: &mut ibv_srq_init_attr_ex) -> *mut Srq {
-    use srq_init_mask::{CQ, PD, TYPE, XRCD};
-    let mask = init.comp_mask;
-    let given = |bit: u32, value: u64| if mask & bit == 0 { 0 } else { value };
-    // SAFETY: by the verb's contract, the pointers that `comp_mask` names are null or live objects.
+    // SAFETY: by the verb's contract, the pointers that `comp_mask` names are live objects, and
+    // `checked` has zeroed the others.
     pointer(|| unsafe {
-        let xrc = match given(TYPE, init.srq_type.into()) as u32 {
-            _ if mask & !(TYPE | PD | XRCD | CQ) != 0 => return Err(Errno::EOPNOTSUPP),
-            srq_type::BASIC => None,
-            srq_type::XRC => {
-                Some((&**Xrcd::at(given(XRCD, init.xrcd))?, &Cq::at(given(CQ, init.cq))?.raw))
-            }
-            _ => return Err(Errno::EOPNOTSUPP),
-        };
-        create(Pd::at(given(PD, init.pd))?, init.srq_context, &mut init.attr, xrc)
+        let ibv_srq_init_attr_ex { pd, xrcd, cq, .. } = init.checked()?;
+        let xrc = if xrcd == 0 { None } else { Some((&**Xrcd::at(xrcd)?, &Cq::at(cq)?.raw)) };
+        create(Pd::at(pd)?, init.srq_context, &mut init.attr, xrc)
     })
 }
 

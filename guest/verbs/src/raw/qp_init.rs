@@ -7,7 +7,7 @@ use verbring_abi::ports::{CreateQp, CreateQpEx, DestroyQp, OpenQp, ring_kind};
 use verbring_abi::validate::Rules;
 use verbring_abi::verbs::{
     ibv_qp, ibv_qp_cap, ibv_qp_init_attr_ex, ibv_qp_open_attr, ibv_rx_hash_conf, qp_init_mask,
-    qp_open_mask, qp_type,
+    qp_type,
 };
 
 use super::qp::QpState;
@@ -74,15 +74,7 @@ impl Context {
 impl Pd {
     /// `ibv_create_qp` and `ibv_create_qp_ex`.
     pub fn create_qp(&self, init: &QpInit) -> Result<Qp, Errno> {
-        create(
-            &self.0,
-            init,
-            ibv_qp_init_attr_ex {
-                comp_mask: qp_init_mask::PD,
-                pd: self.0.get(),
-                ..Default::default()
-            },
-        )
+        create(&self.0, init, ibv_qp_init_attr_ex::basic(self.0.get(), Default::default()))
     }
 }
 
@@ -99,29 +91,27 @@ impl Xrcd {
 
     /// `ibv_open_qp`.
     pub fn open_qp(&self, qp_num: u32) -> Result<Qp, Errno> {
-        let comp_mask = qp_open_mask::NUM | qp_open_mask::XRCD | qp_open_mask::TYPE;
-        let attr = ibv_qp_open_attr {
-            comp_mask,
-            qp_num,
-            xrcd: self.0.get(),
-            qp_type: qp_type::XRC_RECV,
-            ..Default::default()
-        };
+        let attr = ibv_qp_open_attr::new(self.0.get(), qp_num);
         let mut mailbox = self.0.mailbox()?;
         let call = OpenQp { context: self.0.context().get(), open_attr: mailbox.put(&attr) };
         adopt(&self.0, mailbox.create(call)?, &QpInit::default(), ibv_qp_cap::default())
     }
 }
 
+/// Writes `init` to a mailbox as the C structure, with the host's handles for pointers, and makes
+/// the VM exit. `domain` is the protection domain or XRC domain, which `attr` already names.
 fn create(domain: &Arc<Handle>, init: &QpInit, mut attr: ibv_qp_init_attr_ex) -> Result<Qp, Errno> {
     let mut mailbox = domain.mailbox()?;
     attr.send_cq = domain.optional(init.send_cq.map(|cq| &cq.0.handle))?;
     attr.recv_cq = domain.optional(init.recv_cq.map(|cq| &cq.0.handle))?;
     attr.srq = domain.optional(init.srq.map(|srq| &srq.0.handle))?;
-    (attr.cap, attr.qp_type, attr.sq_sig_all) = (init.cap, init.kind, init.signal_all.into());
+    attr.cap = init.cap;
+    attr.qp_type = init.kind;
+    attr.sq_sig_all = init.signal_all.into();
     if init.create_flags != 0 {
         attr.comp_mask |= qp_init_mask::CREATE_FLAGS;
-        (attr.create_flags, attr.source_qpn) = (init.create_flags, init.source_qpn);
+        attr.create_flags = init.create_flags;
+        attr.source_qpn = init.source_qpn;
     }
     if let Some(Rss { table, function, key, fields }) = init.rss {
         let key_len = key.len().try_into().map_err(|_| Errno::EINVAL)?;
@@ -156,7 +146,9 @@ fn adopt(domain: &Arc<Handle>, qp: u64, init: &QpInit, cap: ibv_qp_cap) -> Resul
     let send_cq = used(init.send_cq, shown.send_cq);
     let recv_cq = used(init.recv_cq, shown.recv_cq);
     let srq = init.srq.filter(|_| shown.srq != 0);
-    srq.zip(recv_cq.as_ref()).inspect(|(srq, cq)| srq.0.complete_to(cq));
+    if let (Some(srq), Some(cq)) = (srq, &recv_cq) {
+        srq.0.complete_to(cq);
+    }
 
     let send_rules = send_cq
         .as_ref()

@@ -5,12 +5,10 @@ use std::mem::offset_of;
 use std::sync::Arc;
 
 use verbring_abi::Errno;
-use verbring_abi::entry::{MAX_INLINE, MAX_SGE};
 use verbring_abi::ports::{CreateQp, CreateQpEx, DestroyQp, ModifyQp, OpenQp, QueryQp};
 use verbring_abi::validate::Rules;
 use verbring_abi::verbs::{
-    ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr_ex, ibv_qp_open_attr, qp_attr_mask,
-    qp_init_mask, qp_open_mask, qp_type,
+    ibv_qp, ibv_qp_attr, ibv_qp_init_attr_ex, ibv_qp_open_attr, qp_attr_mask,
 };
 
 use super::Handlers;
@@ -49,26 +47,19 @@ impl QueuePair {
         own: &OwnQueuePairs,
     ) -> (Self, ibv_qp) {
         let ibv_qp_init_attr_ex { send_cq, recv_cq, srq, qp_type, .. } = init;
-        let cap = within_entry_limits(qp.cap());
+        let cap = qp.cap().within_wqe_limits();
         let qp_num = qp.number();
-        let queue = |sink, exists: bool, rules, cq| {
-            let rules = if exists { rules } else { Rules::default() };
+        // A queue that the queue pair lacks gets the default rules, which refuse every request.
+        let send_rules = (send_cq != 0).then(|| Rules::for_sends(qp_type, &cap));
+        let has_receives = recv_cq != 0 && srq == 0;
+        let receive_rules = has_receives.then(|| Rules::for_receives(cap.max_recv_sge));
+        let queue = |sink, rules: Option<Rules>, cq| {
+            let rules = rules.unwrap_or_default();
             RequestQueue::new(Target { sink, rules, events: events.events() }, cq)
         };
-        let own_receives = recv_cq != 0 && srq == 0;
         let pair = Self {
-            sends: queue(
-                Sink::Sends(qp.clone()),
-                send_cq != 0,
-                Rules::for_sends(qp_type, &cap),
-                send_cq,
-            ),
-            receives: queue(
-                Sink::Receives(qp.clone()),
-                own_receives,
-                Rules::for_receives(cap.max_recv_sge),
-                recv_cq,
-            ),
+            sends: queue(Sink::Sends(qp.clone()), send_rules, send_cq),
+            receives: queue(Sink::Receives(qp.clone()), receive_rules, recv_cq),
             qp,
             groups: HashMap::new(),
             init: ibv_qp_init_attr_ex { cap, ..init },
@@ -80,78 +71,16 @@ impl QueuePair {
     }
 }
 
-/// `cap`, reduced to the SGEs and inline data that a WQE in a ring can hold.
-fn within_entry_limits(cap: ibv_qp_cap) -> ibv_qp_cap {
-    ibv_qp_cap {
-        max_send_sge: cap.max_send_sge.min(MAX_SGE),
-        max_recv_sge: cap.max_recv_sge.min(MAX_SGE),
-        max_inline_data: cap.max_inline_data.min(MAX_INLINE),
-        ..cap
-    }
-}
-
-/// Checks `init`, and zeroes the handles, flags and capacities that its `comp_mask` or queue pair
-/// type leaves unused. Fails if a handle that the type needs is missing, or if a WQE could not hold
-/// the SGEs or inline data asked for.
-fn normalised(mut init: ibv_qp_init_attr_ex) -> Result<ibv_qp_init_attr_ex, Errno> {
-    use qp_init_mask::{CREATE_FLAGS, IND_TABLE, MAX_TSO_HEADER, PD, RX_HASH, XRCD};
-    let has = |bits: u32| init.comp_mask & bits != 0;
-    if has(!(PD | XRCD | CREATE_FLAGS | MAX_TSO_HEADER | IND_TABLE | RX_HASH))
-        || has(MAX_TSO_HEADER) && init.max_tso_header != 0
-    {
-        return Err(Errno::EOPNOTSUPP);
-    }
-    let scaled = has(IND_TABLE | RX_HASH);
-    let (sends, receives) = match init.qp_type {
-        qp_type::RAW_PACKET | qp_type::UD if scaled => (init.cap.max_send_wr != 0, false),
-        _ if scaled => return Err(Errno::EINVAL),
-        qp_type::RC | qp_type::UC | qp_type::UD | qp_type::RAW_PACKET => (true, true),
-        qp_type::XRC_SEND => (true, false),
-        qp_type::XRC_RECV => (false, false),
-        _ => return Err(Errno::EINVAL),
-    };
-    let target = init.qp_type == qp_type::XRC_RECV;
-    let part = |used: bool, given: bool, handle: u64| match handle {
-        _ if !used => Ok(0),
-        1.. if given => Ok(handle),
-        _ => Err(Errno::EINVAL),
-    };
-    (init.pd, init.xrcd, init.rwq_ind_tbl, init.create_flags) = (
-        part(!target, has(PD), init.pd)?,
-        part(target, has(XRCD), init.xrcd)?,
-        part(scaled, has(IND_TABLE) && has(RX_HASH), init.rwq_ind_tbl)?,
-        if has(CREATE_FLAGS) { init.create_flags } else { 0 },
-    );
-    (init.send_cq, init.recv_cq) =
-        (part(sends, true, init.send_cq)?, part(receives, true, init.recv_cq)?);
-    if !receives {
-        init.srq = 0;
-    }
-    if !receives || init.srq != 0 {
-        (init.cap.max_recv_wr, init.cap.max_recv_sge) = (0, 0);
-    }
-    if !sends {
-        (init.cap.max_send_wr, init.cap.max_send_sge, init.cap.max_inline_data) = (0, 0, 0);
-    }
-    if within_entry_limits(init.cap) == init.cap { Ok(init) } else { Err(Errno::EINVAL) }
-}
-
 impl Handlers {
     pub(super) fn create_qp(&self, CreateQp { pd, init_attr }: CreateQp) -> Result<u64, Errno> {
         let context = self.objects.read().context_of(pd)?;
-        self.create_any_qp(
-            context,
-            ibv_qp_init_attr_ex::basic(pd, self.memory.read(LegacyPointer(init_attr))?),
-            init_attr,
-        )
+        let init = ibv_qp_init_attr_ex::basic(pd, self.memory.read(LegacyPointer(init_attr))?);
+        self.create_any_qp(context, init, init_attr)
     }
 
     pub(super) fn create_qp_ex(&self, call: CreateQpEx) -> Result<u64, Errno> {
-        self.create_any_qp(
-            call.context,
-            self.memory.read(LegacyPointer(call.init_attr))?,
-            call.init_attr,
-        )
+        let init = self.memory.read(LegacyPointer(call.init_attr))?;
+        self.create_any_qp(call.context, init, call.init_attr)
     }
 
     /// Looks up the handles in `init`, which must all belong to `context`, to build the adapter's
@@ -193,7 +122,7 @@ impl Handlers {
         init: ibv_qp_init_attr_ex,
         origin: u64,
     ) -> Result<u64, Errno> {
-        let init = normalised(init)?;
+        let init = init.checked()?;
         let charge = self.budget.charge(Limit::QueuePairs, 1)?;
         let mut objects = self.objects.write();
         let queue = objects.get::<Context>(context)?.events.0.clone();
@@ -209,29 +138,21 @@ impl Handlers {
             let qp = self.hca.create_qp(&QpSpec { events: events.events(), ..spec })?;
             let own = &self.connections.queue_pairs;
             let (pair, shown) = QueuePair::new(context, qp, init, events, bytes, own);
-            self.memory.write(
-                LegacyPointer(origin + offset_of!(ibv_qp_init_attr_ex, cap) as u64),
-                &pair.init.cap,
-            )?;
+            let cap_field = LegacyPointer(origin + offset_of!(ibv_qp_init_attr_ex, cap) as u64);
+            self.memory.write(cap_field, &pair.init.cap)?;
             Ok((pair, shown))
         })
     }
 
     pub(super) fn open_qp(&self, OpenQp { context, open_attr }: OpenQp) -> Result<u64, Errno> {
-        use qp_open_mask::{CONTEXT, NUM, TYPE, XRCD};
-        let ibv_qp_open_attr { comp_mask, qp_num, xrcd, qp_context, qp_type, .. } =
-            self.memory.read(LegacyPointer(open_attr))?;
-        if comp_mask | CONTEXT != NUM | XRCD | CONTEXT | TYPE || qp_type != qp_type::XRC_RECV {
-            return Err(Errno::EINVAL);
-        }
+        let attr: ibv_qp_open_attr = self.memory.read(LegacyPointer(open_attr))?;
+        let init = attr.checked()?;
         let charge = self.budget.charge(Limit::QueuePairs, 1)?;
         let mut objects = self.objects.write();
         let queue = objects.get::<Context>(context)?.events.0.clone();
-        let qp = self.hca.open_qp(objects.get_in(context, xrcd)?, qp_num)?;
+        let qp = self.hca.open_qp(objects.get_in(context, init.xrcd)?, attr.qp_num)?;
         let state = qp.query()?.qp_state;
-        let qp_context = if comp_mask & CONTEXT == 0 { 0 } else { qp_context };
-        let init = ibv_qp_init_attr_ex { qp_context, qp_type, xrcd, ..Default::default() };
-        objects.create(&self.memory, charge, &[context, xrcd], |handle| {
+        objects.create(&self.memory, charge, &[context, init.xrcd], |handle| {
             let events = Subscription::new(&queue, handle, 0);
             let bytes = self.budget.charge(Limit::QueueBytes, 0)?;
             let own = &self.connections.queue_pairs;

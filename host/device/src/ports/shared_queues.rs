@@ -11,7 +11,7 @@ use verbring_abi::ports::{
 use verbring_abi::validate::Rules;
 use verbring_abi::verbs::{
     ibv_srq, ibv_srq_attr, ibv_srq_init_attr, ibv_srq_init_attr_ex, ibv_xrcd, ibv_xrcd_init_attr,
-    srq_attr_mask, srq_init_mask, srq_type, xrcd_init_mask,
+    srq_attr_mask, srq_init_mask, xrcd_init_mask,
 };
 
 use super::Handlers;
@@ -80,11 +80,8 @@ impl Handlers {
     }
 
     pub(super) fn create_srq_ex(&self, call: CreateSrqEx) -> Result<u64, Errno> {
-        self.create_any_srq(
-            call.context,
-            self.memory.read(LegacyPointer(call.init_attr))?,
-            call.init_attr,
-        )
+        let init = self.memory.read(LegacyPointer(call.init_attr))?;
+        self.create_any_srq(call.context, init, call.init_attr)
     }
 
     /// Creates an SRQ and returns its handle. `origin` is the address of the guest's attributes, to
@@ -95,38 +92,23 @@ impl Handlers {
         init: ibv_srq_init_attr_ex,
         origin: u64,
     ) -> Result<u64, Errno> {
-        use srq_init_mask::{CQ, PD, TYPE, XRCD};
-        let ibv_srq_init_attr_ex { srq_context, attr, comp_mask, pd, .. } = init;
-        let (needed, xrcd, cq) =
-            match if comp_mask & TYPE == 0 { srq_type::BASIC } else { init.srq_type } {
-                _ if comp_mask & !(TYPE | PD | XRCD | CQ) != 0 => return Err(Errno::EOPNOTSUPP),
-                srq_type::BASIC => (PD, None, 0),
-                srq_type::XRC => (PD | XRCD | CQ, Some(init.xrcd), init.cq),
-                _ => return Err(Errno::EOPNOTSUPP),
-            };
-        if comp_mask & needed != needed {
-            return Err(Errno::EINVAL);
-        }
+        let ibv_srq_init_attr_ex { srq_context, attr, pd, xrcd, cq, .. } = init.checked()?;
         let charge = self.budget.charge(Limit::SharedQueues, 1)?;
         let mut objects = self.objects.write();
         let queue = objects.get::<Context>(context)?.events.0.clone();
         let domain = objects.get_in::<Arc<dyn Pd>>(context, pd)?.clone();
-        let xrc = xrcd.map(|xrcd| {
-            let cq = objects.get_in::<CompletionQueue>(context, cq)?.cq.clone();
-            Ok((objects.get_in::<Arc<dyn Xrcd>>(context, xrcd)?.clone(), cq))
-        });
-        let xrc = xrc.transpose()?;
+        let xrc_domain = objects.get_optional::<Arc<dyn Xrcd>>(context, xrcd)?.cloned();
+        let xrc_cq = objects.get_optional::<CompletionQueue>(context, cq)?;
+        let xrc = xrc_domain.zip(xrc_cq.map(|queue| queue.cq.clone()));
         let receives = (attr.max_wr, attr.max_sge, Rules::for_receives(attr.max_sge));
         let _bytes = self.charge_queues(&[receives], |attr| attr.max_srq_wr)?;
-        objects.create(&self.memory, charge, &[context, pd, xrcd.unwrap_or(0), cq], |handle| {
+        objects.create(&self.memory, charge, &[context, pd, xrcd, cq], |handle| {
             let events = Subscription::new(&queue, handle, 0);
             let srq =
                 self.hca.create_srq(&SrqSpec { pd: domain, attr, xrc, events: events.events() })?;
             let ibv_srq_attr { max_wr, max_sge, .. } = query(&*srq)?;
-            self.memory.write(
-                LegacyPointer(origin + offset_of!(ibv_srq_init_attr, attr) as u64),
-                &[max_wr, max_sge],
-            )?;
+            let attr_field = LegacyPointer(origin + offset_of!(ibv_srq_init_attr, attr) as u64);
+            self.memory.write(attr_field, &[max_wr, max_sge])?;
             let sink = Sink::Shared(srq.clone());
             let rules = Rules::for_receives(max_sge);
             let receives = RequestQueue::new(Target { sink, rules, events: events.events() }, cq);

@@ -6,7 +6,7 @@ use verbring_abi::Errno;
 use verbring_abi::entry::MAX_INLINE;
 use verbring_abi::verbs::{
     ibv_qp, ibv_qp_cap, ibv_qp_init_attr_ex, ibv_qp_open_attr, ibv_rx_hash_conf, qp_init_mask,
-    qp_open_mask, qp_type,
+    qp_type,
 };
 use verbring_host::hca::QpSpec;
 
@@ -127,13 +127,7 @@ impl QueuePair {
     pub fn open(xrcd: Arc<XrcDomain>, qp_num: u32) -> Result<Self, Errno> {
         let context = xrcd.0.context.clone();
         let open = provided(context.extended.open_qp)?;
-        let mut attr = ibv_qp_open_attr {
-            comp_mask: qp_open_mask::NUM | qp_open_mask::XRCD | qp_open_mask::TYPE,
-            qp_num,
-            xrcd: xrcd.0.raw.address(),
-            qp_type: qp_type::XRC_RECV,
-            ..Default::default()
-        };
+        let mut attr = ibv_qp_open_attr::new(xrcd.0.raw.address(), qp_num);
         // SAFETY: `xrcd` keeps the domain and its context alive, and `ibv_destroy_qp` is the
         // destructor for an opened queue pair.
         let qp = unsafe {
@@ -164,22 +158,20 @@ impl QueuePair {
             cq.admit(Member::Shared(srq.wr_ids.clone(), 0));
         }
         if receives.is_none() {
-            (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);
+            cap = ibv_qp_cap { max_recv_wr: 0, max_recv_sge: 0, ..cap };
         }
-        let listed = Some(Listed::new(&qp.context, qp.raw, status.clone()));
-        let (kind, (groups, nowhere, blank)) = (spec.kind, Default::default());
         Self {
-            listed,
+            listed: Some(Listed::new(&qp.context, qp.raw, status.clone())),
             qp,
             status,
-            kind,
+            kind: spec.kind,
             number,
             cap,
             sends,
             receives,
-            groups,
-            nowhere,
-            blank,
+            groups: Default::default(),
+            nowhere: Default::default(),
+            blank: Default::default(),
             inline_copies: None,
             parts,
         }
