@@ -317,3 +317,30 @@ fn with_an_interrupt_an_operation_sleeps_until_it_comes() {
         }
     });
 }
+
+#[test]
+fn sleeping_operations_are_woken_by_a_flush_and_not_by_each_other() {
+    on_both_transports(|rig| {
+        rig.device.use_interrupt(5).unwrap();
+        let [a, b] = rig.pair(4);
+        let wakes = Arc::new(Wakes::default());
+        let waker = Waker::from(wakes.clone());
+        let mut context = Context::from_waker(&waker);
+        let mut poll = |receives: &mut [verbring_guest::Operation]| {
+            Vec::from_iter(receives.iter_mut().map(|its| pin!(its).poll(&mut context).is_ready()))
+        };
+        let mut receives = [(); 3].map(|()| b.receive(rig.buffer(b"."), ..));
+        assert_eq!(poll(&mut receives), [false; 3]);
+        drop(a.send(rig.buffer(b"x"), ..));
+        (&rig.interrupt).read_exact(&mut [0; 8]).unwrap();
+        rig.device.handle_interrupt().unwrap();
+        assert_eq!(poll(&mut receives), [true, false, false]);
+        for _ in 0..10 {
+            assert_eq!(poll(&mut receives[1..]), [false; 2]);
+        }
+        assert_eq!(wakes.0.load(Relaxed), 3);
+        drop(b);
+        assert_eq!(wakes.0.load(Relaxed), 5);
+        assert_eq!(poll(&mut receives[1..]), [true; 2]);
+    });
+}

@@ -5,7 +5,7 @@ use verbring_abi::verbs::wr_opcode;
 use super::{Buffer, Device, Error, QueuePair, Remote};
 
 const WORD: usize = size_of::<u64>();
-/// How many words for results are registered at a time.
+/// How many result buffers, of one word each, are registered at a time.
 const BATCH: usize = 512;
 
 impl Device {
@@ -53,7 +53,7 @@ impl QueuePair {
         [compare_add, swap]: [u64; 2],
     ) -> impl Future<Output = Result<u64, Error>> + use<> {
         let device = self.device().clone();
-        // The peer would end the connection.
+        // Refuse a misaligned address here, since the responder would break the connection for it.
         let word =
             if at.address.is_multiple_of(8) { device.take_word() } else { Err(Error::Misaligned) };
         let operands = [at.address, compare_add, swap, at.key.into()];

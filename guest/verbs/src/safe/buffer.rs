@@ -20,7 +20,7 @@ struct Registered {
 
 /// Bytes that operations can use. It derefs to them.
 ///
-/// An operation takes the buffer and gives it back when it is over. So a buffer can be neither
+/// An operation takes the buffer and gives it back when it resolves. So a buffer can be neither
 /// touched nor freed while the adapter has it. Peers cannot reach it.
 pub struct Buffer {
     /// Shared with the buffers that were split from the same one.
@@ -28,22 +28,23 @@ pub struct Buffer {
     pub(super) bytes: NonNull<[u8]>,
 }
 
-// SAFETY: the bytes are this value's alone, like a box's.
+// SAFETY: only this value can reach the bytes, as with a `Box<[u8]>`.
 unsafe impl Send for Buffer {}
-// SAFETY: as above.
+// SAFETY: a shared reference can only read the bytes.
 unsafe impl Sync for Buffer {}
 
-/// Keeps memory that is reached only through a pointer. Moving a box would claim its bytes anew.
+/// Owns a boxed value whose bytes a `Buffer` points to. It is not a `Box`, because moving one
+/// asserts exclusive access, which would invalidate that pointer.
 struct Keeper<M>(NonNull<M>);
 
-// SAFETY: it can only be dropped, which is a use of `M` on one thread.
+// SAFETY: all that its owner can do is drop `M`, and `M` may be sent to another thread.
 unsafe impl<M: Send> Send for Keeper<M> {}
-// SAFETY: a reference to it allows nothing.
+// SAFETY: a shared reference gives no access to `M`.
 unsafe impl<M> Sync for Keeper<M> {}
 
 impl<M> Drop for Keeper<M> {
     fn drop(&mut self) {
-        // SAFETY: the pointer came from a box, and the loan of its bytes has ended.
+        // SAFETY: the pointer came from a `Box`, and the last `Buffer` that pointed into it is gone.
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });
     }
 }
@@ -60,12 +61,13 @@ impl Device {
     /// Makes a buffer of memory that the program has, such as a `Vec<u8>` or a `&'static mut [u8]`.
     pub fn register<M: AsMut<[u8]> + Send + 'static>(&self, memory: M) -> Result<Buffer, Error> {
         let mut keeper = Keeper(NonNull::from(Box::leak(Box::new(memory))));
-        // SAFETY: the keeper does not touch the memory until it is dropped, which ends this loan.
+        // SAFETY: the keeper does not touch the memory until it is dropped, which is after the last
+        // use of `bytes`.
         let bytes = NonNull::from(unsafe { keeper.0.as_mut() }.as_mut());
         self.adopt(bytes, Box::new(keeper))
     }
 
-    /// `_owner` must keep the bytes, for the result's use alone.
+    /// `_owner` must keep the bytes allocated, and nothing but the result may access them.
     fn adopt(&self, bytes: NonNull<[u8]>, _owner: Box<dyn Send + Sync>) -> Result<Buffer, Error> {
         // SAFETY: without remote rights the adapter touches bytes only while an operation holds them.
         let region = unsafe { self.region(bytes, 0) }?;
@@ -80,18 +82,18 @@ impl Device {
     pub(super) unsafe fn region(&self, bytes: NonNull<[u8]>, rights: u32) -> Result<Mr, Error> {
         let start = bytes.cast::<u8>().as_ptr();
         let rights = rights | access::LOCAL_WRITE;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises what `reg_mr` requires.
         Ok(unsafe { self.0.pd.reg_mr(start, bytes.len(), start.addr() as u64, rights) }?)
     }
 }
 
 impl Buffer {
     /// Keeps the first `at` bytes, and returns the rest as a buffer of its own. That calls no verb,
-    /// so one registration can serve many operations at once. It lasts until the last part is gone.
+    /// so one memory region can serve many operations at once. The region is deregistered when its
+    /// last part is dropped.
     pub fn split_off(&mut self, at: usize) -> Result<Self, Error> {
         let start = self.bytes.cast::<u8>();
-        let rest = self.len().checked_sub(at);
-        let rest = rest.ok_or(Error::OutOfBounds)?;
+        let rest = self.len().checked_sub(at).ok_or(Error::OutOfBounds)?;
         self.bytes = NonNull::slice_from_raw_parts(start, at);
         // SAFETY: `at` lies within the bytes, or at their end.
         let bytes = NonNull::slice_from_raw_parts(unsafe { start.add(at) }, rest);

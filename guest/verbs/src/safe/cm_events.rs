@@ -1,17 +1,18 @@
-//! The events of the connection manager. A device has one channel, whose events are sorted here.
+//! The events of the connection manager. A device has one event channel. This module hands each
+//! event to the listener or connection that it is for.
 
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::sync::{Arc, Weak};
-use alloc::vec::Vec;
 use core::future::poll_fn;
-use core::mem;
 use core::sync::atomic::Ordering::Relaxed;
-use core::task::{Poll, Waker};
+use core::task::Poll;
 
+use event_listener::Event;
 use verbring_abi::verbs::cm::event;
 use verbring_abi::verbs::{ibv_qp_attr, qp_attr_mask, qp_state};
 
 use super::operation::Outstanding;
+use super::waiting::listen;
 use super::{Device, Error};
 use crate::lock::Guard;
 use crate::raw::{CmChannel, CmEvent};
@@ -33,13 +34,14 @@ pub(super) struct CmEvents {
 #[derive(Default)]
 struct Inbox {
     events: VecDeque<CmEvent>,
-    wakers: Vec<Waker>,
+    /// Notified whenever an event is fetched for this inbox.
+    changed: Event,
     /// The queue pair to flush when the connection ends.
     queue: Weak<Outstanding>,
     has_ended: bool,
 }
 
-/// The events that carry one tag.
+/// One listener's or connection's share of the events: those that carry its tag.
 pub(super) struct Subscription {
     pub device: Device,
     pub channel: Arc<CmChannel>,
@@ -57,7 +59,9 @@ impl Device {
             Some(channel) => channel.clone(),
             None => {
                 let channel = self.0.context.create_cm_channel()?;
-                events.interrupt.map(|number| channel.attach_notifier(number)).transpose()?;
+                if let Some(number) = events.interrupt {
+                    channel.attach_notifier(number)?;
+                }
                 events.channel.insert(Arc::new(channel)).clone()
             }
         };
@@ -69,16 +73,18 @@ impl Device {
 
     pub(super) fn use_interrupt_for_connections(&self, number: i32) -> Result<(), Error> {
         let mut events = self.cm_events();
-        events.channel.as_ref().map(|channel| channel.attach_notifier(number)).transpose()?;
+        if let Some(channel) = &events.channel {
+            channel.attach_notifier(number)?;
+        }
         events.interrupt = Some(number);
         Ok(())
     }
 
-    /// Takes waiting events to their inboxes. Without listeners and connections that costs no exit.
-    /// The host interrupts again for those that are left.
+    /// Fetches up to `BATCH` events from the host, which interrupts again if more are left. Without
+    /// listeners and connections this makes no VM exit.
     pub(super) fn fetch_cm_events(&self) -> Result<(), Error> {
         for _ in 0..BATCH {
-            // Held from the fetch on, so that two threads cannot swap events.
+            // Hold the lock from the fetch on, so that two threads cannot reorder events.
             let mut events = self.cm_events();
             let channel = events.channel.as_ref().filter(|_| !events.inboxes.is_empty());
             let Some(event) = channel.map(|it| it.take_event()).transpose()?.flatten() else {
@@ -89,20 +95,18 @@ impl Device {
                 event.kind,
                 event::DISCONNECTED | event::REJECTED | event::UNREACHABLE | event::DEVICE_REMOVAL
             );
-            let is_idle_news = matches!(event.kind, event::ADDR_CHANGE | event::TIMEWAIT_EXIT);
+            let is_ignored = matches!(event.kind, event::ADDR_CHANGE | event::TIMEWAIT_EXIT);
             let has_room = event.request.is_none() || inbox.events.len() < BACKLOG;
-            if has_room && !is_idle_news {
+            if has_room && !is_ignored {
                 inbox.events.push_back(event);
             }
             inbox.has_ended |= ends;
             let queue = inbox.queue.upgrade().filter(|_| ends);
-            let wakers = mem::take(&mut inbox.wakers);
-            // Wakers may run any code.
+            inbox.changed.notify(usize::MAX);
             drop(events);
-            wakers.into_iter().for_each(Waker::wake);
             if let Some(queue) = queue {
                 let error = ibv_qp_attr { qp_state: qp_state::ERR, ..Default::default() };
-                // One that has been dropped meanwhile refuses, and has nothing left to flush.
+                // This fails only if the queue pair was dropped meanwhile, and has nothing to flush.
                 let _ = queue.qp.modify(&error, qp_attr_mask::STATE);
             }
         }
@@ -113,19 +117,18 @@ impl Device {
 impl Subscription {
     /// Waits until `look` finds something in the inbox.
     async fn wait_for<T>(&self, look: impl Fn(&mut Inbox) -> Option<T>) -> Result<T, Error> {
+        let mut listener = None;
         poll_fn(|context| {
-            let waker = context.waker().clone();
             self.device.fetch_cm_events()?;
             let mut events = self.device.cm_events();
             let inbox = events.inboxes.get_mut(&self.tag).expect("a subscription has an inbox");
             if let Some(found) = look(inbox) {
                 return Poll::Ready(Ok(found));
             }
-            if !self.device.0.has_interrupt.load(Relaxed) {
-                drop(events);
-                waker.wake();
-            } else if !inbox.wakers.iter().any(|known| known.will_wake(&waker)) {
-                inbox.wakers.push(waker);
+            if self.device.0.has_interrupt.load(Relaxed) {
+                listen(&inbox.changed, &mut listener, context);
+            } else {
+                context.waker().wake_by_ref();
             }
             Poll::Pending
         })
@@ -154,7 +157,7 @@ impl Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        // Dropped after the lock, since it holds wakers.
+        // Drop it after the lock is released: dropping a connection request makes a VM exit.
         let _inbox = self.device.cm_events().inboxes.remove(&self.tag);
     }
 }

@@ -23,7 +23,7 @@ pub struct Listener {
     address: SocketAddr,
 }
 
-/// A peer's wish for a connection. Dropping it rejects the peer.
+/// A peer's connection request. Dropping it rejects the peer.
 pub struct Request {
     id: CmId,
     device: Device,
@@ -42,14 +42,15 @@ pub struct Connection {
     addresses: [SocketAddr; 2],
 }
 
-/// The identifier's own address, and its peer's.
+/// The local and the remote address of an `rdma_cm_id`.
 fn addresses(id: &CmId) -> Result<[SocketAddr; 2], Errno> {
     let route = id.route()?;
     Ok([route.src_addr.try_into()?, route.dst_addr.try_into()?])
 }
 
 impl Device {
-    /// Listens at one of the host's addresses, or with a wildcard at all. Port zero takes a free one.
+    /// Listens at one of the host's addresses, or at all of them if `address` is the wildcard. Port
+    /// zero chooses a free port.
     pub fn listen(&self, address: SocketAddr) -> Result<Listener, Error> {
         let events = self.subscribe(Weak::new())?;
         let id = events.channel.create_id(port_space::TCP, events.tag)?;
@@ -79,7 +80,7 @@ impl Listener {
             let event = self.events.expect(event::CONNECT_REQUEST).await?;
             let param = event.connection();
             let id = event.request.expect("a request has an identifier");
-            // One whose peer has given up has no attributes.
+            // Skip a request whose peer has already given up. Only then does this query fail.
             if id.qp_attr(qp_state::INIT).is_ok() {
                 let reads = (param.responder_resources, param.initiator_depth);
                 let device = self.events.device.clone();
@@ -100,7 +101,7 @@ impl Request {
         let Self { id, device, reads, addresses } = self;
         queue_pair.check_device(&device)?;
         let events = queue_pair.subscribe()?;
-        queue_pair.follow(&id)?;
+        queue_pair.move_to_rts(&id)?;
         let own = queue_pair.parameters();
         let param = rdma_ucm_conn_param {
             responder_resources: own.responder_resources.min(reads.0),
@@ -124,7 +125,7 @@ impl Connection {
         events.expect(event::ROUTE_RESOLVED).await?;
         id.connect(&queue_pair.parameters())?;
         events.expect(event::CONNECT_RESPONSE).await?;
-        queue_pair.follow(&id)?;
+        queue_pair.move_to_rts(&id)?;
         id.establish().map_err(peer_has_left)?;
         Ok(Self { addresses: addresses(&id)?, queue_pair, _id: id, events })
     }
@@ -134,7 +135,7 @@ impl Connection {
         self.addresses[0]
     }
 
-    /// The other end's.
+    /// The peer's address.
     pub fn peer_address(&self) -> SocketAddr {
         self.addresses[1]
     }
@@ -153,13 +154,15 @@ impl Deref for Connection {
     }
 }
 
-/// A step of the handshake is out of turn only if the peer has rejected the connection meanwhile.
+/// `EINVAL` means that a step of the handshake came in the wrong state. We take them in order, so
+/// the peer must have rejected the connection meanwhile.
 fn peer_has_left(errno: Errno) -> Error {
     if errno == Errno::EINVAL { Error::Rejected } else { errno.into() }
 }
 
 impl QueuePair {
-    /// An identifier's events come to the device that has listened, and to no other.
+    /// The events of an accepted connection arrive at the listener's device, so the queue pair must
+    /// belong to that device.
     fn check_device(&self, device: &Device) -> Result<(), Errno> {
         if Arc::ptr_eq(&self.device().0, &device.0) { Ok(()) } else { Err(Errno::EINVAL) }
     }
@@ -180,9 +183,9 @@ impl QueuePair {
         }
     }
 
-    /// Takes the queue pair to the identifier's peer. It keeps what the safe interface promises,
-    /// whatever the peer has asked for.
-    fn follow(&self, id: &CmId) -> Result<(), Error> {
+    /// Moves the queue pair to RTS, connected to the peer of `id`. The access rights, retry counts
+    /// and RNR timer are the safe interface's own, whatever the peer has asked for.
+    fn move_to_rts(&self, id: &CmId) -> Result<(), Error> {
         let reads = self.endpoint().reads;
         for state in [qp_state::INIT, qp_state::RTR, qp_state::RTS] {
             let (given, mask) = id.qp_attr(state).map_err(peer_has_left)?;

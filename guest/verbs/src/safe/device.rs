@@ -15,7 +15,7 @@ use crate::lock::Lock;
 use crate::raw::{self, Channel, Context, Id, Pd};
 use crate::{Options, Platform};
 
-/// Makes buffers and queue pairs. They may outlive it, and may be dropped in any order.
+/// An open port, on which buffers and queue pairs are created. They may outlive it, and may be dropped in any order.
 #[derive(Clone)]
 pub struct Device(pub(super) Arc<Open>);
 
@@ -27,16 +27,16 @@ pub(super) struct Open {
     pub gid_index: u8,
     /// What peers may do with exposed memory: all that the adapter can.
     pub remote_rights: u32,
-    /// For the results of atomic operations.
+    /// Unused buffers for the results of atomic operations.
     pub spare_words: Lock<Vec<Buffer>>,
     pub has_interrupt: AtomicBool,
-    /// By their completion queues.
+    /// The queue pairs, by the ID of their CQ.
     pub queues: Lock<BTreeMap<Id, Weak<Outstanding>>>,
     pub cm_events: Lock<CmEvents>,
 }
 
 impl Device {
-    /// Connects to the host, which can be done once, and opens the first port with its first GID.
+    /// Connects to the host, and opens the first port with its first GID. A guest can connect once.
     pub fn connect(platform: Arc<dyn Platform>, options: Options) -> Result<Self, Error> {
         Self::open(&raw::Device::connect(platform, options)?, 1, 0)
     }
@@ -50,7 +50,6 @@ impl Device {
         let atomics =
             if context.query_device()?.atomic_cap == 0 { 0 } else { access::REMOTE_ATOMIC };
         let remote_rights = access::REMOTE_READ | access::REMOTE_WRITE | atomics;
-        let (spare_words, has_interrupt, queues, cm_events) = Default::default();
         Ok(Self(Arc::new(Open {
             context,
             pd,
@@ -58,17 +57,18 @@ impl Device {
             port,
             gid_index,
             remote_rights,
-            spare_words,
-            has_interrupt,
-            queues,
-            cm_events,
+            spare_words: Lock::default(),
+            has_interrupt: AtomicBool::new(false),
+            queues: Lock::default(),
+            cm_events: Lock::default(),
         })))
     }
 
-    /// Lets operations sleep until the interrupt that the VMM knows as `number`. Without this, one
-    /// that is not over asks its executor to poll it again at once.
+    /// Lets operations sleep until the interrupt that the VMM knows as `number`. Without this, a
+    /// pending operation asks its executor to poll it again at once.
     ///
-    /// The kernel must then call [`Device::handle_interrupt`].
+    /// The kernel must then call [`Device::handle_interrupt`]. Wakers are called under a lock, so a
+    /// waker must only schedule its task, and not poll or drop it.
     pub fn use_interrupt(&self, number: i32) -> Result<(), Error> {
         self.0.channel.attach_notifier(number)?;
         self.use_interrupt_for_connections(number)?;
@@ -76,12 +76,14 @@ impl Device {
         Ok(())
     }
 
-    /// Wakes the futures that have news. Call it after each interrupt, but not in the handler,
+    /// Wakes the tasks whose operations or connections may have progressed. Call it after each interrupt, but not in the handler,
     /// since it takes locks. After an error, call it again.
     pub fn handle_interrupt(&self) -> Result<(), Error> {
         while let Some(id) = self.0.channel.take_event()? {
             let queue = self.0.pd.link().lock(&self.0.queues).get(&id).and_then(Weak::upgrade);
-            queue.inspect(|queue| queue.take_news());
+            if let Some(queue) = queue {
+                queue.wake_all();
+            }
         }
         self.fetch_cm_events()
     }

@@ -5,7 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Error;
 
-/// The address of a queue pair. Take it to the peer by any means, as bytes.
+/// The address of a queue pair. Send it to the peer by any means, as bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Endpoint {
@@ -21,7 +21,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// Its form on the way, which a peer on libibverbs can also use. Numbers are little-endian.
+    /// Its wire format, which a peer on libibverbs can also use. Numbers are little-endian.
     ///
     /// | Offset | Content |
     /// |---|---|

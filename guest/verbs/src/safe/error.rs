@@ -37,7 +37,7 @@ pub enum Error {
     /// The peer does not answer.
     #[error("the peer does not answer")]
     PeerLost,
-    /// The adapter does not lead to the address.
+    /// The adapter has no route to the address.
     #[error("the adapter has no route to the address")]
     NoRoute,
     /// Nobody listens at the address, or the peer has turned the connection down.
@@ -46,7 +46,7 @@ pub enum Error {
     /// The queue pair has failed, or was dropped or disconnected, before this operation's turn.
     #[error("the queue pair has failed or is gone")]
     Flushed,
-    /// The time of [`Device::timeout`](crate::Device::timeout) is over.
+    /// The limit of [`Device::timeout`](crate::Device::timeout) has passed.
     #[error("the time is over")]
     TimedOut,
     /// A time-out needs [`Platform::now`](crate::Platform::now).

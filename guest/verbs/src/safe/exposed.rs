@@ -18,7 +18,7 @@ pub struct Exposed {
     buffer: Buffer,
 }
 
-/// Where a peer has [`Exposed`] bytes. Take it there by any means.
+/// The address and rkey of a peer's [`Exposed`] bytes. The peer may send it by any means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Remote {
     /// The first byte to read or write.
@@ -30,7 +30,7 @@ pub struct Remote {
 impl Device {
     /// Opens a buffer to the peers of this device's queue pairs.
     pub fn expose(&self, buffer: Buffer) -> Result<Exposed, Error> {
-        // SAFETY: exposed bytes are only seen as atomics.
+        // SAFETY: peers may write at any time, and `Exposed` accesses the bytes only as atomics.
         let region = unsafe { self.region(buffer.bytes, self.0.remote_rights) }?;
         Ok(Exposed { region, buffer })
     }
@@ -45,7 +45,8 @@ impl Exposed {
     /// Fills `bytes` from `offset` on. A peer's write that is under way may show in part.
     pub fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Error> {
         let source = self.part(offset, bytes.len())?;
-        // SAFETY: both have this length, and only `bytes` is written.
+        // SAFETY: `part` has checked the length, and `bytes` is borrowed exclusively, so the two do
+        // not overlap.
         unsafe { copy(source, bytes.as_mut_ptr(), bytes.len()) };
         Ok(())
     }
@@ -53,7 +54,8 @@ impl Exposed {
     /// Stores `bytes` from `offset` on. A peer's read that is under way may see them in part.
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         let target = self.part(offset, bytes.len())?;
-        // SAFETY: both have this length, and only atomic bytes are written.
+        // SAFETY: `part` has checked the length. Its bytes are atomics, so they may be written
+        // through `&self`, and a plain slice cannot overlap them.
         unsafe { copy(bytes.as_ptr(), target, bytes.len()) };
         Ok(())
     }
@@ -86,7 +88,7 @@ impl Exposed {
 ///
 /// Both must be valid for `len` bytes, and must not overlap.
 unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises that both ranges are valid. The instruction touches nothing else.
     unsafe {
         asm!(
             "rep movsb",
@@ -115,13 +117,13 @@ impl fmt::Debug for Exposed {
 }
 
 impl Remote {
-    /// The place that lies `bytes` further on. The peer checks that it is still exposed.
+    /// The address that lies `bytes` further on. The responder checks that it is within bounds.
     #[must_use]
     pub fn offset(self, bytes: usize) -> Self {
         Self { address: self.address.wrapping_add(bytes as u64), ..self }
     }
 
-    /// Its form on the way: the address and then the key, both little-endian.
+    /// Its wire format: the address and then the key, both little-endian.
     pub fn to_bytes(self) -> [u8; 12] {
         zerocopy::transmute!([self.address as u32, (self.address >> 32) as u32, self.key])
     }

@@ -1,33 +1,37 @@
-//! Requests that the adapter has, as futures.
+//! Posted work requests, as futures.
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::mem::{self, MaybeUninit};
 use core::pin::Pin;
 use core::sync::atomic::Ordering::Relaxed;
-use core::task::{Context, Poll, Waker};
+use core::task::{Context, Poll};
 
+use event_listener::{Event, EventListener};
 use slab::Slab;
 use verbring_abi::Errno;
 use verbring_abi::verbs::{
     ibv_qp_attr, ibv_sge, ibv_wc, qp_attr_mask, qp_state, wc_flags, wc_opcode,
 };
 
+use super::waiting::listen;
 use super::{Buffer, Device, Error};
 use crate::lock::{Guard, Lock};
 use crate::raw::{Cq, Qp};
 
-/// After so many polls without a completion, one asks whether a peer has disconnected. That is an exit.
+/// After this many polls without a completion, ask the host whether a peer has disconnected. That
+/// costs a VM exit.
 const POLLS_PER_CHECK: u32 = 1 << 13;
 
 /// A send, receive, read or write that has been posted.
 ///
-/// It resolves to the number of bytes, or a [`Message`], or an error, and to its buffer either way.
+/// It resolves to a pair. The first part is the number of bytes or a [`Message`], or an error. The
+/// second is the buffer, which always comes back.
 /// Dropping it does not cancel it: the buffer is then freed once the adapter is done.
 #[must_use = "the buffer and the outcome come back through it"]
 pub struct Operation<T = usize>(Stage, fn(Message) -> T);
 
-/// What has taken a receive.
+/// The send or RDMA write that has consumed a receive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
@@ -41,7 +45,8 @@ pub struct Message {
 
 enum Stage {
     Refused(Error, Buffer),
-    Posted(Arc<Outstanding>, usize),
+    /// The queue pair, the request's `wr_id`, and a listener while the task sleeps.
+    Posted(Arc<Outstanding>, usize, Option<EventListener>),
     Over,
 }
 
@@ -49,7 +54,6 @@ struct Request {
     buffer: Buffer,
     len: u32,
     outcome: Option<Result<Message, Error>>,
-    waker: Option<Waker>,
     /// Its future has been dropped.
     abandoned: bool,
 }
@@ -64,34 +68,33 @@ pub(super) struct Outstanding {
 
 #[derive(Default)]
 struct State {
+    /// By `wr_id`.
     requests: Slab<Request>,
+    /// The CQ will raise an interrupt for its next completion. Tasks sleep only while this is set.
     armed: bool,
+    /// Wakes the sleeping tasks.
+    changed: Event,
     empty_polls: u32,
     /// The queue pair has been reset for good.
     ended: bool,
 }
 
-/// What must wait until the lock is free, since it may run any code.
-#[derive(Default)]
-struct Aftermath(Vec<Waker>, Vec<Request>, Option<Waker>);
-
-impl Drop for Aftermath {
-    fn drop(&mut self) {
-        self.0.drain(..).for_each(Waker::wake);
-    }
-}
+/// Abandoned requests that have finished. Dropping a buffer runs the program's code, which may use
+/// the queue pair. So declare this before the lock's guard, and it is dropped after the guard.
+type Discarded = Vec<Request>;
 
 impl State {
-    fn finish(&mut self, index: usize, outcome: Result<Message, Error>, after: &mut Aftermath) {
+    fn finish(&mut self, index: usize, outcome: Result<Message, Error>, discarded: &mut Discarded) {
         let request = &mut self.requests[index];
         request.outcome = Some(outcome);
-        after.0.extend(request.waker.take());
         if request.abandoned {
-            after.1.push(self.requests.remove(index));
+            discarded.push(self.requests.remove(index));
+        } else if self.armed {
+            self.changed.notify(usize::MAX);
         }
     }
 
-    fn complete(&mut self, wc: &ibv_wc, after: &mut Aftermath) {
+    fn complete(&mut self, wc: &ibv_wc, discarded: &mut Discarded) {
         let index = wc.wr_id as usize;
         self.empty_polls = 0;
         let len =
@@ -101,7 +104,7 @@ impl State {
             immediate: (wc.wc_flags & wc_flags::WITH_IMM != 0).then_some(u32::from_be(wc.imm_data)),
             is_write: wc.opcode == wc_opcode::RECV_RDMA_WITH_IMM,
         };
-        self.finish(index, Error::check(wc.status).map(|()| message), after);
+        self.finish(index, Error::check(wc.status).map(|()| message), discarded);
     }
 }
 
@@ -117,8 +120,8 @@ impl Outstanding {
         self.device.0.pd.link().lock(&self.state)
     }
 
-    /// Has `post` post `sge` of `buffer`, under the identifier that it is given. `show` makes
-    /// the outcome.
+    /// Calls `post` with a new `wr_id` and with `sge`, which lies in `buffer`. When the request has
+    /// completed, `show` converts its completion to what the operation resolves to.
     pub fn start<T>(
         self: &Arc<Self>,
         buffer: Buffer,
@@ -126,88 +129,96 @@ impl Outstanding {
         show: fn(Message) -> T,
         post: impl FnOnce(u64, &ibv_sge) -> Result<(), Error>,
     ) -> Operation<T> {
-        let mut after = Aftermath::default();
+        let mut discarded = Discarded::new();
         let mut state = self.lock();
-        // The places of abandoned requests would otherwise never come back.
+        // Nobody polls for abandoned requests, so their queue slots are freed only here.
         let cap = self.qp.cap();
         if state.requests.len() >= cap.max_send_wr.min(cap.max_recv_wr) as usize / 2 {
-            self.collect(&mut state, &mut after);
+            self.collect(&mut state, &mut discarded);
         }
         let id = state.requests.vacant_key();
         let sge = if state.ended { Err(Error::Flushed) } else { sge };
         let stage = match sge.and_then(|sge| post(id as u64, &sge).map(|()| sge)) {
             Err(error) => Stage::Refused(error, buffer),
             Ok(ibv_sge { length: len, .. }) => {
-                let request = Request { buffer, len, outcome: None, waker: None, abandoned: false };
-                Stage::Posted(self.clone(), state.requests.insert(request))
+                let request = Request { buffer, len, outcome: None, abandoned: false };
+                Stage::Posted(self.clone(), state.requests.insert(request), None)
             }
         };
         Operation(stage, show)
     }
 
-    fn collect(&self, state: &mut State, after: &mut Aftermath) {
+    /// Polls the CQ until it is empty, and gives each request its outcome.
+    fn collect(&self, state: &mut State, discarded: &mut Discarded) {
         let mut room = [MaybeUninit::uninit(); 16];
         while !state.ended {
             match self.cq.poll(&mut room) {
                 Ok([]) => return,
-                Ok(found) => found.iter().for_each(|wc| state.complete(wc, after)),
-                Err(errno) => self.end(state, errno.into(), after),
+                Ok(found) => found.iter().for_each(|wc| state.complete(wc, discarded)),
+                Err(errno) => self.end(state, errno.into(), discarded),
             }
         }
     }
 
     /// Takes the buffers back from the adapter, and fails their requests.
-    fn end(&self, state: &mut State, error: Error, after: &mut Aftermath) {
+    fn end(&self, state: &mut State, error: Error, discarded: &mut Discarded) {
         let reset = ibv_qp_attr { qp_state: qp_state::RESET, ..Default::default() };
-        // An adapter that cannot do even that has been removed, and touches no memory. Only the want
-        // of a mailbox passes.
+        // Retry only if no mailbox was free. Any other error means that the adapter has been
+        // removed, and so touches no memory.
         while self.qp.modify(&reset, qp_attr_mask::STATE) == Err(Errno::ENOMEM) {}
         state.ended = true;
         let open = state.requests.iter().filter(|(_, request)| request.outcome.is_none());
         for index in Vec::from_iter(open.map(|(index, _)| index)) {
-            state.finish(index, Err(error), after);
+            state.finish(index, Err(error), discarded);
         }
     }
 
-    /// Lets what has completed keep its outcome, and flushes the rest.
+    /// Flushes the requests that have not completed. The others keep their outcomes.
     pub fn close(&self) {
-        let mut after = Aftermath::default();
+        let mut discarded = Discarded::new();
         let mut state = self.lock();
-        self.collect(&mut state, &mut after);
-        self.end(&mut state, Error::Flushed, &mut after);
+        self.collect(&mut state, &mut discarded);
+        self.end(&mut state, Error::Flushed, &mut discarded);
     }
 
-    /// After an event: has every waiter look, since only one that does arms the queue again.
-    pub fn take_news(&self) {
-        let mut after = Aftermath::default();
+    /// Call this after a completion event, which has disarmed the CQ. It wakes every task, since
+    /// only a poll arms the CQ again.
+    pub fn wake_all(&self) {
         let mut state = self.lock();
         state.armed = false;
-        after.0.extend(state.requests.iter_mut().filter_map(|(_, request)| request.waker.take()));
+        state.changed.notify(usize::MAX);
     }
 
-    fn poll(&self, index: usize, waker: &Waker) -> Option<Request> {
-        let mut after = Aftermath::default();
-        let waker = waker.clone();
+    /// Returns the request if it has finished. Otherwise the task will be woken: at once, or
+    /// through `listener` if it may sleep.
+    fn poll(
+        &self,
+        index: usize,
+        listener: &mut Option<EventListener>,
+        context: &mut Context,
+    ) -> Option<Request> {
+        let mut discarded = Discarded::new();
         let mut state = self.lock();
         if state.requests[index].outcome.is_none() {
-            self.collect(&mut state, &mut after);
+            self.collect(&mut state, &mut discarded);
         }
         let sleeps = self.device.0.has_interrupt.load(Relaxed);
         if state.requests[index].outcome.is_none() && sleeps && !state.armed {
             state.armed = self.cq.notify(false).is_ok();
-            self.collect(&mut state, &mut after);
+            self.collect(&mut state, &mut discarded);
         }
-        let armed = state.armed;
-        match &mut state.requests[index] {
-            Request { outcome: Some(_), .. } => return Some(state.requests.remove(index)),
-            // Even dropping a waker may run any code.
-            request if armed => after.2 = request.waker.replace(waker),
-            _ => after.0.push(waker),
+        if state.requests[index].outcome.is_some() {
+            return Some(state.requests.remove(index));
+        }
+        if state.armed {
+            listen(&state.changed, listener, context);
+        } else {
+            context.waker().wake_by_ref();
         }
         state.empty_polls = (state.empty_polls + 1) % POLLS_PER_CHECK;
         if state.empty_polls == 0 {
             drop(state);
-            // After an error the next check finds the same events.
+            // If this fails, the events stay with the host for the next check.
             let _ = self.device.fetch_cm_events();
         }
         None
@@ -227,15 +238,14 @@ impl<T> Future for Operation<T> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         match mem::replace(&mut self.0, Stage::Over) {
             Stage::Refused(error, buffer) => Poll::Ready((Err(error), buffer)),
-            Stage::Posted(queue, index) => match queue.poll(index, context.waker()) {
-                Some(Request { outcome: Some(outcome), buffer, .. }) => {
-                    Poll::Ready((outcome.map(self.1), buffer))
+            Stage::Posted(queue, index, mut listener) => {
+                let finished = queue.poll(index, &mut listener, context);
+                if let Some(Request { outcome: Some(outcome), buffer, .. }) = finished {
+                    return Poll::Ready((outcome.map(self.1), buffer));
                 }
-                _ => {
-                    self.0 = Stage::Posted(queue, index);
-                    Poll::Pending
-                }
-            },
+                self.0 = Stage::Posted(queue, index, listener);
+                Poll::Pending
+            }
             Stage::Over => panic!("an operation was polled after it had resolved"),
         }
     }
@@ -243,12 +253,12 @@ impl<T> Future for Operation<T> {
 
 impl<T> Drop for Operation<T> {
     fn drop(&mut self) {
-        if let Stage::Posted(queue, index) = &self.0 {
-            let mut after = Aftermath::default();
+        if let Stage::Posted(queue, index, _) = &self.0 {
+            let mut discarded = Discarded::new();
             let mut state = queue.lock();
             state.requests[*index].abandoned = true;
             if let Some(outcome) = state.requests[*index].outcome {
-                state.finish(*index, outcome, &mut after);
+                state.finish(*index, outcome, &mut discarded);
             }
         }
     }

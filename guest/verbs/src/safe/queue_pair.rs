@@ -34,9 +34,8 @@ impl Device {
         let entries = depth.saturating_mul(2);
         let init = CqInit { entries, channel: Some(&open.channel), ..CqInit::default() };
         let cq = open.context.create_cq_with(&init)?;
-        let [(max_send_wr, max_send_sge), (max_recv_wr, max_recv_sge)] = [(depth, 1); 2];
-        let cap =
-            ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data: 0 };
+        let sges = ibv_qp_cap { max_send_sge: 1, max_recv_sge: 1, ..Default::default() };
+        let cap = ibv_qp_cap { max_send_wr: depth, max_recv_wr: depth, ..sges };
         let qp = open.pd.create_qp(&QpInit::new(&cq, &cq, qp_type::RC, cap))?;
         // An adapter may grant more than was asked for, and the completions must still fit.
         let granted = qp.cap().max_send_wr + qp.cap().max_recv_wr;
@@ -124,7 +123,8 @@ impl QueuePair {
     }
 
     /// Offers `range` of `buffer` for the peer's next message, and resolves to that one's length.
-    /// A write with immediate data also takes a receive, but puts nothing into it, and so gives zero.
+    /// An RDMA write with immediate data also consumes a receive, but puts nothing into its buffer,
+    /// so the length is then zero.
     pub fn receive(&self, buffer: Buffer, range: impl RangeBounds<usize>) -> Operation {
         self.post_receive(buffer, range, |message| if message.is_write { 0 } else { message.len })
     }
@@ -148,7 +148,7 @@ impl QueuePair {
         self.queue.start(buffer, sge, show, |wr_id, sge| {
             let sg_list = ptr::from_ref(sge).expose_provenance() as u64;
             let request = ibv_recv_wr { wr_id, sg_list, num_sge: 1, ..Default::default() };
-            // SAFETY: the request is whole, and the queue keeps the buffer until it completes.
+            // SAFETY: the request has one valid SGE, and the queue keeps the buffer until it completes.
             unsafe { self.queue.qp.post_recv(&request) }.map_err(|refused| refusal(refused.errno))
         })
     }
@@ -211,7 +211,7 @@ impl QueuePair {
                 wr: operands,
                 ..Default::default()
             };
-            // SAFETY: as in `post_receive`.
+            // SAFETY: the request has one valid SGE, and the queue keeps the buffer until it completes.
             unsafe { self.queue.qp.post_send(&request) }.map_err(|refused| refusal(refused.errno))
         })
     }

@@ -1,14 +1,26 @@
-//! Waiting for futures without an executor, and for a limited time.
+//! Waiting: for an event, without an executor, and for a limited time.
 
 use core::future::poll_fn;
-use core::pin::pin;
+use core::pin::{Pin, pin};
 use core::task::{Context, Poll, Waker};
 use core::time::Duration;
 
+use event_listener::{Event, EventListener};
+
 use super::{Device, Error};
 
+/// Has the next notification of `event` wake the task. The caller must hold the lock under which
+/// `event` is notified, so that none is missed.
+pub(super) fn listen(event: &Event, listener: &mut Option<EventListener>, context: &mut Context) {
+    // A listener serves for one notification. Take that before replacing the listener, which would
+    // otherwise pass it on to another task.
+    while Pin::new(listener.get_or_insert_with(|| event.listen())).poll(context).is_ready() {
+        *listener = None;
+    }
+}
+
 impl Device {
-    /// Polls `future` until it is over. In between, the kernel may run its other threads.
+    /// Polls `future` until it resolves. In between, the kernel may run its other threads.
     pub fn block_on<F: Future>(&self, future: F) -> F::Output {
         let mut future = pin!(future);
         let mut context = Context::from_waker(Waker::noop());
@@ -30,7 +42,8 @@ impl Device {
         let deadline = now()?.saturating_add(limit);
         let mut future = pin!(future);
         poll_fn(|context| {
-            // Read before the poll, so that a thread which lost its core still sees what came in time.
+            // Read the clock before the poll. Otherwise a thread that lost its core in between would
+            // time out although the operation had completed in time.
             let is_late = now()? >= deadline;
             match future.as_mut().poll(context) {
                 Poll::Ready(output) => Poll::Ready(Ok(output)),
