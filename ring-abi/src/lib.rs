@@ -3,6 +3,8 @@
 #![no_std]
 #![deny(unsafe_code)]
 
+extern crate alloc;
+
 pub mod direct;
 pub mod entry;
 mod errno;
@@ -15,6 +17,7 @@ pub mod ring;
 mod sync;
 pub mod validate;
 pub mod verbs;
+pub mod wr_ids;
 
 pub use errno::Errno;
 pub use memory::{Line, Lines, prefetch_for_write};

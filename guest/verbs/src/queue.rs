@@ -10,7 +10,7 @@ use crate::link::{Link, Mailbox};
 use crate::lock::Lock;
 use crate::raw::CqState;
 use crate::request::{List, Refused, WorkRequest};
-use crate::rings::{OrderedSlots, Requests, Slots};
+use crate::rings::{Completions, OrderedSlots, Requests, Slots};
 use crate::{Transport, exits};
 
 /// Aligned to a cache line, since different threads may post to the two queues of a queue pair.
@@ -27,6 +27,11 @@ pub(crate) struct Queue<B> {
 impl<B: Slots> Queue<B> {
     pub fn new(rules: Rules, cq: Option<Arc<CqState>>) -> Self {
         Self { ring: Lock::new(None), rules, cq }
+    }
+
+    /// The guest's end of its CQ's ring, if it has a CQ and that has a ring.
+    pub fn completions(&self) -> Option<&Lock<Completions>> {
+        self.cq.as_ref()?.ring.as_ref()
     }
 
     /// Posts `list` to the ring. Without a ring it calls `by_exit` with the queue's handle, `wr`
@@ -97,14 +102,14 @@ impl<B: Slots> Queue<B> {
 impl Queue<OrderedSlots> {
     /// Gives the queue a ring of this kind, if it accepts work requests and its CQ has a ring.
     pub fn attach(&mut self, owner: &Handle, kind: u32, depth: u32) -> Result<(), Errno> {
-        let ring = self.cq.as_ref().and_then(|cq| cq.ring.as_ref());
-        if let Some(completions) = ring.filter(|_| self.rules.opcodes() != 0) {
+        if let Some(completions) = self.completions().filter(|_| self.rules.opcodes() != 0) {
             let slots = OrderedSlots::open(depth, &mut owner.link.lock(completions))?;
             let attached = Requests::attach(owner, kind, depth, &self.rules, slots);
-            *self.ring.get_mut() = Some(attached.map_err(|(slots, errno)| {
+            let ring = attached.map_err(|(slots, errno)| {
                 slots.close(&mut owner.link.lock(completions));
                 errno
-            })?);
+            })?;
+            *self.ring.get_mut() = Some(ring);
         }
         Ok(())
     }
@@ -119,9 +124,7 @@ impl Queue<OrderedSlots> {
         open: bool,
         reset: bool,
     ) {
-        let (Some(ring), Some(completions)) =
-            (ring, self.cq.as_ref().and_then(|cq| cq.ring.as_ref()))
-        else {
+        let (Some(ring), Some(completions)) = (ring, self.completions()) else {
             return;
         };
         ring.open = open;
@@ -132,9 +135,7 @@ impl Queue<OrderedSlots> {
 
     /// Frees the ring and the queue's entry in its CQ's queue table, once the owner is destroyed.
     pub fn detach(&self, owner: &Handle) {
-        if let (Some(ring), Some(completions)) =
-            (self.take_ring(owner), self.cq.as_ref().and_then(|cq| cq.ring.as_ref()))
-        {
+        if let (Some(ring), Some(completions)) = (self.take_ring(owner), self.completions()) {
             ring.slots.close(&mut owner.link.lock(completions));
         }
     }

@@ -12,7 +12,7 @@ use crate::handle::Handle;
 use crate::platform::Shared;
 pub(crate) use completions::Completions;
 pub(crate) use requests::Requests;
-pub(crate) use slots::{OrderedSlots, Slots, SrqSlots, SrqWrIdTable};
+pub(crate) use slots::{OrderedSlots, Slots, SrqEntry};
 
 /// How many slots to give a ring that must hold `needed` entries. A small ring gets up to eight
 /// times as many, which keeps producer and consumer on different cache lines. Beyond about a

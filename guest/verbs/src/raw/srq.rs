@@ -1,6 +1,7 @@
 //! Shared receive queues and XRC domains.
 
 use alloc::sync::Arc;
+use core::sync::atomic::Ordering::Relaxed;
 
 use verbring_abi::Errno;
 use verbring_abi::ports::{
@@ -12,12 +13,13 @@ use verbring_abi::verbs::{
     ibv_recv_wr, ibv_srq_attr, ibv_srq_init_attr_ex, ibv_xrcd_init_attr, srq_init_mask, srq_type,
     xrcd_init_mask,
 };
+use verbring_abi::wr_ids::SrqWrIds;
 
 use super::{Context, Cq, CqState, Id, Pd};
 use crate::handle::Handle;
 use crate::queue::Queue;
 use crate::request::{List, Pointers, Refused};
-use crate::rings::{Requests, SrqSlots, SrqWrIdTable};
+use crate::rings::{Requests, SrqEntry};
 
 /// An XRC domain.
 pub struct Xrcd(pub(super) Arc<Handle>);
@@ -50,9 +52,9 @@ pub struct Srq(pub(super) Arc<SrqState>);
 
 pub(super) struct SrqState {
     pub handle: Handle,
-    pub queue: Queue<SrqSlots>,
+    pub queue: Queue<SrqWrIds>,
     /// Absent on the exit transport.
-    wr_ids: Option<Arc<SrqWrIdTable>>,
+    entry: Option<Arc<SrqEntry>>,
     attr: ibv_srq_attr,
     _xrcd: Option<Arc<Handle>>,
 }
@@ -83,21 +85,19 @@ impl Pd {
         let mut state = SrqState {
             handle: self.0.child(srq, |mailbox, srq| mailbox.call(DestroySrq { srq })),
             queue: Queue::new(Rules::for_receives(attr.max_sge), xrc.map(|(_, cq)| cq.0.clone())),
-            wr_ids: self.0.link.has_rings().then(|| SrqWrIdTable::new(attr.max_wr)),
+            entry: self.0.link.has_rings().then(|| SrqEntry::new(attr.max_wr)),
             attr,
             _xrcd: xrc.map(|(xrcd, _)| xrcd.0.clone()),
         };
-        if let Some(slots) = state.wr_ids.clone().map(SrqSlots::new) {
-            let ring = Requests::attach(
-                &state.handle,
-                ring_kind::RECEIVE,
-                attr.max_wr,
-                &state.queue.rules,
-                slots,
-            );
+        if let Some(slots) = state.entry.as_ref().map(|entry| entry.wr_ids.clone()) {
+            let rules = &state.queue.rules;
+            let ring =
+                Requests::attach(&state.handle, ring_kind::RECEIVE, attr.max_wr, rules, slots);
             state.queue.ring.get_mut().insert(ring.map_err(|(_, errno)| errno)?).open = true;
         }
-        xrc.inspect(|(_, cq)| state.complete_to(&cq.0));
+        if let Some((_, cq)) = xrc {
+            state.complete_to(&cq.0);
+        }
         Ok(Srq(Arc::new(state)))
     }
 }
@@ -153,16 +153,17 @@ impl Srq {
 impl SrqState {
     /// Adds the SRQ to `cq`'s queue table, so that polling can match its CQEs with their receives.
     pub fn complete_to(&self, cq: &CqState) {
-        if let (Some(wr_ids), Some(ring)) = (&self.wr_ids, &cq.ring) {
-            self.handle.link.lock(ring).queues.add_shared(wr_ids);
+        if let (Some(entry), Some(ring)) = (&self.entry, &cq.ring) {
+            self.handle.link.lock(ring).queues.add_srq(entry);
         }
     }
 
     fn detach(&self) {
-        if let (Some(_), Some(wr_ids)) = (self.queue.take_ring(&self.handle), &self.wr_ids) {
-            wr_ids.close();
-            let ring = self.queue.cq.as_ref().and_then(|cq| cq.ring.as_ref());
-            ring.map(|ring| self.handle.link.lock(ring).compact(None));
+        if let (Some(_), Some(entry)) = (self.queue.take_ring(&self.handle), &self.entry) {
+            entry.is_destroyed.store(true, Relaxed);
+            if let Some(completions) = self.queue.completions() {
+                self.handle.link.lock(completions).compact(None);
+            }
         }
     }
 }
