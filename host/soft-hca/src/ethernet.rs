@@ -14,7 +14,7 @@ use verbring_host::stats;
 
 use crate::Lock;
 use crate::adapter::Adapter;
-use crate::qp::{NoReceive, Reception};
+use crate::qp::{Attempt, Reception, Verdict};
 use crate::spans::{Payload, Span};
 use headers::{ETHERNET_HEADER_LEN, Headers};
 use rules::{Rule, Rules};
@@ -67,13 +67,8 @@ pub enum Waiting {
 
 impl Steering {
     /// Delivers a frame to the queues that the rules choose. If it must wait for one of them, it is
-    /// delivered to none and the result is `NoReceive`.
-    pub fn steer(
-        &mut self,
-        frame: &[u8],
-        origin: Origin,
-        waiting: Waiting,
-    ) -> Result<(), NoReceive> {
+    /// delivered to none and the result is `NO_RECEIVE`.
+    pub fn steer(&mut self, frame: &[u8], origin: Origin, waiting: Waiting) -> Attempt {
         let Self { rules, counts, found, .. } = self;
         if origin == Origin::Leaving && !rules.has_sniffer() {
             return Ok(());
@@ -95,13 +90,15 @@ impl Steering {
         // Check the later queues in advance, so that a retry delivers no duplicates. The first
         // needs no check, since nothing has been delivered when it is tried.
         if found.iter().skip(1).any(|index| is_awaited(index) && queue(index).lacks_receive()) {
-            return Err(NoReceive);
+            return Err(Verdict::NO_RECEIVE);
         }
         for (place, index) in found.iter().enumerate() {
             let reception = queue(index).take_frame(frame, &headers, rules.get(*index).tag);
             match reception {
                 Reception::Delivered => counts.received += 1,
-                Reception::NoReceive if place == 0 && is_awaited(index) => return Err(NoReceive),
+                Reception::NoReceive if place == 0 && is_awaited(index) => {
+                    return Err(Verdict::NO_RECEIVE);
+                }
                 Reception::NoReceive | Reception::NotReady => counts.no_receive += 1,
                 Reception::Refused => counts.refused += 1,
             }
@@ -119,7 +116,7 @@ impl Steering {
 impl Adapter {
     /// Receives a frame that the adapter `lid` has sent. `body` lies in the inbox, where the sender
     /// can still change it.
-    pub fn receive_frame(&self, lid: u16, body: Span, waiting: Waiting) -> Result<(), NoReceive> {
+    pub fn receive_frame(&self, lid: u16, body: Span, waiting: Waiting) -> Attempt {
         let mut steering = self.ethernet.steering.lock();
         if !(MIN_FRAME..=MAX_FRAME).contains(&body.len) {
             steering.counts.refused += 1;

@@ -16,7 +16,7 @@ use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
 use zerocopy::IntoBytes;
 
 use crate::SoftHca;
-use crate::spans::Span;
+use crate::spans::Payload;
 
 const PAGE: u64 = 4096;
 const RIGHTS: u32 = access::LOCAL_WRITE | access::REMOTE_WRITE | access::REMOTE_READ;
@@ -166,12 +166,9 @@ fn step(input: &mut Unstructured, victim: &Side, liar: &Side) -> Result<()> {
             let rest = body.into_iter().cycle().take(8 + head.extra_words());
             let words: Vec<u64> = head.to_words().into_iter().chain(rest).collect();
             let peer = liar.hca.0.fabric.peer(&liar.hca.0.node, victim.hca.0.node.lid).unwrap();
-            let fill = |body: Span| {
-                body.fill_from(Span::of(words[HEAD_WORDS..].as_bytes()));
-                Ok::<(), ()>(())
-            };
+            let body = &words[HEAD_WORDS..].as_bytes()[..head.body_len.into()];
             match input.arbitrary()? {
-                true => _ = peer.outbox.lock().push(head, fill),
+                true => _ = peer.outbox.lock().push(head, body, Payload::EMPTY),
                 false => _ = peer.outbox.lock().push_ticket(Request::first_in(&words).unwrap()),
             }
         }

@@ -37,10 +37,10 @@ use crate::srq::SharedQueue;
 use requester::Requester;
 use responder::Responder;
 
-pub use frames::{NoReceive, Reception};
+pub use frames::Reception;
 pub use handle::{Handle, accepted};
 pub use mail::{TURN, receive_mail};
-pub use verdict::Verdict;
+pub use verdict::{Attempt, Verdict};
 
 /// One end of a connection.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

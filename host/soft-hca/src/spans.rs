@@ -151,7 +151,7 @@ impl Span {
 
     /// A span over host memory. Use it only as a source, and only while `bytes` stays borrowed.
     #[inline(always)]
-    pub fn of(bytes: &[u8]) -> Self {
+    pub const fn of(bytes: &[u8]) -> Self {
         Self { start: bytes.as_ptr().cast_mut(), len: bytes.len() }
     }
 
@@ -315,6 +315,8 @@ pub enum Payload<'a> {
 }
 
 impl Payload<'_> {
+    pub const EMPTY: Self = Self::One(Span::of(&[]));
+
     #[inline(always)]
     pub fn len(self) -> u32 {
         match self {

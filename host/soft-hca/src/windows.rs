@@ -11,7 +11,7 @@ use verbring_host::hca::{Mw, Request};
 use crate::adapter::Adapter;
 use crate::keys;
 use crate::numbers::Number;
-use crate::qp::Verdict;
+use crate::qp::{Attempt, Verdict};
 use crate::spans::Domain;
 
 const WRITES: u32 = access::REMOTE_WRITE | access::REMOTE_ATOMIC;
@@ -54,7 +54,7 @@ impl Adapter {
     /// Executes a bind or a local invalidate. If the window is bound, that takes two calls. The
     /// first revokes the key and returns `Revoking`. The caller waits until no copy uses the key,
     /// and then calls again.
-    pub fn change_window(&self, domain: Domain, request: Request) -> Result<(), Verdict> {
+    pub fn change_window(&self, domain: Domain, request: Request) -> Attempt {
         let head = request.head();
         let [len, flags_and_key] = request.operands().values;
         let flags = flags_and_key as u32;

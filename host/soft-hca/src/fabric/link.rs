@@ -21,7 +21,8 @@ use verbring_host::hca::{GuestLines, Request};
 use super::segment::{InboxArea, MAX_PEERS, TICKET_SLOTS};
 use super::{Claim, Node};
 use crate::Lock;
-use crate::spans::Span;
+use crate::copying::Fault;
+use crate::spans::{Payload, Span};
 
 /// How long datagrams wait for a peer to make room. After that they are dropped, as on a wire.
 const DATAGRAM_PATIENCE: Duration = Duration::from_millis(250);
@@ -286,14 +287,18 @@ impl Outbox {
         Some(Ack { verdict, ..ack })
     }
 
-    /// Sends a message whose body `write` fills in, and returns its position, or `None` if there is
-    /// no room. [`Peer::notify`] must follow.
+    /// Sends a message whose body is `prefix` and then `payload`. Returns its position, or `None`
+    /// if there is no room. [`Peer::notify`] must follow.
+    ///
+    /// The body must be no longer than an XRC SRQ number and `MAX_PAYLOAD` together.
     #[inline(always)]
-    pub fn push<E>(
+    pub fn push(
         &mut self,
         head: Head,
-        write: impl FnOnce(Span) -> Result<(), E>,
-    ) -> Result<Option<u64>, E> {
+        prefix: &[u8],
+        payload: Payload,
+    ) -> Result<Option<u64>, Fault> {
+        let head = Head { body_len: (prefix.len() + payload.len() as usize) as u16, ..head };
         let record = &self.cursors.record;
         let room = self.room();
         // The guest may have freed this room by settling ACKs itself, unseen by `collect`.
@@ -302,7 +307,9 @@ impl Outbox {
         }
         let Some(room) = room.checked_sub(slots_of(head.body_len)) else { return Ok(None) };
         let position = record.written().get();
-        write(Span { start: self.inbox.body(position), len: head.body_len.into() })?;
+        let mut body = Span { start: self.inbox.body(position), len: head.body_len.into() };
+        body.put(prefix);
+        payload.copy_into(body)?;
         let next = self.inbox.publish(position, head);
         // The next messages are likely to be as long as this one.
         for ahead in 0..slots_of(head.body_len).min(PREFETCHED_SLOTS) {
@@ -331,7 +338,7 @@ impl Outbox {
         };
         // Room was checked above, so this fails only if the guest has corrupted the indices. The
         // peer is then given up anyway.
-        let position = self.push(stand_in, |_| Ok::<(), ()>(())).ok()??;
+        let position = self.push(stand_in, &[], Payload::EMPTY).ok()??;
         let ack = Ack { qp: Envelope::of(head).from, position, verdict: 0, for_ticket: true };
         self.open_tickets.push_back((ack, head.slots()));
         Some(position)
@@ -367,7 +374,7 @@ fn room_that_the_guest_has_made_renews_the_patience_of_datagrams() {
     let peer = fabric.peer(&own, other.lid).unwrap();
     let mut outbox = peer.outbox.lock();
     let fill = |outbox: &mut Outbox| {
-        while outbox.push(Head::default(), |_| Ok::<(), ()>(())).unwrap().is_some() {}
+        while outbox.push(Head::default(), &[], Payload::EMPTY).unwrap().is_some() {}
     };
     fill(&mut outbox);
     outbox.full_since = Some(Instant::now() - 2 * DATAGRAM_PATIENCE);

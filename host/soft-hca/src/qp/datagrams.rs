@@ -3,7 +3,6 @@
 
 use std::collections::VecDeque;
 
-use verbring_abi::entry::Head;
 use verbring_abi::inbox::{Envelope, Service};
 use verbring_abi::verbs::{ibv_global_route, ibv_grh, qp_type, wr_opcode};
 use verbring_host::hca::Request;
@@ -13,7 +12,7 @@ use super::frames::{ANY_QP, Outgoing};
 use super::operations::payload;
 use super::responder::Datagram;
 use super::transmitter::{Transmission, Transmitter};
-use super::{End, QueuePair, Verdict};
+use super::{Attempt, End, QueuePair, Verdict};
 use crate::adapter::Adapter;
 use crate::addresses::Address;
 use crate::attributes::MAX_DATAGRAM;
@@ -60,15 +59,10 @@ impl Datagrams {
     }
 
     /// Sends the oldest request, and returns its length, or `None` if an inbox is full.
-    pub fn send(
-        &mut self,
-        transmitter: &mut Transmitter,
-        request: Request,
-        receives_current: bool,
-    ) -> Result<Option<u32>, Verdict> {
-        let qp = transmitter.qp;
+    pub fn send(&mut self, sender: &mut Transmitter, request: Request) -> Attempt<Option<u32>> {
+        let qp = sender.qp;
         if qp.kind == qp_type::RAW_PACKET {
-            return self.frame.send(transmitter, request, &mut self.source, receives_current);
+            return self.frame.send(sender, request);
         }
         let address = self.addresses[0]
             .filter(|address| address.pd == qp.pd)
@@ -99,15 +93,13 @@ impl Datagrams {
             return Ok(Some(payload.len()));
         }
         if !groups::LIDS.contains(&address.lid) {
-            return Ok(datagram
-                .reach(transmitter, address.lid, receives_current)?
-                .then_some(payload.len()));
+            return Ok(datagram.reach(sender, address.lid)?.then_some(payload.len()));
         }
         let remaining = self
             .remaining
             .get_or_insert_with(|| datagram.group().map(Group::adapters).unwrap_or_default());
         while let Some(&lid) = remaining.last() {
-            if !datagram.reach(transmitter, lid, receives_current)? {
+            if !datagram.reach(sender, lid)? {
                 return Ok(None);
             }
             remaining.pop();
@@ -139,29 +131,19 @@ impl Datagram<'_> {
 
     /// Delivers or sends the datagram to the adapter `lid`. Returns false if it must wait for room
     /// in that adapter's inbox.
-    fn reach(
-        &self,
-        transmitter: &mut Transmitter,
-        lid: u16,
-        receives_current: bool,
-    ) -> Result<bool, Verdict> {
-        let adapter = &transmitter.qp.adapter;
+    fn reach(&self, sender: &mut Transmitter, lid: u16) -> Attempt<bool> {
+        let adapter = &sender.qp.adapter;
         if lid == adapter.port.lid {
-            return self.deliver(adapter, receives_current).map(|()| true);
+            return self.deliver(adapter, sender.receives_current).map(|()| true);
         }
         let header = self.header.as_ref().map_or(&[][..], IntoBytes::as_bytes);
-        let body_len = (header.len() + self.payload.len() as usize) as u16;
-        let transmission = transmitter.send(lid, Head { body_len, ..self.head }, |mut body| {
-            body.put(header);
-            self.payload.copy_into(body).map_err(|_| Verdict::LOCAL_PROTECTION)
-        })?;
-        Ok(transmission != Transmission::Blocked)
+        Ok(sender.send(lid, self.head, header, self.payload)? != Transmission::Blocked)
     }
 
     /// Delivers the datagram to queue pairs of `adapter`. Without `receives_current`, a missing
     /// receive does not drop it: `NotReady` tells the caller to submit the guest's receives and try
     /// again.
-    pub fn deliver(&self, adapter: &Adapter, receives_current: bool) -> Result<(), Verdict> {
+    pub fn deliver(&self, adapter: &Adapter, receives_current: bool) -> Attempt {
         let take = |number: u32| {
             adapter.find_qp(number).map_or(Verdict::Lost, |qp| {
                 let mut responder = qp.responder.lock();
@@ -171,7 +153,7 @@ impl Datagram<'_> {
             })
         };
         match self.group() {
-            Some(_) if !receives_current => Err(Verdict::NotReady(0)),
+            Some(_) if !receives_current => Err(Verdict::NO_RECEIVE),
             Some(group) => {
                 let members = adapter.groups.lock().members(group);
                 members.into_iter().for_each(|member| _ = take(member));

@@ -12,7 +12,7 @@ use verbring_host::hca::Request;
 use super::operations::payload;
 use super::responder::{Failure, find_room, room_in};
 use super::transmitter::{Transmission, Transmitter};
-use super::{QueuePair, Verdict};
+use super::{Attempt, QueuePair, Verdict};
 use crate::cq::Entry;
 use crate::ethernet::headers::{self, ETHERNET_HEADER_LEN, Headers, VLAN_TAG};
 use crate::ethernet::{MAX_FRAME, MIN_FRAME, Waiting};
@@ -21,15 +21,6 @@ use crate::spans::{Payload, Span, Spans};
 
 /// The destination queue pair in a frame's envelope. No real queue pair has this number.
 pub const ANY_QP: u32 = 1;
-
-/// A queue has no receive for a frame, but may get one soon, so the frame should be tried again.
-pub struct NoReceive;
-
-impl From<NoReceive> for Verdict {
-    fn from(_: NoReceive) -> Self {
-        Self::NotReady(0)
-    }
-}
 
 /// The result of offering a frame to a queue.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,6 +44,7 @@ pub struct Outgoing {
     started: Option<u32>,
     /// When it began to wait for a receive in one of this port's own queues.
     paused_since: Option<Instant>,
+    source: Spans,
 }
 
 impl Outgoing {
@@ -62,30 +54,16 @@ impl Outgoing {
     }
 
     /// Sends the oldest request, and returns its length, or `None` if an inbox is full.
-    pub fn send(
-        &mut self,
-        transmitter: &mut Transmitter,
-        request: Request,
-        source: &mut Spans,
-        receives_current: bool,
-    ) -> Result<Option<u32>, Verdict> {
-        let qp = transmitter.qp;
+    pub fn send(&mut self, sender: &mut Transmitter, request: Request) -> Attempt<Option<u32>> {
+        let qp = sender.qp;
         if self.started.is_none() {
-            self.started = Some(self.start(qp, request, source, receives_current)?);
+            self.started = Some(self.start(qp, request, sender.receives_current)?);
         }
         let envelope =
             Envelope { to: ANY_QP, from: qp.number, sequence: 0, service: Service::Datagram };
-        let head = envelope.around(Head {
-            opcode: wr_opcode::SEND as u8,
-            body_len: self.bytes.len() as u16,
-            ..Head::default()
-        });
+        let head = envelope.around(Head { opcode: wr_opcode::SEND as u8, ..Head::default() });
         while let Some(&lid) = self.ports.last() {
-            let write = |mut body: Span| {
-                body.put(&self.bytes);
-                Ok(())
-            };
-            match transmitter.send(lid, head, write)? {
+            match sender.send(lid, head, &self.bytes, Payload::EMPTY)? {
                 Transmission::Sent => {}
                 Transmission::Blocked => return Ok(None),
                 Transmission::Dropped => qp.adapter.ethernet.steering.lock().counts.congested += 1,
@@ -97,18 +75,12 @@ impl Outgoing {
     }
 
     /// Copies the frame, finds its ports, and gives it to this port's rules. Returns its length.
-    fn start(
-        &mut self,
-        qp: &QueuePair,
-        request: Request,
-        source: &mut Spans,
-        receives_current: bool,
-    ) -> Result<u32, Verdict> {
+    fn start(&mut self, qp: &QueuePair, request: Request, receives_current: bool) -> Attempt<u32> {
         // The port does not offer checksums, and must not let a frame go without one.
         if u32::from(request.head().flags) & send_flags::IP_CSUM != 0 {
             return Err(Verdict::LOCAL_OPERATION);
         }
-        let payload = payload(qp, request, source)?;
+        let payload = payload(qp, request, &mut self.source)?;
         let len = payload.len() as usize;
         if !(ETHERNET_HEADER_LEN..=MAX_FRAME).contains(&len) {
             return Err(Verdict::LOCAL_LENGTH);
@@ -129,7 +101,7 @@ impl Outgoing {
         };
         let mut steering = adapter.ethernet.steering.lock();
         match steering.steer(&self.bytes, origin, waiting) {
-            Err(NoReceive) if receives_current => {
+            Err(Verdict::NO_RECEIVE) if receives_current => {
                 self.paused_since.get_or_insert_with(Instant::now);
                 return Err(Verdict::Postponed);
             }

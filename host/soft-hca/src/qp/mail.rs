@@ -12,7 +12,7 @@ use verbring_host::hca::Request;
 use super::frames::ANY_QP;
 use super::operations::{PULL_PREAMBLE, is_message};
 use super::responder::{Arrival, Datagram, Responder};
-use super::{End, QueuePair, Verdict};
+use super::{Attempt, End, QueuePair, Verdict};
 use crate::adapter::Adapter;
 use crate::ethernet::Waiting;
 use crate::fabric::incoming::{Incoming, Message, TicketWords};
@@ -99,7 +99,7 @@ fn deliver_datagram(
     inbox: &mut Incoming,
     message: Message,
     receives_current: bool,
-) -> Result<(), Verdict> {
+) -> Attempt {
     match message {
         Message::Carried(head, body) if Envelope::of(head).to == ANY_QP => {
             inbox.read_ahead(head);
@@ -110,7 +110,7 @@ fn deliver_datagram(
             } else {
                 Waiting::Never
             };
-            Ok(adapter.receive_frame(inbox.lid, body, waiting)?)
+            adapter.receive_frame(inbox.lid, body, waiting)
         }
         _ => match Datagram::in_message(inbox.lid, message) {
             Some(datagram) => datagram.deliver(adapter, receives_current),

@@ -14,7 +14,7 @@ use verbring_host::hca::Request;
 use zerocopy::IntoBytes;
 
 use super::responder::{Arrival, Responder};
-use super::{End, QueuePair, Verdict, connection};
+use super::{Attempt, End, QueuePair, Verdict, connection};
 use crate::Guard;
 use crate::attributes::MAX_MESSAGE;
 use crate::copying::Fault;
@@ -73,11 +73,7 @@ pub fn is_message(head: Head) -> bool {
 
 /// The bytes that a request sends.
 #[inline(always)]
-pub fn payload<'a>(
-    qp: &QueuePair,
-    request: Request,
-    spans: &'a mut Spans,
-) -> Result<Payload<'a>, Verdict> {
+pub fn payload<'a>(qp: &QueuePair, request: Request, spans: &'a mut Spans) -> Attempt<Payload<'a>> {
     if let Some(only) = request.only_sge()
         && only.length <= MAX_MESSAGE
         && let Some(span) = qp.domain().contiguous(only.lkey, only.addr, only.length, 0)
@@ -91,12 +87,7 @@ pub fn payload<'a>(
 }
 
 #[inline(never)]
-fn own_list(
-    qp: &QueuePair,
-    request: Request,
-    spans: &mut Spans,
-    rights: u32,
-) -> Result<u32, Verdict> {
+fn own_list(qp: &QueuePair, request: Request, spans: &mut Spans, rights: u32) -> Attempt<u32> {
     let len = spans.set_list(qp.domain(), request.sges(), u64::MAX, rights);
     let len = len.map_err(|_| Verdict::LOCAL_PROTECTION)?;
     u32::try_from(len).ok().filter(|len| *len <= MAX_MESSAGE).ok_or(Verdict::LOCAL_LENGTH)
@@ -128,7 +119,7 @@ impl<'a> Burst<'a> {
 
     /// Takes the guest's lock for the rest of the burst.
     #[inline(always)]
-    fn enter(&mut self) -> Result<(), Verdict> {
+    fn enter(&mut self) -> Attempt {
         if self.session.is_none() {
             self.session = Some(self.qp.adapter.guest.enter().ok_or(Verdict::Postponed)?);
         }
@@ -136,7 +127,7 @@ impl<'a> Burst<'a> {
     }
 
     #[inline(always)]
-    fn outbox(&mut self, peer: &'a Peer) -> Result<&mut Outbox, Verdict> {
+    fn outbox(&mut self, peer: &'a Peer) -> Attempt<&mut Outbox> {
         self.enter()?;
         let outbox = self.outbox.get_or_insert_with(|| peer.outbox.lock());
         // Checked under the lock, so that nothing is queued after a dead peer was given up.
@@ -158,7 +149,7 @@ impl<'a> Burst<'a> {
 
     /// Executes a work request that need not be mailed, and returns its length in bytes.
     #[inline(always)]
-    pub fn execute(&mut self, request: Request, tools: &mut Tools) -> Result<u32, Verdict> {
+    pub fn execute(&mut self, request: Request, tools: &mut Tools) -> Attempt<u32> {
         let head = request.head();
         if self.claim.as_ref().is_some_and(Claim::is_awaited) {
             (self.claim, self.target) = (None, None);
@@ -204,7 +195,7 @@ impl<'a> Burst<'a> {
     }
 
     #[inline(never)]
-    fn execute_other(&mut self, request: Request, tools: &mut Tools) -> Result<u32, Verdict> {
+    fn execute_other(&mut self, request: Request, tools: &mut Tools) -> Attempt<u32> {
         match request.head().opcode.into() {
             wr_opcode::BIND_MW | wr_opcode::LOCAL_INV => {
                 // With XRC, remote requests arrive on other queue pairs than the one that binds the
@@ -235,7 +226,7 @@ impl<'a> Burst<'a> {
         right: u32,
         theirs: &mut Spans,
         change: impl Fn(u64) -> Option<u64>,
-    ) -> Result<u64, Verdict> {
+    ) -> Attempt<u64> {
         if !request.head().remote_addr.is_multiple_of(8) {
             self.reach(request, right)?;
             return Err(self.violation(Verdict::INVALID_REQUEST));
@@ -258,7 +249,7 @@ impl<'a> Burst<'a> {
     }
 
     /// Executes an RDMA read, a fetch-and-add or a compare-and-swap.
-    fn fetch(&mut self, request: Request, tools: &mut Tools) -> Result<u32, Verdict> {
+    fn fetch(&mut self, request: Request, tools: &mut Tools) -> Attempt<u32> {
         let (head, Tools { own, theirs, .. }) = (request.head(), tools);
         let len = own_list(self.qp, request, own, access::LOCAL_WRITE)?;
         if u32::from(head.opcode) == wr_opcode::RDMA_READ {
@@ -281,13 +272,7 @@ impl<'a> Burst<'a> {
 
     /// Checks the request's rkey and remote range, and sets `spans` to that memory.
     #[inline(never)]
-    fn find(
-        &mut self,
-        request: Request,
-        len: u32,
-        right: u32,
-        spans: &mut Spans,
-    ) -> Result<(), Verdict> {
+    fn find(&mut self, request: Request, len: u32, right: u32, spans: &mut Spans) -> Attempt {
         let Head { rkey, remote_addr, .. } = request.head();
         let found =
             spans.set_range(self.reach(request, right)?, rkey, remote_addr, len.into(), right);
@@ -306,7 +291,7 @@ impl<'a> Burst<'a> {
     /// The remote protection domain in which to look up the request's rkey. Fails unless the remote
     /// queue pair is connected to ours and grants `right`.
     #[inline(always)]
-    fn reach(&mut self, request: Request, right: u32) -> Result<Domain<'a>, Verdict> {
+    fn reach(&mut self, request: Request, right: u32) -> Attempt<Domain<'a>> {
         let (domain, rights) = match self.target {
             Some(target) => target,
             None => self.connect().inspect(|target| self.target = Some(*target))?,
@@ -320,7 +305,7 @@ impl<'a> Burst<'a> {
     }
 
     #[inline(always)]
-    fn connect(&mut self) -> Result<(Domain<'a>, u32), Verdict> {
+    fn connect(&mut self) -> Attempt<(Domain<'a>, u32)> {
         let node = match self.route {
             Route::Unknown => return Err(Verdict::Lost),
             Route::Local(_) => &self.qp.adapter.node,
@@ -363,7 +348,9 @@ impl<'a> Burst<'a> {
                     ..Head::default()
                 });
                 // The notice may be lost, as a packet may. Nothing waits for its acknowledgement.
-                let _ = self.outbox(peer).and_then(|outbox| outbox.push(head, |_| Ok(())));
+                if let Ok(outbox) = self.outbox(peer) {
+                    let _ = outbox.push(head, &[], Payload::EMPTY);
+                }
                 self.news = Some(true);
             }
             Route::Unknown => {}
@@ -374,10 +361,10 @@ impl<'a> Burst<'a> {
     /// Writes a message to the inbox of a peer in another process. Returns `None` if that is full,
     /// and the queue pair is then resumed when there is room.
     #[inline(always)]
-    pub fn mail(&mut self, request: Request, tools: &mut Tools) -> Result<Option<Mailed>, Verdict> {
+    pub fn mail(&mut self, request: Request, tools: &mut Tools) -> Attempt<Option<Mailed>> {
         let (qp, Route::Remote(peer)) = (self.qp, self.route) else { return Err(Verdict::Lost) };
         let payload = payload(qp, request, &mut tools.own)?;
-        let mut head = self.envelope(tools.sequence).around(request.head());
+        let head = self.envelope(tools.sequence).around(request.head());
         // Copy a longer payload into the inbox too if the receiving guest polls, because it can
         // then take the message without a VM exit.
         let for_guest = || {
@@ -391,11 +378,7 @@ impl<'a> Burst<'a> {
 
         let outbox = self.outbox(peer)?;
         let position = if carried {
-            head.body_len = (operands.len() + payload.len() as usize) as u16;
-            outbox.push(head, |mut body| {
-                body.put(operands);
-                payload.copy_into(body).map_err(|_| Verdict::LOCAL_PROTECTION)
-            })?
+            outbox.push(head, operands, payload).map_err(|_| Verdict::LOCAL_PROTECTION)?
         } else {
             let addr = qp.record().epoch.load(Relaxed).into();
             let preamble = ibv_sge { addr, length: payload.len(), lkey: PULL_PREAMBLE };

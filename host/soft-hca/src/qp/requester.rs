@@ -21,7 +21,7 @@ use super::send_completions::SendCompletions;
 use super::sharing::SharedSends;
 use super::transmitter::Transmitter;
 use super::verdict::{retry_delay, rnr_delay};
-use super::{End, QueuePair, Verdict};
+use super::{Attempt, End, QueuePair, Verdict};
 use crate::backlog::{self, Backlog};
 use crate::fabric::link::{Ack, Peer};
 
@@ -271,25 +271,21 @@ impl Requester {
         }
     }
 
-    fn start_datagrams(
-        &mut self,
-        qp: &QueuePair,
-        mut receives_current: bool,
-    ) -> Result<(), Verdict> {
+    fn start_datagrams(&mut self, qp: &QueuePair, receives_current: bool) -> Attempt {
         if self.backlog.is_empty() {
             return Ok(());
         }
         let _session = qp.adapter.guest.enter().ok_or(Verdict::Postponed)?;
-        let mut transmitter = Transmitter::new(qp);
+        let mut transmitter = Transmitter::new(qp, receives_current);
         while let (Some(request), Some(datagrams)) = (self.backlog.at(0), &mut self.datagrams) {
-            let is_current = std::mem::take(&mut receives_current);
-            let Some(len) = datagrams.send(&mut transmitter, request, is_current)? else { break };
+            let Some(len) = datagrams.send(&mut transmitter, request)? else { break };
+            transmitter.receives_current = false;
             self.finish_oldest(qp, len, wc_status::SUCCESS);
         }
         Ok(())
     }
 
-    fn start_requests(&mut self, qp: &QueuePair) -> Result<(), Verdict> {
+    fn start_requests(&mut self, qp: &QueuePair) -> Attempt {
         let mut burst = Burst::new(qp, self.peer, &self.route);
         while let Some(request) = self.backlog.at(self.in_flight.words) {
             let head = request.head();

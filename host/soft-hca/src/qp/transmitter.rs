@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use verbring_abi::entry::Head;
 
-use super::{QueuePair, Verdict};
+use super::{Attempt, QueuePair, Verdict};
 use crate::fabric::link::Peer;
-use crate::spans::Span;
+use crate::spans::Payload;
 
 /// What has become of a message.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,22 +24,26 @@ pub enum Transmission {
 /// not once for each. The caller must hold the guest's lock.
 pub struct Transmitter<'a> {
     pub qp: &'a QueuePair,
+    /// As for `Requester::pump`. It holds only for the first work request of the run.
+    pub receives_current: bool,
     /// Where the last message went.
     peer: Option<Arc<Peer>>,
 }
 
 impl<'a> Transmitter<'a> {
-    pub fn new(qp: &'a QueuePair) -> Self {
-        Self { qp, peer: None }
+    pub fn new(qp: &'a QueuePair, receives_current: bool) -> Self {
+        Self { qp, receives_current, peer: None }
     }
 
-    /// Sends a message to the adapter `lid`. `write` fills in its body.
+    /// Sends a message to the adapter `lid`, as `Outbox::push` does.
+    #[inline(always)]
     pub fn send(
         &mut self,
         lid: u16,
         head: Head,
-        write: impl FnOnce(Span) -> Result<(), Verdict>,
-    ) -> Result<Transmission, Verdict> {
+        prefix: &[u8],
+        payload: Payload,
+    ) -> Attempt<Transmission> {
         if self.peer.as_ref().is_none_or(|peer| peer.node.lid != lid) {
             self.notify();
             let adapter = &self.qp.adapter;
@@ -51,7 +55,7 @@ impl<'a> Transmitter<'a> {
         if outbox.lost || !peer.node.was_alive_lately() {
             return Ok(Transmission::Unreachable);
         }
-        if outbox.push(head, write)?.is_some() {
+        if outbox.push(head, prefix, payload).map_err(|_| Verdict::LOCAL_PROTECTION)?.is_some() {
             return Ok(Transmission::Sent);
         }
         // A peer that takes nothing must not hold up the messages to others for long.
