@@ -13,7 +13,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
 
 use crate::fabric::claim::{BROKEN, Claim};
-use crate::spans::Span;
+use crate::spans::{Span, Target};
 
 /// Why a copy ended early.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,15 +124,15 @@ impl<'a> Copier<'a> {
 
     /// Copies as much of `source` as fits. The last byte is stored last.
     #[inline]
-    pub fn copy(self, target: Span, source: Span) -> Result<(), Fault> {
-        let len = target.len.min(source.len);
+    pub fn copy(self, target: Target, source: Span) -> Result<(), Fault> {
+        let len = target.len().min(source.len());
         match self.claim {
             _ if len == 0 => Ok(()),
-            _ if self.may_shrink => self.copy_in_kernel(target.start, source.start, len),
+            _ if self.may_shrink => self.copy_in_kernel(target.as_ptr(), source.as_ptr(), len),
             // SAFETY: both spans are valid for `len` bytes until the claim is broken, and their
             // `Spans` keeps a peer's file mapped even then. The first arm has ruled out a `len` of
             // zero.
-            Some(claim) => unsafe { copy_under(claim.word, target.start, source.start, len) },
+            Some(claim) => unsafe { copy_under(claim.word, target.as_ptr(), source.as_ptr(), len) },
             None => {
                 target.fill_from(source);
                 Ok(())
@@ -196,11 +196,19 @@ impl<'a> Copier<'a> {
         Ok(result == len as i64)
     }
 
-    /// Atomically applies `change` to an aligned 8-byte word, and returns the old value.
-    pub fn update(self, word: Span, change: impl Fn(u64) -> Option<u64>) -> Result<u64, Fault> {
+    /// Atomically applies `change` to `word`, and returns the old value.
+    ///
+    /// # Safety
+    ///
+    /// `word` must be 8 bytes long, and aligned.
+    pub unsafe fn update(
+        self,
+        word: Target,
+        change: impl Fn(u64) -> Option<u64>,
+    ) -> Result<u64, Fault> {
         // No system call updates a word atomically, so we can only probe the page first. A file
         // that shrinks between the probe and the update still raises `SIGBUS`.
-        if self.may_shrink && !self.exists(word.start)? {
+        if self.may_shrink && !self.exists(word.as_ptr())? {
             return Err(Fault::Target);
         }
         let claim = self.word();
@@ -208,13 +216,13 @@ impl<'a> Copier<'a> {
         loop {
             let expected = found;
             let new = change(found).unwrap_or(found);
-            // SAFETY: the caller passes an aligned, writable 8-byte span, which is valid until the
-            // claim is broken. The sequence checks the claim before the store.
+            // SAFETY: the caller passes an aligned 8-byte target, which is valid until the claim
+            // is broken. The sequence checks the claim before the store.
             unsafe {
                 unless_broken!(
                     claim,
                     ["lock cmpxchg [{to}], {new}"],
-                    to = in(reg) word.start,
+                    to = in(reg) word.as_ptr(),
                     new = in(reg) new,
                     inout("rax") found,
                 )

@@ -15,7 +15,7 @@ use verbring_host::stats;
 use crate::Lock;
 use crate::adapter::Adapter;
 use crate::qp::{Attempt, Reception, Verdict};
-use crate::spans::{Payload, Span};
+use crate::spans::{Span, Target};
 use headers::{ETHERNET_HEADER_LEN, Headers};
 use rules::{Rule, Rules};
 use switch::Switch;
@@ -118,14 +118,14 @@ impl Adapter {
     /// can still change it.
     pub fn receive_frame(&self, lid: u16, body: Span, waiting: Waiting) -> Attempt {
         let mut steering = self.ethernet.steering.lock();
-        if !(MIN_FRAME..=MAX_FRAME).contains(&body.len) {
+        if !(MIN_FRAME..=MAX_FRAME).contains(&body.len()) {
             steering.counts.refused += 1;
             return Ok(());
         }
         // A copy, so that the frame that a queue gets is the one that the rules saw.
         let mut frame = std::mem::take(&mut steering.incoming);
-        frame.resize(body.len, 0);
-        Payload::One(body).copy_out(&mut frame).expect("an inbox cannot shrink");
+        frame.resize(body.len(), 0);
+        Target::of_mut(&mut frame).fill_from(body);
         let [_, source] = headers::addresses(&frame);
         self.ethernet.switch.lock().learn(self, source, lid);
         let outcome = steering.steer(&frame, Origin::Wire, waiting);

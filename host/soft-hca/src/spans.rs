@@ -1,18 +1,20 @@
 //! Translates keys and IOVAs to *spans* of host memory, and copies between spans. Every payload
 //! byte that the host moves is copied here or in `copying`.
 //!
-//! A span is valid from its lookup until its user releases the queue pair's lock or, for a peer's
-//! memory, its `Claim`. Deregistration waits for both. A guest may change the bytes at any time,
-//! so spans are raw pointers and never references.
+//! A guest may change the bytes at any time, so a span holds a raw pointer and never a reference.
+//! It still borrows what it came from: a slice, a table of keys, a `Spans` or a segment.
 
+use std::marker::PhantomData;
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
+use verbring_abi::entry::Head;
 use verbring_abi::verbs::{access, ibv_sge};
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::adapter::Adapter;
 use crate::attributes::MAX_MR;
 use crate::copying::{Copier, Fault};
 use crate::fabric::segment::RegionRecord;
@@ -29,6 +31,12 @@ pub enum Miss {
     Shortage,
 }
 
+/// The result of a lookup that may have to map a peer's memory.
+pub type Lookup<T = ()> = Result<T, Miss>;
+
+/// A region or window, and an offset in it.
+type Place<'a> = (&'a RegionRecord, u64);
+
 /// The context of a key lookup: the adapter, the protection domain and the queue pair.
 #[derive(Clone, Copy)]
 pub struct Domain<'a> {
@@ -37,14 +45,15 @@ pub struct Domain<'a> {
     pub qp: u32,
 }
 
-/// An adapter's table of keys.
+/// An adapter's table of keys. Other modules get only that of an adapter in this process, whose
+/// host addresses mean something here.
 #[derive(Clone, Copy)]
 pub struct Regions<'a>(&'a [RegionRecord; MAX_MR as usize]);
 
-impl Node {
+impl Adapter {
     #[inline(always)]
     pub fn regions(&self) -> Regions<'_> {
-        Regions(&self.segment.regions)
+        Regions(&self.node.segment.regions)
     }
 }
 
@@ -62,45 +71,55 @@ impl<'a> Regions<'a> {
     }
 
     /// The region with this key, if it is contiguous and grants `rights`, which is the common case.
-    /// The table must be this process's own.
     #[inline(always)]
-    pub fn contiguous(self, pd: u32, key: u32, rights: u32) -> Option<Contiguous> {
+    pub fn contiguous<const WRITABLE: bool>(
+        self,
+        pd: u32,
+        key: u32,
+        rights: u32,
+    ) -> Option<Contiguous<'a, WRITABLE>> {
+        // Every caller's `rights` is a constant, so this compiles to nothing.
+        assert!(!WRITABLE || rights & (access::LOCAL_WRITE | access::REMOTE_WRITE) != 0);
         let record = self.find(pd, key, rights)?;
         let iova = record.iova.load(Relaxed);
         let len = record.len.load(Relaxed);
         let host = record.host.load(Relaxed);
-        (host != 0).then_some(Contiguous { iova, len, host })
+        (host != 0).then_some(Contiguous { iova, len, host, table: PhantomData })
     }
 }
 
-/// A memory region that is contiguous in host memory. It stays valid for as long as a span would.
+/// A memory region that is contiguous in host memory.
 #[derive(Clone, Copy)]
-pub struct Contiguous {
+pub struct Contiguous<'a, const WRITABLE: bool> {
     iova: u64,
     len: u64,
     host: u64,
+    table: PhantomData<Regions<'a>>,
 }
 
-impl Contiguous {
+impl<'a, const WRITABLE: bool> Contiguous<'a, WRITABLE> {
     #[inline(always)]
-    pub fn span(self, addr: u64, len: u32) -> Option<Span> {
+    pub fn span(self, addr: u64, len: u32) -> Option<Span<'a, WRITABLE>> {
         let offset = addr.wrapping_sub(self.iova);
-        (offset.checked_add(len.into())? <= self.len)
-            .then(|| Span::at(self.host + offset, len as usize))
+        if offset.checked_add(len.into())? > self.len {
+            return None;
+        }
+        let start = ptr::with_exposed_provenance_mut((self.host + offset) as usize);
+        // SAFETY: the range lies in a region of this process, which keeps its extents mapped until
+        // it is deregistered. Only writable mappings are given a write right.
+        //
+        // No lifetime can say how long a region stays registered. The rule is that a key is looked
+        // up, and its memory used, under one hold of the queue pair's requester or responder lock,
+        // after `note_copying`. Deregistration waits for those locks.
+        Some(unsafe { Span::from_raw(start, len as usize) })
     }
 }
 
 impl<'a> Domain<'a> {
     /// The region or window that grants `rights` to the range, and the range's offset in it.
     #[inline(always)]
-    pub fn region(
-        self,
-        key: u32,
-        addr: u64,
-        len: u64,
-        rights: u32,
-    ) -> Option<(&'a RegionRecord, u64)> {
-        let record = self.node.regions().find(self.pd, key, rights)?;
+    pub fn region(self, key: u32, addr: u64, len: u64, rights: u32) -> Option<Place<'a>> {
+        let record = Regions(&self.node.segment.regions).find(self.pd, key, rights)?;
         let offset = addr.wrapping_sub(record.iova.load(Relaxed));
         (offset.checked_add(len)? <= record.len.load(Relaxed)).then_some((record, offset))
     }
@@ -108,13 +127,7 @@ impl<'a> Domain<'a> {
     /// Like `Domain::region`, but resolves a memory window to the region that it is bound to. A
     /// window's key is valid only for remote access.
     #[inline]
-    fn true_region(
-        self,
-        key: u32,
-        addr: u64,
-        len: u64,
-        rights: u32,
-    ) -> Option<(&'a RegionRecord, u64)> {
+    fn true_region(self, key: u32, addr: u64, len: u64, rights: u32) -> Option<Place<'a>> {
         let (record, offset) = self.region(key, addr, len, rights)?;
         let parent = record.parent.load(Relaxed);
         if parent == 0 {
@@ -128,61 +141,89 @@ impl<'a> Domain<'a> {
 
     /// The range as one span, if it lies in a contiguous region of this process.
     #[inline(always)]
-    pub fn contiguous(self, key: u32, addr: u64, len: u32, rights: u32) -> Option<Span> {
-        self.node
-            .regions()
-            .contiguous(self.pd, key, rights)
-            .filter(|_| self.node.is_local())?
-            .span(addr, len)
+    pub fn contiguous<const WRITABLE: bool>(
+        self,
+        key: u32,
+        addr: u64,
+        len: u32,
+        rights: u32,
+    ) -> Option<Span<'a, WRITABLE>> {
+        let region = Regions(&self.node.segment.regions).contiguous(self.pd, key, rights);
+        region.filter(|_| self.node.is_local())?.span(addr, len)
     }
 }
 
+/// Bytes that may be read for `'a`, and also written if the span is a [`Target`].
 #[derive(Clone, Copy)]
-pub struct Span {
-    pub start: *mut u8,
-    pub len: usize,
+pub struct Span<'a, const WRITABLE: bool = false> {
+    start: *mut u8,
+    len: usize,
+    memory: PhantomData<&'a [u8]>,
 }
 
-impl Span {
+pub type Target<'a> = Span<'a, true>;
+
+impl<const WRITABLE: bool> Span<'_, WRITABLE> {
+    /// # Safety
+    ///
+    /// The range must be readable, and for a `Target` writable, whenever the span is used. Others
+    /// may change its bytes meanwhile.
     #[inline(always)]
-    fn at(address: u64, len: usize) -> Self {
-        Self { start: ptr::with_exposed_provenance_mut(address as usize), len }
+    pub const unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
+        Self { start, len, memory: PhantomData }
     }
 
-    /// A span over host memory. Use it only as a source, and only while `bytes` stays borrowed.
     #[inline(always)]
-    pub const fn of(bytes: &[u8]) -> Self {
-        Self { start: bytes.as_ptr().cast_mut(), len: bytes.len() }
+    pub fn as_ptr(self) -> *mut u8 {
+        self.start
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// `len` must be at most the span's own.
+    fn split_off_front(&mut self, len: usize) -> Self {
+        let front = Self { len, ..*self };
+        self.start = self.start.wrapping_add(len);
+        self.len -= len;
+        front
+    }
+}
+
+impl<'a> Span<'a> {
+    #[inline(always)]
+    pub const fn of(bytes: &'a [u8]) -> Self {
+        // SAFETY: the slice stays borrowed, and the span is not a `Target`.
+        unsafe { Self::from_raw(bytes.as_ptr().cast_mut(), bytes.len()) }
     }
 
     /// Removes a `T` from the front, and returns a copy of it.
     pub fn take<T: FromBytes + IntoBytes>(&mut self) -> Option<T> {
+        if self.len < size_of::<T>() {
+            return None;
+        }
         let mut value = T::new_zeroed();
-        let len = size_of::<T>();
-        let source = (len <= self.len).then(|| self.split_off_front(len))?;
-        Self { start: value.as_mut_bytes().as_mut_ptr(), len }.fill_from(source);
+        Target::of_mut(value.as_mut_bytes()).fill_from(self.split_off_front(size_of::<T>()));
         Some(value)
     }
+}
 
-    /// Writes `bytes` at the start of the span, which must have room, and advances past them.
-    pub fn put(&mut self, bytes: &[u8]) {
-        self.split_off_front(bytes.len()).fill_from(Self::of(bytes));
-    }
-
-    fn split_off_front(&mut self, len: usize) -> Self {
-        let front = Self { len, ..*self };
-        (self.start, self.len) = (self.start.wrapping_add(len), self.len - len);
-        front
+impl<'a> Target<'a> {
+    #[inline(always)]
+    pub fn of_mut(bytes: &'a mut [u8]) -> Self {
+        // SAFETY: the slice stays borrowed, and exclusively.
+        unsafe { Self::from_raw(bytes.as_mut_ptr(), bytes.len()) }
     }
 
     /// Copies as much of `source` as fits. The last byte is stored last, because programs poll it
     /// to see that an RDMA write has arrived.
     #[inline(always)]
-    pub fn fill_from(self, source: Self) {
+    pub fn fill_from(self, source: Span) {
         let len = self.len.min(source.len);
-        // SAFETY: both spans are valid for `len` bytes, by the rule in the module's comment. The
-        // target is writable: it is a buffer or inbox of the host's, or was looked up with a write
-        // right, which only writable mappings are given. The 8-byte store is checked for alignment.
+        // SAFETY: both spans are valid for `len` bytes, and a `Target` is writable. The 8-byte
+        // store is checked for alignment.
         unsafe {
             if len == 8 && self.start.addr().is_multiple_of(8) {
                 let word = source.start.cast::<u64>().read_unaligned();
@@ -199,7 +240,8 @@ impl Span {
 /// A buffer made of any number of spans. It is reused, so that a work request allocates nothing.
 #[derive(Default)]
 pub struct Spans {
-    pieces: Vec<Span>,
+    /// Their lifetime is erased, so they leave this module only as borrowed from `self`.
+    pieces: Vec<Span<'static>>,
     may_shrink: bool,
     /// Keeps mapped the peer's files that the current pieces lie in, and those of earlier pieces.
     files: Vec<Arc<PeerFile>>,
@@ -231,7 +273,7 @@ impl Spans {
         list: &[ibv_sge],
         limit: u64,
         rights: u32,
-    ) -> Result<u64, Miss> {
+    ) -> Lookup<u64> {
         self.clear();
         list.iter().try_fold(0, |total, sge| {
             let len = (limit - total).min(sge.length.into());
@@ -239,29 +281,16 @@ impl Spans {
         })
     }
 
-    /// Sets the buffer to one range of a key. An empty range needs no valid key.
+    /// Sets the buffer to `len` bytes at the rkey and remote address in `head`. An empty range
+    /// needs no valid key.
     #[inline]
-    pub fn set_range(
-        &mut self,
-        domain: Domain,
-        key: u32,
-        addr: u64,
-        len: u64,
-        rights: u32,
-    ) -> Result<(), Miss> {
+    pub fn set_range(&mut self, domain: Domain, head: Head, len: u32, rights: u32) -> Lookup {
         self.clear();
-        self.add(domain, key, addr, len, rights)
+        self.add(domain, head.rkey, head.remote_addr, len.into(), rights)
     }
 
     #[inline]
-    fn add(
-        &mut self,
-        domain: Domain,
-        key: u32,
-        addr: u64,
-        len: u64,
-        rights: u32,
-    ) -> Result<(), Miss> {
+    fn add(&mut self, domain: Domain, key: u32, addr: u64, len: u64, rights: u32) -> Lookup {
         use Miss::Denied;
         if len == 0 {
             return Ok(());
@@ -285,11 +314,24 @@ impl Spans {
                 let writes = rights & !access::REMOTE_READ != 0;
                 node.map_extent(extent, within, len, writes, &mut self.files)?
             };
-            self.pieces.push(Span::at(address, len));
+            let first_byte = ptr::with_exposed_provenance_mut(address as usize);
+            // SAFETY: `files` keeps a peer's memory mapped until `release`, which drops the pieces
+            // too. Our own stays mapped by the rule in `Contiguous::span`.
+            self.pieces.push(unsafe { Span::from_raw(first_byte, len) });
             self.may_shrink |= may_shrink;
-            (start, offset, index) = (stop, stop, index + 1);
+            start = stop;
+            offset = stop;
+            index += 1;
         }
         Ok(())
+    }
+
+    /// The pieces, for writing. The last lookup must have asked for a write right.
+    #[inline(always)]
+    fn targets(&self) -> impl Iterator<Item = Target<'_>> {
+        // SAFETY: `add` made each piece from registered memory, never from a shared slice. Only
+        // writable mappings are given a write right.
+        self.pieces.iter().map(|piece| unsafe { Target::from_raw(piece.start, piece.len) })
     }
 
     /// Atomically applies `change` to the 8-byte word that the buffer covers, and returns the old
@@ -299,9 +341,10 @@ impl Spans {
         claim: Option<&Claim>,
         change: impl Fn(u64) -> Option<u64>,
     ) -> Option<Result<u64, Fault>> {
-        let [word @ Span { start, len: 8 }] = self.pieces[..] else { return None };
+        let word = self.targets().next().filter(|word| self.pieces.len() == 1 && word.len == 8)?;
         let copier = Copier { claim, may_shrink: self.may_shrink };
-        start.addr().is_multiple_of(8).then(|| copier.update(word, change))
+        // SAFETY: the word is 8 bytes long, and aligned.
+        word.start.addr().is_multiple_of(8).then(|| unsafe { copier.update(word, change) })
     }
 }
 
@@ -309,7 +352,7 @@ impl Spans {
 #[derive(Clone, Copy)]
 pub enum Payload<'a> {
     /// One span in this process, and not in a file that may shrink, so a plain copy is safe.
-    One(Span),
+    One(Span<'a>),
     /// Any number of spans, and their total length.
     Many(&'a Spans, u32),
 }
@@ -326,7 +369,7 @@ impl Payload<'_> {
     }
 
     #[inline(always)]
-    fn parts(&self) -> (&[Span], bool) {
+    fn parts(&self) -> (&[Span<'_>], bool) {
         match self {
             Self::One(span) => (std::slice::from_ref(span), false),
             Self::Many(spans, _) => (&spans.pieces, spans.may_shrink),
@@ -338,9 +381,9 @@ impl Payload<'_> {
     pub fn copy_to(self, target: &Spans, claim: Option<&Claim>) -> Result<(), Fault> {
         let (sources, may_shrink) = self.parts();
         let copier = Copier { claim, may_shrink: may_shrink || target.may_shrink };
-        match (&target.pieces[..], sources) {
-            ([target], [source]) => copier.copy(*target, *source),
-            (targets, _) => fill_piecewise(copier, targets, Span::of(&[]), sources),
+        match (target.pieces.len(), target.targets().next(), sources) {
+            (1, Some(only), [source]) => copier.copy(only, *source),
+            _ => fill_piecewise(copier, target.targets(), Span::of(&[]), sources),
         }
     }
 
@@ -348,33 +391,28 @@ impl Payload<'_> {
     pub fn copy_behind(self, header: &[u8], target: &Spans) -> Result<(), Fault> {
         let (sources, may_shrink) = self.parts();
         let copier = Copier { claim: None, may_shrink: may_shrink || target.may_shrink };
-        fill_piecewise(copier, &target.pieces, Span::of(header), sources)
+        fill_piecewise(copier, target.targets(), Span::of(header), sources)
     }
 
     #[inline(always)]
-    pub fn copy_out(self, bytes: &mut [u8]) -> Result<(), Fault> {
-        self.copy_into(Span { start: bytes.as_mut_ptr(), len: bytes.len() })
-    }
-
-    #[inline(always)]
-    pub fn copy_into(self, target: Span) -> Result<(), Fault> {
+    pub fn copy_into(self, target: Target) -> Result<(), Fault> {
         if let Self::One(source) = self {
             target.fill_from(source);
             return Ok(());
         }
         let (sources, may_shrink) = self.parts();
-        fill_piecewise(Copier { claim: None, may_shrink }, &[target], Span::of(&[]), sources)
+        fill_piecewise(Copier { claim: None, may_shrink }, [target], Span::of(&[]), sources)
     }
 }
 
-fn fill_piecewise(
+fn fill_piecewise<'a>(
     copier: Copier,
-    targets: &[Span],
-    mut source: Span,
-    further: &[Span],
+    targets: impl IntoIterator<Item = Target<'a>>,
+    mut source: Span<'a>,
+    further: &[Span<'a>],
 ) -> Result<(), Fault> {
     let mut sources = further.iter().copied();
-    for mut target in targets.iter().copied() {
+    for mut target in targets {
         while target.len > 0 {
             if source.len == 0 {
                 let Some(next) = sources.next() else { return Ok(()) };

@@ -22,7 +22,7 @@ pub type TicketWords = [u64; HEAD_WORDS + 1 + 2 * (1 + MAX_SGE as usize)];
 pub enum Message<'a> {
     /// A message whose payload is in the inbox. The head is a private copy, but the sender can
     /// still change the body.
-    Carried(Head, Span),
+    Carried(Head, Span<'a>),
     /// A message whose payload is still in the sender's memory, described by SGEs.
     Ticket(Request<'a>),
 }
@@ -110,12 +110,16 @@ impl Incoming {
     }
 
     /// Returns the next message without consuming it. [`Incoming::answer`] consumes it.
+    /// The message borrows the node that this inbox was made for, whose segment holds its body.
     #[inline]
-    pub fn take<'a>(&mut self, words: &'a mut TicketWords) -> Option<Message<'a>> {
+    #[allow(unsafe_code)]
+    pub fn take<'a>(&mut self, _own: &'a Node, words: &'a mut TicketWords) -> Option<Message<'a>> {
         let position = Some(self.position()).filter(|at| self.inbox.has_message(*at))?;
         let head = self.inbox.head(position);
         let ticket = if head.opcode == opcode::TICKET { self.take_ticket(words) } else { None };
-        let body = Span { start: self.inbox.body(position), len: head.body_len.into() };
+        // SAFETY: the node keeps its segment mapped, and `Inbox::head` clamps the length so that the
+        // body lies within the inbox.
+        let body = unsafe { Span::from_raw(self.inbox.body(position), head.body_len.into()) };
         Some(ticket.map_or(Message::Carried(head, body), Message::Ticket))
     }
 

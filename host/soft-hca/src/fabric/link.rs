@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use verbring_abi::direct::LinkRecord;
 use verbring_abi::entry::Head;
-use verbring_abi::inbox::{Envelope, INBOX_SLOTS, Inbox, Service, opcode, slots_of};
+use verbring_abi::inbox::{Envelope, INBOX_SLOTS, Inbox, MAX_PAYLOAD, Service, opcode, slots_of};
 use verbring_abi::ring::Producer;
 use verbring_host::hca::{GuestLines, Request};
 
@@ -22,7 +22,7 @@ use super::segment::{InboxArea, MAX_PEERS, TICKET_SLOTS};
 use super::{Claim, Node};
 use crate::Lock;
 use crate::copying::Fault;
-use crate::spans::{Payload, Span};
+use crate::spans::{Payload, Span, Target};
 
 /// How long datagrams wait for a peer to make room. After that they are dropped, as on a wire.
 const DATAGRAM_PATIENCE: Duration = Duration::from_millis(250);
@@ -292,6 +292,7 @@ impl Outbox {
     ///
     /// The body must be no longer than an XRC SRQ number and `MAX_PAYLOAD` together.
     #[inline(always)]
+    #[allow(unsafe_code)]
     pub fn push(
         &mut self,
         head: Head,
@@ -307,9 +308,16 @@ impl Outbox {
         }
         let Some(room) = room.checked_sub(slots_of(head.body_len)) else { return Ok(None) };
         let position = record.written().get();
-        let mut body = Span { start: self.inbox.body(position), len: head.body_len.into() };
-        body.put(prefix);
-        payload.copy_into(body)?;
+        let body = self.inbox.body(position);
+        debug_assert!(usize::from(head.body_len) <= size_of::<u64>() + MAX_PAYLOAD);
+        // SAFETY: the `Peer` that holds this outbox keeps the segment mapped, and the targets do not
+        // outlive this call. Every position has room for a body of the length that is allowed
+        // above. Callers stay within that by `MAX_INLINE`, `MAX_PAYLOAD`, `MAX_DATAGRAM` or
+        // `MAX_FRAME`.
+        unsafe {
+            Target::from_raw(body, prefix.len()).fill_from(Span::of(prefix));
+            payload.copy_into(Target::from_raw(body.add(prefix.len()), payload.len() as usize))?;
+        }
         let next = self.inbox.publish(position, head);
         // The next messages are likely to be as long as this one.
         for ahead in 0..slots_of(head.body_len).min(PREFETCHED_SLOTS) {

@@ -16,7 +16,7 @@ use super::descriptors::{is_shortage, with_spare};
 use super::files::{PeerFile, open};
 use super::segment::{ExtentRecord, QpRecord, Segment};
 use crate::attributes::MAX_QP;
-use crate::spans::Miss;
+use crate::spans::{Lookup, Miss};
 
 /// How many of a peer's files stay mapped.
 const KEPT_FILES: usize = 16;
@@ -170,7 +170,7 @@ impl Node {
         len: usize,
         writes: bool,
         kept: &mut Vec<Arc<PeerFile>>,
-    ) -> Result<(u64, bool), Miss> {
+    ) -> Lookup<(u64, bool)> {
         let fd = extent.fd.load(Relaxed);
         if fd < 0 {
             if !self.warned.swap(true, Relaxed) {
@@ -193,11 +193,7 @@ impl Node {
         Ok((kept[index].start + start, kept[index].may_shrink))
     }
 
-    fn find_file(
-        &self,
-        fd: i32,
-        serves: &dyn Fn(&PeerFile) -> bool,
-    ) -> Result<Arc<PeerFile>, Miss> {
+    fn find_file(&self, fd: i32, serves: &dyn Fn(&PeerFile) -> bool) -> Lookup<Arc<PeerFile>> {
         let mut files = self.files.lock();
         if let Some(known) = files.iter().find(|file| serves(file)) {
             return Ok(known.clone());

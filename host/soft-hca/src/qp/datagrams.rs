@@ -108,15 +108,15 @@ impl Datagrams {
     }
 }
 
-impl Datagram<'_> {
+impl<'a> Datagram<'a> {
     /// Parses a message from the adapter `lid` as a datagram. Returns `None` if it is not a valid
     /// one.
-    pub fn in_message(lid: u16, message: Message) -> Option<Self> {
+    pub fn in_message(lid: u16, message: Message<'a>) -> Option<Self> {
         let Message::Carried(head, mut body) = message else { return None };
         let header = if head.remote_addr & WITH_HEADER == 0 { None } else { Some(body.take()?) };
         let is_send = matches!(head.opcode.into(), wr_opcode::SEND | wr_opcode::SEND_WITH_IMM);
         let from = End { lid, qp: Envelope::of(head).from };
-        (is_send && body.len <= MAX_DATAGRAM as usize).then_some(Self {
+        (is_send && body.len() <= MAX_DATAGRAM as usize).then_some(Self {
             head,
             from,
             header,

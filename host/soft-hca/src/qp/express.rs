@@ -46,14 +46,14 @@ fn copy(
     right: u32,
     target: impl Fn(usize, &Plain) -> Option<(u32, u64)>,
 ) -> (usize, u8) {
-    let regions = qp.adapter.node.regions();
+    let regions = qp.adapter.regions();
     let mut count = 0;
     let mut flags = u8::MAX;
     // Keys seldom change from one request to the next, so they are looked up once for each run.
     while let Some(first) = requests.get(count)
         && let Some((key, _)) = target(count, first)
         && let Some(from) = regions.contiguous(qp.pd, first.sge.lkey, 0)
-        && let Some(to) = regions.contiguous(peer.pd, key, right)
+        && let Some(to) = regions.contiguous::<true>(peer.pd, key, right)
     {
         let start = count;
         while let Some(request @ &Plain { sge, .. }) = requests.get(count)

@@ -17,7 +17,7 @@ use crate::cq::Entry;
 use crate::ethernet::headers::{self, ETHERNET_HEADER_LEN, Headers, VLAN_TAG};
 use crate::ethernet::{MAX_FRAME, MIN_FRAME, Waiting};
 use crate::fabric::pause::ALLOWANCE;
-use crate::spans::{Payload, Span, Spans};
+use crate::spans::{Payload, Span, Spans, Target};
 
 /// The destination queue pair in a frame's envelope. No real queue pair has this number.
 pub const ANY_QP: u32 = 1;
@@ -87,7 +87,7 @@ impl Outgoing {
         }
         self.bytes.resize(len.max(MIN_FRAME), 0);
         let (frame, padding) = self.bytes.split_at_mut(len);
-        payload.copy_out(frame).map_err(|_| Verdict::LOCAL_PROTECTION)?;
+        payload.copy_into(Target::of_mut(frame)).map_err(|_| Verdict::LOCAL_PROTECTION)?;
         padding.fill(0);
 
         let adapter = &qp.adapter;

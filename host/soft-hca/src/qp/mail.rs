@@ -134,7 +134,7 @@ pub fn receive_mail(
     let mut senders = 0;
     let mut refused = false;
     inbox.pause.end();
-    let mut next = inbox.take(words);
+    let mut next = inbox.take(&adapter.node, words);
     while let Some(mut message) = next {
         let number = addressee(message);
         let qp: Option<Arc<QueuePair>> = number.and_then(|number| adapter.find_qp(number));
@@ -164,7 +164,7 @@ pub fn receive_mail(
             refused |= verdict != Verdict::Done;
             inbox.answer(&adapter.node, message, verdict.into());
             (left, looked_again) = (left - 1, false);
-            match if left > 0 { inbox.take(words) } else { None } {
+            match if left > 0 { inbox.take(&adapter.node, words) } else { None } {
                 Some(following) if addressee(following) == number => message = following,
                 other => break other,
             }

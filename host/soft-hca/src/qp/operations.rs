@@ -22,7 +22,7 @@ use crate::fabric::Claim;
 use crate::fabric::incoming::TicketWords;
 use crate::fabric::link::{Outbox, Peer};
 use crate::guest::Session;
-use crate::spans::{Domain, Miss, Payload, Span, Spans};
+use crate::spans::{Domain, Miss, Payload, Span, Spans, Target};
 
 /// Payloads up to this size are copied into the inbox. Larger ones go as tickets, because the extra
 /// copy would cost more than the responder's claim and key lookup.
@@ -73,7 +73,11 @@ pub fn is_message(head: Head) -> bool {
 
 /// The bytes that a request sends.
 #[inline(always)]
-pub fn payload<'a>(qp: &QueuePair, request: Request, spans: &'a mut Spans) -> Attempt<Payload<'a>> {
+pub fn payload<'a>(
+    qp: &'a QueuePair,
+    request: Request<'a>,
+    spans: &'a mut Spans,
+) -> Attempt<Payload<'a>> {
     if let Some(only) = request.only_sge()
         && only.length <= MAX_MESSAGE
         && let Some(span) = qp.domain().contiguous(only.lkey, only.addr, only.length, 0)
@@ -210,7 +214,9 @@ impl<'a> Burst<'a> {
                 let mut word = 0_u64;
                 let source = Some(payload(self.qp, request, &mut tools.own)?)
                     .filter(|source| source.len() == 8);
-                let copied = source.ok_or(Verdict::LOCAL_LENGTH)?.copy_out(word.as_mut_bytes());
+                let copied = source
+                    .ok_or(Verdict::LOCAL_LENGTH)?
+                    .copy_into(Target::of_mut(word.as_mut_bytes()));
                 copied.map_err(|_| Verdict::LOCAL_PROTECTION)?;
                 self.update(request, access::REMOTE_WRITE, &mut tools.theirs, |_| Some(word))
                     .map(|_| 8)
@@ -273,9 +279,7 @@ impl<'a> Burst<'a> {
     /// Checks the request's rkey and remote range, and sets `spans` to that memory.
     #[inline(never)]
     fn find(&mut self, request: Request, len: u32, right: u32, spans: &mut Spans) -> Attempt {
-        let Head { rkey, remote_addr, .. } = request.head();
-        let found =
-            spans.set_range(self.reach(request, right)?, rkey, remote_addr, len.into(), right);
+        let found = spans.set_range(self.reach(request, right)?, request.head(), len, right);
         found.map_err(|miss| match miss {
             Miss::Shortage => Verdict::Postponed,
             // If our claim was broken while this thread was stopped, the lookup may have read

@@ -196,8 +196,8 @@ impl Arrival<'_> {
         receive: Request,
         target: &mut Spans,
     ) -> Result<(), Failure> {
-        let (Head { opcode, rkey, remote_addr, imm_data, .. }, len) =
-            (self.head, self.payload.len());
+        let Head { opcode, imm_data, .. } = self.head;
+        let len = self.payload.len();
         let remote = if qp.service == Service::Extended { domain } else { qp.domain() };
         let refused = Failure::Request(Verdict::REMOTE_ACCESS);
         let is_send = u32::from(opcode) != wr_opcode::RDMA_WRITE_WITH_IMM;
@@ -206,9 +206,7 @@ impl Arrival<'_> {
         } else if qp.record().rights.load(Relaxed) & access::REMOTE_WRITE == 0 {
             return Err(Failure::Request(Verdict::INVALID_REQUEST));
         } else {
-            target
-                .set_range(remote, rkey, remote_addr, len.into(), access::REMOTE_WRITE)
-                .map_err(|_| refused)?;
+            target.set_range(remote, self.head, len, access::REMOTE_WRITE).map_err(|_| refused)?;
         }
         if u32::from(opcode) == wr_opcode::SEND_WITH_INV {
             qp.adapter.invalidate_remotely(remote, imm_data).ok_or(refused)?;
