@@ -30,6 +30,18 @@ pub trait Owned: Any + Send + Sync {
     fn adapter(&self) -> &Adapter;
 }
 
+/// Implements `Owned` for a type, given the path of fields that leads to its adapter.
+macro_rules! owned {
+    ($object:ty, $($field:ident).+) => {
+        impl $crate::adapter::Owned for $object {
+            fn adapter(&self) -> &Adapter {
+                &self.$($field).+
+            }
+        }
+    };
+}
+pub(crate) use owned;
+
 pub struct Adapter {
     /// This adapter as its peers see it.
     pub node: Node,
@@ -82,11 +94,8 @@ impl Adapter {
 
     /// Downcasts `object` to `T`. Fails if it has another type or belongs to another adapter.
     pub fn own<T: Owned>(&self, object: Arc<dyn Any + Send + Sync>) -> Result<Arc<T>, Errno> {
-        object
-            .downcast::<T>()
-            .ok()
-            .filter(|object| std::ptr::eq(object.adapter(), self))
-            .ok_or(Errno::EINVAL)
+        let object = object.downcast::<T>().map_err(|_| Errno::EINVAL)?;
+        if std::ptr::eq(object.adapter(), self) { Ok(object) } else { Err(Errno::EINVAL) }
     }
 
     pub fn pd_number(&self, pd: &Arc<dyn Pd>) -> Result<u32, Errno> {
@@ -108,7 +117,7 @@ impl Adapter {
 
 /// A protection domain.
 pub struct Domain {
-    adapter: Arc<Adapter>,
+    pub adapter: Arc<Adapter>,
     number: Number,
 }
 
@@ -124,11 +133,7 @@ impl Domain {
     }
 }
 
-impl Owned for Domain {
-    fn adapter(&self) -> &Adapter {
-        &self.adapter
-    }
-}
+owned!(Domain, adapter);
 
 impl Pd for Domain {}
 

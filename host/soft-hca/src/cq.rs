@@ -17,7 +17,7 @@ use verbring_abi::entry::Completion;
 use verbring_abi::verbs::{event_type, wc_fields, wc_opcode};
 use verbring_host::hca::{Cq, CqSpec, Events};
 
-use crate::adapter::{Adapter, Owned};
+use crate::adapter::{Adapter, owned};
 use crate::attributes::{MAX_CQE, MAX_QP};
 use crate::numbers::Number;
 use crate::{Guard, Lock};
@@ -201,11 +201,7 @@ impl CompletionQueue {
     }
 }
 
-impl Owned for CompletionQueue {
-    fn adapter(&self) -> &Adapter {
-        &self.adapter
-    }
-}
+owned!(CompletionQueue, adapter);
 
 impl Cq for CompletionQueue {
     #[inline]

@@ -82,7 +82,7 @@ pub struct QueuePair {
     recv_cq: Option<Arc<CompletionQueue>>,
     srq: Option<Arc<SharedQueue>>,
     events: Events,
-    adapter: Arc<Adapter>,
+    pub adapter: Arc<Adapter>,
     /// Locked for the whole of a modify_qp.
     attributes: Mutex<ibv_qp_attr>,
 }

@@ -11,7 +11,7 @@ use verbring_abi::verbs::{event_type, ibv_srq_attr};
 use verbring_host::hca::{Batch, Events, Refused, SharedRing, Srq, SrqSpec};
 
 use crate::Lock;
-use crate::adapter::{Adapter, Owned};
+use crate::adapter::{Adapter, owned};
 use crate::attributes::{MAX_QP_WR, MAX_SRQ};
 use crate::cq::CompletionQueue;
 use crate::fabric::Node;
@@ -95,21 +95,16 @@ impl Handle {
             return Err(Errno::EINVAL);
         }
         let pd = adapter.pd_number(&spec.pd)?;
-        let xrcd = spec
-            .xrc
-            .as_ref()
-            .map(|(xrcd, _)| adapter.own::<XrcDomain>(xrcd.clone()))
-            .transpose()?;
-        let cq = spec.xrc.as_ref().map(|(_, cq)| adapter.own(cq.clone())).transpose()?;
-        cq.as_ref().inspect(|cq: &&Arc<CompletionQueue>| cq.serve(ALL_CLASSES));
-        let receives = Lock::new(Receives::default());
+        let xrc = spec.xrc.as_ref();
+        let xrcd = xrc.map(|(xrcd, _)| adapter.own::<XrcDomain>(xrcd.clone())).transpose()?;
+        let cq = xrc.map(|(_, cq)| adapter.own::<CompletionQueue>(cq.clone())).transpose()?;
+        if let Some(cq) = &cq {
+            cq.serve(ALL_CLASSES);
+        }
+        let receives = Lock::default();
         let events = spec.events.clone();
-        let queue = adapter
-            .srqs
-            .write()
-            .insert(|number| Arc::new(SharedQueue { receives, number, pd, cq, attr, events }))?
-            .1
-            .clone();
+        let make = |number| Arc::new(SharedQueue { receives, number, pd, cq, attr, events });
+        let queue = adapter.srqs.write().insert(make)?.1.clone();
         if let Some(xrcd) = xrcd {
             let record = adapter.node.srq(queue.number);
             record.xrcd.store(xrcd.domain.tag(), Relaxed);
@@ -120,11 +115,7 @@ impl Handle {
     }
 }
 
-impl Owned for Handle {
-    fn adapter(&self) -> &Adapter {
-        &self.adapter
-    }
-}
+owned!(Handle, adapter);
 
 impl Srq for Handle {
     fn number(&self) -> u32 {

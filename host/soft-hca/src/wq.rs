@@ -11,13 +11,12 @@ use verbring_abi::verbs::{
 };
 use verbring_host::hca::{Batch, IndirectionTable, Qp, QpSpec, Refused, Wq, WqSpec};
 
-use crate::adapter::{Adapter, Owned};
+use crate::adapter::{Adapter, owned};
 use crate::attributes::{MAX_TABLE_SIZE, PORT};
 use crate::qp::{Handle, QueuePair};
 
 pub struct WorkQueue {
     handle: Arc<Handle>,
-    adapter: Arc<Adapter>,
 }
 
 fn check_flags(flags: u32) -> Result<(), Errno> {
@@ -35,7 +34,7 @@ impl WorkQueue {
         pair.events = spec.events.clone();
         let handle = Handle::new(adapter, &pair)?;
         handle.qp.strips_vlan.store(spec.flags != 0, Relaxed);
-        Ok(Self { handle, adapter: adapter.clone() })
+        Ok(Self { handle })
     }
 
     fn enter(&self, qp_state: u32, mask: u32) -> Result<(), Errno> {
@@ -44,11 +43,7 @@ impl WorkQueue {
     }
 }
 
-impl Owned for WorkQueue {
-    fn adapter(&self) -> &Adapter {
-        &self.adapter
-    }
-}
+owned!(WorkQueue, handle.qp.adapter);
 
 impl Wq for WorkQueue {
     fn number(&self) -> u32 {
@@ -111,11 +106,7 @@ impl Table {
     }
 }
 
-impl Owned for Table {
-    fn adapter(&self) -> &Adapter {
-        &self.adapter
-    }
-}
+owned!(Table, adapter);
 
 impl IndirectionTable for Table {
     fn number(&self) -> u32 {

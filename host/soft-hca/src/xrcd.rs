@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use verbring_abi::Errno;
 use verbring_host::hca::{Qp, Xrcd};
 
-use crate::adapter::{Adapter, Domain, Owned};
+use crate::adapter::{Adapter, Domain, owned};
 use crate::qp;
 
 pub struct XrcDomain {
@@ -64,8 +64,4 @@ impl XrcDomain {
 
 impl Xrcd for XrcDomain {}
 
-impl Owned for XrcDomain {
-    fn adapter(&self) -> &Adapter {
-        self.domain.adapter()
-    }
-}
+owned!(XrcDomain, domain.adapter);

@@ -81,10 +81,8 @@ impl Handle {
         cap.max_send_wr = with_slack(cap.max_send_wr);
         // 32 bytes of inline data fit in a WQE's first slot, so they are always granted.
         cap.max_inline_data = cap.max_inline_data.max(if spec.send_cq.is_some() { 32 } else { 0 });
-        let [send_cq, recv_cq] = [&spec.send_cq, &spec.recv_cq]
-            .map(|cq| cq.clone().map(|cq| adapter.own(cq)).transpose());
-        let send_cq = send_cq?;
-        let recv_cq = recv_cq?;
+        let send_cq = spec.send_cq.clone().map(|cq| adapter.own(cq)).transpose()?;
+        let recv_cq = spec.recv_cq.clone().map(|cq| adapter.own(cq)).transpose()?;
         let srq = spec.srq.clone().map(|srq| adapter.own::<srq::Handle>(srq)).transpose()?;
         let xrcd = spec.xrcd.clone().map(|xrcd| adapter.own::<XrcDomain>(xrcd)).transpose()?;
         let pd = match &xrcd {
