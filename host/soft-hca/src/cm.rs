@@ -15,20 +15,23 @@ mod tests;
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use verbring_abi::Errno;
+use verbring_abi::verbs::cm::reject_reason::CONSUMER_DEFINED;
 use verbring_abi::verbs::cm::{
     event, ib_uverbs_qp_attr, rdma_ucm_conn_param, rdma_ucm_query_route_resp,
 };
-use verbring_abi::verbs::qp_type;
+use verbring_abi::verbs::{event_type, qp_type};
 use verbring_host::hca::{CmEvent, CmOption, CmSubject, ConnectionManager, Hca, Numbered};
 
-use message::Message;
-use ports::Port;
+use addressing::{is_local, source_for, wildcard};
+use handshake::{ANSWER_TIME, DISCONNECT_TIME, TIME_WAIT};
+use message::{Message, kind};
+use ports::{Port, Scope};
 use route::{LocalPort, Station};
 use sockets::{Socket, Watcher};
 
@@ -206,7 +209,11 @@ impl ConnectionManager for Manager {
     }
 
     fn bind(&mut self, id: u32, address: SocketAddr) -> Result<(), Errno> {
-        self.bind_to(id, address)
+        require(self.id(id).state == State::Idle)?;
+        if !address.ip().is_unspecified() && !is_local(address.ip())? {
+            return Err(Errno::EADDRNOTAVAIL);
+        }
+        self.take_port(id, address)
     }
 
     fn resolve_address(
@@ -216,7 +223,32 @@ impl ConnectionManager for Manager {
         destination: SocketAddr,
         _timeout_ms: u32,
     ) -> Result<(), Errno> {
-        self.resolve(id, source, destination)
+        let nearest = source_for(destination)?;
+        match (self.id(id).state, source) {
+            (State::Idle, Some(source)) => self.bind(id, source)?,
+            (State::Idle, None) => {
+                let mut source = destination;
+                source.set_ip(nearest.unwrap_or(wildcard(destination)));
+                source.set_port(0);
+                self.take_port(id, source)?;
+            }
+            (state, _) => require(state == State::Bound)?,
+        }
+        let identifier = self.id(id);
+        let source = identifier.source.as_mut().expect("a bound identifier has an address");
+        require(source.is_ipv4() == destination.is_ipv4())?;
+        identifier.destination = Some(destination);
+        let Some(nearest) = nearest else {
+            tracing::debug!(%destination, "the software adapter reaches only this machine");
+            self.raise(id, event::ADDR_ERROR, -Errno::EHOSTUNREACH.0);
+            return Ok(());
+        };
+        if source.ip().is_unspecified() {
+            source.set_ip(nearest);
+        }
+        self.enter(id, State::AddressResolved, None);
+        self.raise(id, event::ADDR_RESOLVED, 0);
+        Ok(())
     }
 
     fn resolve_route(&mut self, id: u32, timeout_ms: u32) -> Result<(), Errno> {
@@ -236,27 +268,88 @@ impl ConnectionManager for Manager {
     }
 
     fn listen(&mut self, id: u32) -> Result<(), Errno> {
-        self.start_listening(id)
+        if self.id(id).state != State::Bound {
+            self.bind(id, (Ipv4Addr::UNSPECIFIED, 0).into())?;
+        }
+        let identifier = self.id(id);
+        let (source, port) = identifier.source.zip(identifier.port.as_mut()).expect("it is bound");
+        port.make_exclusive(Scope::new(source.ip(), identifier.one_family))?;
+        let socket = sockets::listen(&port.binding.listener()).map_err(errno)?;
+        self.id(id).socket = Some(self.watcher.watch(socket, id).map_err(errno)?);
+        self.enter(id, State::Listening, None);
+        Ok(())
     }
 
     fn connect(&mut self, id: u32, param: &rdma_ucm_conn_param) -> Result<(), Errno> {
-        self.send_request(id, param)
+        use qp_type::{RC, UC, UD, XRC_SEND};
+        let identifier = self.id(id);
+        require(identifier.state == State::RouteResolved)?;
+        require(matches!(identifier.qp_type, RC | UC | UD | XRC_SEND))?;
+        self.id(id).sent = Some(self.offer(id, kind::REQUEST, param)?);
+        self.id(id).asks_until = Some(Instant::now() + ANSWER_TIME);
+        self.call_listener(id, true).inspect_err(|_| self.id(id).sent = None)
     }
 
+    /// Sends the REP for a REQ, or the RTU for a REP. If that fails, the peer gets a REJ.
     fn accept(&mut self, id: u32, param: Option<&rdma_ucm_conn_param>) -> Result<(), Errno> {
-        self.answer(id, param)
+        let outcome = match (self.id(id).state, param) {
+            (State::RequestReceived, Some(param)) => self.send_reply(id, param),
+            (State::ReplyReceived, None) => {
+                self.send(id, &Message::of_kind(kind::READY));
+                self.enter(id, State::Established, None);
+                Ok(())
+            }
+            _ => Err(Errno::EINVAL),
+        };
+        if outcome.is_err() {
+            let _ = self.reject(id, CONSUMER_DEFINED, &[]);
+        }
+        outcome
     }
 
-    fn reject(&mut self, id: u32, reason: u8, private_data: &[u8]) -> Result<(), Errno> {
-        self.send_rejection(id, reason, private_data)
+    fn reject(&mut self, id: u32, reason: u8, data: &[u8]) -> Result<(), Errno> {
+        let state = self.id(id).state;
+        let is_datagram = self.id(id).is_datagram();
+        let is_connecting =
+            matches!(state, State::RequestSent | State::ReplySent | State::ReplyReceived);
+        require(state == State::RequestReceived || is_connecting && !is_datagram)?;
+        let mut message = Message::rejection(reason);
+        message.param.private_data[..data.len()].copy_from_slice(data);
+        message.param.private_data_len = data.len() as u8;
+        message.check_length(is_datagram)?;
+        self.send(id, &message);
+        self.enter(id, State::Closed, None);
+        Ok(())
     }
 
     fn disconnect(&mut self, id: u32) -> Result<(), Errno> {
-        self.send_disconnect(id)
+        match self.id(id).state {
+            State::Idle | State::Bound | State::AddressResolved | State::RouteResolved => {
+                return Err(Errno::EINVAL);
+            }
+            State::Listening => require(self.id(id).has_device())?,
+            State::Established => {
+                self.send(id, &Message::of_kind(kind::DISCONNECT));
+                self.enter(id, State::DisconnectSent, Some(DISCONNECT_TIME));
+            }
+            State::DisconnectReceived => {
+                self.send(id, &Message::of_kind(kind::DISCONNECTED));
+                self.enter(id, State::TimeWait, Some(TIME_WAIT));
+            }
+            _ => {}
+        }
+        Ok(())
     }
 
+    /// Implements `rdma_notify`: the queue pair has received a message before the peer's RTU.
     fn notify(&mut self, id: u32, event_type: u32) -> Result<(), Errno> {
-        self.establish_early(id, event_type)
+        require(event_type == event_type::COMM_EST)?;
+        match self.id(id).state {
+            State::ReplySent => self.take(id, &Message::of_kind(kind::READY)),
+            State::Established => return Err(Errno::EISCONN),
+            _ => return Err(Errno::EINVAL),
+        }
+        Ok(())
     }
 
     fn join(&mut self, id: u32, address: SocketAddr) -> Result<u32, Errno> {

@@ -4,13 +4,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use nix::ifaddrs::getifaddrs;
 use verbring_abi::Errno;
-use verbring_abi::verbs::cm::event;
 
 use super::ports::{Binding, Port, Scope};
 use super::route::Station;
-use super::{Manager, State, errno, require, sockets};
+use super::{Manager, State, errno};
 
-fn is_local(address: IpAddr) -> Result<bool, Errno> {
+pub fn is_local(address: IpAddr) -> Result<bool, Errno> {
     let address = address.to_canonical();
     if address.is_loopback() {
         return Ok(true);
@@ -26,12 +25,12 @@ fn loopback(family: SocketAddr) -> IpAddr {
     if family.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
 }
 
-fn wildcard(family: SocketAddr) -> IpAddr {
+pub fn wildcard(family: SocketAddr) -> IpAddr {
     if family.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
 }
 
 /// The address from which this machine reaches `destination`, if the adapter can.
-fn source_for(destination: SocketAddr) -> Result<Option<IpAddr>, Errno> {
+pub fn source_for(destination: SocketAddr) -> Result<Option<IpAddr>, Errno> {
     let address = destination.ip();
     if address.is_unspecified() || address.is_multicast() {
         return Ok(Some(loopback(destination)));
@@ -40,15 +39,7 @@ fn source_for(destination: SocketAddr) -> Result<Option<IpAddr>, Errno> {
 }
 
 impl Manager {
-    pub(super) fn bind_to(&mut self, id: u32, address: SocketAddr) -> Result<(), Errno> {
-        require(self.id(id).state == State::Idle)?;
-        if !address.ip().is_unspecified() && !is_local(address.ip())? {
-            return Err(Errno::EADDRNOTAVAIL);
-        }
-        self.take_port(id, address)
-    }
-
-    fn take_port(&mut self, id: u32, mut address: SocketAddr) -> Result<(), Errno> {
+    pub(super) fn take_port(&mut self, id: u32, mut address: SocketAddr) -> Result<(), Errno> {
         let owner = self.local.station;
         let identifier = self.id(id);
         let scope = Scope::new(address.ip(), identifier.one_family);
@@ -61,40 +52,6 @@ impl Manager {
         (identifier.source, identifier.port) = (Some(address), Some(port));
         identifier.destination = Some((wildcard(address), 0).into());
         self.enter(id, State::Bound, None);
-        Ok(())
-    }
-
-    pub(super) fn resolve(
-        &mut self,
-        id: u32,
-        source: Option<SocketAddr>,
-        destination: SocketAddr,
-    ) -> Result<(), Errno> {
-        let nearest = source_for(destination)?;
-        match (self.id(id).state, source) {
-            (State::Idle, Some(source)) => self.bind_to(id, source)?,
-            (State::Idle, None) => {
-                let mut source = destination;
-                source.set_ip(nearest.unwrap_or(wildcard(destination)));
-                source.set_port(0);
-                self.take_port(id, source)?;
-            }
-            (state, _) => require(state == State::Bound)?,
-        }
-        let identifier = self.id(id);
-        let source = identifier.source.as_mut().expect("a bound identifier has an address");
-        require(source.is_ipv4() == destination.is_ipv4())?;
-        identifier.destination = Some(destination);
-        let Some(nearest) = nearest else {
-            tracing::debug!(%destination, "the software adapter reaches only this machine");
-            self.raise(id, event::ADDR_ERROR, -Errno::EHOSTUNREACH.0);
-            return Ok(());
-        };
-        if source.ip().is_unspecified() {
-            source.set_ip(nearest);
-        }
-        self.enter(id, State::AddressResolved, None);
-        self.raise(id, event::ADDR_RESOLVED, 0);
         Ok(())
     }
 
@@ -120,18 +77,5 @@ impl Manager {
         let binding = Binding { space: identifier.space, number: target.port(), scope };
         let owner = identifier.is_datagram().then(|| Station::from_text(&binding.owner()?));
         owner.flatten().unwrap_or(self.local.station)
-    }
-
-    pub(super) fn start_listening(&mut self, id: u32) -> Result<(), Errno> {
-        if self.id(id).state != State::Bound {
-            self.bind_to(id, (Ipv4Addr::UNSPECIFIED, 0).into())?;
-        }
-        let identifier = self.id(id);
-        let (source, port) = identifier.source.zip(identifier.port.as_mut()).expect("it is bound");
-        port.make_exclusive(Scope::new(source.ip(), identifier.one_family))?;
-        let socket = sockets::listen(&port.binding.listener()).map_err(errno)?;
-        self.id(id).socket = Some(self.watcher.watch(socket, id).map_err(errno)?);
-        self.enter(id, State::Listening, None);
-        Ok(())
     }
 }

@@ -8,7 +8,7 @@ use rustix::io::Errno as SystemError;
 use verbring_abi::Errno;
 use verbring_abi::verbs::cm::reject_reason::{CONSUMER_DEFINED, INVALID_SERVICE_ID};
 use verbring_abi::verbs::cm::{event, rdma_ucm_conn_param, rdma_ucm_ud_param};
-use verbring_abi::verbs::{event_type, qp_type};
+use verbring_abi::verbs::qp_type;
 use verbring_host::hca::{CmEvent, CmSubject, ConnectionManager};
 
 use super::State::*;
@@ -18,11 +18,11 @@ use super::sockets::{self, News};
 use super::{Manager, errno, require};
 
 /// Roughly Linux's timeouts: for the answer to a REQ or REP, and for the answer to a DREQ.
-const ANSWER_TIME: Duration = Duration::from_secs(1100);
-const DISCONNECT_TIME: Duration = Duration::from_secs(70);
+pub const ANSWER_TIME: Duration = Duration::from_secs(1100);
+pub const DISCONNECT_TIME: Duration = Duration::from_secs(70);
 /// Roughly Linux's time-wait period, in which stray packets die out. Some programs wait for the
 /// `TIMEWAIT_EXIT` event at its end.
-const TIME_WAIT: Duration = Duration::from_secs(1);
+pub const TIME_WAIT: Duration = Duration::from_secs(1);
 /// The pause before another try, when nobody listens, a backlog is full or the process has no
 /// descriptor left.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -37,12 +37,17 @@ const UNSUPPORTED: i32 = 1;
 const REJECTED: i32 = 2;
 
 impl Manager {
-    fn send(&self, id: u32, message: &Message) {
+    pub(super) fn send(&self, id: u32, message: &Message) {
         self.ids[&id].socket.as_ref().inspect(|socket| socket.send(message));
     }
 
     /// This side's request or reply.
-    fn offer(&self, id: u32, kind: u8, param: &rdma_ucm_conn_param) -> Result<Message, Errno> {
+    pub(super) fn offer(
+        &self,
+        id: u32,
+        kind: u8,
+        param: &rdma_ucm_conn_param,
+    ) -> Result<Message, Errno> {
         let identifier = &self.ids[&id];
         let message = Message {
             station: self.local.station,
@@ -56,26 +61,12 @@ impl Manager {
         message.check_length(identifier.is_datagram()).map(|()| message)
     }
 
-    pub(super) fn send_request(
-        &mut self,
-        id: u32,
-        param: &rdma_ucm_conn_param,
-    ) -> Result<(), Errno> {
-        use qp_type::{RC, UC, UD, XRC_SEND};
-        let identifier = self.id(id);
-        require(identifier.state == RouteResolved)?;
-        require(matches!(identifier.qp_type, RC | UC | UD | XRC_SEND))?;
-        self.id(id).sent = Some(self.offer(id, kind::REQUEST, param)?);
-        self.id(id).asks_until = Some(Instant::now() + ANSWER_TIME);
-        self.call_listener(id, true).inspect_err(|_| self.id(id).sent = None)
-    }
-
     /// Connects to the listener's socket and sends the REQ.
     ///
     /// If nobody listens at the first try, it tries once more after a pause. On a shared core a
     /// client can get ahead of its server far more easily than across a network, and perftest
     /// assumes that it does not.
-    fn call_listener(&mut self, id: u32, is_first_try: bool) -> Result<(), Errno> {
+    pub(super) fn call_listener(&mut self, id: u32, is_first_try: bool) -> Result<(), Errno> {
         let space = self.id(id).space;
         let target = self.target(id);
         let mut tries_again = is_first_try;
@@ -98,33 +89,12 @@ impl Manager {
         if tries_again {
             self.enter(id, RequestSent, Some(PAUSE));
         } else {
-            self.take_rejection(id, &Message { reason: INVALID_SERVICE_ID, ..rejection() });
+            self.take_rejection(id, &Message::rejection(INVALID_SERVICE_ID));
         }
         Ok(())
     }
 
-    /// Sends the REP for a REQ, or the RTU for a REP. If that fails, the peer gets a REJ.
-    pub(super) fn answer(
-        &mut self,
-        id: u32,
-        param: Option<&rdma_ucm_conn_param>,
-    ) -> Result<(), Errno> {
-        let outcome = match (self.id(id).state, param) {
-            (RequestReceived, Some(param)) => self.send_reply(id, param),
-            (ReplyReceived, None) => {
-                self.send(id, &Message::of_kind(kind::READY));
-                self.enter(id, Established, None);
-                Ok(())
-            }
-            _ => Err(Errno::EINVAL),
-        };
-        if outcome.is_err() {
-            let _ = self.send_rejection(id, CONSUMER_DEFINED, &[]);
-        }
-        outcome
-    }
-
-    fn send_reply(&mut self, id: u32, param: &rdma_ucm_conn_param) -> Result<(), Errno> {
+    pub(super) fn send_reply(&mut self, id: u32, param: &rdma_ucm_conn_param) -> Result<(), Errno> {
         let reply = self.offer(id, kind::REPLY, param)?;
         self.send(id, &reply);
         self.id(id).sent = Some(reply);
@@ -132,48 +102,6 @@ impl Manager {
             self.enter(id, Closed, None);
         } else {
             self.enter(id, ReplySent, Some(ANSWER_TIME));
-        }
-        Ok(())
-    }
-
-    pub(super) fn send_rejection(&mut self, id: u32, reason: u8, data: &[u8]) -> Result<(), Errno> {
-        let state = self.id(id).state;
-        let is_datagram = self.id(id).is_datagram();
-        let is_connecting = matches!(state, RequestSent | ReplySent | ReplyReceived);
-        require(state == RequestReceived || is_connecting && !is_datagram)?;
-        let mut message = Message { reason, ..rejection() };
-        message.param.private_data[..data.len()].copy_from_slice(data);
-        message.param.private_data_len = data.len() as u8;
-        message.check_length(is_datagram)?;
-        self.send(id, &message);
-        self.enter(id, Closed, None);
-        Ok(())
-    }
-
-    pub(super) fn send_disconnect(&mut self, id: u32) -> Result<(), Errno> {
-        match self.id(id).state {
-            Idle | Bound | AddressResolved | RouteResolved => return Err(Errno::EINVAL),
-            Listening => require(self.id(id).has_device())?,
-            Established => {
-                self.send(id, &Message::of_kind(kind::DISCONNECT));
-                self.enter(id, DisconnectSent, Some(DISCONNECT_TIME));
-            }
-            DisconnectReceived => {
-                self.send(id, &Message::of_kind(kind::DISCONNECTED));
-                self.enter(id, TimeWait, Some(TIME_WAIT));
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    /// Implements `rdma_notify`: the queue pair has received a message before the peer's RTU.
-    pub(super) fn establish_early(&mut self, id: u32, what: u32) -> Result<(), Errno> {
-        require(what == event_type::COMM_EST)?;
-        match self.id(id).state {
-            ReplySent => self.take(id, &Message::of_kind(kind::READY)),
-            Established => return Err(Errno::EISCONN),
-            _ => return Err(Errno::EINVAL),
         }
         Ok(())
     }
@@ -231,7 +159,7 @@ impl Manager {
         }
     }
 
-    fn take(&mut self, id: u32, message: &Message) {
+    pub(super) fn take(&mut self, id: u32, message: &Message) {
         match (self.id(id).state, message.kind) {
             (Arriving { listener }, _) => {
                 self.take_request(id, listener, message).unwrap_or_else(|_| self.lose_peer(id));
@@ -339,7 +267,7 @@ impl Manager {
             // For a datagram service there is no event, and our answer will simply be lost.
             RequestReceived if identifier.is_datagram() => {}
             RequestSent | RequestReceived | ReplySent | ReplyReceived => {
-                self.take(id, &rejection())
+                self.take(id, &Message::rejection(CONSUMER_DEFINED))
             }
             Established => self.take(id, &Message::of_kind(kind::DISCONNECT)),
             DisconnectSent => self.take(id, &Message::of_kind(kind::DISCONNECTED)),
@@ -367,10 +295,6 @@ impl Manager {
         self.raise(id, kind, status);
         self.enter(id, Closed, None);
     }
-}
-
-fn rejection() -> Message {
-    Message { reason: CONSUMER_DEFINED, ..Message::of_kind(kind::REJECT) }
 }
 
 fn with_private_data(message: &Message, param: rdma_ucm_ud_param) -> rdma_ucm_ud_param {

@@ -38,6 +38,10 @@ impl Message {
         Self { kind, ..Self::default() }
     }
 
+    pub fn rejection(reason: u8) -> Self {
+        Self { reason, ..Self::of_kind(kind::REJECT) }
+    }
+
     /// How much private data InfiniBand's message has room for, behind RDMA-CM's own header.
     fn room(&self, is_datagram: bool) -> u8 {
         match (self.kind, is_datagram) {

@@ -1,7 +1,5 @@
 //! Time-outs, with the clock put forward.
 
-use std::net::Ipv4Addr;
-
 use verbring_abi::verbs::cm::port_space;
 
 use super::*;
