@@ -14,7 +14,7 @@ mod sockets;
 mod tests;
 
 use std::collections::VecDeque;
-use std::io;
+
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
@@ -28,6 +28,7 @@ use verbring_abi::verbs::cm::{
 use verbring_abi::verbs::{event_type, qp_type};
 use verbring_host::hca::{CmEvent, CmOption, CmSubject, ConnectionManager, Hca, Numbered};
 
+use crate::fabric::errno;
 use addressing::{is_local, source_for, wildcard};
 use handshake::{ANSWER_TIME, DISCONNECT_TIME, TIME_WAIT};
 use message::{Message, kind};
@@ -115,10 +116,6 @@ pub struct Manager {
 
 fn require(condition: bool) -> Result<(), Errno> {
     if condition { Ok(()) } else { Err(Errno::EINVAL) }
-}
-
-fn errno(error: impl Into<io::Error>) -> Errno {
-    error.into().raw_os_error().map_or(Errno::EIO, Errno)
 }
 
 fn random() -> Result<u32, Errno> {

@@ -30,12 +30,14 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::geteuid;
 use rustix::rand::{GetRandomFlags, getrandom};
+use verbring_abi::Errno;
 
 pub use claim::Claim;
 pub use files::PeerFile;
 use link::Peer;
 pub use node::Node;
 
+pub const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// Unicast LIDs run from 1 to this.
 const LAST_LID: u16 = 0xbfff;
 /// The most unused LIDs to warn about. There is a limit because a guest can ask for any LID.
@@ -57,9 +59,16 @@ struct History {
     warned: HashSet<u16>,
 }
 
-fn socket() -> io::Result<OwnedFd> {
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    Ok(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?)
+pub fn unix_socket(kind: SocketType) -> rustix::io::Result<OwnedFd> {
+    net::socket_with(AddressFamily::UNIX, kind, SOCKET_FLAGS, None)
+}
+
+pub fn abstract_address(name: &str) -> rustix::io::Result<SocketAddrUnix> {
+    SocketAddrUnix::new_abstract_name(name.as_bytes())
+}
+
+pub fn errno(error: impl Into<io::Error>) -> Errno {
+    error.into().raw_os_error().map_or(Errno::EIO, Errno)
 }
 
 fn name(lid: u16) -> String {
@@ -68,8 +77,8 @@ fn name(lid: u16) -> String {
 
 /// Binds a socket to the abstract name `name`, which other processes can see until it is closed.
 pub fn beacon(name: &str) -> io::Result<OwnedFd> {
-    let socket = socket()?;
-    net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+    let socket = unix_socket(SocketType::STREAM)?;
+    net::bind(&socket, &abstract_address(name)?)?;
     Ok(socket)
 }
 
@@ -82,21 +91,17 @@ pub fn names_after(prefix: &str) -> io::Result<Vec<String>> {
     Ok(String::from_utf8_lossy(&sockets).lines().filter_map(rest).collect())
 }
 
-fn address(lid: u16) -> io::Result<SocketAddrUnix> {
-    Ok(SocketAddrUnix::new_abstract_name(name(lid).as_bytes())?)
-}
-
 impl Fabric {
     /// Takes a free LID and publishes a node under it.
     pub fn join() -> io::Result<(Self, Node)> {
         let mut random = [0; 8];
         getrandom(&mut random, GetRandomFlags::empty())?;
         let random = u64::from_ne_bytes(random);
-        let listener = socket()?;
+        let listener = unix_socket(SocketType::STREAM)?;
         // From a random start, so that a dead adapter's LID is not reused at once.
         let start = random as u16 % LAST_LID + 1;
         for lid in (start..=LAST_LID).chain(1..start) {
-            match net::bind(&listener, &address(lid)?) {
+            match net::bind(&listener, &abstract_address(&name(lid))?) {
                 Err(rustix::io::Errno::ADDRINUSE) => continue,
                 bound => bound?,
             }
@@ -190,8 +195,8 @@ impl Fabric {
 }
 
 fn visit(lid: u16) -> io::Result<Node> {
-    let probe = socket()?;
-    net::connect(&probe, &address(lid)?)?;
+    let probe = unix_socket(SocketType::STREAM)?;
+    net::connect(&probe, &abstract_address(&name(lid))?)?;
     let hidden = || io::Error::other("it is in another PID namespace; peers must share one");
     // This fails only if the owner has no PID in our PID namespace.
     let owner = net::sockopt::socket_peercred(&probe).map_err(|_| hidden())?;

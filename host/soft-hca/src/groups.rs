@@ -34,18 +34,13 @@ impl Group {
 
     /// The prefix of each member adapter's socket name. The adapter's LID follows it.
     fn prefix(self) -> String {
-        format!(
-            "verbring-group-{}-{:x}-{:x}-",
-            geteuid().as_raw(),
-            u128::from_be_bytes(self.0),
-            self.1
-        )
+        let gid = u128::from_be_bytes(self.0);
+        format!("verbring-group-{}-{gid:x}-{:x}-", geteuid().as_raw(), self.1)
     }
 
     /// Advertises the adapter `lid` as a member, until the returned socket is closed.
     pub fn beacon(self, lid: u16) -> Result<OwnedFd, Errno> {
-        let beacon = fabric::beacon(&format!("{}{lid}", self.prefix()));
-        beacon.map_err(|error| error.raw_os_error().map_or(Errno::EIO, Errno))
+        fabric::beacon(&format!("{}{lid}", self.prefix())).map_err(fabric::errno)
     }
 
     /// The LIDs of the adapters that have members.

@@ -15,9 +15,8 @@ use rustix::net::{self, Shutdown, SocketType};
 use rustix::process::geteuid;
 use verbring_abi::Errno;
 
-use super::sockets::{abstract_address, unix_socket};
 use super::{errno, random};
-use crate::fabric;
+use crate::fabric::{self, abstract_address, unix_socket};
 
 /// Linux's default range.
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
@@ -114,11 +113,8 @@ impl Binding {
             let (scope, suffix) = rest.split_once('-').unwrap_or((rest, ""));
             Some((Scope::parse(scope)?, suffix.to_owned()))
         };
-        Ok(fabric::names_after(&self.prefix(kind))
-            .map_err(errno)?
-            .iter()
-            .filter_map(parse)
-            .collect())
+        let names = fabric::names_after(&self.prefix(kind)).map_err(errno)?;
+        Ok(names.iter().filter_map(parse).collect())
     }
 
     /// The text that the port's holder has published with [`Port::show_owner`].
@@ -152,21 +148,25 @@ fn is_any_held(mut names: impl Iterator<Item = String>) -> Result<bool, Errno> {
 }
 
 impl Port {
+    /// Holds the name of an exclusive binding, without looking for conflicts with other names.
+    fn exclusive(binding: Binding) -> Result<Self, Errno> {
+        Ok(Self { binding, share: String::new(), names: vec![hold(&binding.name("port"))?] })
+    }
+
     /// Port zero stands for any free one. Bindings that are all `shared` do not conflict.
     pub fn take(binding: Binding, shared: bool) -> Result<Self, Errno> {
         if binding.number == 0 {
             return Self::take_any(binding);
         }
-        let mut name = binding.name("port");
-        let share = if shared { format!("{:x}{:x}", random()?, random()?) } else { String::new() };
-        if shared {
-            name = format!("{name}-{share}");
-        }
-        let mut port = Self { binding, share, names: vec![hold(&name)?] };
-        if shared {
+        let port = if shared {
+            let share = format!("{:x}{:x}", random()?, random()?);
+            let mut names = vec![hold(&format!("{}-{share}", binding.name("port")))?];
             // If every mark is taken, their holders already show that the port is in use.
-            port.names.extend(binding.marks().find_map(|mark| hold(&mark).ok()));
-        }
+            names.extend(binding.marks().find_map(|mark| hold(&mark).ok()));
+            Self { binding, share, names }
+        } else {
+            Self::exclusive(binding)?
+        };
         port.check_neighbours(None).map(|()| port)
     }
 
@@ -192,13 +192,13 @@ impl Port {
     /// Binds one address exclusively. Every outgoing connection does this, so it probes the few
     /// names that could conflict instead of listing all names.
     fn take_unlisted(binding: Binding, address: IpAddr) -> Result<Self, Errno> {
-        let names = vec![hold(&binding.name("port"))?];
+        let port = Self::exclusive(binding)?;
         let [_, wildcards @ ..] = Scope::around(address).map(|scope| Binding { scope, ..binding });
         let rivals = wildcards.into_iter().map(|wildcard| wildcard.name("port"));
         if is_any_held(rivals.chain(binding.marks()))? {
             return Err(Errno::EADDRINUSE);
         }
-        Ok(Self { binding, share: String::new(), names })
+        Ok(port)
     }
 
     /// Fails if a binding conflicts with this one, other than the `predecessor` that it will
@@ -221,9 +221,7 @@ impl Port {
         if self.share.is_empty() && self.binding.scope == scope {
             return Ok(());
         }
-        let binding = Binding { scope, ..self.binding };
-        let mut new =
-            Self { binding, share: String::new(), names: vec![hold(&binding.name("port"))?] };
+        let mut new = Self::exclusive(Binding { scope, ..self.binding })?;
         new.check_neighbours(Some(self))?;
         new.names.extend(self.names.drain(1..));
         *self = new;

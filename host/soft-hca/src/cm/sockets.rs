@@ -8,9 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
-use rustix::net::{
-    self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
-};
+use rustix::net::{self, RecvFlags, SendFlags, SocketType};
 use rustix::process::geteuid;
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
@@ -19,20 +17,12 @@ use rustix::time::{
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::message::Message;
+use crate::fabric::{SOCKET_FLAGS, abstract_address, unix_socket};
 
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// How many sockets are served in one go.
 const BATCH: usize = 32;
 /// The timer's epoll token. No identifier has this number.
 const TIMER: u32 = 0;
-
-pub fn unix_socket(kind: SocketType) -> rustix::io::Result<OwnedFd> {
-    net::socket_with(AddressFamily::UNIX, kind, FLAGS, None)
-}
-
-pub fn abstract_address(name: &str) -> rustix::io::Result<SocketAddrUnix> {
-    SocketAddrUnix::new_abstract_name(name.as_bytes())
-}
 
 /// An epoll instance over all of a manager's sockets and its one timer.
 pub struct Watcher {
@@ -71,13 +61,10 @@ impl Watcher {
     /// timer has expired.
     pub fn ready(&mut self) -> Vec<Option<u32>> {
         let mut room = [MaybeUninit::uninit(); BATCH];
-        let Ok((events, _)) = epoll::wait(&self.epoll, &mut room, Some(&Timespec::default()))
-        else {
-            return Vec::new();
-        };
-        let ids =
-            events.iter().map(|event| Some(event.data.u64() as u32).filter(|id| *id != TIMER));
-        let ready = Vec::from_iter(ids);
+        let waited = epoll::wait(&self.epoll, &mut room, Some(&Timespec::default()));
+        let Ok((events, _)) = waited else { return Vec::new() };
+        let ids = events.iter().map(|event| event.data.u64() as u32);
+        let ready = Vec::from_iter(ids.map(|id| (id != TIMER).then_some(id)));
         if ready.contains(&None) {
             let _ = rustix::io::read(&self.timer, &mut [0; 8]);
             self.alarm = None;
@@ -134,7 +121,7 @@ pub struct Socket {
 impl Socket {
     /// Accepts a listener's next connection. Returns `None` if that came from another user.
     pub fn accept(&self) -> rustix::io::Result<Option<OwnedFd>> {
-        net::accept_with(&self.socket, FLAGS).map(of_this_user)
+        net::accept_with(&self.socket, SOCKET_FLAGS).map(of_this_user)
     }
 
     /// Stops or resumes watching a listener.

@@ -1,6 +1,5 @@
 //! The files that hold a peer's registered memory, as this process maps them.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
@@ -20,15 +19,11 @@ pub struct PeerFile {
     pub may_shrink: bool,
 }
 
-pub fn open(path: &Path, write: bool) -> io::Result<File> {
-    broker::open(path, if write { Access::Write } else { Access::Read })
-}
-
 impl PeerFile {
     pub fn map(path: &Path) -> io::Result<Self> {
-        let (file, writable) = match open(path, true) {
+        let (file, writable) = match broker::open(path, Access::Write) {
             Ok(file) => (file, true),
-            Err(_) => (open(path, false)?, false),
+            Err(_) => (broker::open(path, Access::Read)?, false),
         };
         // Check the seals before reading the length. In the other order, the file could shrink and
         // be sealed in between.

@@ -12,8 +12,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 
+use super::broker::{self, Access};
 use super::descriptors::{is_shortage, with_spare};
-use super::files::{PeerFile, open};
+use super::files::PeerFile;
 use super::segment::{ExtentRecord, QpRecord, Segment};
 use crate::attributes::MAX_QP;
 use crate::spans::{Lookup, Miss};
@@ -48,10 +49,10 @@ impl Node {
     }
 
     pub fn open(path: &Path, descriptors: PathBuf) -> io::Result<Self> {
-        let segment = Segment::open(open(path, true)?)?;
+        let segment = Segment::open(broker::open(path, Access::Write)?)?;
         // Open the pipe for reading too, so that writing after the peer's death raises no SIGPIPE.
         let pipe = descriptors.join(segment.header.wake_fd.load(Relaxed).to_string());
-        let waker = open(&pipe, true)?;
+        let waker = broker::open(&pipe, Access::Write)?;
         if !waker.metadata()?.file_type().is_fifo() {
             return Err(io::ErrorKind::ConnectionRefused.into());
         }
