@@ -26,10 +26,8 @@ impl Handle {
         let lid = adapter.port.destination(attr)?;
         let route = (attr.is_global != 0).then_some(attr.grh);
         let address = Address { pd, lid, sl: attr.sl & 0xf, route };
-        Ok(Self {
-            number: adapter.addresses.write().insert(|_| address)?.0,
-            adapter: adapter.clone(),
-        })
+        let number = adapter.addresses.write().insert(|_| address)?.0;
+        Ok(Self { adapter: adapter.clone(), number })
     }
 }
 

@@ -151,11 +151,8 @@ impl<'a> Copier<'a> {
             // that it is stored last.
             let part = if len == 8 || left == 1 { left } else { MOST.min(left - 1) };
             if !self.transfer(to.wrapping_add(done), from.wrapping_add(done), part)? {
-                return Err(if self.exists(from.wrapping_add(len - 1))? {
-                    Fault::Target
-                } else {
-                    Fault::Source
-                });
+                let has_source = self.exists(from.wrapping_add(len - 1))?;
+                return Err(if has_source { Fault::Target } else { Fault::Source });
             }
             done += part;
         }

@@ -92,7 +92,7 @@ impl CompletionQueue {
         }
         Ok(Self {
             number: adapter.cq_numbers.lock().take()?,
-            state: Lock::new(State::default()),
+            state: Lock::default(),
             has_news: AtomicBool::new(false),
             capacity: spec.entries.into(),
             stamps: spec.fields & wc_fields::TIMESTAMP != 0,
@@ -227,7 +227,7 @@ impl Cq for CompletionQueue {
             let srq = take(&mut entry.srq);
             if srq == 0 {
                 // As on hardware, a queue's slots come back when their completion is polled.
-                let polled = &records[(entry.qp % MAX_QP) as usize].polled;
+                let polled = &records[(entry.qp % MAX_QP) as usize].polled.0;
                 polled[usize::from(entry.opcode & wc_opcode::RECV != 0)].store(finished, Relaxed);
             }
         }

@@ -8,6 +8,7 @@ pub mod rules;
 pub mod switch;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use verbring_host::hca::Flow;
 use verbring_host::stats;
@@ -81,9 +82,10 @@ impl Steering {
         };
         let is_dropped = rules.find(&headers, may_take, found);
         let queue = |index: &usize| rules.get(*index).receiver.queue_for(&headers);
+        let is_busy = |index: &usize| queue(index).took_last_frame.load(Relaxed);
         let is_awaited = |index: &usize| match waiting {
             Waiting::ForAny => true,
-            Waiting::ForBusy => !rules.get(*index).is_sniffer() && queue(index).took_last_frame(),
+            Waiting::ForBusy => !rules.get(*index).is_sniffer() && is_busy(index),
             Waiting::Never => false,
         };
 
@@ -102,7 +104,7 @@ impl Steering {
                 Reception::NoReceive | Reception::NotReady => counts.no_receive += 1,
                 Reception::Refused => counts.refused += 1,
             }
-            queue(index).note_frame(reception);
+            queue(index).took_last_frame.store(reception == Reception::Delivered, Relaxed);
         }
         if is_dropped {
             counts.dropped_by_rule += 1;

@@ -36,9 +36,8 @@ impl Side {
         let hca = SoftHca::new().unwrap();
         let pd = hca.alloc_pd().unwrap();
         let cq = hca.create_cq(&CqSpec::new(64)).unwrap();
-        let file = File::from(
-            memfd_create("fuzzing", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).unwrap(),
-        );
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = File::from(memfd_create("fuzzing", flags).unwrap());
         file.set_len(4 * PAGE).unwrap();
         fcntl_add_seals(&file, SealFlags::SHRINK).unwrap();
         let memory = MmapRegion::from_file(FileOffset::new(file, 0), 4 * PAGE as usize);
@@ -49,13 +48,8 @@ impl Side {
         });
         let cap = zerocopy::transmute!([16_u32, 16, 1, 1, 0]);
         let spec = |kind| QpSpec::new(pd.clone(), cq.clone(), cq.clone(), kind, cap);
-        Self {
-            qps: KINDS.map(|kind| hca.create_qp(&spec(kind)).unwrap()),
-            regions,
-            cq,
-            memory,
-            hca,
-        }
+        let qps = KINDS.map(|kind| hca.create_qp(&spec(kind)).unwrap());
+        Self { qps, regions, cq, memory, hca }
     }
 
     fn connect(&self, index: usize, peer: &Self) {
@@ -129,7 +123,7 @@ fn step(input: &mut Unstructured, victim: &Side, liar: &Side) -> Result<()> {
             let inbox = area.inbox();
             match input.choose_index(4)? {
                 0 => area.verdicts[position as usize].store(input.arbitrary()?, Relaxed),
-                1 => area.tickets_answered.store(value as u32, Relaxed),
+                1 => area.tickets_answered.0.store(value as u32, Relaxed),
                 2 => inbox.refuse(position, inbox.head(position), input.arbitrary()?),
                 _ => inbox.acknowledge(*input.choose(&[position, position, value])?),
             }

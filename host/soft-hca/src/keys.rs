@@ -94,16 +94,10 @@ fn describe(record: &ExtentRecord, extent: &Extent, end: u64) {
 }
 
 impl Region {
-    pub fn new(
-        adapter: &Arc<Adapter>,
-        pd: u32,
-        iova: u64,
-        extents: &[Extent],
-        flags: u32,
-    ) -> Result<Self, Errno> {
+    /// Reserves a key, which is valid once [`Region::register`] has succeeded.
+    pub fn new(adapter: &Arc<Adapter>) -> Result<Self, Errno> {
         let number = adapter.keys.lock().numbers.take()?;
-        let mut region = Self { adapter: adapter.clone(), number, backing: None };
-        region.register(pd, iova, extents, flags).map(|()| region)
+        Ok(Self { adapter: adapter.clone(), number, backing: None })
     }
 
     /// Revokes the key, and returns once no copy uses the region's memory any more.
@@ -115,7 +109,7 @@ impl Region {
         }
     }
 
-    fn register(
+    pub fn register(
         &mut self,
         pd: u32,
         iova: u64,
@@ -131,15 +125,14 @@ impl Region {
         let len = end.ok_or(Errno::EINVAL)? - iova;
         let places = self.adapter.keys.lock().take_extents(extents.len())?;
         self.withdraw();
-        let adapter = &self.adapter;
-        let number = self.number;
+        let segment = &self.adapter.node.segment;
 
         let mut end = 0;
         for (place, extent) in places.clone().zip(&extents) {
             end += extent.size() as u64;
-            describe(&adapter.node.segment.extents[place as usize], extent, end);
+            describe(&segment.extents[place as usize], extent, end);
         }
-        let record = &adapter.node.segment.regions[number.index as usize];
+        let record = &segment.regions[self.number.index as usize];
         record.pd.store(pd, Relaxed);
         record.rights.store(rights, Relaxed);
         record.iova.store(iova, Relaxed);
@@ -153,7 +146,7 @@ impl Region {
         record.host.store(contiguous, Relaxed);
         record.parent.store(0, Relaxed);
         // Pairs with the acquire in `Regions::find`, which must not see a half-written record.
-        record.key.store(key(number), Release);
+        record.key.store(key(self.number), Release);
         self.backing = Some((places, extents));
         Ok(())
     }

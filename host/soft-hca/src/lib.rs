@@ -152,7 +152,10 @@ impl Hca for SoftHca {
         extents: &[Extent],
         access: u32,
     ) -> Result<Box<dyn Mr>, Errno> {
-        Ok(Box::new(keys::Region::new(&self.0, self.0.pd_number(pd)?, iova, extents, access)?))
+        let pd = self.0.pd_number(pd)?;
+        let mut region = keys::Region::new(&self.0)?;
+        region.register(pd, iova, extents, access)?;
+        Ok(Box::new(region))
     }
 
     fn create_cq(&self, spec: &CqSpec) -> Result<Arc<dyn Cq>, Errno> {

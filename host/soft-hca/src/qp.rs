@@ -77,7 +77,8 @@ pub struct QueuePair {
     signal_all: bool,
     /// Whether it strips the VLAN tag from the frames that it receives.
     pub strips_vlan: AtomicBool,
-    took_last_frame: AtomicBool,
+    /// Whether the last frame that was steered here was delivered.
+    pub took_last_frame: AtomicBool,
     send_cq: Option<Arc<CompletionQueue>>,
     recv_cq: Option<Arc<CompletionQueue>>,
     srq: Option<Arc<SharedQueue>>,
@@ -129,9 +130,8 @@ impl QueuePair {
     /// `posted` work requests in all. WQEs become free when their completions are polled.
     #[inline(always)]
     fn room(&self, receive: bool, depth: u32, posted: u32) -> u32 {
-        depth.saturating_sub(
-            posted.wrapping_sub(self.record().polled[usize::from(receive)].load(Relaxed)),
-        )
+        let polled = self.record().polled.0[usize::from(receive)].load(Relaxed);
+        depth.saturating_sub(posted.wrapping_sub(polled))
     }
 
     /// Returns how many work requests of `batch` fit in the queue, and adds that to `posted`.
@@ -206,7 +206,7 @@ impl QueuePair {
                 .into_iter()
                 .flatten()
                 .for_each(|cq| cq.purge_qp(self.number));
-            self.record().polled.iter().for_each(|count| count.store(0, Relaxed));
+            self.record().polled.0.iter().for_each(|count| count.store(0, Relaxed));
         }
         drop(requester);
         // A peer on this adapter copies without a claim, but with its requester locked. Taking that
@@ -244,9 +244,8 @@ impl QueuePair {
         let asked = mask & qp_attr_mask::EN_SQD_ASYNC_NOTIFY != 0 && attr.en_sqd_async_notify != 0;
         requester.reports_drain =
             attr.qp_state == qp_state::SQD && (asked || requester.reports_drain);
-        self.record()
-            .rights
-            .store(attr.qp_access_flags & 0xff | (self.service as u32) << 24, Relaxed);
+        let rights = attr.qp_access_flags & 0xff | (self.service as u32) << 24;
+        self.record().rights.store(rights, Relaxed);
         self.state.store(attr.qp_state, Relaxed);
         let responds = self.service != Service::Datagram && self.kind != qp_type::XRC_SEND;
         if attr.qp_state != qp_state::INIT && responds {

@@ -44,11 +44,15 @@ impl Adapter {
     /// no wait for copies: only that queue pair's peer uses the window, and it has none under way.
     pub fn invalidate_remotely(&self, domain: Domain, key: u32) -> Option<()> {
         let mut windows = self.windows.lock();
-        let window = windows
-            .find(domain, key)
-            .filter(|window| window.kind == mw_type::TYPE_2 && window.key == key)?;
+        let window = windows.find(domain, key)?;
         let own = window.binding.is_none_or(|(_, qp)| [0, domain.qp].contains(&qp));
-        own.then(|| window.binding.take().map(|_| self.revoke(key >> 8))).map(drop)
+        if window.kind != mw_type::TYPE_2 || window.key != key || !own {
+            return None;
+        }
+        if window.binding.take().is_some() {
+            self.revoke(key >> 8);
+        }
+        Some(())
     }
 
     /// Executes a bind or a local invalidate. If the window is bound, that takes two calls. The
@@ -84,9 +88,8 @@ impl Adapter {
             let record = &self.node.segment.regions[(name >> 8) as usize];
             record.pd.store(domain.pd, Relaxed);
             record.rights.store(flags & RIGHTS, Relaxed);
-            record
-                .iova
-                .store(if flags & access::ZERO_BASED == 0 { head.remote_addr } else { 0 }, Relaxed);
+            let iova = if flags & access::ZERO_BASED == 0 { head.remote_addr } else { 0 };
+            record.iova.store(iova, Relaxed);
             record.len.store(len, Relaxed);
             record.extent_count.store(0, Relaxed);
             record.host.store(0, Relaxed);
@@ -109,11 +112,8 @@ pub struct Window {
 impl Window {
     pub fn new(adapter: &Arc<Adapter>, pd: u32, kind: u32) -> Result<Self, Errno> {
         let number = adapter.keys.lock().numbers.take()?;
-        adapter
-            .windows
-            .lock()
-            .0
-            .insert(number.index, State { pd, kind, key: keys::key(number), binding: None });
+        let state = State { pd, kind, key: keys::key(number), binding: None };
+        adapter.windows.lock().0.insert(number.index, state);
         Ok(Self { adapter: adapter.clone(), number })
     }
 }

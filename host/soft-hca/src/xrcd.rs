@@ -37,12 +37,11 @@ impl XrcDomain {
             Some(known) => Ok(known),
             None if flags & libc::O_CREAT == 0 => Err(Errno::EAGAIN),
             None => {
-                let new = Arc::new(Self {
-                    domain: Domain::new(adapter)?,
-                    file,
-                    targets: Mutex::default(),
-                });
-                named.extend(new.file.is_some().then(|| Arc::downgrade(&new)));
+                let domain = Domain::new(adapter)?;
+                let new = Arc::new(Self { domain, file, targets: Mutex::default() });
+                if new.file.is_some() {
+                    named.push(Arc::downgrade(&new));
+                }
                 Ok(new)
             }
         }

@@ -159,7 +159,7 @@ impl Incoming {
     /// Publishes the ACKs and NAKs so far. The caller must then notify the sender.
     #[inline]
     pub fn publish(&self, own: &Node) {
-        let answered = &own.segment.inboxes[self.index].tickets_answered;
+        let answered = &own.segment.inboxes[self.index].tickets_answered.0;
         if answered.load(Relaxed) != self.tickets_answered {
             // Pairs with the acquire in `Outbox::settle_ticket`, so the sender reads the verdicts,
             // and reuses its buffers, only after our copies have ended.

@@ -277,7 +277,7 @@ impl Outbox {
     fn settle_ticket(&mut self, area: &InboxArea) -> Option<Ack> {
         // Pairs with the release in `Incoming::publish`. A guest can forge the inbox's ACK, so only
         // this counter proves that the peer has finished copying from our memory.
-        if area.tickets_answered.load(Acquire) == self.tickets_settled {
+        if area.tickets_answered.0.load(Acquire) == self.tickets_settled {
             return None;
         }
         let (ack, slots) = self.open_tickets.pop_front()?;
@@ -338,12 +338,8 @@ impl Outbox {
         let (first, extra) = message.words().split_first_chunk()?;
         self.tickets.push(*first, extra);
         self.free_ticket_slots = left;
-        let stand_in = Head {
-            opcode: opcode::TICKET,
-            wr_id: head.wr_id,
-            flags: head.flags,
-            ..Head::default()
-        };
+        let Head { wr_id, flags, .. } = head;
+        let stand_in = Head { opcode: opcode::TICKET, wr_id, flags, ..Head::default() };
         // Room was checked above, so this fails only if the guest has corrupted the indices. The
         // peer is then given up anyway.
         let position = self.push(stand_in, &[], Payload::EMPTY).ok()??;

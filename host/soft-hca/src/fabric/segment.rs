@@ -62,16 +62,7 @@ pub struct Header {
 
 /// Puts a value on cache lines of its own.
 #[repr(C, align(128))]
-pub struct Apart<T>(T);
-
-impl<T> Deref for Apart<T> {
-    type Target = T;
-
-    #[inline(always)]
-    fn deref(&self) -> &T {
-        &self.0
-    }
-}
+pub struct Apart<T>(pub T);
 
 /// The words behind one peer's [`Claim`](super::Claim)s, one for each of its threads that copies.
 #[repr(C, align(64))]
@@ -173,11 +164,11 @@ impl InboxArea {
     }
 
     pub fn senders_cursors(&self) -> LinkRecord {
-        LinkRecord::new(view(&*self.senders_cursors))
+        LinkRecord::new(view(&self.senders_cursors.0))
     }
 
     pub fn owners_cursors(&self) -> LinkRecord {
-        LinkRecord::new(view(&*self.owners_cursors))
+        LinkRecord::new(view(&self.owners_cursors.0))
     }
 }
 
@@ -186,14 +177,11 @@ pub struct Segment(MmapRegion);
 impl Segment {
     pub fn create(name: &str) -> io::Result<Self> {
         // Growing a file past the limit would raise SIGXFSZ instead of failing.
-        if getrlimit(Resource::Fsize)
-            .current
-            .is_some_and(|limit| limit < size_of::<Layout>() as u64)
-        {
+        let limit = getrlimit(Resource::Fsize).current;
+        if limit.is_some_and(|limit| limit < size_of::<Layout>() as u64) {
             let needed = size_of::<Layout>().div_ceil(1024);
-            return Err(io::Error::other(format!(
-                "it needs a file size limit of {needed} KiB; raise ulimit -f"
-            )));
+            let advice = format!("it needs a file size limit of {needed} KiB; raise ulimit -f");
+            return Err(io::Error::other(advice));
         }
         let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         rustix::fs::ftruncate(&file, size_of::<Layout>() as u64)?;

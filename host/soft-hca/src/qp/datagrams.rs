@@ -73,19 +73,14 @@ impl Datagrams {
         }
         let mut head = request.head();
         // A Q_Key with its high bit set stands for the queue pair's own.
-        let qkey = Some((head.remote_addr >> 32) as u32)
-            .filter(|qkey| qkey >> 31 == 0)
-            .unwrap_or(self.qkey);
+        let asked = (head.remote_addr >> 32) as u32;
+        let qkey = if asked >> 31 == 0 { asked } else { self.qkey };
         let header = address.route.map(|route| header(qp, &route, payload.len()));
         let to = head.rkey & EVERY_QP;
         let with_header = if header.is_some() { WITH_HEADER } else { 0 };
         head.remote_addr = u64::from(qkey) << 32 | with_header | u64::from(address.lid);
-        let envelope = Envelope {
-            to,
-            from: qp.number,
-            sequence: address.sl.into(),
-            service: Service::Datagram,
-        };
+        let sequence = address.sl.into();
+        let envelope = Envelope { to, from: qp.number, sequence, service: Service::Datagram };
         let datagram = Datagram { head: envelope.around(head), from: qp.end(), header, payload };
 
         // Queue pair 1 is for management datagrams. This adapter has none, so drop the message.
@@ -116,12 +111,8 @@ impl<'a> Datagram<'a> {
         let header = if head.remote_addr & WITH_HEADER == 0 { None } else { Some(body.take()?) };
         let is_send = matches!(head.opcode.into(), wr_opcode::SEND | wr_opcode::SEND_WITH_IMM);
         let from = End { lid, qp: Envelope::of(head).from };
-        (is_send && body.len() <= MAX_DATAGRAM as usize).then_some(Self {
-            head,
-            from,
-            header,
-            payload: Payload::One(body),
-        })
+        let is_valid = is_send && body.len() <= MAX_DATAGRAM as usize;
+        is_valid.then_some(Self { head, from, header, payload: Payload::One(body) })
     }
 
     fn group(&self) -> Option<Group> {

@@ -8,10 +8,10 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use verbring_abi::entry::{Head, Plain};
-use verbring_abi::verbs::{access, ibv_sge, wc_opcode, wc_status, wr_opcode};
+use verbring_abi::verbs::{access, ibv_sge, wc_opcode, wr_opcode};
 
 use super::responder::completion;
-use super::send_completions::{SendCompletions, is_signalled};
+use super::send_completions::SendCompletions;
 use super::{QueuePair, connection};
 use crate::attributes::MAX_MESSAGE;
 use crate::cq::Entry;
@@ -74,56 +74,6 @@ fn copy(
     (count, flags)
 }
 
-/// Completes the work requests in `done` successfully, and returns how many there are. `flags` is
-/// the AND of their flags, which shows whether all of them are signalled.
-#[inline(always)]
-fn complete(
-    qp: &QueuePair,
-    done: &[Plain],
-    flags: u8,
-    opcode: u32,
-    completions: &mut SendCompletions,
-) -> usize {
-    match &qp.send_cq {
-        Some(cq) if is_signalled(qp, flags) && !done.is_empty() => {
-            let first = completions.finished;
-            let number = qp.number;
-            completions.finished = first.wrapping_add(done.len() as u32);
-            cq.add(
-                done.len(),
-                #[inline(always)]
-                |index| {
-                    let (Plain { wr_id, sge, .. }, finished) =
-                        (done[index], first.wrapping_add(index as u32 + 1));
-                    Entry {
-                        wr_id,
-                        finished,
-                        qp: number,
-                        byte_len: sge.length,
-                        opcode,
-                        ..Entry::default()
-                    }
-                },
-            );
-        }
-        _ => complete_some(qp, done, completions),
-    }
-    done.len()
-}
-
-#[inline(never)]
-fn complete_some(qp: &QueuePair, done: &[Plain], completions: &mut SendCompletions) {
-    for &Plain { opcode, flags, wr_id, sge, .. } in done {
-        completions.finish(
-            qp,
-            Head { opcode, flags, wr_id, ..Head::default() },
-            sge.length,
-            wc_status::SUCCESS,
-        );
-    }
-    completions.commit(qp);
-}
-
 #[inline(always)]
 fn write((qp, peer): Pair, requests: &[Plain], completions: &mut SendCompletions) -> usize {
     let record = qp.adapter.node.qp(peer.number);
@@ -134,7 +84,8 @@ fn write((qp, peer): Pair, requests: &[Plain], completions: &mut SendCompletions
     let target = |_, request: &Plain| Some((request.rkey, request.remote_addr));
     let (count, flags) =
         copy((qp, peer), requests, wr_opcode::RDMA_WRITE, access::REMOTE_WRITE, target);
-    complete(qp, &requests[..count], flags, wc_opcode::RDMA_WRITE, completions)
+    completions.finish_run(qp, &requests[..count], flags, wc_opcode::RDMA_WRITE);
+    count
 }
 
 #[inline(never)]
@@ -166,14 +117,11 @@ fn send(
             count,
             #[inline(always)]
             |index| {
-                let (Plain { flags, sge, .. }, wr_id) = (requests[index], receives[index].wr_id);
+                let Plain { flags, sge, .. } = requests[index];
+                let wr_id = receives[index].wr_id;
                 let head = Head { opcode: wr_opcode::SEND as u8, flags, ..Head::default() };
-                Entry {
-                    wr_id,
-                    finished: first.wrapping_add(index as u32 + 1),
-                    qp: to,
-                    ..completion(head, from, sge.length)
-                }
+                let finished = first.wrapping_add(index as u32 + 1);
+                Entry { wr_id, finished, qp: to, ..completion(head, from, sge.length) }
             },
         );
     }
@@ -181,5 +129,6 @@ fn send(
     responder.finished = first.wrapping_add(count as u32);
     *sequence = sequence.wrapping_add(count as u16);
     responder.expected = *sequence;
-    complete(qp, &requests[..count], flags, wc_opcode::SEND, completions)
+    completions.finish_run(qp, &requests[..count], flags, wc_opcode::SEND);
+    count
 }

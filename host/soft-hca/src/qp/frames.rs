@@ -113,14 +113,6 @@ impl Outgoing {
 }
 
 impl QueuePair {
-    pub fn took_last_frame(&self) -> bool {
-        self.took_last_frame.load(Relaxed)
-    }
-
-    pub fn note_frame(&self, reception: Reception) {
-        self.took_last_frame.store(reception == Reception::Delivered, Relaxed);
-    }
-
     pub fn lacks_receive(&self) -> bool {
         let mut responder = self.responder.lock();
         let is_empty = match &self.srq {

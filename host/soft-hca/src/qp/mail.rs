@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use verbring_abi::entry::{Head, TO_SHARED_QUEUE};
+use verbring_abi::entry::TO_SHARED_QUEUE;
 use verbring_abi::inbox::{Envelope, Service, opcode};
 use verbring_host::hca::Request;
 
@@ -16,7 +16,7 @@ use super::{Attempt, End, QueuePair, Verdict};
 use crate::adapter::Adapter;
 use crate::ethernet::Waiting;
 use crate::fabric::incoming::{Incoming, Message, TicketWords};
-use crate::spans::{Domain, Miss, Payload, Span};
+use crate::spans::{Domain, Miss, Payload};
 
 /// The most messages that are delivered from one inbox in one call of `receive_mail`.
 pub const TURN: usize = 32;
@@ -26,60 +26,44 @@ impl Responder {
     fn deliver_mail(&mut self, qp: &QueuePair, inbox: &Incoming, message: Message) -> Verdict {
         let head = message.head();
         let from = End { lid: inbox.lid, qp: Envelope::of(head).from };
-        let verdict = match message {
+        match message {
             _ if head.opcode == opcode::FAULT_NOTICE && qp.accepts(from) => {
-                Some(self.fail(qp, Verdict::from(head.rkey as u8)))
+                self.fail(qp, Verdict::from(head.rkey as u8))
             }
-            _ if !is_message(head) => None,
-            Message::Carried(_, body) => self.deliver_carried(qp, head, from, body),
+            _ if !is_message(head) => Verdict::Lost,
+            Message::Carried(_, mut body) => {
+                let srq = if head.flags & TO_SHARED_QUEUE == 0 { Some(0) } else { body.take() };
+                let Some(shared_queue) = srq.map(|word: u64| word as u32) else {
+                    return Verdict::Lost;
+                };
+                let payload = Payload::One(body);
+                self.deliver(qp, &Arrival { head, from, shared_queue, payload, claim: None })
+            }
             Message::Ticket(ticket) => self.pull(qp, inbox, ticket, from),
-        };
-        verdict.unwrap_or(Verdict::Lost)
-    }
-
-    #[inline(always)]
-    fn deliver_carried(
-        &mut self,
-        qp: &QueuePair,
-        head: Head,
-        from: End,
-        mut body: Span,
-    ) -> Option<Verdict> {
-        let shared_queue =
-            if head.flags & TO_SHARED_QUEUE == 0 { 0 } else { body.take::<u64>()? as u32 };
-        let payload = Payload::One(body);
-        Some(self.deliver(qp, &Arrival { head, from, shared_queue, payload, claim: None }))
+        }
     }
 
     /// Delivers a message whose payload is still in the sender's memory.
     #[inline(never)]
-    fn pull(
-        &mut self,
-        qp: &QueuePair,
-        inbox: &Incoming,
-        ticket: Request,
-        from: End,
-    ) -> Option<Verdict> {
-        let (peer, (preamble, list)) = (inbox.peer.as_ref()?, ticket.sges().split_first()?);
+    fn pull(&mut self, qp: &QueuePair, inbox: &Incoming, ticket: Request, from: End) -> Verdict {
+        let Some(peer) = &inbox.peer else { return Verdict::Lost };
+        let [preamble, list @ ..] = ticket.sges() else { return Verdict::Lost };
         let head = ticket.head();
-        let node = &peer.node;
         let record = peer.node.qp(from.qp);
-        let Some(claim) = peer.claim() else { return Some(Verdict::Postponed) };
+        let Some(claim) = peer.claim() else { return Verdict::Postponed };
         let current = u64::from(record.epoch.load(Relaxed)) == preamble.addr
             && preamble.lkey == PULL_PREAMBLE;
         if !current || !self.awaits(qp, from, Envelope::of(head)) {
-            return None;
+            return Verdict::Lost;
         }
-        let domain = Domain { node, pd: record.pd.load(Relaxed), qp: from.qp };
+        let domain = Domain { node: &peer.node, pd: record.pd.load(Relaxed), qp: from.qp };
         let mut source = std::mem::take(&mut self.source);
         let verdict = match source.set_list(domain, list, preamble.length.into(), 0) {
             Ok(len) => {
                 let payload = Payload::Many(&source, len as u32);
                 let shared_queue = ticket.operands().shared_queue;
-                self.deliver(
-                    qp,
-                    &Arrival { head, from, shared_queue, payload, claim: Some(&claim) },
-                )
+                let arrival = Arrival { head, from, shared_queue, payload, claim: Some(&claim) };
+                self.deliver(qp, &arrival)
             }
             Err(Miss::Denied | Miss::Private) if !claim.is_broken() => Verdict::LOCAL_PROTECTION,
             Err(_) => Verdict::Postponed,
@@ -87,7 +71,7 @@ impl Responder {
         source.release();
         self.source = source;
         qp.adapter.watch_memory();
-        Some(verdict)
+        verdict
     }
 }
 

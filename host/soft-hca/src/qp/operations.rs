@@ -53,15 +53,8 @@ pub struct Tools {
     /// The low 16 bits of the next PSN. It counts whole messages, since there are no packets.
     pub sequence: u16,
     own: Spans,
-    theirs: Spans,
-}
-
-impl Tools {
-    /// Drops the references to the peer's mapped memory. Call it after a burst.
-    #[inline]
-    pub fn release(&mut self) {
-        self.theirs.release();
-    }
+    /// Release it after a burst, to drop the references to the peer's mapped memory.
+    pub theirs: Spans,
 }
 
 /// Whether this opcode consumes a receive WQE at the responder.
@@ -181,9 +174,8 @@ impl<'a> Burst<'a> {
             let shared_queue = request.operands().shared_queue;
             let responder = self.responder.get_or_insert_with(|| peer.responder.lock());
             let from = self.qp.end();
-            match responder
-                .deliver(peer, &Arrival { head, from, shared_queue, payload, claim: None })
-            {
+            let arrival = Arrival { head, from, shared_queue, payload, claim: None };
+            match responder.deliver(peer, &arrival) {
                 Verdict::Done => tools.sequence = tools.sequence.wrapping_add(1),
                 verdict => return Err(verdict),
             }
@@ -205,21 +197,19 @@ impl<'a> Burst<'a> {
                 // With XRC, remote requests arrive on other queue pairs than the one that binds the
                 // window, so the window is tied to none.
                 let qp = if self.qp.kind == qp_type::XRC_SEND { 0 } else { self.qp.number };
-                self.qp
-                    .adapter
-                    .change_window(Domain { qp, ..self.qp.domain() }, request)
-                    .map(|()| 0)
+                let domain = Domain { qp, ..self.qp.domain() };
+                self.qp.adapter.change_window(domain, request).map(|()| 0)
             }
             wr_opcode::ATOMIC_WRITE => {
                 let mut word = 0_u64;
-                let source = Some(payload(self.qp, request, &mut tools.own)?)
-                    .filter(|source| source.len() == 8);
-                let copied = source
-                    .ok_or(Verdict::LOCAL_LENGTH)?
-                    .copy_into(Target::of_mut(word.as_mut_bytes()));
+                let source = payload(self.qp, request, &mut tools.own)?;
+                if source.len() != 8 {
+                    return Err(Verdict::LOCAL_LENGTH);
+                }
+                let copied = source.copy_into(Target::of_mut(word.as_mut_bytes()));
                 copied.map_err(|_| Verdict::LOCAL_PROTECTION)?;
-                self.update(request, access::REMOTE_WRITE, &mut tools.theirs, |_| Some(word))
-                    .map(|_| 8)
+                self.update(request, access::REMOTE_WRITE, &mut tools.theirs, |_| Some(word))?;
+                Ok(8)
             }
             _ => self.fetch(request, tools),
         }
@@ -346,11 +336,8 @@ impl<'a> Burst<'a> {
             Route::Remote(peer) if !peer.node.is_alive() => return Verdict::Gone,
             Route::Remote(peer) => {
                 let rkey = u8::from(verdict).into();
-                let head = self.envelope(0).around(Head {
-                    opcode: opcode::FAULT_NOTICE,
-                    rkey,
-                    ..Head::default()
-                });
+                let notice = Head { opcode: opcode::FAULT_NOTICE, rkey, ..Head::default() };
+                let head = self.envelope(0).around(notice);
                 // The notice may be lost, as a packet may. Nothing waits for its acknowledgement.
                 if let Ok(outbox) = self.outbox(peer) {
                     let _ = outbox.push(head, &[], Payload::EMPTY);
@@ -386,12 +373,8 @@ impl<'a> Burst<'a> {
         } else {
             let addr = qp.record().epoch.load(Relaxed).into();
             let preamble = ibv_sge { addr, length: payload.len(), lkey: PULL_PREAMBLE };
-            let mut words = [0; _];
-            outbox.push_ticket(ticket(
-                &mut words,
-                head,
-                [operands, preamble.as_bytes(), request.sges().as_bytes()],
-            ))
+            let parts = [operands, preamble.as_bytes(), request.sges().as_bytes()];
+            outbox.push_ticket(ticket(&mut [0; _], head, parts))
         };
         if position.is_some() {
             tools.sequence = tools.sequence.wrapping_add(1);
@@ -425,10 +408,8 @@ impl Drop for Burst<'_> {
                 // If our guest polls for the ACK, it has the peer's host woken when the ACK is
                 // late. Otherwise nobody would notice, so wake that host now.
                 let watched = peer.is_linked() && self.qp.adapter.guest.polls(self.qp.class());
-                peer.notify(
-                    self.qp.service.class(self.peer.qp),
-                    self.news == Some(true) || !watched,
-                );
+                let urgent = self.news == Some(true) || !watched;
+                peer.notify(self.qp.service.class(self.peer.qp), urgent);
                 self.qp.adapter.watch_for_death();
             }
             _ => {}

@@ -16,7 +16,7 @@ use verbring_host::hca::{Batch, Request};
 
 use super::datagrams::Datagrams;
 use super::express;
-use super::operations::{Burst, Mailed, Route, Tools};
+use super::operations::{Burst, Route, Tools};
 use super::send_completions::SendCompletions;
 use super::sharing::SharedSends;
 use super::transmitter::Transmitter;
@@ -65,22 +65,16 @@ pub struct InFlight {
 impl InFlight {
     #[inline(always)]
     pub fn add(&mut self, head: Head) {
-        let Self { count, words, slots } = *self;
-        *self = Self {
-            count: count + 1,
-            words: words + backlog::size(head),
-            slots: slots + head.slots(),
-        };
+        self.count += 1;
+        self.words += backlog::size(head);
+        self.slots += head.slots();
     }
 
     #[inline(always)]
     fn remove(&mut self, head: Head) {
-        let Self { count, words, slots } = *self;
-        *self = Self {
-            count: count - 1,
-            words: words - backlog::size(head),
-            slots: slots - head.slots(),
-        };
+        self.count -= 1;
+        self.words -= backlog::size(head);
+        self.slots -= head.slots();
     }
 }
 
@@ -214,7 +208,7 @@ impl Requester {
                 self.backlog.push(request);
                 break;
             }
-            self.tools.release();
+            self.tools.theirs.release();
         }
         requests.for_each(|request| self.backlog.push(request));
         if let Some(verdict) = setback {
@@ -244,7 +238,7 @@ impl Requester {
                 Some(_) => self.start_datagrams(qp, current(self)),
                 None => self.start_requests(qp),
             };
-            self.tools.release();
+            self.tools.theirs.release();
             // While messages are in flight, ignore a later work request's failure. It is tried
             // again when they have completed, which keeps completions in order.
             let (Err(verdict), 0) = (outcome, self.in_flight.count) else { break };
@@ -291,14 +285,13 @@ impl Requester {
             let head = request.head();
             if burst.needs_mail(head) {
                 let sequence = self.tools.sequence;
-                let Some(Mailed { position, as_ticket }) = burst.mail(request, &mut self.tools)?
-                else {
-                    break;
-                };
+                let Some(mailed) = burst.mail(request, &mut self.tools)? else { break };
                 if self.in_flight.count == 0 {
-                    self.oldest = position;
+                    self.oldest = mailed.position;
                 }
-                self.tickets.extend(as_ticket.then_some(sequence));
+                if mailed.as_ticket {
+                    self.tickets.push_back(sequence);
+                }
                 self.in_flight.add(head);
             } else if self.in_flight.count == 0 {
                 let len = burst.execute(request, &mut self.tools)?;

@@ -145,7 +145,7 @@ pub(super) fn room_in(receive: Request) -> u64 {
 
 /// Drops a datagram that is longer than its receive. Anybody can send a datagram, so that must not
 /// put the receiving queue pair in the error state.
-fn check_datagram_fits(qp: &QueuePair, receive: Request, len: u32) -> Result<(), Failure> {
+fn check_datagram_fits(qp: u32, receive: Request, len: u32) -> Result<(), Failure> {
     static WARNING: Once = Once::new();
     let room = room_in(receive);
     if room >= len.into() {
@@ -153,12 +153,7 @@ fn check_datagram_fits(qp: &QueuePair, receive: Request, len: u32) -> Result<(),
     }
     WARNING.call_once(|| {
         let text = "dropping datagrams that are longer than their receives";
-        tracing::warn!(
-            qp = qp.number,
-            len,
-            room,
-            "{text}; each needs 40 bytes more than its payload"
-        );
+        tracing::warn!(qp, len, room, "{text}; each needs 40 bytes more than its payload");
     });
     Err(Failure::Dropped(Verdict::Lost))
 }
@@ -345,7 +340,7 @@ impl Responder {
         let header = if qp.adapter.port.is_ethernet { header.map(roce::ip_header) } else { header };
         self.receive(qp, qp.srq.as_deref(), |domain, receive, target| {
             let mut entry = completion(head, from, size_of::<ibv_grh>() as u32 + payload.len());
-            check_datagram_fits(qp, receive, entry.byte_len)?;
+            check_datagram_fits(qp.number, receive, entry.byte_len)?;
             find_room(target, domain, receive, entry.byte_len)?;
             let copied = payload.copy_behind(header.unwrap_or_default().as_bytes(), target);
             copied.map_err(|fault| Failure::of_copy(fault, Failure::BAD_RECEIVE))?;
