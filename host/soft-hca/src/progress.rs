@@ -36,6 +36,7 @@ const LONGEST_RETRY: Duration = Duration::from_millis(10);
 /// Calls between two checks for dead peers.
 const CALLS_PER_CHECK: u32 = 256;
 
+#[derive(Default)]
 pub struct Progress {
     state: Lock<State>,
     /// These three let `progress` return without locking if there are no peers, timers or changes.
@@ -50,11 +51,12 @@ pub struct Progress {
     timers: Mutex<BinaryHeap<Reverse<(Instant, u32)>>>,
 }
 
+#[derive(Default)]
 struct State {
     peers: Vec<Arc<Peer>>,
     inboxes: Vec<Incoming>,
     calls_to_check: u32,
-    words: Box<TicketWords>,
+    ticket: Box<TicketBuffer>,
     acks: Vec<Ack>,
     resumed: Vec<u32>,
     /// Present if the guest takes the direct path.
@@ -63,21 +65,18 @@ struct State {
     retry: Option<Duration>,
 }
 
-impl Default for Progress {
+struct TicketBuffer(TicketWords);
+
+impl Default for TicketBuffer {
     fn default() -> Self {
-        let (peers, inboxes, calls_to_check, acks, resumed, watch, retry) = Default::default();
-        let words = Box::new([0; _]);
-        let state = State { peers, inboxes, calls_to_check, words, acks, resumed, watch, retry };
-        let (has_peers, has_timers, changes_seen, sleeps_unbounded, timers) = Default::default();
-        Self {
-            state: Lock::new(state),
-            has_peers,
-            has_timers,
-            changes_seen,
-            sleeps_unbounded,
-            watches_memory: AtomicBool::new(false),
-            timers,
-        }
+        Self([0; _])
+    }
+}
+
+impl Progress {
+    #[inline]
+    fn has_peers_or_timers(&self) -> bool {
+        self.has_peers.load(Relaxed) || self.has_timers.load(Relaxed)
     }
 }
 
@@ -86,16 +85,11 @@ impl State {
     /// guest's lock.
     #[inline]
     fn has_work(&self) -> bool {
-        let (called, away) = self
-            .watch
-            .as_ref()
-            .map_or((false, false), |watch| (watch.is_called(), watch.is_away()));
-        called
+        let away = self.is_away();
+        let is_ours = |inbox: &&Incoming| away || !inbox.is_linked();
+        self.watch.as_ref().is_some_and(Watch::is_called)
             || !self.resumed.is_empty()
-            || self
-                .inboxes
-                .iter()
-                .any(|inbox| (away || !inbox.is_linked()) && inbox.has_mail() && !inbox.is_paused())
+            || self.inboxes.iter().filter(is_ours).any(|it| it.has_mail() && !it.is_paused())
             || self.peers.iter().any(|peer| peer.has_acks(away))
     }
 }
@@ -145,8 +139,8 @@ impl Adapter {
 
     #[inline]
     pub fn progress(&self, submit_receives: &mut dyn FnMut()) -> bool {
-        let Progress { has_peers, has_timers, state, .. } = &self.progress;
-        (has_peers.load(Relaxed) || has_timers.load(Relaxed) || self.has_changes())
+        let state = &self.progress.state;
+        (self.progress.has_peers_or_timers() || self.has_changes())
             && state.try_lock().is_some_and(|mut state| self.advance(&mut state, submit_receives))
     }
 
@@ -172,17 +166,16 @@ impl Adapter {
             state.retry = session.is_none().then_some(longer);
             worked = session.is_some() && self.work(state, submit_receives);
         }
-        state
-            .watch
-            .as_ref()
-            .inspect(|watch| watch.set_busy(self.progress.has_timers.load(Relaxed)));
+        if let Some(watch) = &state.watch {
+            watch.set_busy(self.progress.has_timers.load(Relaxed));
+        }
         worked
     }
 
     /// Returns whether there was anything to do.
     fn work(&self, state: &mut State, submit_receives: &mut dyn FnMut()) -> bool {
         let called = state.watch.as_ref().is_some_and(Watch::answer_call);
-        let all = called || state.watch.as_ref().is_some_and(Watch::is_away);
+        let all = called || state.is_away();
         // The message that the guest needs help with may be the last in a full inbox.
         let turns = if called { INBOX_SLOTS as usize / TURN } else { 1 };
         let mut worked = false;
@@ -202,7 +195,7 @@ impl Adapter {
                 if let Some(peer) = &inbox.peer {
                     self.take_acks(peer, &mut state.acks, &mut state.resumed, &mut lost);
                 }
-                qp::receive_mail(self, inbox, &mut state.words, submit_receives);
+                qp::receive_mail(self, inbox, &mut state.ticket.0, submit_receives);
             }
             worked |= inbox.position() != first;
         }
@@ -212,11 +205,8 @@ impl Adapter {
                 worked = true;
             }
             // A guest that has gone to sleep will not notice that its peer is late.
-            if called
-                && peer.is_linked()
-                && self.guest.may_sleep()
-                && peer.outbox.lock().is_awaiting()
-            {
+            let unwatched = called && peer.is_linked() && self.guest.may_sleep();
+            if unwatched && peer.outbox.lock().is_awaiting() {
                 peer.node.urge();
             }
         }
@@ -342,13 +332,8 @@ impl Adapter {
             return Some(BUSY_WATCH);
         };
         state.calls_to_check = 0;
-        let mut limit = self
-            .progress
-            .timers
-            .lock()
-            .peek()
-            .map(|Reverse((time, _))| time.saturating_duration_since(Instant::now()));
-        let away = state.watch.as_ref().is_some_and(Watch::is_away);
+        let next_timer = self.progress.timers.lock().peek().map(|Reverse((time, _))| *time);
+        let mut limit = next_timer.map(|time| time.saturating_duration_since(Instant::now()));
         let mut shorten = |to: Duration| limit = Some(limit.map_or(to, |limit| limit.min(to)));
         for peer in &state.peers {
             let outbox = peer.outbox.lock();
@@ -356,7 +341,7 @@ impl Adapter {
             // peer dies, even if its next retry is far off.
             if !outbox.is_idle() || self.progress.has_timers.load(Relaxed) {
                 self.progress.sleeps_unbounded.store(false, Relaxed);
-                let left_to_guest = peer.is_linked() && outbox.has_blocked() && !away;
+                let left_to_guest = peer.is_linked() && outbox.has_blocked() && !state.is_away();
                 shorten(if left_to_guest { BLOCKED_WATCH } else { DEATH_WATCH });
             }
             drop(outbox);
@@ -376,9 +361,7 @@ impl Adapter {
         }
         // Without peers or timers, `progress` returns early and never clears the guest's call flag.
         // There is nothing to do then, so that flag must not prevent sleep.
-        let is_driven =
-            self.progress.has_peers.load(Relaxed) || self.progress.has_timers.load(Relaxed);
-        if is_driven && state.has_work() {
+        if self.progress.has_peers_or_timers() && state.has_work() {
             shorten(state.retry.unwrap_or_default());
         }
         limit

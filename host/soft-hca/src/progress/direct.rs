@@ -33,10 +33,6 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn is_away(&self) -> bool {
-        self.away
-    }
-
     pub fn is_called(&self) -> bool {
         self.control.control().call().is_set()
     }
@@ -70,6 +66,10 @@ impl Watch {
 }
 
 impl State {
+    pub(super) fn is_away(&self) -> bool {
+        self.watch.as_ref().is_some_and(|watch| watch.away)
+    }
+
     /// Tells the guest if there are peers to map.
     pub(super) fn announce_peers(&self) {
         let is_new = |inbox: &Incoming| !inbox.offered && inbox.peer.is_some();
@@ -79,9 +79,8 @@ impl State {
     }
 
     fn inbox_of(&mut self, peer: u32) -> Option<&mut Incoming> {
-        self.inboxes
-            .iter_mut()
-            .find(|inbox| inbox.peer.as_ref().is_some_and(|its| its.number == peer))
+        let mut inboxes = self.inboxes.iter_mut();
+        inboxes.find(|inbox| inbox.peer.as_ref().is_some_and(|its| its.number == peer))
     }
 
     /// Whether the guest has left work undone for a whole tick: the same message is still at the
