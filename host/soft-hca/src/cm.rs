@@ -126,10 +126,14 @@ fn random() -> Result<u32, Errno> {
 
 impl Manager {
     pub fn new(hca: &dyn Hca) -> Result<Self, Errno> {
-        let (ids, groups, arriving, events) = Default::default();
-        let local = LocalPort::of(hca)?;
-        let watcher = Watcher::new().map_err(errno)?;
-        Ok(Self { local, ids, groups, arriving, events, watcher })
+        Ok(Self {
+            local: LocalPort::of(hca)?,
+            ids: Numbered::default(),
+            groups: Numbered::default(),
+            arriving: VecDeque::new(),
+            events: Vec::new(),
+            watcher: Watcher::new().map_err(errno)?,
+        })
     }
 
     fn id(&mut self, id: u32) -> &mut Identifier {
@@ -144,7 +148,8 @@ impl Manager {
     fn enter(&mut self, id: u32, state: State, patience: Option<Duration>) {
         let deadline = patience.map(|patience| Instant::now() + patience);
         let identifier = self.id(id);
-        (identifier.state, identifier.deadline) = (state, deadline);
+        identifier.state = state;
+        identifier.deadline = deadline;
         if matches!(state, State::TimeWait | State::Closed) {
             identifier.socket = None;
         }

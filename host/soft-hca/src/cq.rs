@@ -234,7 +234,8 @@ impl Cq for CompletionQueue {
         if self.adapter.port.is_ethernet {
             out.iter_mut().for_each(Entry::finish_for_ethernet);
         }
-        (state.announced, state.polled) = (0, state.polled.wrapping_add(count as u32));
+        state.announced = 0;
+        state.polled = state.polled.wrapping_add(count as u32);
         self.has_news.store(state.entries.len() > 0 || state.overrun, Relaxed);
         Ok(count)
     }

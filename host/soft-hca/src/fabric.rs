@@ -109,7 +109,8 @@ impl Fabric {
             let node = Node::create(&name(lid), random << 16 | u64::from(lid), waker.into())?;
             net::listen(&listener, libc::SOMAXCONN)?;
             descriptors::keep_spare();
-            let (peers, history) = Default::default();
+            let peers = Mutex::default();
+            let history = Mutex::default();
             return Ok((Self { listener, wake: wake.into(), peers, history }, node));
         }
         Err(io::Error::other("every LID of the software fabric is taken"))

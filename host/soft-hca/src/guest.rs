@@ -50,7 +50,10 @@ pub struct Session<'a>(Option<&'a Guest>);
 impl Guest {
     pub fn set_control(&self, control: Option<GuestLines>) {
         self.enabled.store(control.is_some(), Relaxed);
-        self.change(|state| (state.control, state.away) = (control, false));
+        self.change(|state| {
+            state.control = control;
+            state.away = false;
+        });
     }
 
     /// Takes the guest's lock, or shares it with the host threads that already hold it. Returns

@@ -98,7 +98,8 @@ impl Adapter {
             record.start.store(head.remote_addr, Relaxed);
             // Pairs with the acquire in `Regions::find`, which must not see a half-written record.
             record.key.store(head.rkey, Release);
-            (window.key, window.binding) = (head.rkey, Some((parent, qp)));
+            window.key = head.rkey;
+            window.binding = Some((parent, qp));
         }
         Ok(())
     }

@@ -49,7 +49,8 @@ impl Manager {
             port.show_owner(&owner.to_text())?;
         }
         address.set_port(port.binding.number);
-        (identifier.source, identifier.port) = (Some(address), Some(port));
+        identifier.source = Some(address);
+        identifier.port = Some(port);
         identifier.destination = Some((wildcard(address), 0).into());
         self.enter(id, State::Bound, None);
         Ok(())

@@ -202,8 +202,10 @@ impl Manager {
 
         let type_of_service = self.id(listener).type_of_service;
         let identifier = self.id(id);
-        (identifier.source, identifier.destination) = (Some(ours), Some(theirs));
-        (identifier.remote, identifier.received) = (Some(request.station), Some(*request));
+        identifier.source = Some(ours);
+        identifier.destination = Some(theirs);
+        identifier.remote = Some(request.station);
+        identifier.received = Some(*request);
         identifier.type_of_service = type_of_service;
         let event = CmEvent::new(CmSubject::Request { listener, id }, event::CONNECT_REQUEST, 0);
         let event = if identifier.is_datagram() {
@@ -220,7 +222,8 @@ impl Manager {
     fn take_reply(&mut self, id: u32, reply: &Message) {
         let subject = CmSubject::Id(id);
         let identifier = self.id(id);
-        (identifier.remote, identifier.received) = (Some(reply.station), Some(*reply));
+        identifier.remote = Some(reply.station);
+        identifier.received = Some(*reply);
         if identifier.is_datagram() {
             let qp_num = reply.as_received(true).qp_num;
             let way = self.local.datagrams_to(reply.station, qp_num, &self.ids[&id]);

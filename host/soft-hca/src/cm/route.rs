@@ -94,7 +94,8 @@ impl LocalPort {
             return route;
         }
         let way = self.way_to(identifier.remote.unwrap_or(self.station), identifier);
-        (route.node_guid, route.port_num) = (self.node_guid, PORT);
+        route.node_guid = self.node_guid;
+        route.port_num = PORT;
         // A request for a datagram service carries no path.
         let is_passive = identifier.port.is_none();
         route.num_paths =
@@ -155,8 +156,8 @@ impl LocalPort {
         let mut attr = ib_uverbs_qp_attr { qp_state: to, port_num: PORT, ..Default::default() };
         attr.qp_attr_mask = STATE | PKEY_INDEX | PORT_NUM | ACCESS_FLAGS;
         if identifier.is_datagram() {
-            (attr.qp_attr_mask, attr.qkey) =
-                (STATE | PKEY_INDEX | PORT_NUM | QKEY, qkey(identifier));
+            attr.qp_attr_mask = STATE | PKEY_INDEX | PORT_NUM | QKEY;
+            attr.qkey = qkey(identifier);
             return Ok(attr);
         }
         require(identifier.state != Listening)?;

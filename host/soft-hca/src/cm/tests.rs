@@ -7,7 +7,8 @@ use crate::SoftHca;
 
 /// The types and statuses of the events so far, and the last request.
 fn news(manager: &mut Manager) -> (Vec<(u32, i32)>, u32) {
-    let (mut events, mut request) = (Vec::new(), 0);
+    let mut events = Vec::new();
+    let mut request = 0;
     manager.progress(&mut events);
     for event in &events {
         if let CmSubject::Request { id, .. } = event.subject {
@@ -38,7 +39,8 @@ fn a_peer_that_never_answers_is_given_up() {
     let listener = server.create(port_space::TCP, qp_type::RC).unwrap();
     server.bind(listener, (Ipv4Addr::LOCALHOST, 0).into()).unwrap();
     server.listen(listener).unwrap();
-    let (address, param) = (server.id(listener).source.unwrap(), Default::default());
+    let address = server.id(listener).source.unwrap();
+    let param = Default::default();
     let id = dial(client, address);
     let request = news(server).1;
     server.accept(request, Some(&param)).unwrap();

@@ -92,7 +92,8 @@ impl Entries {
     #[cold]
     fn grow(&mut self, needed: usize) {
         let padded = self.iter_from(0).copied().chain(std::iter::repeat(Entry::default()));
-        (self.slots, self.first) = (padded.take(needed.next_power_of_two()).collect(), 0);
+        self.slots = padded.take(needed.next_power_of_two()).collect();
+        self.first = 0;
     }
 
     /// Moves the oldest entries into `out`. There must be enough to fill it.
@@ -104,7 +105,8 @@ impl Entries {
         if !end.is_empty() {
             end.copy_from_slice(&wrapped[..end.len()]);
         }
-        (self.first, self.len) = (self.first.wrapping_add(out.len()), self.len - out.len());
+        self.first = self.first.wrapping_add(out.len());
+        self.len -= out.len();
     }
 
     pub fn retain(&mut self, mut keep: impl FnMut(&mut Entry) -> bool) {

@@ -175,11 +175,13 @@ mod tests {
     #[test]
     fn it_opens_only_the_memory_files_and_pipes_of_adapters() {
         verbring_testing::with_time_limit(|| {
-            let (broker, _adapter) = (fork_broker().unwrap(), crate::SoftHca::new().unwrap());
+            let broker = fork_broker().unwrap();
+            let _adapter = crate::SoftHca::new().unwrap();
             let ask = |process: u32, descriptor: i32, access| {
                 ask(&broker, format!("/proc/{process}/fd/{descriptor}").as_ref(), access)
             };
-            let (own, ram) = (std::process::id(), verbring_host::shared_ram(4096).unwrap());
+            let own = std::process::id();
+            let ram = verbring_host::shared_ram(4096).unwrap();
             let ram = ram.file_offset().unwrap().file().as_raw_fd();
             let mut readable = File::from(ask(own, ram, Access::Read).unwrap());
             assert_eq!(readable.read_to_end(&mut Vec::new()).unwrap(), 4096);

@@ -112,8 +112,9 @@ impl Peer {
             stale: None,
             behind_at_tick: None,
         });
-        let (number, (linked, sharers)) = (NUMBERS.fetch_add(1, Relaxed), Default::default());
-        Ok(Self { node, number, outbox, index, linked, sharers })
+        let number = NUMBERS.fetch_add(1, Relaxed);
+        let linked = AtomicBool::new(false);
+        Ok(Self { node, number, outbox, index, linked, sharers: Mutex::default() })
     }
 
     fn area(&self) -> &InboxArea {

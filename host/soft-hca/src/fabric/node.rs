@@ -61,9 +61,17 @@ impl Node {
 
     fn new(segment: Segment, waker: File, descriptors: Option<PathBuf>) -> Self {
         let identity = segment.header.identity.load(Relaxed);
-        let (dead, files, seen_alive, warned) = Default::default();
-        let lid = identity as u16;
-        Self { segment, lid, identity, dead, waker, descriptors, files, seen_alive, warned }
+        Self {
+            segment,
+            lid: identity as u16,
+            identity,
+            dead: AtomicBool::new(false),
+            waker,
+            descriptors,
+            files: Mutex::default(),
+            seen_alive: AtomicU64::new(0),
+            warned: AtomicBool::new(false),
+        }
     }
 
     #[inline(always)]

@@ -157,10 +157,14 @@ impl DirectPath for Adapter {
             return Err(Errno::EBUSY);
         }
         self.guest.set_control(Some(control.clone()));
-        let (links, away, polled_since_tick, urged_in_vain) = Default::default();
-        let next_tick = Instant::now();
-        let watch = Watch { control, links, away, next_tick, polled_since_tick, urged_in_vain };
-        state.watch = Some(watch);
+        state.watch = Some(Watch {
+            control,
+            links: 0,
+            away: false,
+            next_tick: Instant::now(),
+            polled_since_tick: false,
+            urged_in_vain: false,
+        });
         state.announce_peers();
         Ok(())
     }
@@ -208,7 +212,8 @@ impl DirectPath for Adapter {
         self.guest.add_inbox(inbox.index, self.node.segment.inboxes[inbox.index].inbox());
         if let Some(watch) = &mut state.watch {
             if watch.links == 0 {
-                (watch.next_tick, watch.polled_since_tick) = (Instant::now() + TICK, true);
+                watch.next_tick = Instant::now() + TICK;
+                watch.polled_since_tick = true;
             }
             watch.links += 1;
             watch.call();

@@ -61,11 +61,12 @@ fn copy(
             && sge.lkey == first.sge.lkey
             && sge.length <= MAX_MESSAGE
             && let Some((_, address)) = target(count, request).filter(|(its, _)| *its == key)
-            && let (Some(source), Some(target)) =
-                (from.span(sge.addr, sge.length), to.span(address, sge.length))
+            && let Some(source) = from.span(sge.addr, sge.length)
+            && let Some(target) = to.span(address, sge.length)
         {
             target.fill_from(source);
-            (count, flags) = (count + 1, flags & request.flags);
+            count += 1;
+            flags &= request.flags;
         }
         if count == start {
             break;

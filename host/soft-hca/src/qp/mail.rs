@@ -136,7 +136,8 @@ pub fn receive_mail(
             if matches!(verdict, Verdict::NotReady(_)) && !looked_again {
                 let held = responder.take().map(|(qp, _)| qp);
                 submit_receives();
-                (responder, looked_again) = (held.map(|qp| (qp, qp.responder.lock())), true);
+                responder = held.map(|qp| (qp, qp.responder.lock()));
+                looked_again = true;
                 continue;
             }
             if matches!(verdict, Verdict::NotReady(_)) && number.is_none() {
@@ -147,7 +148,8 @@ pub fn receive_mail(
             senders |= service.class(from);
             refused |= verdict != Verdict::Done;
             inbox.answer(&adapter.node, message, verdict.into());
-            (left, looked_again) = (left - 1, false);
+            left -= 1;
+            looked_again = false;
             match if left > 0 { inbox.take(&adapter.node, words) } else { None } {
                 Some(following) if addressee(following) == number => message = following,
                 other => break other,

@@ -110,8 +110,17 @@ pub struct Burst<'a> {
 impl<'a> Burst<'a> {
     #[inline(always)]
     pub fn new(qp: &'a QueuePair, peer: End, route: &'a Route) -> Self {
-        let (target, claim, responder, outbox, news, session) = Default::default();
-        Self { qp, peer, route, target, claim, responder, outbox, news, session }
+        Self {
+            qp,
+            peer,
+            route,
+            target: None,
+            claim: None,
+            responder: None,
+            outbox: None,
+            news: None,
+            session: None,
+        }
     }
 
     /// Takes the guest's lock for the rest of the burst.
@@ -149,7 +158,8 @@ impl<'a> Burst<'a> {
     pub fn execute(&mut self, request: Request, tools: &mut Tools) -> Attempt<u32> {
         let head = request.head();
         if self.claim.as_ref().is_some_and(Claim::is_awaited) {
-            (self.claim, self.target) = (None, None);
+            self.claim = None;
+            self.target = None;
         }
         if u32::from(head.opcode) == wr_opcode::RDMA_WRITE {
             let payload = payload(self.qp, request, &mut tools.own)?;
@@ -246,7 +256,8 @@ impl<'a> Burst<'a> {
 
     /// Executes an RDMA read, a fetch-and-add or a compare-and-swap.
     fn fetch(&mut self, request: Request, tools: &mut Tools) -> Attempt<u32> {
-        let (head, Tools { own, theirs, .. }) = (request.head(), tools);
+        let head = request.head();
+        let Tools { own, theirs, .. } = tools;
         let len = own_list(self.qp, request, own, access::LOCAL_WRITE)?;
         if u32::from(head.opcode) == wr_opcode::RDMA_READ {
             self.find(request, len, access::REMOTE_READ, theirs)?;
@@ -353,7 +364,8 @@ impl<'a> Burst<'a> {
     /// and the queue pair is then resumed when there is room.
     #[inline(always)]
     pub fn mail(&mut self, request: Request, tools: &mut Tools) -> Attempt<Option<Mailed>> {
-        let (qp, Route::Remote(peer)) = (self.qp, self.route) else { return Err(Verdict::Lost) };
+        let qp = self.qp;
+        let Route::Remote(peer) = self.route else { return Err(Verdict::Lost) };
         let payload = payload(qp, request, &mut tools.own)?;
         let head = self.envelope(tools.sequence).around(request.head());
         // Copy a longer payload into the inbox too if the receiving guest polls, because it can

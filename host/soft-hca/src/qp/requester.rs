@@ -106,9 +106,9 @@ fn payload_len(request: Request) -> u32 {
 
 impl Requester {
     pub fn configure(&mut self, qp: &QueuePair, peer: End, attr: &ibv_qp_attr, new_sequence: bool) {
-        let retries = &mut self.retries;
-        (retries.timeout, retries.lost_limit) = (attr.timeout, attr.retry_cnt);
-        retries.rnr_limit = attr.rnr_retry;
+        self.retries.timeout = attr.timeout;
+        self.retries.lost_limit = attr.retry_cnt;
+        self.retries.rnr_limit = attr.rnr_retry;
         if new_sequence {
             self.tools.sequence = attr.sq_psn as u16;
         }

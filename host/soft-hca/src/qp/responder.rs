@@ -213,7 +213,8 @@ impl Arrival<'_> {
 
 impl Responder {
     pub fn configure(&mut self, attr: &ibv_qp_attr, new_sequence: bool) {
-        (self.rnr_timer, self.qkey) = (attr.min_rnr_timer, attr.qkey);
+        self.rnr_timer = attr.min_rnr_timer;
+        self.qkey = attr.qkey;
         self.unestablished = attr.qp_state == qp_state::RTR;
         if new_sequence {
             self.expect(attr.rq_psn as u16);

@@ -79,7 +79,8 @@ impl Requester {
         while backlog.position != finished {
             self.retries.forgive();
             if backlog.pop().is_none() {
-                (backlog.position, *end) = (finished, finished);
+                backlog.position = finished;
+                *end = finished;
             }
         }
         ring.defer(false);
@@ -107,7 +108,8 @@ impl Requester {
             {
                 in_flight.add(request.head());
             }
-            (self.in_flight, self.oldest) = (in_flight, record.oldest().get());
+            self.in_flight = in_flight;
+            self.oldest = record.oldest().get();
             self.tools.sequence = record.sequence().get() as u16;
         }
         if ring.is_broken() && !matches!(qp.state(), qp_state::RESET | qp_state::ERR) {
