@@ -110,7 +110,9 @@ impl Adapter {
     pub fn wait_out_copies(&self) {
         let _waiting = self.waiting.lock();
         let copiers = std::mem::take(&mut *self.copiers.lock());
-        copiers.into_iter().filter_map(|qp| self.find_qp(qp)).for_each(|qp| qp.wait_out_copies());
+        for qp in copiers.into_iter().filter_map(|qp| self.find_qp(qp)) {
+            qp.wait_out_copies();
+        }
         self.node.wait_out_claims(None);
     }
 }

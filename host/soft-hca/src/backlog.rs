@@ -42,7 +42,10 @@ impl Backlog {
     #[inline(always)]
     pub fn extend(&mut self, batch: &Batch, count: usize) {
         let Some(plain) = batch.plain().get(..count) else {
-            return batch.iter().take(count).for_each(|request| self.push(request));
+            for request in batch.iter().take(count) {
+                self.push(request);
+            }
+            return;
         };
         self.reclaim();
         let slots: &[[u64; 8]] = zerocopy::transmute_ref!(plain);

@@ -154,7 +154,9 @@ impl CompletionQueue {
         let first = state.entries.len() - count;
         if self.stamps {
             let now = clock();
-            (first..first + count).for_each(|index| state.entries.at(index).timestamp = now);
+            for index in first..first + count {
+                state.entries.at(index).timestamp = now;
+            }
         }
         state.announce(first);
         let waker = state.waker.take();
@@ -232,7 +234,9 @@ impl Cq for CompletionQueue {
             }
         }
         if self.adapter.port.is_ethernet {
-            out.iter_mut().for_each(Entry::finish_for_ethernet);
+            for entry in out {
+                entry.finish_for_ethernet();
+            }
         }
         state.announced = 0;
         state.polled = state.polled.wrapping_add(count as u32);

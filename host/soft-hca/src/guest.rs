@@ -115,8 +115,9 @@ impl Guest {
 
     pub fn remove_inbox(&self, index: usize) {
         let mut state = self.state.lock();
-        let removed = state.inboxes.extract_if(.., |(known, _)| *known == index);
-        removed.for_each(|(_, inbox)| inbox.set_hint(0));
+        for (_, inbox) in state.inboxes.extract_if(.., |(known, _)| *known == index) {
+            inbox.set_hint(0);
+        }
     }
 
     fn change(&self, change: impl FnOnce(&mut State)) {
@@ -130,7 +131,9 @@ impl Guest {
             control.hint().set(hint);
         }
         self.hint.store(hint, Relaxed);
-        state.inboxes.iter().for_each(|(_, inbox)| inbox.set_hint(hint));
+        for (_, inbox) in &state.inboxes {
+            inbox.set_hint(hint);
+        }
     }
 }
 

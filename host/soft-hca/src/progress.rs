@@ -210,7 +210,9 @@ impl Adapter {
                 peer.node.urge();
             }
         }
-        lost.into_iter().for_each(|peer| self.take_link_back(state, peer));
+        for peer in lost {
+            self.take_link_back(state, peer);
+        }
         if !state.resumed.is_empty() {
             submit_receives();
             state.resumed.sort_unstable();
@@ -218,7 +220,9 @@ impl Adapter {
             // Rotate the order for fairness, since the first queue pair may fill the inbox.
             let first = state.calls_to_check as usize % state.resumed.len();
             state.resumed.rotate_left(first);
-            state.resumed.drain(..).filter_map(|qp| self.find_qp(qp)).for_each(|qp| qp.resume());
+            for qp in state.resumed.drain(..).filter_map(|qp| self.find_qp(qp)) {
+                qp.resume();
+            }
             worked = true;
         }
         worked
@@ -234,14 +238,18 @@ impl Adapter {
     ) {
         let is_lost = peer.collect(acks, resumed);
         for run in acks.chunk_by(|a, b| a.qp == b.qp) {
-            self.find_qp(run[0].qp).inspect(|qp| qp.settle(peer, run));
+            if let Some(qp) = self.find_qp(run[0].qp) {
+                qp.settle(peer, run);
+            }
         }
         acks.clear();
         if is_lost {
             // Copy the list and unlock the table first: a thread that holds a requester's lock may
             // need the table.
             let qps: Vec<_> = self.qps.read().iter().cloned().collect();
-            qps.iter().for_each(|qp| qp.lose(peer));
+            for qp in &qps {
+                qp.lose(peer);
+            }
             lost.push(peer.number);
         }
     }

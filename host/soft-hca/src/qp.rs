@@ -202,17 +202,21 @@ impl QueuePair {
             self.adapter.cancel_timers(self.number);
             // Store the state again: a delivery that was under way may have failed and set ERR.
             self.state.store(state, Relaxed);
-            [&self.send_cq, &self.recv_cq]
-                .into_iter()
-                .flatten()
-                .for_each(|cq| cq.purge_qp(self.number));
-            self.record().polled.0.iter().for_each(|count| count.store(0, Relaxed));
+            for cq in self.send_cq.iter().chain(&self.recv_cq) {
+                cq.purge_qp(self.number);
+            }
+            for count in &self.record().polled.0 {
+                count.store(0, Relaxed);
+            }
         }
         drop(requester);
         // A peer on this adapter copies without a claim, but with its requester locked. Taking that
         // lock waits for the copy to end.
-        let local = (peer.lid == self.end().lid).then(|| self.adapter.find_qp(peer.qp)).flatten();
-        local.inspect(|peer| drop(peer.requester.lock()));
+        if peer.lid == self.end().lid
+            && let Some(peer) = self.adapter.find_qp(peer.qp)
+        {
+            drop(peer.requester.lock());
+        }
     }
 
     fn modify(&self, changes: &ibv_qp_attr, mask: u32) -> Result<(), Errno> {

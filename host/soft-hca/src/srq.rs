@@ -44,9 +44,9 @@ impl Receives {
         self.limit = limit;
         // Make the guest leave the receive that crosses the limit to the host, which raises the
         // event.
-        self.queue
-            .ring()
-            .inspect(|ring| ring.receive_record().reserve().set(ring.slots_for(limit)));
+        if let Some(ring) = self.queue.ring() {
+            ring.receive_record().reserve().set(ring.slots_for(limit));
+        }
     }
 }
 

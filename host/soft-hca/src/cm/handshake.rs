@@ -38,7 +38,9 @@ const REJECTED: i32 = 2;
 
 impl Manager {
     pub(super) fn send(&self, id: u32, message: &Message) {
-        self.ids[&id].socket.as_ref().inspect(|socket| socket.send(message));
+        if let Some(socket) = &self.ids[&id].socket {
+            socket.send(message);
+        }
     }
 
     /// This side's request or reply.

@@ -72,12 +72,16 @@ impl Claims {
     /// For the owner: returns once no claim that is held now can touch memory any more. That takes
     /// at most as long as one work request's copy.
     pub fn wait_out(&self) {
-        self.0.iter().for_each(wait_out);
+        for word in &self.0 {
+            wait_out(word);
+        }
     }
 
     /// Owner: frees the words of a peer that has died.
     pub fn clear(&self) {
-        self.0.iter().for_each(|word| word.store(0, Relaxed));
+        for word in &self.0 {
+            word.store(0, Relaxed);
+        }
     }
 }
 

@@ -186,15 +186,19 @@ impl Segment {
         let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         rustix::fs::ftruncate(&file, size_of::<Layout>() as u64)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
-        Self::map(file.into()).inspect(|segment| segment.header.format.store(FORMAT, Relaxed))
+        let segment = Self::map(file.into())?;
+        segment.header.format.store(FORMAT, Relaxed);
+        Ok(segment)
     }
 
     pub fn open(file: File) -> io::Result<Self> {
-        let whole = file.metadata()?.len() == size_of::<Layout>() as u64;
-        let segment = whole.then(|| Self::map(file)).transpose()?;
-        segment.filter(|segment| segment.header.format.load(Relaxed) == FORMAT).ok_or_else(|| {
-            io::Error::other("it belongs to an incompatible version of verbring; use one version")
-        })
+        if file.metadata()?.len() == size_of::<Layout>() as u64 {
+            let segment = Self::map(file)?;
+            if segment.header.format.load(Relaxed) == FORMAT {
+                return Ok(segment);
+            }
+        }
+        Err(io::Error::other("it belongs to an incompatible version of verbring; use one version"))
     }
 
     fn map(file: File) -> io::Result<Self> {

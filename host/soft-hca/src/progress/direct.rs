@@ -140,7 +140,9 @@ impl Adapter {
         let index = inbox.index;
         self.guest.remove_inbox(index);
         inbox.move_cursors(&self.node, None);
-        inbox.peer.as_ref().inspect(|peer| peer.move_cursors(None));
+        if let Some(peer) = &inbox.peer {
+            peer.move_cursors(None);
+        }
         if let Some(watch) = &mut state.watch {
             watch.control.control().link(index).peer().set(0_u64);
             watch.links -= 1;
@@ -174,7 +176,9 @@ impl DirectPath for Adapter {
         for peer in state.peers.clone() {
             self.take_link_back(state, peer.number);
         }
-        state.inboxes.iter_mut().for_each(|inbox| inbox.offered = false);
+        for inbox in &mut state.inboxes {
+            inbox.offered = false;
+        }
         state.watch = None;
         self.guest.set_control(None);
     }
@@ -227,7 +231,9 @@ impl DirectPath for Adapter {
 
     fn wake_peer(&self, peer: u32) {
         let state = self.progress.state.lock();
-        state.peers.iter().filter(|known| known.number == peer).for_each(|peer| peer.node.urge());
+        for known in state.peers.iter().filter(|known| known.number == peer) {
+            known.node.urge();
+        }
     }
 
     fn attend(&self, waited_long: bool) -> bool {

@@ -147,7 +147,9 @@ impl<'a> Datagram<'a> {
             Some(_) if !receives_current => Err(Verdict::NO_RECEIVE),
             Some(group) => {
                 let members = adapter.groups.lock().members(group);
-                members.into_iter().for_each(|member| _ = take(member));
+                for member in members {
+                    take(member);
+                }
                 Ok(())
             }
             None => match take(Envelope::of(self.head).to) {

@@ -116,10 +116,14 @@ impl Handle {
         };
         let qp = adapter.qps.write().insert(make)?.1.clone();
         qp.record().pd.store(pd, Relaxed);
-        [&qp.send_cq, &qp.recv_cq].into_iter().flatten().for_each(|cq| cq.serve(qp.class()));
+        for cq in qp.send_cq.iter().chain(&qp.recv_cq) {
+            cq.serve(qp.class());
+        }
         let receiver = is_raw.then(|| Arc::new(scaled.unwrap_or(Receiver::Own(qp.clone()))));
         let handle = Arc::new(Self { qp, xrcd, receiver, group_rules: Mutex::default() });
-        handle.xrcd.as_ref().inspect(|xrcd| xrcd.add_target(&handle));
+        if let Some(xrcd) = &handle.xrcd {
+            xrcd.add_target(&handle);
+        }
         Ok(handle)
     }
 
@@ -233,7 +237,9 @@ impl Drop for Handle {
         self.qp.modify(&reset, qp_attr_mask::STATE).expect("every state may be reset");
         self.qp.unshare();
         let QueuePair { adapter, number, .. } = &*self.qp;
-        self.xrcd.as_ref().inspect(|xrcd| xrcd.remove_target(*number));
+        if let Some(xrcd) = &self.xrcd {
+            xrcd.remove_target(*number);
+        }
         adapter.groups.lock().leave(None, *number);
         adapter.qps.write().remove(*number);
         adapter.copiers.lock().remove(number);

@@ -165,5 +165,7 @@ pub fn receive_mail(
     if inbox.pause.has_begun() && !inbox.has_mail() {
         inbox.pause.forget();
     }
-    inbox.peer.as_ref().inspect(|peer| peer.notify(senders, refused));
+    if let Some(peer) = &inbox.peer {
+        peer.notify(senders, refused);
+    }
 }

@@ -299,7 +299,10 @@ impl<'a> Burst<'a> {
     fn reach(&mut self, request: Request, right: u32) -> Attempt<Domain<'a>> {
         let (domain, rights) = match self.target {
             Some(target) => target,
-            None => self.connect().inspect(|target| self.target = Some(*target))?,
+            None => {
+                let target = self.connect()?;
+                *self.target.insert(target)
+            }
         };
         let pd = match self.qp.service {
             Service::Extended => domain.node.xrc_pd(domain.pd, request.operands().shared_queue),
@@ -414,7 +417,9 @@ impl Drop for Burst<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         match self.route {
-            Route::Local(peer) => self.responder.iter_mut().for_each(|held| held.commit(peer)),
+            Route::Local(peer) if let Some(responder) = &mut self.responder => {
+                responder.commit(peer)
+            }
             Route::Remote(peer) if self.news.is_some() => {
                 self.outbox = None;
                 // If our guest polls for the ACK, it has the peer's host woken when the ACK is

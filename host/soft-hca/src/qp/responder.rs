@@ -231,7 +231,9 @@ impl Responder {
     #[inline(always)]
     fn expect(&mut self, sequence: u16) {
         self.expected = sequence;
-        self.send_ring.as_ref().inspect(|ring| ring.qp_record().expected().set(sequence));
+        if let Some(ring) = &self.send_ring {
+            ring.qp_record().expected().set(sequence);
+        }
     }
 
     pub fn share(&mut self, qp: &QueuePair, send_ring: SharedRing) {
@@ -390,7 +392,9 @@ impl Responder {
         }
         if let Some((queue, receives)) = &mut held {
             queue.count_taken(receives);
-            queue.cq.as_ref().inspect(|cq| cq.append(&mut self.staged));
+            if let Some(cq) = &queue.cq {
+                cq.append(&mut self.staged);
+            }
         }
         if verdict != Verdict::Done {
             self.flush_both(qp);

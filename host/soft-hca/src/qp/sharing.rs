@@ -211,7 +211,9 @@ impl QueuePair {
     /// later.
     pub(super) fn take_requests(&self) {
         let Some(_session) = self.adapter.guest.enter() else {
-            self.send_ring.lock().as_ref().inspect(|ring| ring.defer(true));
+            if let Some(ring) = &*self.send_ring.lock() {
+                ring.defer(true);
+            }
             if !self.deferred.swap(true, Relaxed) {
                 self.adapter.schedule(self.number, Instant::now() + POSTPONEMENT);
             }
