@@ -50,7 +50,7 @@ pub struct Adapter {
     /// Unused on InfiniBand.
     pub ethernet: Ethernet,
     pub keys: Mutex<KeyTable>,
-    pub pd_numbers: Mutex<Numbers>,
+    pd_numbers: Mutex<Numbers>,
     pub cq_numbers: Mutex<Numbers>,
     pub qps: RwLock<Table<Arc<QueuePair>>>,
     pub srqs: RwLock<Table<Arc<SharedQueue>>>,

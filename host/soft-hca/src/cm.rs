@@ -361,8 +361,8 @@ impl ConnectionManager for Manager {
         let param = self.local.group(identifier, address.ip())?;
         let group = self.groups.new_number();
         self.groups.insert(group, ());
-        self.events
-            .push(CmEvent::new(CmSubject::Group(group), event::MULTICAST_JOIN, 0).with(&param));
+        let joined = CmEvent::new(CmSubject::Group(group), event::MULTICAST_JOIN, 0);
+        self.events.push(joined.with(&param));
         Ok(group)
     }
 

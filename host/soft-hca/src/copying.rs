@@ -59,12 +59,14 @@ impl Thread {
         // SAFETY: on x86-64, `fs:0` holds the thread pointer, and the C library keeps this thread's
         // `struct rseq` at `RSEQ_OFFSET` from it. The second 32-bit field, `cpu_id`, is negative
         // unless the structure is registered with the kernel.
-        let (id, area) = unsafe {
+        let area = unsafe {
             let base: *mut u64;
             asm!("mov {}, fs:0", out(reg) base, options(nostack, readonly, preserves_flags));
             let area = RSEQ_OFFSET.map(|offset| base.byte_offset(offset));
-            (libc::gettid(), area.filter(|area| area.cast::<i32>().add(1).read_volatile() >= 0))
+            area.filter(|area| area.cast::<i32>().add(1).read_volatile() >= 0)
         };
+        // SAFETY: `gettid` has no preconditions.
+        let id = unsafe { libc::gettid() };
         let sequence = area.map_or_else(|| UNREAD.with(Cell::as_ptr), |area| area.wrapping_add(1));
         let thread = Self { id: id as u32, restarts: area.is_some(), sequence };
         CURRENT.set(Some(thread));

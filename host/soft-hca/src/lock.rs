@@ -19,8 +19,8 @@ static ALONE: LazyLock<&AtomicBool> = LazyLock::new(|| {
     static UNKNOWN: AtomicBool = AtomicBool::new(false);
     // SAFETY: the name is NUL-terminated.
     let symbol = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"__libc_single_threaded".as_ptr()) };
-    // SAFETY: if the symbol exists, it is a static byte of the C library that holds zero or one, and
-    // so a valid `AtomicBool`.
+    // SAFETY: if the symbol exists, it is a static byte of the C library that holds zero or one,
+    // and so a valid `AtomicBool`.
     unsafe { symbol.cast::<AtomicBool>().as_ref() }.unwrap_or(&UNKNOWN)
 });
 

@@ -161,6 +161,7 @@ pub struct Span<'a, const WRITABLE: bool = false> {
     memory: PhantomData<&'a [u8]>,
 }
 
+/// A span that may be written. None can be made from a shared slice.
 pub type Target<'a> = Span<'a, true>;
 
 impl<const WRITABLE: bool> Span<'_, WRITABLE> {

@@ -42,7 +42,7 @@ pub struct Rule {
     value: Headers,
     mask: Headers,
     pub tag: Option<u32>,
-    pub drops: bool,
+    drops: bool,
 }
 
 impl Rule {

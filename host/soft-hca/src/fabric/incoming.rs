@@ -117,8 +117,8 @@ impl Incoming {
         let position = Some(self.position()).filter(|at| self.inbox.has_message(*at))?;
         let head = self.inbox.head(position);
         let ticket = if head.opcode == opcode::TICKET { self.take_ticket(words) } else { None };
-        // SAFETY: the node keeps its segment mapped, and `Inbox::head` clamps the length so that the
-        // body lies within the inbox.
+        // SAFETY: the node keeps its segment mapped, and `Inbox::head` clamps the length so that
+        // the body lies within the inbox.
         let body = unsafe { Span::from_raw(self.inbox.body(position), head.body_len.into()) };
         Some(ticket.map_or(Message::Carried(head, body), Message::Ticket))
     }

@@ -41,7 +41,7 @@ pub struct Peer {
     /// Which of its inboxes is ours.
     pub index: usize,
     /// Whether our guest has mapped the inboxes of both directions, for the direct path.
-    pub linked: AtomicBool,
+    linked: AtomicBool,
     /// The queue pairs on which our guest may send to this peer directly.
     pub sharers: Mutex<HashSet<u32>>,
 }
@@ -311,10 +311,9 @@ impl Outbox {
         let position = record.written().get();
         let body = self.inbox.body(position);
         debug_assert!(usize::from(head.body_len) <= size_of::<u64>() + MAX_PAYLOAD);
-        // SAFETY: the `Peer` that holds this outbox keeps the segment mapped, and the targets do not
-        // outlive this call. Every position has room for a body of the length that is allowed
-        // above. Callers stay within that by `MAX_INLINE`, `MAX_PAYLOAD`, `MAX_DATAGRAM` or
-        // `MAX_FRAME`.
+        // SAFETY: the `Peer` that holds this outbox keeps the segment mapped, and the targets do
+        // not outlive this call. Every position has room for the longest body that is allowed.
+        // Callers stay within that by `MAX_INLINE`, `MAX_PAYLOAD`, `MAX_DATAGRAM` or `MAX_FRAME`.
         unsafe {
             Target::from_raw(body, prefix.len()).fill_from(Span::of(prefix));
             payload.copy_into(Target::from_raw(body.add(prefix.len()), payload.len() as usize))?;

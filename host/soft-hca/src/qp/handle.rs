@@ -154,10 +154,10 @@ impl Qp for Handle {
 
     fn query(&self) -> Result<ibv_qp_attr, Errno> {
         // Read the state under the lock, so that both come from the same modify_qp.
-let attributes = self.qp.attributes.lock();
-let attr = *attributes;
-let state = self.qp.state();
-drop(attributes);
+        let attributes = self.qp.attributes.lock();
+        let attr = *attributes;
+        let state = self.qp.state();
+        drop(attributes);
         let draining = state == qp_state::SQD && self.qp.requester.lock().has_sends_in_flight();
         let cap = self.qp.cap;
         let sq_draining = draining.into();

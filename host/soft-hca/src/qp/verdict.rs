@@ -27,8 +27,8 @@ pub enum Verdict {
 pub type Attempt<T = ()> = Result<T, Verdict>;
 
 impl Verdict {
-    /// A queue has no receive for a datagram or a frame, but may get one soon, so it should be tried
-    /// again.
+    /// A queue has no receive for a datagram or a frame, but may get one soon, so it should be
+    /// tried again.
     pub const NO_RECEIVE: Self = Self::NotReady(0);
     pub const LOCAL_LENGTH: Self = Self::Failed(wc_status::LOC_LEN_ERR as u8);
     pub const LOCAL_PROTECTION: Self = Self::Failed(wc_status::LOC_PROT_ERR as u8);
