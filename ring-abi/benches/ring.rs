@@ -1,38 +1,35 @@
 //! The ring and the handshake, apart from any verbs work.
 
 use std::hint::black_box;
-use std::ptr::NonNull;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, Throughput};
+use verbring_abi::Line;
 use verbring_abi::handshake::{BOARD_LINES, Board, Fencing, Watch};
 use verbring_abi::ring::{Consumer, Producer, Ring};
-use verbring_abi::{Line, Lines};
 
 const SLOTS: u32 = 1024;
 const PREFETCH: u32 = 8;
 
-fn lines(count: usize) -> Lines {
-    let lines = Vec::from_iter((0..count).map(|_| Line::default())).leak();
-    // SAFETY: the lines are never freed.
-    unsafe { Lines::new(NonNull::from(lines).cast(), count) }
+fn lines(count: usize) -> &'static [Line] {
+    Vec::from_iter((0..count).map(|_| Line::default())).leak()
 }
 
-fn ring() -> Ring {
+fn ring() -> &'static Ring {
     Ring::new(lines(Ring::lines(SLOTS).unwrap()))
 }
 
 /// One thread's ends of two rings, on cache lines that the other thread does not touch.
 #[repr(align(128))]
 struct Side {
-    outgoing: Producer,
-    incoming: Consumer,
+    outgoing: Producer<&'static Ring>,
+    incoming: Consumer<&'static Ring>,
     streaming: bool,
 }
 
 impl Side {
-    fn new(outgoing: Ring, incoming: Ring, streaming: bool) -> Self {
+    fn new(outgoing: &'static Ring, incoming: &'static Ring, streaming: bool) -> Self {
         Self { outgoing: Producer::new(outgoing), incoming: Consumer::new(incoming), streaming }
     }
 

@@ -8,8 +8,10 @@
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use crate::memory::Lines;
-use crate::ring::Ring;
+use ref_cast::RefCast;
+
+use crate::memory::Line;
+use crate::ring::{HEADER_LINES, Ring};
 use crate::sync::{AtomicU64, fence};
 
 /// How many peers a guest can have mapped.
@@ -91,8 +93,9 @@ pub enum Holder {
 }
 
 /// The guest's control block, which starts out zeroed.
-#[derive(Clone, Copy)]
-pub struct Control(Lines);
+#[derive(RefCast)]
+#[repr(transparent)]
+pub struct Control([Line]);
 
 fields!(Control {
     /// How many sends the guest has put into inboxes.
@@ -119,8 +122,8 @@ fields!(Control {
 
 impl Control {
     /// Lays a control block over `lines`, normally [`CONTROL_LINES`] of them.
-    pub fn new(lines: Lines) -> Self {
-        Self(lines)
+    pub fn new(lines: &[Line]) -> &Self {
+        Self::ref_cast(lines)
     }
 
     #[inline(always)]
@@ -156,9 +159,9 @@ impl Control {
     }
 
     /// The record of the link with this index. Panics unless that is below [`MAX_LINKS`].
-    pub fn link(&self, index: usize) -> LinkRecord {
+    pub fn link(&self, index: usize) -> &LinkRecord {
         assert!(index < MAX_LINKS);
-        LinkRecord(self.0.split_at(LINKS_LINE + index).1.split_at(1).0)
+        LinkRecord::new(&self.0[LINKS_LINE + index])
     }
 
     #[inline(always)]
@@ -192,8 +195,9 @@ pub fn key_index(key: u32) -> usize {
 }
 
 /// The guest's positions in the two inboxes, one for each direction, that link it to one peer.
-#[derive(Clone, Copy)]
-pub struct LinkRecord(Lines);
+#[derive(RefCast)]
+#[repr(transparent)]
+pub struct LinkRecord([Line; 1]);
 
 fields!(LinkRecord {
     /// The peer's number, which the host replaces with zero when it takes the link back.
@@ -212,14 +216,15 @@ fields!(LinkRecord {
 
 impl LinkRecord {
     /// Lays a record over one line.
-    pub fn new(line: Lines) -> Self {
-        Self(line)
+    pub fn new(line: &Line) -> &Self {
+        Self::ref_cast(core::array::from_ref(line))
     }
 }
 
 /// A queue pair's state, in the header of its send ring.
-#[derive(Clone, Copy)]
-pub struct QpRecord(Lines);
+#[derive(RefCast)]
+#[repr(transparent)]
+pub struct QpRecord([Line; HEADER_LINES]);
 
 fields!(QpRecord {
     /// The connection's [permit] while the guest may send and settle, and otherwise zero.
@@ -247,8 +252,9 @@ fields!(QpRecord {
 
 impl QpRecord {
     /// The record in the header of `sends`.
-    pub fn of(sends: Ring) -> Self {
-        Self(sends.header())
+    #[inline(always)]
+    pub fn of(sends: &Ring) -> &Self {
+        Self::ref_cast(sends.header())
     }
 }
 
@@ -259,8 +265,9 @@ pub fn permit(peer: u32, qp: u32) -> u64 {
 }
 
 /// A receive queue's state, in the header of its ring.
-#[derive(Clone, Copy)]
-pub struct ReceiveRecord(Lines);
+#[derive(RefCast)]
+#[repr(transparent)]
+pub struct ReceiveRecord([Line; HEADER_LINES]);
 
 fields!(ReceiveRecord {
     /// The position of the oldest receive that no message has taken.
@@ -273,7 +280,8 @@ fields!(ReceiveRecord {
 
 impl ReceiveRecord {
     /// The record in the header of `receives`.
-    pub fn of(receives: Ring) -> Self {
-        Self(receives.header())
+    #[inline(always)]
+    pub fn of(receives: &Ring) -> &Self {
+        Self::ref_cast(receives.header())
     }
 }

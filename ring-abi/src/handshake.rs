@@ -13,7 +13,9 @@
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use crate::memory::Lines;
+use ref_cast::RefCast;
+
+use crate::memory::{Held, Line};
 use crate::ring::Ring;
 use crate::sync::{AtomicU64, compiler_fence, fence};
 
@@ -51,19 +53,22 @@ impl Fencing {
 }
 
 /// A request ring's watch flag, which is set while a worker polls the ring.
-#[derive(Clone, Copy)]
-pub struct Watch(Ring);
+#[derive(RefCast)]
+#[repr(transparent)]
+pub struct Watch(AtomicU64);
 
 impl Watch {
     /// The flag in the header of `ring`.
-    pub fn of(ring: Ring) -> Self {
-        Self(ring)
+    #[inline(always)]
+    pub fn of(ring: &Ring) -> &Self {
+        Self::ref_cast(ring.consumer_word())
     }
 
     /// For a receive ring: a flag that is never set, so that every post takes the guest's slow
     /// path.
-    pub fn never(ring: Ring) -> Self {
-        Self(ring.without_consumer_word())
+    pub fn never(ring: &Ring) -> &Self {
+        // Nobody writes line 1 of a receive ring's header.
+        Self::ref_cast(&ring.header()[1].0[0])
     }
 
     /// Guest, after publishing a WQE: whether a worker is watching the ring. If not, the guest must
@@ -78,18 +83,18 @@ impl Watch {
             Fencing::Guest => fence(SeqCst),
             Fencing::Host => compiler_fence(SeqCst),
         }
-        self.0.consumer_word().load(Relaxed) != 0
+        self.0.load(Relaxed) != 0
     }
 
     /// Worker: promises to keep polling the ring.
     pub fn begin(&self) {
-        self.0.consumer_word().store(1, Relaxed);
+        self.0.store(1, Relaxed);
     }
 
     /// Worker: withdraws the promise. It must then call [`Fencing::after_ending`], and
     /// look at the ring once more.
     pub fn end(&self) {
-        self.0.consumer_word().store(0, Relaxed);
+        self.0.store(0, Relaxed);
     }
 }
 
@@ -105,13 +110,20 @@ pub struct Patience {
 
 /// One worker's shared state: its asleep flag, one mark bit for each ring, and a summary word that
 /// says which groups of marks to scan. It starts out zeroed.
-#[derive(Clone, Copy)]
-pub struct Board(Lines);
+#[derive(RefCast)]
+#[repr(transparent)]
+pub struct Board([Line]);
 
 impl Board {
     /// Lays a board over `lines`, normally [`BOARD_LINES`] of them.
-    pub fn new(lines: Lines) -> Self {
-        Self(lines)
+    pub fn new(lines: &[Line]) -> &Self {
+        Self::ref_cast(lines)
+    }
+
+    /// The boards of all workers, which lie one after another in `lines`.
+    pub fn split(lines: &Held<[Line]>) -> impl Iterator<Item = Held<Self>> {
+        let starts = (0..lines.len()).step_by(BOARD_LINES);
+        starts.map(|start| lines.map(|lines| Self::new(&lines[start..][..BOARD_LINES])))
     }
 
     fn asleep(&self) -> &AtomicU64 {

@@ -7,8 +7,10 @@
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
+use ref_cast::RefCast;
+
 use crate::entry::{HEAD_WORDS, Head, TO_SHARED_QUEUE};
-use crate::memory::{Line, Lines};
+use crate::memory::Line;
 use crate::sync::{AtomicU64, fence};
 use crate::verbs::{qp_type, send_flags};
 
@@ -123,39 +125,37 @@ impl Envelope {
 }
 
 /// An inbox, which starts out zeroed. Positions count slots, and never wrap.
-#[derive(Clone, Copy)]
-pub struct Inbox {
-    header: Lines,
-    slots: Lines,
-}
+#[derive(RefCast)]
+#[repr(transparent)]
+pub struct Inbox([Line; INBOX_LINES]);
 
 impl Inbox {
     /// Lays an inbox over [`INBOX_LINES`] lines. Panics if their number differs.
-    pub fn new(lines: Lines) -> Self {
-        assert_eq!(lines.len(), INBOX_LINES);
-        let (header, slots) = lines.split_at(HEADER_LINES);
-        Self { header, slots }
+    #[inline(always)]
+    pub fn new(lines: &[Line]) -> &Self {
+        Self::ref_cast(lines.try_into().expect("an inbox has a fixed size"))
     }
 
     #[inline(always)]
     fn slot(&self, position: u64) -> &Line {
-        &self.slots[(position % INBOX_SLOTS) as usize]
+        &self.0[HEADER_LINES + (position % INBOX_SLOTS) as usize]
     }
 
     #[inline(always)]
     fn acknowledgement_word(&self) -> &AtomicU64 {
-        &self.header[0].0[0]
+        &self.0[0].0[0]
     }
 
     #[inline(always)]
     fn hint_word(&self) -> &AtomicU64 {
-        &self.header[2].0[0]
+        &self.0[2].0[0]
     }
 
-    /// Where the body of the message at `position` lies. There is room for any head's `body_len`.
+    /// Where the body of the message at `position` lies. There is room for the `body_len` of any
+    /// head that [`Inbox::head`] returns.
     #[inline(always)]
     pub fn body(&self, position: u64) -> *mut u8 {
-        let slot = self.slots.as_ptr().wrapping_add((position % INBOX_SLOTS) as usize);
+        let slot = self.0.as_ptr().wrapping_add(HEADER_LINES + (position % INBOX_SLOTS) as usize);
         slot.cast::<u8>().cast_mut().wrapping_add(HEAD_LEN)
     }
 
@@ -258,14 +258,4 @@ impl Inbox {
 #[inline(always)]
 fn stamp(position: u64) -> u32 {
     (position as u32).wrapping_add(1)
-}
-
-#[cfg(test)]
-impl Inbox {
-    /// An inbox of which only the first few positions may be used.
-    #[allow(dead_code, reason = "only the loom models call it")]
-    pub fn small(lines: Lines) -> Self {
-        let (header, slots) = lines.split_at(3);
-        Self { header, slots }
-    }
 }

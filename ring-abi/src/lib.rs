@@ -20,7 +20,7 @@ pub mod verbs;
 pub mod wr_ids;
 
 pub use errno::Errno;
-pub use memory::{Line, Lines, prefetch_for_write};
+pub use memory::{Held, Line, prefetch_for_write};
 
 /// The newest version of the ring and port ABI. A host serves every version up to its own.
 pub const VERSION: u32 = 1;

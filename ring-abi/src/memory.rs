@@ -1,7 +1,13 @@
-//! Views of shared memory. The other side may change it at any moment, so every access is atomic.
+//! Shared memory. The other side may change it at any moment, so every access is atomic.
+//!
+//! A ring, a board or an inbox is a view of a slice of [`Line`]s, and borrows them. To store a view
+//! beyond that borrow, use [`Held`], which also keeps the memory mapped.
 
+use alloc::sync::Arc;
 use core::ops::Deref;
-use core::ptr::NonNull;
+
+use yoke::Yoke;
+use yoke::erased::ErasedArcCart;
 
 use crate::sync::AtomicU64;
 
@@ -39,61 +45,34 @@ pub fn prefetch_for_write(address: usize) {
     }
 }
 
-/// Consecutive cache lines of shared memory. The view does not own them or keep them mapped.
-#[derive(Clone, Copy)]
-pub struct Lines(NonNull<[Line]>);
+/// A reference into shared memory, together with the owner that keeps the memory mapped. The owner
+/// is dropped with the last `Held` that refers to it.
+pub struct Held<T: ?Sized + 'static>(Yoke<&'static T, ErasedArcCart>);
 
-// SAFETY: `Lines` acts as a `&[Line]` without a lifetime, and a `Line` holds only atomics.
-unsafe impl Send for Lines {}
-// SAFETY: every access through the view is atomic, so threads may share it.
-unsafe impl Sync for Lines {}
-
-impl Lines {
-    /// Views `count` lines from `first`.
-    ///
-    /// # Safety
-    ///
-    /// The lines must be aligned, and stay readable and writable while any copy of the view is used.
-    pub unsafe fn new(first: NonNull<Line>, count: usize) -> Self {
-        Self(NonNull::slice_from_raw_parts(first, count))
+impl<T: ?Sized> Held<T> {
+    /// What `view` borrows from `owner`.
+    pub fn new<O: Send + Sync + 'static>(owner: Arc<O>, view: impl FnOnce(&O) -> &T) -> Self {
+        Self(Yoke::<&T, _>::attach_to_cart(owner, view).erase_arc_cart())
     }
 
-    /// Splits the view after `count` lines. Panics if it has fewer.
-    pub fn split_at(self, count: usize) -> (Self, Self) {
-        let (before, after) = self[..].split_at(count);
-        (Self(before.into()), Self(after.into()))
+    /// A part or another view of the same memory.
+    pub fn map<U: ?Sized>(&self, view: impl FnOnce(&T) -> &U) -> Held<U> {
+        Held(self.0.map_project_cloned(|whole, _| view(whole)))
     }
 }
 
-impl Deref for Lines {
-    type Target = [Line];
-
-    #[inline(always)]
-    fn deref(&self) -> &[Line] {
-        // SAFETY: the caller of `new` promised that the lines are aligned and stay mapped while the
-        // view is used.
-        unsafe { self.0.as_ref() }
+impl<T: ?Sized> Clone for Held<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
     }
 }
 
-/// A power-of-two number of lines, indexed by a position that wraps.
-#[derive(Clone, Copy)]
-pub(crate) struct Slots(Lines);
-
-impl Slots {
-    pub(crate) fn new(lines: Lines) -> Self {
-        assert!(lines.len().is_power_of_two());
-        Self(lines)
-    }
-
-    pub(crate) fn count(&self) -> u32 {
-        self.0.len() as u32
-    }
+impl<T: ?Sized> Deref for Held<T> {
+    type Target = T;
 
     #[inline(always)]
-    pub(crate) fn at(&self, position: u32) -> &Line {
-        // SAFETY: the length is not zero, so the masked index is below it.
-        unsafe { self.0.get_unchecked(position as usize & (self.0.len() - 1)) }
+    fn deref(&self) -> &T {
+        self.0.get()
     }
 }
 

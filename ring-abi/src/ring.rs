@@ -6,9 +6,12 @@
 //! memory, so a misbehaving peer can change the content of an entry but cannot cause an access
 //! outside the ring.
 
+use core::ops::Deref;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::memory::{Lines, Slots};
+use ref_cast::{RefCastCustom, ref_cast_custom};
+
+use crate::memory::{Held, Line};
 use crate::sync::AtomicU64;
 
 /// Cache lines of header before the first slot. Processors fetch lines in pairs, so the words that
@@ -26,11 +29,9 @@ pub const fn slots_for(extra: usize) -> u32 {
 }
 
 /// A ring in shared memory, which starts out zeroed.
-#[derive(Clone, Copy)]
-pub struct Ring {
-    header: Lines,
-    slots: Slots,
-}
+#[derive(RefCastCustom)]
+#[repr(transparent)]
+pub struct Ring([Line]);
 
 impl Ring {
     /// The lines that a ring of `slots` slots covers, if that is a power of two within the limit.
@@ -39,52 +40,63 @@ impl Ring {
     }
 
     /// Lays a ring over `lines`. Panics unless their number came from [`Ring::lines`].
-    pub fn new(lines: Lines) -> Self {
-        let (header, slots) = lines.split_at(HEADER_LINES);
-        Self { header, slots: Slots::new(slots) }
+    pub fn new(lines: &[Line]) -> &Self {
+        assert!(lines[HEADER_LINES..].len().is_power_of_two());
+        Self::cast(lines)
+    }
+
+    #[ref_cast_custom]
+    fn cast(lines: &[Line]) -> &Self;
+
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub(crate) fn header(&self) -> &[Line; HEADER_LINES] {
+        // SAFETY: `new` has checked that the lines include the header.
+        unsafe { self.0.first_chunk().unwrap_unchecked() }
+    }
+
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn slot(&self, position: u32) -> &Line {
+        let index = position as usize & (self.0.len() - HEADER_LINES - 1);
+        // SAFETY: `new` has checked that there is at least one slot, so the masked index is below
+        // their number.
+        unsafe { self.0.get_unchecked(HEADER_LINES + index) }
     }
 
     /// The number of slots.
+    #[inline(always)]
     pub fn slot_count(&self) -> u32 {
-        self.slots.count()
+        (self.0.len() - HEADER_LINES) as u32
     }
 
     /// Whether the slot at `position` is published. The load is relaxed, so the caller must not go
     /// on to read the entry.
     #[inline(always)]
     pub fn is_published(&self, position: u32) -> bool {
-        self.slots.at(position).0[0].load(Relaxed) as u32 == position.wrapping_add(1)
-    }
-
-    pub(crate) fn header(&self) -> Lines {
-        self.header
+        self.slot(position).0[0].load(Relaxed) as u32 == position.wrapping_add(1)
     }
 
     /// The word that the consumer writes: a request ring's watch flag, or a completion ring's
     /// consumer index.
     #[inline(always)]
     pub(crate) fn consumer_word(&self) -> &AtomicU64 {
-        &self.header[0].0[0]
-    }
-
-    /// A view of the ring whose header starts one line later. In a receive ring nobody writes that
-    /// line, so the view's consumer word stays zero.
-    pub(crate) fn without_consumer_word(self) -> Self {
-        Self { header: self.header.split_at(1).1, ..self }
+        &self.header()[0].0[0]
     }
 
     /// The word that the host sets when it stops serving the ring for good.
     #[inline(always)]
     fn closed_word(&self) -> &AtomicU64 {
-        &self.header[2].0[0]
+        &self.header()[2].0[0]
     }
 
     /// In a receive ring, the position up to which the host has posted WQEs to the adapter.
     fn receipt_word(&self) -> &AtomicU64 {
-        &self.header[2].0[1]
+        &self.header()[2].0[1]
     }
 
-    fn close(&self) {
+    /// Tells the other end that no more entries will be written, or that no more will be read.
+    pub fn close(&self) {
         // Pairs with the acquire in `Consumer::has_ended`: a consumer that sees the ring closed
         // also sees every entry that was published before that.
         self.closed_word().store(1, Release);
@@ -98,8 +110,8 @@ fn stamped(word: u64, position: u32) -> u64 {
 
 /// The writing end of a ring. Writes do not check for room, so the caller must. For WQEs it keeps
 /// within the queue's depth, and for CQEs it asks [`Producer::room`].
-pub struct Producer {
-    ring: Ring,
+pub struct Producer<R = Held<Ring>> {
+    ring: R,
     tail: u32,
     /// The first position that is not known to be free.
     limit: u32,
@@ -113,10 +125,16 @@ pub struct Staged {
     first_word: u64,
 }
 
-impl Producer {
+impl<R: Deref<Target = Ring>> Producer<R> {
     /// Starts writing an empty ring.
-    pub fn new(ring: Ring) -> Self {
-        Self { ring, tail: 0, limit: ring.slots.count() }
+    pub fn new(ring: R) -> Self {
+        Self { tail: 0, limit: ring.slot_count(), ring }
+    }
+
+    /// The ring that it writes.
+    #[inline(always)]
+    pub fn ring(&self) -> &R {
+        &self.ring
     }
 
     /// Writes an entry, except for the word that makes it valid. The low half of `first[0]` is
@@ -125,7 +143,7 @@ impl Producer {
     #[inline(always)]
     pub fn stage<const WORDS: usize>(&mut self, first: [u64; WORDS], extra: &[u64]) -> Staged {
         let position = self.tail;
-        let slot = &self.ring.slots.at(position).0;
+        let slot = &self.ring.slot(position).0;
         for index in 1..WORDS {
             slot[index].store(first[index], Relaxed);
         }
@@ -138,7 +156,7 @@ impl Producer {
 
     fn stage_extra(&mut self, extra: &[u64]) {
         for words in extra.chunks(CONTINUED_WORDS) {
-            let slot = &self.ring.slots.at(self.tail).0;
+            let slot = &self.ring.slot(self.tail).0;
             // Continuation slots are stamped too. Otherwise a stamp left from 2^32 positions ago
             // could be mistaken for a new entry.
             slot[0].store(stamped(0, self.tail), Relaxed);
@@ -153,7 +171,7 @@ impl Producer {
     pub fn publish(&mut self, entry: Staged) {
         // Pairs with the acquire in `Consumer::peek`, which would otherwise let a half-written
         // entry through.
-        self.ring.slots.at(entry.position).0[0].store(entry.first_word, Release);
+        self.ring.slot(entry.position).0[0].store(entry.first_word, Release);
     }
 
     /// Writes and publishes one entry.
@@ -168,7 +186,7 @@ impl Producer {
     #[inline(always)]
     pub fn push_each(&mut self, entries: &[[u64; 8]], ahead: u32) {
         // A copy, which the compiler can keep in registers across the atomic accesses.
-        let mut ring = Self { ..*self };
+        let mut ring = Producer { ring: &*self.ring, tail: self.tail, limit: self.limit };
         for entry in entries {
             ring.push(*entry, &[]);
             ring.prefetch(ahead);
@@ -180,7 +198,7 @@ impl Producer {
     /// that cache line a lap ago, so a store to it would otherwise stall.
     #[inline(always)]
     pub fn prefetch(&self, ahead: u32) {
-        self.ring.slots.at(self.tail.wrapping_add(ahead)).prefetch_for_write();
+        self.ring.slot(self.tail.wrapping_add(ahead)).prefetch_for_write();
     }
 
     /// How many of `wanted` slots are free. The consumer must be one that calls
@@ -191,7 +209,7 @@ impl Producer {
         if self.limit.wrapping_sub(self.tail) < wanted {
             // Pairs with `Consumer::release`: no slot is overwritten while it is being read.
             let head = self.ring.consumer_word().load(Acquire) as u32;
-            let free = self.ring.slots.count().saturating_sub(self.tail.wrapping_sub(head));
+            let free = self.ring.slot_count().saturating_sub(self.tail.wrapping_sub(head));
             self.limit = self.tail.wrapping_add(free);
         }
         self.limit.wrapping_sub(self.tail).min(wanted)
@@ -199,7 +217,7 @@ impl Producer {
 
     /// Whether the consumer claims to be ahead of the producer, or more than a lap behind it.
     pub fn has_impossible_reader(&self) -> bool {
-        self.is_unread(self.ring.slots.count())
+        self.is_unread(self.ring.slot_count())
     }
 
     /// Whether more than `age` slots are unreleased, so that the consumer has yet to release the
@@ -220,11 +238,6 @@ impl Producer {
         self.ring.receipt_word().load(Acquire) == self.tail.into()
     }
 
-    /// Tells the consumer that no more entries will come.
-    pub fn close(&self) {
-        self.ring.close();
-    }
-
     /// Whether the consumer has stopped reading for good.
     pub fn is_closed(&self) -> bool {
         self.ring.closed_word().load(Relaxed) != 0
@@ -232,20 +245,20 @@ impl Producer {
 }
 
 /// The reading end of a ring.
-pub struct Consumer {
-    ring: Ring,
+pub struct Consumer<R = Held<Ring>> {
+    ring: R,
     head: u32,
 }
 
-impl Consumer {
+impl<R: Deref<Target = Ring>> Consumer<R> {
     /// Starts reading an empty ring.
-    pub fn new(ring: Ring) -> Self {
+    pub fn new(ring: R) -> Self {
         Self { ring, head: 0 }
     }
 
     /// Starts reading at `position`.
     #[inline(always)]
-    pub fn at(ring: Ring, position: u32) -> Self {
+    pub fn at(ring: R, position: u32) -> Self {
         Self { ring, head: position }
     }
 
@@ -255,15 +268,16 @@ impl Consumer {
         self.head
     }
 
-    /// The number of slots in the ring.
-    pub fn capacity(&self) -> u32 {
-        self.ring.slots.count()
+    /// The ring that it reads.
+    #[inline(always)]
+    pub fn ring(&self) -> &R {
+        &self.ring
     }
 
     /// A copy of the next entry's first slot, if that is published.
     #[inline(always)]
     pub fn peek(&self) -> Option<[u64; 8]> {
-        let slot = &self.ring.slots.at(self.head).0;
+        let slot = &self.ring.slot(self.head).0;
         // Pairs with the release in `Producer::publish`: if the stamp is visible, so is the rest of
         // the entry.
         let first = slot[0].load(Acquire);
@@ -276,7 +290,7 @@ impl Consumer {
     pub fn advance(&mut self, extra: &mut [u64]) {
         self.head = self.head.wrapping_add(1);
         for words in extra.chunks_mut(CONTINUED_WORDS) {
-            let slot = &self.ring.slots.at(self.head).0;
+            let slot = &self.ring.slot(self.head).0;
             words.iter_mut().zip(&slot[1..]).for_each(|(word, from)| *word = from.load(Relaxed));
             self.head = self.head.wrapping_add(1);
         }
@@ -291,7 +305,7 @@ impl Consumer {
         accept: impl Fn(u64) -> bool,
     ) -> (usize, bool) {
         // A copy, which the compiler can keep in registers across the atomic accesses.
-        let mut ring = Self { ..*self };
+        let mut ring = Consumer::at(&*self.ring, self.head);
         let mut refused = false;
         for place in out {
             let Some(entry) = ring.peek() else { break };
@@ -302,7 +316,9 @@ impl Consumer {
             *place = entry;
             ring.advance(&mut []);
         }
-        (ring.head.wrapping_sub(core::mem::replace(&mut self.head, ring.head)) as usize, refused)
+        let count = ring.head.wrapping_sub(self.head);
+        self.head = ring.head;
+        (count as usize, refused)
     }
 
     /// Tells the producer that the WQEs read so far have been posted to the adapter.
@@ -310,11 +326,6 @@ impl Consumer {
         // Pairs with the acquire in `Producer::has_receipt`, so that whatever the guest does next
         // happens after the receives were posted.
         self.ring.receipt_word().store(self.head.into(), Release);
-    }
-
-    /// Tells the producer that no more entries will be read.
-    pub fn close(&self) {
-        self.ring.close();
     }
 
     /// Whether the ring is closed and has been read to its end.
@@ -337,11 +348,11 @@ impl Consumer {
 impl Ring {
     /// Both ends as they are after `position` entries, which must be at least a lap.
     #[allow(dead_code, reason = "only the loom models call it")]
-    pub fn after(self, position: u32) -> (Producer, Consumer) {
-        let start = position.wrapping_sub(self.slots.count());
+    pub fn after(&self, position: u32) -> (Producer<&Self>, Consumer<&Self>) {
+        let start = position.wrapping_sub(self.slot_count());
         let mut producer = Producer { ring: self, tail: start, limit: position };
-        (0..self.slots.count()).for_each(|_| producer.push([0; 8], &[]));
-        let consumer = Consumer { ring: self, head: position };
+        (0..self.slot_count()).for_each(|_| producer.push([0; 8], &[]));
+        let consumer = Consumer::at(self, position);
         consumer.release();
         (producer, consumer)
     }

@@ -2,15 +2,14 @@
 //! a later version may add to this file and never change it.
 
 use std::fmt::Write;
-use std::ptr::NonNull;
 
+use verbring_abi::Line;
 use verbring_abi::entry::{Completion, Head, MAX_REQUEST_WORDS};
 use verbring_abi::handshake::{BOARD_LINES, Board, Patience, Watch};
 use verbring_abi::ports::*;
 use verbring_abi::ring::{Consumer, Producer, Ring};
 use verbring_abi::validate::{Rules, encode};
 use verbring_abi::verbs::*;
-use verbring_abi::{Line, Lines};
 use zerocopy::{FromZeros, IntoBytes};
 
 fn hex(bytes: &[u8]) -> String {
@@ -18,14 +17,11 @@ fn hex(bytes: &[u8]) -> String {
 }
 
 /// The words that are not zero once `write` has had `count` zeroed lines, each after its offset.
-fn written(count: usize, write: impl FnOnce(Lines)) -> String {
+fn written(count: usize, write: impl FnOnce(&[Line])) -> String {
     let memory = Vec::from_iter((0..count).map(|_| Line::default()));
-    let start = NonNull::from(&memory[..]).cast::<Line>();
-    // SAFETY: the lines outlive the view, and are read only after it has been used.
-    let words = unsafe {
-        write(Lines::new(start, count));
-        std::slice::from_raw_parts(start.cast::<[u8; 8]>().as_ptr(), 8 * count)
-    };
+    write(&memory);
+    // SAFETY: a line is 64 bytes without padding, and nothing writes to them any more.
+    let words = unsafe { std::slice::from_raw_parts(memory.as_ptr().cast::<[u8; 8]>(), 8 * count) };
     let used = (0..).step_by(8).zip(words).filter(|(_, word)| **word != [0; 8]);
     Vec::from_iter(used.map(|(offset, word)| format!("{offset}:{}", hex(word)))).join(" ")
 }
@@ -94,7 +90,7 @@ fn completions_and_ring_headers() {
         ..Default::default()
     };
     let completion = Completion { flow_tag: 0x44, timestamp: 0x55, ..wc.into() };
-    let traffic = |lines| {
+    let traffic = |lines: &[Line]| {
         let (mut producer, mut consumer) =
             (Producer::new(Ring::new(lines)), Consumer::new(Ring::new(lines)));
         for _ in 0..2 {
@@ -103,7 +99,7 @@ fn completions_and_ring_headers() {
         }
         consumer.release();
         consumer.give_receipt();
-        producer.close();
+        producer.ring().close();
     };
     assert_eq!(
         written(5, traffic),
@@ -116,7 +112,7 @@ fn completions_and_ring_headers() {
 
 #[test]
 fn boards() {
-    let used = |lines| {
+    let used = |lines: &[Line]| {
         let board = Board::new(lines);
         board.advise(Patience { polls: 0x20, crowded: true });
         assert!(

@@ -54,7 +54,7 @@ fn guest() -> (BareGuest, u64) {
 fn write(guest: &BareGuest, address: u64, count: u32, flags: u32) -> u64 {
     let qp = guest.looped_qp();
     let number = attach(guest, qp, address, ring_kind::SEND).ring;
-    let mut ring = Producer::new(Ring::new(guest.lines(address, LINES)));
+    let mut ring = Producer::new(guest.lines(address, LINES).map(Ring::new));
     let head = Head { flags: flags as u8, ..Head::default() };
     (0..count).for_each(|_| ring.push(entry(head), &[]));
     guest.call_worker(0, number);

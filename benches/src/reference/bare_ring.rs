@@ -2,13 +2,12 @@
 //! No transport between two cores can be expected to beat this.
 
 use std::hint::{black_box, spin_loop};
-use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use verbring_abi::Line;
 use verbring_abi::entry::Head;
 use verbring_abi::ring::{Consumer, Producer, Ring};
-use verbring_abi::{Line, Lines};
 
 use crate::cores::{Cores, Spinner};
 use crate::protocol::{Outcome, POLL, RECEIVES, WINDOW};
@@ -37,19 +36,16 @@ pub fn measure(cores: &Cores, traffic: Traffic, duration: Duration) -> Result<Ou
         let lines = Ring::lines((depth * SPREAD).next_power_of_two() as u32);
         Vec::from_iter((0..lines.expect("the depths are small")).map(|_| Line::default()))
     });
-    let rings = memory.each_ref().map(|lines| {
-        // SAFETY: `memory` outlives both threads.
-        Ring::new(unsafe { Lines::new(NonNull::from(&lines[..]).cast(), lines.len()) })
-    });
+    let rings = memory.each_ref().map(|lines| Ring::new(lines));
     cores.run_apart(|| client(rings, traffic, duration), || server(rings, receives > 0))?
 }
 
-struct Queue {
-    ring: Producer,
+struct Queue<'a> {
+    ring: Producer<&'a Ring>,
     next_id: u64,
 }
 
-impl Queue {
+impl Queue<'_> {
     #[inline(always)]
     fn entry(&mut self) -> [u64; 8] {
         let wr_id = self.next_id;
@@ -68,11 +64,8 @@ impl Queue {
     }
 }
 
-fn client(
-    [sends, receives, completions]: [Ring; 3],
-    traffic: Traffic,
-    duration: Duration,
-) -> Result<Outcome> {
+fn client(rings: [&Ring; 3], traffic: Traffic, duration: Duration) -> Result<Outcome> {
+    let [sends, receives, completions] = rings;
     let mut sends = Queue { ring: Producer::new(sends), next_id: 0 };
     let mut receives = Queue { ring: Producer::new(receives), next_id: RECEIVE };
     let mut completions = Consumer::new(completions);
@@ -83,8 +76,12 @@ fn client(
             1
         }
     };
-    let (mut completed, mut next_look, mut running, mut ordered) = (0, 0, true, true);
-    let (mut polled, mut spinner) = ([[0; 8]; POLL], Spinner::default());
+    let mut completed = 0;
+    let mut next_look = 0;
+    let mut running = true;
+    let mut ordered = true;
+    let mut polled = [[0; 8]; POLL];
+    let mut spinner = Spinner::default();
     sends.post(WINDOW);
     // The clock starts once the other thread has.
     Spinner::until(|| completions.peek());
@@ -104,24 +101,27 @@ fn client(
         }
         spinner.note(count > 0);
         if completed >= next_look {
-            (running, next_look) = (start.elapsed() < duration, completed + 2 * WINDOW);
+            running = start.elapsed() < duration;
+            next_look = completed + 2 * WINDOW;
         }
     }
     let elapsed = start.elapsed();
-    sends.ring.close();
+    sends.ring.ring().close();
     ensure!(ordered, "the bare ring's completions came out of order");
     Ok(Outcome::new(completed, elapsed))
 }
 
-fn server([sends, receives, completions]: [Ring; 3], messages: bool) {
-    let (mut sends, mut receives) = (Consumer::new(sends), Consumer::new(receives));
+fn server([sends, receives, completions]: [&Ring; 3], messages: bool) {
+    let mut sends = Consumer::new(sends);
+    let mut receives = Consumer::new(receives);
     // The window leaves room for every completion.
     let mut completions = Producer::new(completions);
     let mut complete = |&[_, wr_id, ..]: &[u64; 8]| {
         completions.push([0, wr_id, 0, 8, 0, 0, 0, 0], &[]);
         completions.prefetch(PREFETCH);
     };
-    let (mut sent, mut matched) = ([[0; 8]; BATCH], [[0; 8]; BATCH]);
+    let mut sent = [[0; 8]; BATCH];
+    let mut matched = [[0; 8]; BATCH];
     let mut spinner = Spinner::default();
     loop {
         let count = take(&mut sends, &mut sent);
@@ -142,12 +142,13 @@ fn server([sends, receives, completions]: [Ring; 3], messages: bool) {
 
 /// Copies out what is published, as far as it fits.
 #[inline(always)]
-fn take(ring: &mut Consumer, out: &mut [[u64; 8]]) -> usize {
+fn take(ring: &mut Consumer<&Ring>, out: &mut [[u64; 8]]) -> usize {
     let mut count = 0;
     for place in &mut *out {
         let Some(entry) = ring.peek() else { break };
         ring.advance(&mut []);
-        (*place, count) = (entry, count + 1);
+        *place = entry;
+        count += 1;
     }
     black_box(out);
     count

@@ -10,12 +10,13 @@ mod peers;
 #[allow(unsafe_code)]
 mod steps;
 
+use alloc::sync::Arc;
 use core::sync::atomic::Ordering::Relaxed;
 
 use verbring_abi::direct::{AWAITING_POLLS, CONTROL_LINES, Control, Holder};
 use verbring_abi::handshake::BOARD_RINGS;
 use verbring_abi::ports::{EnableDirect, WakePeer};
-use verbring_abi::{Errno, Line};
+use verbring_abi::{Errno, Held, Line};
 
 use crate::link::Link;
 use crate::lock::{Guard, Lock};
@@ -31,7 +32,7 @@ use steps::{Steps, Stop};
 const TURN: usize = 32;
 
 pub(crate) struct Direct {
-    control: Control,
+    control: Held<Control>,
     /// Control verbs hold this lock too, so that no other thread can take the control block's lock
     /// while the host needs it.
     pub tables: Lock<Tables>,
@@ -63,10 +64,10 @@ pub(crate) struct Turn<'a> {
 
 impl Direct {
     pub fn enable(link: &Link) -> Result<Self, Errno> {
-        let mut memory = link.allocate(CONTROL_LINES * size_of::<Line>())?;
+        let memory = link.allocate(CONTROL_LINES * size_of::<Line>())?;
         Errno::check(link.call(EnableDirect { control: memory.physical })?)?;
         memory.keep_for_good();
-        Ok(Self { control: Control::new(memory.lines()), tables: Lock::default() })
+        Ok(Self { control: Arc::new(memory).lines().map(Control::new), tables: Lock::default() })
     }
 
     /// Whether there has ever been a peer.
@@ -81,7 +82,7 @@ impl Direct {
         let mut tables = link.try_lock(&self.tables)?;
         let Tables { connections, peers, .. } = &mut *tables;
         if peers.news != self.control.news().get() {
-            peers.follow_news(link, self.control, connections);
+            peers.follow_news(link, &self.control, connections);
         }
         Some(tables)
     }
@@ -98,7 +99,7 @@ impl Direct {
     /// peers, in rotation.
     #[inline(always)]
     pub fn progress(&self, link: &Link, mut polled: Polled) -> Progress {
-        let control = self.control;
+        let control = &*self.control;
         if !control.polling().is_set() {
             control.polling().set(true);
         }
@@ -138,7 +139,7 @@ impl Direct {
         if !self.control.try_lock(Holder::Guest) {
             return Err(Stop::Host);
         }
-        let mut steps = Steps::new(link, self.control, tables, peer);
+        let mut steps = Steps::new(link, &self.control, tables, peer);
         // Checking for a second message costs a cache miss. Skip that unless the peer is streaming,
         // so that a lone message is not delayed.
         let outcome = steps.serve(polled, if peer.is_streaming { TURN } else { 1 });
@@ -191,7 +192,7 @@ impl Turn<'_> {
             control.unlock();
             return false;
         };
-        let mut steps = Steps::new(link, *control, &tables, peer);
+        let mut steps = Steps::new(link, control, &tables, peer);
         let started = steps.start(connection);
         control.unlock();
         notify(link, peer, &steps);

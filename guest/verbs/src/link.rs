@@ -10,7 +10,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use verbring_abi::handshake::{BOARD_LINES, Board, Fencing};
 use verbring_abi::ports::{Call, DOORBELL, Enable, Hello, PortMap, WAIT, feature};
-use verbring_abi::{Errno, Line, VERSION};
+use verbring_abi::{Errno, Held, Line, VERSION};
 use zerocopy::FromBytes;
 
 use crate::direct::Direct;
@@ -70,7 +70,7 @@ pub(crate) struct Link {
     /// The opcodes that the adapter lacks, one bit each.
     pub missing_opcodes: u32,
     /// One per worker, and none without rings.
-    pub boards: Vec<Board>,
+    pub boards: Vec<Held<Board>>,
     /// Present if the guest may carry messages itself.
     pub direct: Option<Direct>,
     /// Set when a poll of any CQ finds a completion. A poll that reaches its limit of empty polls
@@ -89,7 +89,9 @@ impl Link {
     pub fn connect(platform: Arc<dyn Platform>, options: Options) -> Result<Self, Errno> {
         let sparse = Placement { sparse: true, ..Placement::default() };
         let mut ports = PortMap::default();
-        (ports.early, ports.late, ports.extensions) = (None, None, options.first_port);
+        ports.early = None;
+        ports.late = None;
+        ports.extensions = options.first_port;
         if !ports.is_sound() {
             return Err(Errno::EINVAL);
         }
@@ -140,18 +142,14 @@ impl Link {
 
         self.ports.early = Some(offer.early_ports).filter(|first| *first != 0);
         self.missing_opcodes = offer.missing_opcodes.into();
-        (self.window_base, self.features) = (offer.window_base, features);
+        self.window_base = offer.window_base;
+        self.features = features;
         if features & feature::HOST_FENCING != 0 {
             self.fencing = Fencing::Host;
         }
-        if let Some(mut boards) = boards {
+        if let Some(boards) = boards {
             boards.keep_for_good();
-            let mut rest = boards.lines();
-            for _ in 0..offer.workers {
-                let (board, others) = rest.split_at(BOARD_LINES);
-                self.boards.push(Board::new(board));
-                rest = others;
-            }
+            self.boards = Board::split(&Arc::new(boards).lines()).collect();
         }
         Ok(())
     }

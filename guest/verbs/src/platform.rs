@@ -4,10 +4,11 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ptr::NonNull;
 use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
 use verbring_abi::ports::{Extent, PAGE};
-use verbring_abi::{Errno, Line, Lines};
+use verbring_abi::{Errno, Held, Line};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The services of a guest kernel.
@@ -98,8 +99,8 @@ pub(crate) struct Shared {
     pub len: usize,
     /// The guest-physical address, or zero for memory that may be scattered.
     pub physical: u64,
-    /// The platform that frees it on drop, or `None` if it is leaked.
-    platform: Option<Arc<dyn Platform>>,
+    platform: Arc<dyn Platform>,
+    is_leaked: AtomicBool,
 }
 
 // SAFETY: the memory belongs to no thread, and writing to it takes `&mut self` or atomics.
@@ -114,7 +115,8 @@ impl Shared {
         placement: Placement,
     ) -> Result<Self, Errno> {
         let start = platform.allocate(len, placement).ok_or(Errno::ENOMEM)?;
-        let mut shared = Self { start, len, physical: 0, platform: Some(platform.clone()) };
+        let is_leaked = AtomicBool::new(false);
+        let mut shared = Self { start, len, physical: 0, platform: platform.clone(), is_leaked };
         if placement.scattered {
             return Ok(shared);
         }
@@ -130,15 +132,21 @@ impl Shared {
         self.start
     }
 
-    /// Keeps the memory allocated for ever, and drops the reference to the platform.
-    pub fn keep_for_good(&mut self) {
-        self.platform = None;
+    /// Keeps the memory from ever being freed, because the host may go on using it.
+    pub fn keep_for_good(&self) {
+        self.is_leaked.store(true, Relaxed);
     }
 
-    /// The memory as cache lines. The view has no lifetime, so its holder must keep `self` alive.
-    pub fn lines(&self) -> Lines {
-        // SAFETY: the platform aligned the memory, and it is freed only when `self` is dropped.
-        unsafe { Lines::new(self.start.cast(), self.len / size_of::<Line>()) }
+    /// The memory as cache lines.
+    pub fn lines(self: Arc<Self>) -> Held<[Line]> {
+        // SAFETY: the platform has aligned the memory, which is freed only when `shared` is dropped.
+        // A `Line` consists of atomics, so any content is valid and the host may change it.
+        Held::new(self, |shared| unsafe {
+            core::slice::from_raw_parts(
+                shared.start.as_ptr().cast(),
+                shared.len / size_of::<Line>(),
+            )
+        })
     }
 
     /// Reads what the host left at `offset`. Panics if that is out of bounds.
@@ -161,8 +169,9 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let Some(platform) = &self.platform else { return };
-        // SAFETY: `start` and `len` are those that `new` allocated, and no view outlives `self`.
-        unsafe { platform.free(self.start, self.len) }
+        if !self.is_leaked.load(Relaxed) {
+            // SAFETY: `start` and `len` are those that `new` allocated, and no view outlives `self`.
+            unsafe { self.platform.free(self.start, self.len) }
+        }
     }
 }

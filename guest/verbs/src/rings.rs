@@ -4,12 +4,13 @@ mod completions;
 mod requests;
 mod slots;
 
+use alloc::sync::Arc;
+
 use verbring_abi::ports::{AttachRing, Attached};
 use verbring_abi::ring::Ring;
-use verbring_abi::{Errno, Line};
+use verbring_abi::{Errno, Held, Line};
 
 use crate::handle::Handle;
-use crate::platform::Shared;
 pub(crate) use completions::Completions;
 pub(crate) use requests::Requests;
 pub(crate) use slots::{OrderedSlots, Slots, SrqEntry};
@@ -22,13 +23,12 @@ fn slots_to_hold(needed: u32) -> Result<u32, Errno> {
     needed.max(roomy).checked_next_power_of_two().ok_or(Errno::ENOMEM)
 }
 
-/// Gives `queue` a new ring, whose memory must be kept until the queue is destroyed.
-fn attach(queue: &Handle, kind: u32, slots: u32) -> Result<(Shared, Ring, Attached), Errno> {
+/// Gives `queue` a new ring, which the caller must keep until the host has let go of it.
+fn attach(queue: &Handle, kind: u32, slots: u32) -> Result<(Held<Ring>, Attached), Errno> {
     let lines = Ring::lines(slots).ok_or(Errno::ENOMEM)?;
     let memory = queue.link.allocate(lines * size_of::<Line>())?;
     let call = AttachRing { queue: queue.get(), address: memory.physical, slots, kind };
     let attached = queue.link.call(call)?;
     Errno::check(attached.errno)?;
-    let ring = Ring::new(memory.lines());
-    Ok((memory, ring, attached))
+    Ok((Arc::new(memory).lines().map(Ring::new), attached))
 }

@@ -10,10 +10,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use verbring_abi::Held;
 use verbring_abi::direct::Control;
 use verbring_abi::ports::Extent;
 
-use crate::hca::{DirectPath, GuestLines};
+use crate::hca::DirectPath;
 
 /// How long a change to registered memory waits for a guest thread that may be copying.
 const LONGEST_COPY: Duration = Duration::from_secs(1);
@@ -31,22 +32,20 @@ pub type Mapping = Box<dyn Send + Sync>;
 
 pub(crate) struct Direct {
     pub path: Arc<dyn DirectPath>,
-    pub control: Control,
+    pub control: Held<Control>,
     /// The guest's memory behind each local key that it may copy with.
     keys: Mutex<HashMap<u32, Vec<Extent>>>,
     /// The two inboxes of each peer.
     pub mappings: Mutex<HashMap<u32, [Mapping; 2]>>,
     awake: Mutex<u64>,
-    _lines: GuestLines,
 }
 
 /// Lets the guest copy with a key, until this is dropped.
 pub(crate) struct Grant(Arc<Direct>, u32);
 
 impl Direct {
-    pub fn new(path: Arc<dyn DirectPath>, lines: GuestLines) -> Self {
-        let (keys, mappings, awake) = Default::default();
-        Self { path, control: lines.control(), keys, mappings, awake, _lines: lines }
+    pub fn new(path: Arc<dyn DirectPath>, control: Held<Control>) -> Self {
+        Self { path, control, keys: Mutex::default(), mappings: Mutex::default(), awake: 0.into() }
     }
 
     pub fn grant(self: &Arc<Self>, key: u32, memory: Vec<Extent>) -> Grant {

@@ -28,7 +28,7 @@ use crate::stats::Frames;
 pub use addressing::infiniband_return_address;
 pub use batch::{Batch, Request};
 pub use cm::{CmEvent, CmOption, CmSubject, ConnectionManager, Numbered};
-pub use direct::{DirectPath, GuestLines, Hooks, PeerOffer, SharedRing};
+pub use direct::{DirectPath, Hooks, PeerOffer, SharedRing};
 pub use extent::{Extent, may_shrink};
 pub use objects::{Ah, Cq, Flow, IndirectionTable, Mr, Mw, Pd, Qp, Refused, Srq, Wq, Xrcd};
 pub use specs::{CqSpec, FlowRule, QpSpec, Rss, SrqSpec, WqSpec};

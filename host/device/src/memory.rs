@@ -1,17 +1,17 @@
 //! Checked access to guest memory. Every access that the device makes goes through this module.
 
 use std::ops::Range;
-use std::ptr::NonNull;
+use std::slice;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rangemap::RangeSet;
-use verbring_abi::{Errno, Line, Lines};
+use verbring_abi::{Errno, Held, Line};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Config;
-use crate::hca::{Extent, GuestLines};
+use crate::hca::Extent;
 use crate::limits::{Budget, Charge, Limit};
 
 /// Finds the host memory behind a range that the guest registers. A VMM needs one only if it
@@ -168,12 +168,14 @@ impl Memory {
         address: Physical,
         count: usize,
         budget: &Budget,
-    ) -> Result<SharedLines, Errno> {
+    ) -> Result<Held<[Line]>, Errno> {
         let len = count.checked_mul(size_of::<Line>()).ok_or(Errno::EINVAL)?;
         let pin = self.ram.share(address.0, len as u64)?;
         let [extent] = &pin.extents[..] else { return Err(Errno::EFAULT) };
-        let first = NonNull::new(extent.as_ptr().cast::<Line>());
-        let first = first.filter(|first| first.is_aligned()).ok_or(Errno::EINVAL)?;
+        let first = extent.as_ptr().cast::<Line>();
+        if !first.is_aligned() {
+            return Err(Errno::EINVAL);
+        }
         if !extent.is_writable() {
             return Err(Errno::EFAULT);
         }
@@ -184,31 +186,24 @@ impl Memory {
             return Err(Errno::EBUSY);
         }
         taken.insert(range.clone());
+        let owner = PinnedLines { _pin: pin, _bytes, range, taken: self.taken.clone() };
         // SAFETY: the checks above show that the lines are aligned and lie in one writable mapping,
-        // which `_pin` keeps alive. `Lines` is `Copy` and has no lifetime, so whoever copies it out
-        // must keep the `SharedLines` for as long as the copy is used.
-        let lines = unsafe { Lines::new(first, count) };
-        Ok(SharedLines { lines, _pin: pin, _bytes, place: (range, self.taken.clone()) })
+        // which `owner` keeps alive. A `Line` consists of atomics, so any content is valid and the
+        // guest may change it.
+        Ok(Held::new(Arc::new(owner), |_| unsafe { slice::from_raw_parts(first, count) }))
     }
 }
 
-/// Lines of guest memory, valid for as long as this value lives.
-pub(crate) struct SharedLines {
-    pub lines: Lines,
+/// Keeps the memory of a ring or a board mapped, and keeps others from overlapping it.
+struct PinnedLines {
     _pin: Pin,
     _bytes: Charge,
-    place: (Range<u64>, Taken),
+    range: Range<u64>,
+    taken: Taken,
 }
 
-impl Drop for SharedLines {
+impl Drop for PinnedLines {
     fn drop(&mut self) {
-        self.place.1.lock().remove(self.place.0.clone());
-    }
-}
-
-impl SharedLines {
-    /// Converts to a reference-counted form, so that the lines can have several owners.
-    pub fn share(self) -> GuestLines {
-        GuestLines::new(self.lines, Arc::new(self))
+        self.taken.lock().remove(self.range.clone());
     }
 }

@@ -29,13 +29,14 @@ use std::time::{Duration, Instant};
 use crossbeam_utils::CachePadded;
 use verbring_abi::Errno;
 use verbring_abi::direct::AWAITING_POLLS;
-use verbring_abi::handshake::{BOARD_LINES, Board, Fencing};
+use verbring_abi::handshake::{Board, Fencing};
+use verbring_abi::ring::Ring;
+use verbring_abi::{Held, Line};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use crate::direct::Direct;
 use crate::events::{DeviceEvents, EventQueue, Events};
 use crate::hca::{Cq, Hca};
-use crate::memory::SharedLines;
 use crate::stats::{self, Tally};
 use completion::{Forwarder, Refusals};
 use contention::{CROWDED_POLLS, Contention, MOST_POLLS};
@@ -66,7 +67,6 @@ struct Shared {
     deaf: AtomicBool,
     stopping: AtomicBool,
     failed: AtomicBool,
-    boards: OnceLock<SharedLines>,
     direct: OnceLock<Arc<Direct>>,
     events: DeviceEvents,
 }
@@ -108,7 +108,6 @@ impl Workers {
             deaf: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
             failed: AtomicBool::new(false),
-            boards: OnceLock::new(),
             direct: OnceLock::new(),
             events: DeviceEvents::default(),
         });
@@ -160,22 +159,19 @@ impl Workers {
 
     /// Starts using the guest's boards, one per worker. A board is the shared memory in which the
     /// guest marks rings that have new requests, and the worker says that it is asleep.
-    pub fn use_boards(&self, boards: SharedLines, fencing: Fencing, receipts: bool) {
-        let mut rest = self.shared.boards.get_or_init(|| boards).lines;
-        self.shared.contention.advise_through(Board::new(rest.split_at(BOARD_LINES).0));
-        for shard in &self.shared.shards {
-            let (board, others) = rest.split_at(BOARD_LINES);
-            shard.board.get_or_init(|| Board::new(board));
-            shard.queues.lock().use_board(Board::new(board), fencing, receipts);
+    pub fn use_boards(&self, boards: &Held<[Line]>, fencing: Fencing, receipts: bool) {
+        self.shared.contention.advise_through(boards.map(Board::new));
+        for (shard, board) in self.shared.shards.iter().zip(Board::split(boards)) {
+            shard.board.get_or_init(|| board.clone());
+            shard.queues.lock().use_board(board, fencing, receipts);
             // A worker that is already asleep has not set the board's asleep word, so the guest
             // would not ring the doorbell for it. Wake it, so that it announces its next sleep.
             shard.alarm.sound();
-            rest = others;
         }
     }
 
     pub fn has_boards(&self) -> bool {
-        self.shared.boards.get().is_some()
+        self.shared.shards[0].board.get().is_some()
     }
 
     pub fn use_direct(&self, direct: Direct) {
@@ -223,29 +219,29 @@ impl Workers {
         if shards.len() == 1 { 0 } else { (0..shards.len()).min_by_key(key).unwrap_or(0) }
     }
 
-    /// Starts forwarding the completions of `cq` to the ring in `lines`. Events go to `channel`.
+    /// Starts forwarding the completions of `cq` to `ring`. Events go to `channel`.
     pub fn attach_completions(
         &self,
         cq: Arc<dyn Cq>,
-        lines: SharedLines,
+        ring: Held<Ring>,
         events: Events,
         channel: Option<Events>,
     ) -> Attachment {
         let worker = self.lightest(Queues::completion_rings, None);
         let shard = self.shared.shards[worker].clone();
         let refusals = Arc::<Refusals>::default();
-        let make = |waker| Forwarder::new(cq, lines, waker, refusals.clone(), events, channel);
+        let make = |waker| Forwarder::new(cq, ring, waker, refusals.clone(), events, channel);
         let index = shard.queues.lock().add_forwarder(make);
         Attachment { shard, worker, index, refusals: Some(refusals) }
     }
 
-    /// Starts taking a queue's work requests from the ring in `lines`. If `sibling`, the other ring
+    /// Starts taking a queue's work requests from `ring`. If `sibling`, the other ring
     /// of its queue pair, is attached, the two share a worker. Otherwise the ring goes to the
     /// worker with the fewest request rings, and among equals to the one that serves `completions`.
     pub fn attach_requests(
         &self,
         target: Target,
-        lines: SharedLines,
+        ring: Held<Ring>,
         completions: Option<&Attachment>,
         sibling: Option<&Attachment>,
     ) -> Result<Attachment, Errno> {
@@ -254,7 +250,7 @@ impl Workers {
         let shard = self.shared.shards[worker].clone();
         let refusals = completions.and_then(|ring| ring.refusals.clone());
         let forwarder = completions.filter(|ring| ring.worker == worker).map(|ring| ring.index);
-        let submitter = Submitter::new(target, lines, refusals, forwarder);
+        let submitter = Submitter::new(target, ring, refusals, forwarder);
         let index = shard.queues.lock().add_submitter(submitter)?;
         Ok(Attachment { shard, worker, index, refusals: None })
     }

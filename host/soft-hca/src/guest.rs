@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::Mutex;
-use verbring_abi::direct::Holder;
+use verbring_abi::Held;
+use verbring_abi::direct::{Control, Holder};
 use verbring_abi::inbox::Inbox;
-use verbring_host::hca::GuestLines;
 
 /// The mask of every [class](verbring_abi::inbox::Service::class) of queue pairs. `CONNECTED`
 /// leaves out the class of datagram queue pairs.
@@ -27,7 +27,7 @@ pub struct Guest {
 }
 
 struct State {
-    control: Option<GuestLines>,
+    control: Option<Held<Control>>,
     /// The number of live `Session`s. The first takes the guest's lock and the last releases it.
     sessions: usize,
     /// The guest has stopped polling.
@@ -35,7 +35,7 @@ struct State {
     /// For each class, the number of armed CQs that serve a queue pair of that class.
     awaited: [u32; CLASSES],
     /// The inboxes that the guest has mapped, each with its index.
-    inboxes: Vec<(usize, Inbox)>,
+    inboxes: Vec<(usize, Held<Inbox>)>,
 }
 
 impl Default for State {
@@ -48,7 +48,7 @@ impl Default for State {
 pub struct Session<'a>(Option<&'a Guest>);
 
 impl Guest {
-    pub fn set_control(&self, control: Option<GuestLines>) {
+    pub fn set_control(&self, control: Option<Held<Control>>) {
         self.enabled.store(control.is_some(), Relaxed);
         self.change(|state| {
             state.control = control;
@@ -66,9 +66,7 @@ impl Guest {
 
     fn try_lock(&self) -> Option<Session<'_>> {
         let mut state = self.state.lock();
-        if let (0, Some(control)) =
-            (state.sessions, state.control.as_ref().map(GuestLines::control))
-        {
+        if let (0, Some(control)) = (state.sessions, &state.control) {
             let mut tries = 0;
             while !control.try_lock(Holder::Host) {
                 tries += 1;
@@ -109,7 +107,7 @@ impl Guest {
         });
     }
 
-    pub fn add_inbox(&self, index: usize, inbox: Inbox) {
+    pub fn add_inbox(&self, index: usize, inbox: Held<Inbox>) {
         self.change(|state| state.inboxes.push((index, inbox)));
     }
 
@@ -124,7 +122,7 @@ impl Guest {
         let mut state = self.state.lock();
         change(&mut state);
         let mut hint = 0;
-        if let Some(control) = state.control.as_ref().map(GuestLines::control) {
+        if let Some(control) = &state.control {
             for (class, count) in state.awaited.iter().enumerate() {
                 hint |= u64::from(*count == 0 && !state.away) << class;
             }
@@ -144,7 +142,7 @@ impl Drop for Session<'_> {
         let mut state = guest.state.lock();
         state.sessions -= 1;
         if let (0, Some(control)) = (state.sessions, &state.control) {
-            control.control().unlock();
+            control.unlock();
         }
     }
 }

@@ -1,6 +1,5 @@
 //! The direct path's lock, inboxes and hints.
 
-use std::ptr::NonNull;
 use std::rc::Rc;
 
 use loom::cell::Cell;
@@ -8,20 +7,8 @@ use loom::thread;
 
 use crate::direct::{Control, Holder};
 use crate::entry::Head;
-use crate::inbox::Inbox;
-use crate::memory::{Line, Lines};
-
-/// Explores every interleaving of `test` on `count` zeroed lines.
-fn model(count: usize, test: fn(Lines)) {
-    loom::model(move || {
-        let memory: Vec<Line> = (0..count).map(|_| Line::default()).collect();
-        // SAFETY: every test joins its threads, so `memory` outlives their views.
-        test(unsafe { Lines::new(NonNull::from(&memory[..]).cast(), count) });
-    });
-}
-
-/// An inbox's header, and two slots.
-const INBOX: usize = 5;
+use crate::inbox::{INBOX_LINES, Inbox};
+use crate::model_lines as model;
 
 fn message(value: u32) -> Head {
     Head { imm_data: value, ..Head::default() }
@@ -49,8 +36,8 @@ fn rule_17_the_lock_has_one_holder_who_sees_what_the_last_one_left() {
 
 #[test]
 fn rule_19_a_message_appears_whole() {
-    model(INBOX, |lines| {
-        let inbox = Inbox::small(lines);
+    model(INBOX_LINES, |lines| {
+        let inbox = Inbox::new(lines);
         let requester = thread::spawn(move || inbox.publish(0, message(7)));
         if inbox.has_message(0) {
             assert_eq!(inbox.head(0).imm_data, 7);
@@ -62,8 +49,8 @@ fn rule_19_a_message_appears_whole() {
 
 #[test]
 fn rule_20_an_acknowledgement_comes_with_its_verdict() {
-    model(INBOX, |lines| {
-        let inbox = Inbox::small(lines);
+    model(INBOX_LINES, |lines| {
+        let inbox = Inbox::new(lines);
         inbox.publish(0, message(7));
         let responder = thread::spawn(move || {
             inbox.refuse(0, message(7), 9);
@@ -78,8 +65,8 @@ fn rule_20_an_acknowledgement_comes_with_its_verdict() {
 
 #[test]
 fn rule_23_a_host_that_takes_over_misses_no_message() {
-    model(INBOX, |lines| {
-        let inbox = Inbox::small(lines);
+    model(INBOX_LINES, |lines| {
+        let inbox = Inbox::new(lines);
         inbox.set_hint(1);
         let requester = thread::spawn(move || {
             inbox.publish(0, message(7));
@@ -93,9 +80,9 @@ fn rule_23_a_host_that_takes_over_misses_no_message() {
 
 #[test]
 fn rule_23_a_host_that_takes_over_misses_no_acknowledgement() {
-    model(2 * INBOX, |lines| {
-        let (first, second) = lines.split_at(INBOX);
-        let (own, peers) = (Inbox::small(first), Inbox::small(second));
+    model(2 * INBOX_LINES, |lines| {
+        let (first, second) = lines.split_at(INBOX_LINES);
+        let (own, peers) = (Inbox::new(first), Inbox::new(second));
         own.set_hint(1);
         let responder = thread::spawn(move || {
             peers.acknowledge(1);

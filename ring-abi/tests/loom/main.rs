@@ -2,6 +2,8 @@
 //! numbers of the rules in `docs/abi.md`.
 #![allow(dead_code, reason = "each source file is included whole")]
 
+extern crate alloc;
+
 #[path = "../../src/direct.rs"]
 mod direct;
 #[path = "../../src/handshake.rs"]
@@ -17,26 +19,31 @@ mod direct_path;
 mod sync;
 mod weakening;
 
-use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use handshake::{Board, Fencing, Watch};
 use loom::cell::Cell;
 use loom::thread;
-use memory::{Line, Lines};
+use memory::Line;
 use ring::{Consumer, Producer, Ring};
 use verbring_abi::{entry, verbs};
 
 /// Explores every interleaving of `test` on a fresh ring and a board with one group of marks.
-fn model(slots: u32, test: fn(Ring, Board)) {
-    loom::model(move || {
-        let ring_lines = Ring::lines(slots).unwrap();
-        let memory: Vec<Line> = (0..ring_lines + 6).map(|_| Line::default()).collect();
-        // SAFETY: every test joins its threads, so `memory` outlives their views.
-        let lines = unsafe { Lines::new(NonNull::from(&memory[..]).cast(), memory.len()) };
+fn model(slots: u32, test: fn(&'static Ring, &'static Board)) {
+    let ring_lines = Ring::lines(slots).unwrap();
+    model_lines(ring_lines + 6, move |lines| {
         let (ring, board) = lines.split_at(ring_lines);
         test(Ring::new(ring), Board::new(board));
+    });
+}
+
+/// Explores every interleaving of `test` on `count` zeroed lines.
+fn model_lines(count: usize, test: impl Fn(&'static [Line]) + Send + Sync + 'static) {
+    loom::model(move || {
+        let memory: Vec<Line> = (0..count).map(|_| Line::default()).collect();
+        // SAFETY: every test joins its threads, so `memory` outlives their references.
+        test(unsafe { &*std::ptr::from_ref(&memory[..]) });
     });
 }
 
@@ -44,7 +51,7 @@ fn entry(value: u64) -> [u64; 8] {
     [0, value, 0, 0, 0, 0, 0, value]
 }
 
-fn take(consumer: &mut Consumer) -> Option<u64> {
+fn take(consumer: &mut Consumer<&Ring>) -> Option<u64> {
     let words = consumer.peek()?;
     consumer.advance(&mut []);
     assert_eq!(words[1], words[7], "a torn entry");
@@ -52,7 +59,7 @@ fn take(consumer: &mut Consumer) -> Option<u64> {
 }
 
 /// Posts as the guest library does, and returns whether it would ring the doorbell.
-fn post(ring: Ring, board: Board, number: u32, fencing: Fencing) -> bool {
+fn post(ring: &Ring, board: &Board, number: u32, fencing: Fencing) -> bool {
     Producer::new(ring).push(entry(7), &[]);
     !Watch::of(ring).is_kept(fencing) && board.mark(number)
 }
@@ -145,7 +152,7 @@ fn rule_6_a_closed_ring_still_yields_its_last_entry() {
         let host = thread::spawn(move || {
             let mut producer = Producer::new(ring);
             producer.push(entry(1), &[]);
-            producer.close();
+            ring.close();
         });
         let mut consumer = Consumer::new(ring);
         assert!(!consumer.has_ended());
@@ -156,7 +163,7 @@ fn rule_6_a_closed_ring_still_yields_its_last_entry() {
 
 #[test]
 fn rules_7_to_9_a_worker_going_to_sleep_misses_no_post() {
-    fn race(ring: Ring, board: Board, fencing: Fencing) {
+    fn race(ring: &'static Ring, board: &'static Board, fencing: Fencing) {
         Watch::of(ring).begin();
         let guest = thread::spawn(move || post(ring, board, 3, fencing));
         Watch::of(ring).end();

@@ -52,7 +52,7 @@ impl Keys {
     #[inline(always)]
     pub(super) fn resolve(
         &self,
-        control: Control,
+        control: &Control,
         (domain, writes): (u64, bool),
         (body, body_len): (&[u64; 4], u16),
         limit: usize,

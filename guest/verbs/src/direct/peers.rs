@@ -4,12 +4,13 @@
 //! erase another's bit. Instead every poll checks the *hot* peers, which were busy lately, and one
 //! *cold* peer, in rotation.
 
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use verbring_abi::Line;
 use verbring_abi::direct::{Control, LinkRecord};
 use verbring_abi::inbox::{INBOX_LINES, Inbox};
 use verbring_abi::ports::{MapPeer, Mapped, UnmapPeer};
+use verbring_abi::{Held, Line};
 
 use super::connections::{Connection, Connections};
 use crate::link::Link;
@@ -27,9 +28,9 @@ pub(super) struct Peer {
     pub index: usize,
     pub number: u32,
     pub lid: u16,
-    pub record: LinkRecord,
-    pub inbox: Inbox,
-    pub outbox: Inbox,
+    pub record: Held<LinkRecord>,
+    pub inbox: Held<Inbox>,
+    pub outbox: Held<Inbox>,
     /// The queue pairs that are connected to it.
     pub connections: Vec<u32>,
     /// Whether to expect several messages: it had one or an ACK at the last check, or it is cold.
@@ -37,7 +38,7 @@ pub(super) struct Peer {
     is_hot: bool,
     /// It has had traffic since the hot peers were last reviewed.
     was_busy: bool,
-    memory: Shared,
+    memory: Arc<Shared>,
 }
 
 #[derive(Default)]
@@ -163,9 +164,14 @@ impl Peers {
 
     /// Unmaps the peers that the host has taken back, and maps those that are new.
     #[cold]
-    pub fn follow_news(&mut self, link: &Link, control: Control, connections: &mut Connections) {
+    pub fn follow_news(
+        &mut self,
+        link: &Link,
+        control: &Held<Control>,
+        connections: &mut Connections,
+    ) {
         self.news = control.news().get();
-        for mut closed in self.all.extract_if(.., |peer| !peer.is_open()) {
+        for closed in self.all.extract_if(.., |peer| !peer.is_open()) {
             if link.call(UnmapPeer { peer: closed.number }) != Ok(0) {
                 closed.memory.keep_for_good();
             }
@@ -180,18 +186,17 @@ impl Peers {
                 self.spare = Some(memory);
                 break;
             };
-            let (inbox, rest) = memory
-                .lines()
-                .split_at(skipped as usize / size_of::<Line>())
-                .1
-                .split_at(INBOX_LINES);
+            let memory = Arc::new(memory);
+            let lines = memory.clone().lines();
+            let inbox_at = |start| lines.map(|lines| Inbox::new(&lines[start..][..INBOX_LINES]));
+            let first = skipped as usize / size_of::<Line>();
             self.all.push(Peer {
                 index: 0,
                 number,
                 lid: lid as u16,
-                record: control.link(index as usize),
-                inbox: Inbox::new(inbox),
-                outbox: Inbox::new(rest.split_at(INBOX_LINES).0),
+                record: control.map(|control| control.link(index as usize)),
+                inbox: inbox_at(first),
+                outbox: inbox_at(first + INBOX_LINES),
                 connections: Vec::new(),
                 is_streaming: false,
                 is_hot: false,
@@ -201,7 +206,8 @@ impl Peers {
         }
         self.hot.clear();
         for (index, peer) in self.all.iter_mut().enumerate() {
-            (peer.index, peer.is_hot) = (index, false);
+            peer.index = index;
+            peer.is_hot = false;
             peer.connections.clear();
         }
         connections.iter_mut().for_each(|connection| self.introduce(connection));
@@ -211,6 +217,6 @@ impl Peers {
 impl Drop for Peers {
     /// Leaks the inboxes, since the host keeps them mapped for as long as the device lives.
     fn drop(&mut self) {
-        self.all.iter_mut().for_each(|peer| peer.memory.keep_for_good());
+        self.all.iter().for_each(|peer| peer.memory.keep_for_good());
     }
 }

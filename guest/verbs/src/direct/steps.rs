@@ -45,7 +45,7 @@ pub(crate) struct Polled<'a>(pub Option<(&'a CqState, &'a mut Completions)>);
 
 pub(super) struct Steps<'a> {
     link: &'a Link,
-    control: Control,
+    control: &'a Control,
     tables: &'a Tables,
     peer: &'a Peer,
     /// The classes of the peer's queue pairs that were sent messages. `acknowledged` has those that
@@ -66,14 +66,14 @@ fn is_plain_send(head: Head) -> bool {
 
 /// The head of the request at `position`, and the start of its body.
 #[inline(always)]
-fn request_at(ring: Ring, position: u32) -> Option<(Head, [u64; 8 - HEAD_WORDS])> {
+fn request_at(ring: &Ring, position: u32) -> Option<(Head, [u64; 8 - HEAD_WORDS])> {
     let [a, b, c, d, body @ ..] = Consumer::at(ring, position).peek()?;
     Some((Head::from_words([a, b, c, d]), body))
 }
 
 impl<'a> Steps<'a> {
     #[inline(always)]
-    pub fn new(link: &'a Link, control: Control, tables: &'a Tables, peer: &'a Peer) -> Self {
+    pub fn new(link: &'a Link, control: &'a Control, tables: &'a Tables, peer: &'a Peer) -> Self {
         Self { link, control, tables, peer, sent_to: 0, acknowledged: 0 }
     }
 
@@ -143,7 +143,7 @@ impl<'a> Steps<'a> {
     fn start_sends(&mut self, connection: &Connection) -> Result<(), Hindrance> {
         let (record, Peer { record: cursors, outbox, .. }) = (connection.record(), self.peer);
         let remote_class = class(connection.remote());
-        while let Some((request, body)) = request_at(connection.sends, record.started().position())
+        while let Some((request, body)) = request_at(&connection.sends, record.started().position())
         {
             // A peer that is not polling must be woken. Leave that to the host, which can wake it
             // once for many sends.
@@ -190,7 +190,7 @@ impl<'a> Steps<'a> {
                             target.cast::<u64>().add(4),
                             request.extra_words(),
                         );
-                        Consumer::at(connection.sends, started).advance(rest);
+                        Consumer::at(&*connection.sends, started).advance(rest);
                     }
                 }
             }
@@ -257,9 +257,8 @@ impl<'a> Steps<'a> {
                 Ok(()) => {}
                 Err(Hindrance::Room | Hindrance::Order) => record.blocked().set(true),
                 Err(Hindrance::Host) => {
-                    let (board, ring) = connection.place;
                     self.link.sends_waiting.store(true, Relaxed);
-                    if board.mark(ring) {
+                    if connection.board.mark(connection.ring_number) {
                         self.link.ring_doorbell();
                     }
                 }
@@ -311,7 +310,7 @@ impl<'a> Steps<'a> {
         if finished == record.started().position() || position < record.oldest().get() {
             return Ok(());
         }
-        let (request, body) = request_at(connection.sends, finished).ok_or(Stop::Host)?;
+        let (request, body) = request_at(&connection.sends, finished).ok_or(Stop::Host)?;
         if connection.signal_all || u32::from(request.flags) & send_flags::SIGNALED != 0 {
             let list: [ibv_sge; 2] = zerocopy::transmute!(body);
             let byte_len = match list.get(..usize::from(request.body_len) / size_of::<ibv_sge>()) {
@@ -405,14 +404,14 @@ impl<'a> Steps<'a> {
     #[inline(always)]
     fn place(&self, connection: &Connection, head: Head) -> Option<ibv_wc> {
         let record = connection.record();
-        let queue = ReceiveRecord::of(connection.receives);
+        let queue = ReceiveRecord::of(&connection.receives);
         let Envelope { from, sequence, service, .. } = Envelope::of(head);
         let due = service == Service::Reliable
             && from == connection.remote()
             && sequence == record.expected().get() as u16;
         let taken = queue.taken().position();
         let (receive, list) =
-            request_at(connection.receives, taken).filter(|_| due && is_plain_send(head))?;
+            request_at(&connection.receives, taken).filter(|_| due && is_plain_send(head))?;
         let len = usize::from(head.body_len);
         let reserve = queue.reserve().position();
         let domain = (connection.domains[1], true);
@@ -429,7 +428,7 @@ impl<'a> Steps<'a> {
         unsafe { buffer.fill_from(self.peer.inbox.body(position)) };
         // `resolve` accepts at most two SGEs, so this WQE takes one slot.
         queue.taken().set(taken.wrapping_add(1));
-        if let Some((_, [address, ..])) = request_at(connection.receives, taken.wrapping_add(1)) {
+        if let Some((_, [address, ..])) = request_at(&connection.receives, taken.wrapping_add(1)) {
             // Prefetch the next receive's buffer. Its IOVA is usually its virtual address, and a
             // wrong guess is harmless.
             prefetch_for_write(address as usize);

@@ -196,14 +196,15 @@ impl QpState {
         let mut sends = link.lock(&self.send.ring);
         let sends = sends.as_mut()?;
         let (receives, receiver) = match &self.srq {
-            Some(srq) => (link.lock(&srq.queue.ring).as_ref()?.layout, &srq.handle),
-            None => (link.lock(&self.receive.ring).as_ref()?.layout, &self.handle),
+            Some(srq) => (link.lock(&srq.queue.ring).as_ref()?.ring(), &srq.handle),
+            None => (link.lock(&self.receive.ring).as_ref()?.ring(), &self.handle),
         };
         let connection = Connection {
             number: self.number,
             peer: None,
-            sends: sends.layout,
-            place: sends.place,
+            sends: sends.ring(),
+            board: sends.board.clone(),
+            ring_number: sends.number,
             receives,
             signal_all: self.signal_all,
             domains: [self.handle.parent()?.get(), receiver.parent()?.get()],
@@ -255,8 +256,7 @@ impl QpState {
     }
 
     fn compact_shared_receives(&self, gone: Option<u32>) {
-        let ring = self.receive.cq.as_ref().and_then(|cq| cq.ring.as_ref());
-        if let Some(ring) = ring.filter(|_| self.srq.is_some()) {
+        if let Some(ring) = self.receive.completions().filter(|_| self.srq.is_some()) {
             self.handle.link.lock(ring).compact(gone);
         }
     }
@@ -268,7 +268,6 @@ impl QpState {
         Errno::check(mailbox.call(call)).map(|()| groups.retain(|known| *known != (group, lid)))
     }
 
-    /// Must be called before the rings are freed, since the direct path has pointers to them.
     fn leave_direct_path(&self) {
         let link = &self.handle.link;
         let number = link.lock(&self.send.ring).as_mut().and_then(|ring| ring.direct.take());
@@ -292,11 +291,9 @@ impl Drop for QpState {
         if self.handle.get() != 0 {
             // If a multicast group cannot be left, the host's queue pair cannot be destroyed, and
             // its rings are leaked.
-            self.groups
-                .get_mut()
-                .clone()
-                .into_iter()
-                .for_each(|(group, lid)| _ = self.leave(group, lid));
+            for (group, lid) in self.groups.get_mut().clone() {
+                let _ = self.leave(group, lid);
+            }
             self.make_room_for_shared_receives();
             self.handle.release();
             self.detach();

@@ -6,7 +6,6 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use verbring_abi::Errno;
 use verbring_abi::entry::Completion;
-use verbring_abi::handshake::Board;
 use verbring_abi::ports::{arming, ring_kind};
 use verbring_abi::ring::Consumer;
 use verbring_abi::verbs::ibv_wc;
@@ -15,7 +14,6 @@ use super::slots::QueueTable;
 use crate::direct::Direct;
 use crate::handle::Handle;
 use crate::link::Link;
-use crate::platform::Shared;
 
 /// After this many empty polls, each further one executes `pause`, since the worker may be on a
 /// sibling hyperthread.
@@ -42,37 +40,33 @@ pub(crate) struct Completions {
     /// How many CQEs were read from the rings that this CQ had before it was resized.
     earlier: u32,
     empty_polls: u32,
-    memory: Shared,
 }
 
-fn attach(cq: &Handle, entries: u32) -> Result<(Shared, Consumer), Errno> {
-    let (memory, ring, _) =
-        super::attach(cq, ring_kind::COMPLETION, super::slots_to_hold(entries)?)?;
-    Ok((memory, Consumer::new(ring)))
+fn attach(cq: &Handle, entries: u32) -> Result<Consumer, Errno> {
+    let (ring, _) = super::attach(cq, ring_kind::COMPLETION, super::slots_to_hold(entries)?)?;
+    Ok(Consumer::new(ring))
 }
 
 impl Completions {
     pub fn attach(cq: &Handle, entries: u32) -> Result<Self, Errno> {
-        let ((memory, ring), (queues, set_aside)) = (attach(cq, entries)?, Default::default());
         Ok(Self {
-            ring,
-            queues,
-            set_aside,
+            ring: attach(cq, entries)?,
+            queues: QueueTable::default(),
+            set_aside: VecDeque::new(),
             stirred: false,
             polled: false,
             earlier: 0,
             empty_polls: 0,
-            memory,
         })
     }
 
     /// Moves to a larger ring if this one cannot hold `entries`.
     pub fn make_room(&mut self, cq: &Handle, entries: u32) -> Result<(), Errno> {
-        if entries > self.ring.capacity() {
-            let (memory, ring) = attach(cq, entries)?;
+        if entries > self.ring.ring().slot_count() {
+            let ring = attach(cq, entries)?;
             self.compact(None);
             self.earlier = self.earlier.wrapping_add(self.ring.position());
-            (self.memory, self.ring) = (memory, ring);
+            self.ring = ring;
         }
         Ok(())
     }
@@ -139,14 +133,15 @@ impl Completions {
                 count += 1;
             }
         }
-        (self.stirred, self.polled) = (true, true);
+        self.stirred = true;
+        self.polled = true;
         self.note_progress(link);
         count
     }
 
     #[inline(never)]
     fn set_ring_aside(&mut self) {
-        for _ in 0..self.ring.capacity() {
+        for _ in 0..self.ring.ring().slot_count() {
             let Some(completion) = self.take_from_ring() else { break };
             self.set_aside.push_back(Completion { solicited: origin::RING, ..completion });
         }
@@ -201,7 +196,7 @@ impl Completions {
         // Fresh receives alone are not worth an exit: MPI posts them while it still has work.
         if patience.crowded
             && link.sends_waiting.load(Relaxed)
-            && link.boards.iter().any(Board::has_marks)
+            && link.boards.iter().any(|board| board.has_marks())
         {
             return true;
         }

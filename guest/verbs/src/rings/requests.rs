@@ -2,19 +2,18 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use verbring_abi::Errno;
 use verbring_abi::entry::{Head, MAX_REQUEST_WORDS, STREAMING};
 use verbring_abi::handshake::{Board, Fencing, Watch};
 use verbring_abi::ports::{Submit, feature, ring_kind};
 use verbring_abi::ring::{Producer, Ring, Staged};
 use verbring_abi::validate::{Rules, encode};
+use verbring_abi::{Errno, Held};
 
 use super::Slots;
 use crate::Transport;
 use crate::direct::Turn;
 use crate::handle::Handle;
 use crate::link::Link;
-use crate::platform::Shared;
 use crate::request::{Checked, List, Refused, WorkRequest};
 
 /// From this many outstanding requests on, rate matters more than latency.
@@ -28,22 +27,22 @@ const ENOUGH_RECEIVES: u32 = 64;
 const RECEIPT_SPINS: usize = 1 << 8;
 
 pub(crate) struct Requests<B> {
-    ring: Producer,
+    producer: Producer,
     /// The ring's watch flag. On a queue that waits for receipts it is `Watch::never`, which sends
     /// every post to `call_worker`. Other queues thus need no extra test on their fast path.
-    watch: Watch,
+    watch: Held<Watch>,
     /// A post waits for its receipt while fewer receives than this are outstanding.
     awaited: u32,
-    pub layout: Ring,
     /// The number of the queue pair, once its sends may take the direct path.
     pub direct: Option<u32>,
     fencing: Fencing,
     /// Whether the queue's state allows posting.
     pub open: bool,
     pub slots: B,
-    /// The worker's board, and the ring's number on it.
-    pub place: (Board, u32),
-    _memory: Shared,
+    /// The board of the worker that serves the ring.
+    pub board: Held<Board>,
+    /// The ring's number on that board.
+    pub number: u32,
 }
 
 impl<B: Slots> Requests<B> {
@@ -59,35 +58,34 @@ impl<B: Slots> Requests<B> {
         let attached = super::slots_to_hold(depth).and_then(|least| {
             super::attach(owner, kind, least.max(depth * rules.max_slots()).next_power_of_two())
         });
-        match attached {
-            Err(errno) => Err((slots, errno)),
-            Ok((_memory, ring, attached)) => {
-                let mut requests = Self {
-                    ring: Producer::new(ring),
-                    watch: Watch::of(ring),
-                    awaited: 0,
-                    layout: ring,
-                    direct: None,
-                    fencing: owner.link.fencing,
-                    open: false,
-                    slots,
-                    place: (owner.link.boards[attached.worker as usize], attached.ring),
-                    _memory,
-                };
-                if kind == ring_kind::RECEIVE && owner.link.features & feature::STRICT_RECEIVES != 0
-                {
-                    (requests.watch, requests.awaited) = (Watch::never(ring), u32::MAX);
-                }
-                Ok(requests)
-            }
-        }
+        let (ring, attached) = match attached {
+            Ok(attached) => attached,
+            Err(errno) => return Err((slots, errno)),
+        };
+        let is_strict =
+            kind == ring_kind::RECEIVE && owner.link.features & feature::STRICT_RECEIVES != 0;
+        Ok(Self {
+            watch: ring.map(if is_strict { Watch::never } else { Watch::of }),
+            awaited: if is_strict { u32::MAX } else { 0 },
+            producer: Producer::new(ring),
+            direct: None,
+            fencing: owner.link.fencing,
+            open: false,
+            slots,
+            board: owner.link.boards[attached.worker as usize].clone(),
+            number: attached.ring,
+        })
+    }
+
+    pub fn ring(&self) -> Held<Ring> {
+        self.producer.ring().clone()
     }
 
     /// Makes posts wait for receipts while few receives are outstanding. This is for queues where a
     /// message that finds no receive is dropped or breaks the connection.
     pub fn beware_of_late_receives(&mut self, link: &Link) {
         if link.features & feature::RECEIPTS != 0 {
-            self.watch = Watch::never(self.layout);
+            self.watch = self.ring().map(Watch::never);
             self.awaited = self.awaited.max(ENOUGH_RECEIVES);
         }
     }
@@ -108,7 +106,7 @@ impl<B: Slots> Requests<B> {
         let first = self.stage(rules, list).map_err(|errno| list.refuse(errno))?;
         // The worker reads in order, so nothing shows until the first entry is published.
         let outcome = list.rest().map_or(Ok(()), |rest| self.post_rest(rules, rest));
-        self.ring.publish(first);
+        self.producer.publish(first);
         if !self.watch.is_kept(self.fencing) {
             self.call_worker::<W>(link).map_err(|errno| list.refuse(errno))?;
         }
@@ -132,7 +130,7 @@ impl<B: Slots> Requests<B> {
             }
         };
         let outcome = list.rest().map_or(Ok(()), |rest| self.post_rest(rules, rest));
-        self.ring.publish(first);
+        self.producer.publish(first);
         if !turn.is_some_and(|turn| turn.send(link, number)) && !self.watch.is_kept(self.fencing) {
             self.call_worker::<W>(link).map_err(|errno| list.refuse(errno))?;
         }
@@ -147,7 +145,7 @@ impl<B: Slots> Requests<B> {
     ) -> Result<(), Refused<W>> {
         rest.iter().try_for_each(|list| {
             let entry = self.stage(rules, list).map_err(|errno| list.refuse(errno))?;
-            self.ring.publish(entry);
+            self.producer.publish(entry);
             Ok(())
         })
     }
@@ -156,12 +154,11 @@ impl<B: Slots> Requests<B> {
     /// receipt if one is due. Fails if the host has closed the ring.
     #[cold]
     fn call_worker<W: WorkRequest>(&self, link: &Link) -> Result<(), Errno> {
-        let (board, ring) = self.place;
-        if self.ring.is_closed() {
+        if self.producer.is_closed() {
             return Err(Errno::EIO);
         }
         if self.awaited > 0 {
-            let watched = Watch::of(self.layout).is_kept(self.fencing);
+            let watched = Watch::of(self.producer.ring()).is_kept(self.fencing);
             if !self.slots.holds(self.awaited) {
                 self.await_receipt(link, watched);
                 return Ok(());
@@ -174,7 +171,7 @@ impl<B: Slots> Requests<B> {
             link.sends_waiting.store(true, Relaxed);
             link.has_sent.store(true, Relaxed);
         }
-        if board.mark(ring) {
+        if self.board.mark(self.number) {
             link.ring_doorbell();
         }
         Ok(())
@@ -184,25 +181,24 @@ impl<B: Slots> Requests<B> {
     /// and has a core of its own, spinning for its receipt is quickest. Otherwise, or if the spin
     /// runs out, a `Submit` exit posts them on this thread.
     fn await_receipt(&self, link: &Link, watched: bool) {
-        let (board, ring) = self.place;
         let mut spins = RECEIPT_SPINS;
         if link.boards[0].patience().crowded {
-            board.mark_quietly(ring);
+            self.board.mark_quietly(self.number);
             spins = 0;
-        } else if !watched && board.mark(ring) {
+        } else if !watched && self.board.mark(self.number) {
             // Wake the worker for later posts. This one does not wait for it.
             link.ring_doorbell();
             spins = 0;
         }
         for _ in 0..spins {
             core::hint::spin_loop();
-            if self.ring.has_receipt() {
+            if self.producer.has_receipt() {
                 return;
             }
         }
         // The WQE is already published, so the post cannot fail now. The call fails only if there
         // is no mailbox, and one will come free.
-        while link.call(Submit {}).is_err() && !self.ring.has_receipt() {
+        while link.call(Submit {}).is_err() && !self.producer.has_receipt() {
             link.platform.relax();
         }
     }
@@ -211,7 +207,7 @@ impl<B: Slots> Requests<B> {
     /// will then never be freed.
     #[cold]
     fn why_full(&self) -> Errno {
-        if self.ring.is_closed() { Errno::EIO } else { Errno::ENOMEM }
+        if self.producer.is_closed() { Errno::EIO } else { Errno::ENOMEM }
     }
 
     /// Takes a queue slot, and returns `head` with the cookie in place of its `wr_id`.
@@ -223,7 +219,7 @@ impl<B: Slots> Requests<B> {
         let (cookie, outstanding) = self.slots.take(head.wr_id).ok_or_else(|| self.why_full())?;
         head.wr_id = cookie;
         if outstanding >= STREAM {
-            self.ring.prefetch(PREFETCH);
+            self.producer.prefetch(PREFETCH);
             // Only sends get the hint: many receives are outstanding even on an idle queue.
             head.flags |= if W::IS_SEND { STREAMING } else { 0 };
         }
@@ -234,7 +230,7 @@ impl<B: Slots> Requests<B> {
     fn stage<W: WorkRequest>(&mut self, rules: &Rules, list: List<W>) -> Result<Staged, Errno> {
         let Some((head, only)) = list.plain(rules) else { return self.stage_any(rules, list) };
         let ([a, b, c, d], [e, f]) = (self.admit::<W>(head)?.to_words(), only.to_words());
-        Ok(self.ring.stage([a, b, c, d, e, f], &[]))
+        Ok(self.producer.stage([a, b, c, d, e, f], &[]))
     }
 
     #[inline(never)]
@@ -243,7 +239,7 @@ impl<B: Slots> Requests<B> {
             && let Some((head, [e, f, g, h])) = list.short(rules)
         {
             let [a, b, c, d] = self.admit::<W>(head)?.to_words();
-            return Ok(self.ring.stage([a, b, c, d, e, f, g, h], &[]));
+            return Ok(self.producer.stage([a, b, c, d, e, f, g, h], &[]));
         }
         self.stage_checked(rules, list)
     }
@@ -276,6 +272,6 @@ impl<B: Slots> Requests<B> {
         encode(head, checked.request.operands(), checked.sges(), words, read)
             .expect("every element has its piece");
         let (first, extra) = words.split_first_chunk::<8>().expect("a request has a first slot");
-        self.ring.stage(*first, &extra[..head.extra_words()])
+        self.producer.stage(*first, &extra[..head.extra_words()])
     }
 }

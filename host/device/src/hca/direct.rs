@@ -11,33 +11,9 @@ use verbring_abi::entry::{Head, MAX_REQUEST_WORDS};
 use verbring_abi::handshake::Watch;
 use verbring_abi::ring::{Consumer, Ring};
 use verbring_abi::validate::Rules;
-use verbring_abi::{Errno, Lines};
+use verbring_abi::{Errno, Held};
 
 use super::Request;
-
-/// Cache lines of guest memory, which stay mapped while any clone lives.
-#[derive(Clone)]
-pub struct GuestLines {
-    lines: Lines,
-    _guard: Arc<dyn Send + Sync>,
-}
-
-impl GuestLines {
-    /// Lines that `guard` keeps mapped.
-    pub fn new(lines: Lines, guard: Arc<dyn Send + Sync>) -> Self {
-        Self { lines, _guard: guard }
-    }
-
-    pub(crate) fn ring(&self) -> Ring {
-        Ring::new(self.lines)
-    }
-
-    /// The lines as a control block. The result does not keep them mapped, so `self` must outlive
-    /// it.
-    pub fn control(&self) -> Control {
-        Control::new(self.lines)
-    }
-}
 
 /// A peer whose inboxes the guest should map.
 pub struct PeerOffer {
@@ -54,7 +30,7 @@ pub struct PeerOffer {
 /// The adapter's side of the direct path. It serves one guest.
 pub trait DirectPath: Send + Sync {
     /// Takes the guest's control block.
-    fn enable(&self, control: GuestLines) -> Result<(), Errno>;
+    fn enable(&self, control: Held<Control>) -> Result<(), Errno>;
     /// Takes every link back, and lets go of the control block. Another guest may follow.
     fn disable(&self);
     /// The next peer to map. Each is offered once.
@@ -76,14 +52,13 @@ pub trait DirectPath: Send + Sync {
 pub struct SharedRing(Arc<Inner>);
 
 struct Inner {
-    ring: Ring,
+    ring: Held<Ring>,
     rules: Rules,
     position: u32,
     broken: AtomicBool,
     deferred: AtomicBool,
     uncounted: AtomicUsize,
     hooks: Hooks,
-    _lines: GuestLines,
 }
 
 /// The device's callbacks for a shared ring.
@@ -96,19 +71,12 @@ pub struct Hooks {
 }
 
 impl SharedRing {
-    /// The ring in `lines`, whose requests before `position` have been posted to the adapter.
-    pub fn new(lines: GuestLines, rules: Rules, position: u32, hooks: Hooks) -> Self {
-        let (ring, (broken, deferred, uncounted)) = (lines.ring(), Default::default());
-        Self(Arc::new(Inner {
-            ring,
-            rules,
-            position,
-            broken,
-            deferred,
-            uncounted,
-            hooks,
-            _lines: lines,
-        }))
+    /// Shares `ring`, whose requests before `position` have been posted to the adapter.
+    pub fn new(ring: Held<Ring>, rules: Rules, position: u32, hooks: Hooks) -> Self {
+        let broken = AtomicBool::new(false);
+        let deferred = AtomicBool::new(false);
+        let uncounted = AtomicUsize::new(0);
+        Self(Arc::new(Inner { ring, rules, position, broken, deferred, uncounted, hooks }))
     }
 
     /// How far the ring had been read when it was shared.
@@ -121,17 +89,16 @@ impl SharedRing {
         count.saturating_mul(self.0.rules.max_slots()).min(self.0.ring.slot_count())
     }
 
-    /// The direct path's fields in a send ring's header. The result does not keep the ring mapped,
-    /// so `self` must outlive it.
+    /// The direct path's fields in a send ring's header.
     #[inline]
-    pub fn qp_record(&self) -> QpRecord {
-        QpRecord::of(self.0.ring)
+    pub fn qp_record(&self) -> &QpRecord {
+        QpRecord::of(&self.0.ring)
     }
 
     /// The same for a receive ring.
     #[inline]
-    pub fn receive_record(&self) -> ReceiveRecord {
-        ReceiveRecord::of(self.0.ring)
+    pub fn receive_record(&self) -> &ReceiveRecord {
+        ReceiveRecord::of(&self.0.ring)
     }
 
     /// Whether the slot at `position` is published.
@@ -148,7 +115,7 @@ impl SharedRing {
         position: u32,
         words: &'a mut [u64; MAX_REQUEST_WORDS],
     ) -> Option<Request<'a>> {
-        let mut ring = Consumer::at(self.0.ring, position);
+        let mut ring = Consumer::at(&*self.0.ring, position);
         let first @ [a, b, c, d, ..] = ring.peek().filter(|_| !self.is_broken())?;
         let head = Head::from_words([a, b, c, d]);
         if self.0.rules.check(head).is_err() {
@@ -169,8 +136,8 @@ impl SharedRing {
 
     pub(crate) fn close(&self) {
         self.0.broken.store(true, Relaxed);
-        Consumer::new(self.0.ring).close();
-        Watch::of(self.0.ring).end();
+        self.0.ring.close();
+        Watch::of(&self.0.ring).end();
     }
 
     /// Records whether the adapter has postponed reading this send ring and will resume by itself.
@@ -200,14 +167,14 @@ impl SharedRing {
     /// Sets the watch word, so that the guest posts receives without marking the ring.
     pub fn stop_marks(&self) {
         if !self.is_broken() {
-            Watch::of(self.0.ring).begin();
+            Watch::of(&self.0.ring).begin();
         }
     }
 
     /// Clears the watch word and fences, so that the guest marks the ring for every receive from
     /// now on. Check the ring afterwards, for a receive that was posted just before.
     pub fn ask_for_marks(&self) {
-        Watch::of(self.0.ring).end();
+        Watch::of(&self.0.ring).end();
         (self.0.hooks.fence)();
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use verbring_abi::direct::CONTROL_LINES;
+use verbring_abi::direct::{CONTROL_LINES, Control};
 use verbring_abi::inbox::INBOX_LINES;
 use verbring_abi::ports::{EnableDirect, MapPeer, Mapped, ShareQp, UnmapPeer, WakePeer, feature};
 use verbring_abi::{Errno, Line};
@@ -26,9 +26,10 @@ impl Handlers {
         let _objects = self.objects.write();
         let path = self.hca.direct_path().filter(|_| self.has_enabled(feature::DIRECT));
         let path = path.filter(|_| self.has_enabled(feature::RINGS)).ok_or(Errno::EOPNOTSUPP)?;
-        let lines = self.memory.lines(Physical(call.control), CONTROL_LINES, &self.budget)?.share();
-        path.enable(lines.clone())?;
-        self.workers.use_direct(Direct::new(path, lines));
+        let lines = self.memory.lines(Physical(call.control), CONTROL_LINES, &self.budget)?;
+        let control = lines.map(Control::new);
+        path.enable(control.clone())?;
+        self.workers.use_direct(Direct::new(path, control));
         Ok(())
     }
 

@@ -90,20 +90,14 @@ impl Handlers {
         if call.features & !self.features() != 0 {
             return Err(Errno::EOPNOTSUPP);
         }
-        let boards = (call.features & feature::RINGS != 0)
-            .then(|| {
-                self.memory.lines(
-                    Physical(call.boards),
-                    self.workers.count() * BOARD_LINES,
-                    &self.budget,
-                )
-            })
-            .transpose()?;
+        let count = self.workers.count() * BOARD_LINES;
+        let pin_boards = || self.memory.lines(Physical(call.boards), count, &self.budget);
+        let boards = (call.features & feature::RINGS != 0).then(pin_boards).transpose()?;
         self.replace_pool(&mut objects, call.pool, call.pool_len)?;
         if let Some(boards) = boards {
             let by_host = call.features & feature::HOST_FENCING != 0;
             let fencing = if by_host { Fencing::Host } else { Fencing::Guest };
-            self.workers.use_boards(boards, fencing, call.features & feature::RECEIPTS != 0);
+            self.workers.use_boards(&boards, fencing, call.features & feature::RECEIPTS != 0);
         }
         self.enabled.get_or_init(|| call.features);
         Ok(())
@@ -122,20 +116,16 @@ impl Handlers {
             return Err(Errno::EOPNOTSUPP);
         }
         let count = Ring::lines(call.slots).ok_or(Errno::EINVAL)?;
-        let lines = self.memory.lines(Physical(call.address), count, &self.budget)?;
+        let ring = self.memory.lines(Physical(call.address), count, &self.budget)?.map(Ring::new);
         if call.kind == ring_kind::COMPLETION {
-            let CompletionQueue { ring, cq, channel, events, .. } = objects.get_mut(call.queue)?;
-            let channel = channel.as_ref().map(Subscription::events);
-            match ring {
-                Some(ring) => ring.move_to(lines),
-                None => {
-                    *ring = Some(self.workers.attach_completions(
-                        cq.clone(),
-                        lines,
-                        events.events(),
-                        channel,
-                    ))
-                }
+            let queue: &mut CompletionQueue = objects.get_mut(call.queue)?;
+            if let Some(attachment) = &queue.ring {
+                attachment.move_to(ring);
+            } else {
+                let events = queue.events.events();
+                let channel = queue.channel.as_ref().map(Subscription::events);
+                let cq = queue.cq.clone();
+                queue.ring = Some(self.workers.attach_completions(cq, ring, events, channel));
             }
             return Ok(Attached::default());
         }
@@ -147,12 +137,9 @@ impl Handlers {
         let completions = (queue.cq != 0)
             .then(|| objects.get::<CompletionQueue>(queue.cq)?.ring.as_ref().ok_or(Errno::EINVAL));
         let sibling = sibling.and_then(|sibling| sibling.ring.as_ref());
-        let ring = self.workers.attach_requests(
-            queue.target.clone(),
-            lines,
-            completions.transpose()?,
-            sibling,
-        )?;
-        Ok(queue_mut(&mut objects, call.queue, call.kind)?.ring.insert(ring).place())
+        let target = queue.target.clone();
+        let attachment =
+            self.workers.attach_requests(target, ring, completions.transpose()?, sibling)?;
+        Ok(queue_mut(&mut objects, call.queue, call.kind)?.ring.insert(attachment).place())
     }
 }

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use verbring_abi::Errno;
+use verbring_abi::Held;
 use verbring_abi::ports::Attached;
+use verbring_abi::ring::Ring;
 
 use super::completion::Refusals;
 use super::shard::Shard;
-use crate::memory::SharedLines;
 
 /// A ring's entry in a shard. Dropping it removes the entry, and the worker no longer touches the
 /// ring.
@@ -31,9 +32,9 @@ impl Attachment {
         self.shard.queues.lock().share(self.index)
     }
 
-    /// Writes all further CQEs to a new ring in `lines`, as after a resize.
-    pub fn move_to(&self, lines: SharedLines) {
-        self.shard.queues.lock().with_forwarder(self.index, |forwarder| forwarder.move_to(lines));
+    /// Writes all further CQEs to a new ring, as after a resize.
+    pub fn move_to(&self, ring: Held<Ring>) {
+        self.shard.queues.lock().with_forwarder(self.index, |forwarder| forwarder.move_to(ring));
     }
 
     /// Asks for one event from a completion ring, with `arming` flags.

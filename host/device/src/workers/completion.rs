@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use parking_lot::Mutex;
+use verbring_abi::Held;
 use verbring_abi::entry::Completion;
 use verbring_abi::ring::{Producer, Ring};
 use verbring_abi::verbs::{event_type, ibv_wc, wc_status};
@@ -13,7 +14,6 @@ use super::notification::Notification;
 use crate::events::Events;
 use crate::hca::{Batch, Cq};
 use crate::log::warn_rarely;
-use crate::memory::SharedLines;
 use crate::stats::Tally;
 
 /// How many CQE slots ahead of its writes the worker prefetches.
@@ -62,37 +62,32 @@ pub(super) struct Forwarder {
     refusals: Arc<Refusals>,
     events: Events,
     notification: Option<Notification>,
-    _lines: SharedLines,
 }
 
 impl Forwarder {
     pub fn new(
         cq: Arc<dyn Cq>,
-        lines: SharedLines,
+        ring: Held<Ring>,
         waker: Waker,
         refusals: Arc<Refusals>,
         events: Events,
         channel: Option<Events>,
     ) -> Self {
-        let ring = Producer::new(Ring::new(lines.lines));
-        let notification = channel.map(Notification::new);
-        let (closed, active, used) = Default::default();
         Self {
-            ring,
+            ring: Producer::new(ring),
             cq,
-            closed,
-            active,
-            used,
+            closed: false,
+            active: false,
+            used: false,
             waker,
             refusals,
             events,
-            notification,
-            _lines: lines,
+            notification: channel.map(Notification::new),
         }
     }
 
-    pub fn move_to(&mut self, lines: SharedLines) {
-        (self.ring, self._lines) = (Producer::new(Ring::new(lines.lines)), lines);
+    pub fn move_to(&mut self, ring: Held<Ring>) {
+        self.ring = Producer::new(ring);
         if self.closed {
             self.close();
         }
@@ -136,7 +131,8 @@ impl Forwarder {
                 }
             }
             tally.poll.record(count);
-            (any, self.used) = (true, true);
+            any = true;
+            self.used = true;
             if count < Batch::CAPACITY {
                 break;
             }
@@ -167,7 +163,7 @@ impl Forwarder {
     /// Makes the guest's polls fail once it has read what is there.
     pub fn close(&mut self) {
         self.closed = true;
-        self.ring.close();
+        self.ring.ring().close();
         self.notification.iter_mut().for_each(Notification::end);
     }
 }

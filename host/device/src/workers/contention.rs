@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use verbring_abi::Held;
 use verbring_abi::handshake::{Board, Patience};
 
 use super::scheduler;
@@ -43,7 +44,7 @@ struct State {
     until: Instant,
     hold: Duration,
     polls: u32,
-    board: Option<Board>,
+    board: Option<Held<Board>>,
     yields_from: Instant,
 }
 
@@ -61,7 +62,7 @@ impl Contention {
         self.crowded.load(Relaxed)
     }
 
-    pub fn advise_through(&self, board: Board) {
+    pub fn advise_through(&self, board: Held<Board>) {
         let mut state = self.state.lock();
         state.board = Some(board);
         self.publish(&state, self.is_crowded());
@@ -120,7 +121,9 @@ impl Contention {
     fn publish(&self, state: &State, crowded: bool) {
         self.crowded.store(crowded, Relaxed);
         let polls = if crowded { CROWDED_POLLS } else { state.polls };
-        state.board.inspect(|board| board.advise(Patience { polls, crowded }));
+        if let Some(board) = &state.board {
+            board.advise(Patience { polls, crowded });
+        }
     }
 }
 

@@ -14,6 +14,7 @@ use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 use slab::Slab;
 use verbring_abi::Errno;
+use verbring_abi::Held;
 use verbring_abi::handshake::{BOARD_RINGS, Board, Fencing};
 use verbring_abi::ring::MAX_SLOTS;
 
@@ -34,7 +35,7 @@ pub(super) struct Shard {
     /// The worker is awake and polling, although it may have been preempted.
     pub polling: AtomicBool,
     pub sleeps: AtomicU64,
-    pub board: OnceLock<Board>,
+    pub board: OnceLock<Held<Board>>,
 }
 
 impl Shard {
@@ -62,7 +63,7 @@ impl Shard {
     }
 
     pub fn has_marks(&self) -> bool {
-        self.board.get().is_some_and(Board::has_marks)
+        self.board.get().is_some_and(|board| board.has_marks())
     }
 }
 
@@ -83,7 +84,7 @@ pub(super) struct Queues {
     /// The request rings to poll, by [`Direction`].
     active: [Vec<usize>; 2],
     active_forwarders: Vec<usize>,
-    board: Option<Board>,
+    board: Option<Held<Board>>,
     fencing: Fencing,
     /// The adapter cannot ask for receives that are still in a ring. The worker must then post them
     /// before any later send, and tell the guest through the receipt word when it has.
@@ -101,8 +102,10 @@ pub(super) struct Queues {
 }
 
 impl Queues {
-    pub fn use_board(&mut self, board: Board, fencing: Fencing, receipts: bool) {
-        (self.board, self.fencing, self.receipts) = (Some(board), fencing, receipts);
+    pub fn use_board(&mut self, board: Held<Board>, fencing: Fencing, receipts: bool) {
+        self.board = Some(board);
+        self.fencing = fencing;
+        self.receipts = receipts;
     }
 
     pub fn tally(&mut self) -> Tally {
@@ -168,7 +171,7 @@ impl Queues {
     /// their watch words, so that the guest stops marking them.
     #[inline]
     fn admit_marked(&mut self, watching: bool) {
-        let Some(board) = self.board.filter(Board::has_marks) else { return };
+        let Some(board) = self.board.as_deref().filter(|board| board.has_marks()) else { return };
         board.take_marks(|index| {
             // The guest may mark anything, including rings that do not exist.
             let Some(submitter) = self.submitters.get_mut(index as usize) else { return };
@@ -297,7 +300,7 @@ impl Queues {
             let submitter = &mut self.submitters[index];
             let keep = std::mem::take(&mut submitter.used) && which == Release::Unused;
             if !keep && std::mem::take(&mut submitter.watched) {
-                submitter.watch.end();
+                submitter.watch().end();
                 withdrawn = true;
             }
         }
@@ -335,12 +338,14 @@ impl Queues {
         self.active.iter().all(Vec::is_empty)
             && self.active_forwarders.iter().all(stalled)
             && !self.alarm.has_ready()
-            && self.board.is_none_or(|board| board.announce_sleep())
+            && self.board.as_deref().is_none_or(Board::announce_sleep)
     }
 
     pub fn announce_waking(&self) {
         self.alarm.disarm();
-        self.board.inspect(|board| board.announce_waking());
+        if let Some(board) = &self.board {
+            board.announce_waking();
+        }
     }
 
     /// After [`Queues::announce_sleep`]: whether some completion ring is full.

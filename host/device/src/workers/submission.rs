@@ -2,18 +2,17 @@
 
 use std::sync::Arc;
 
-use verbring_abi::Errno;
 use verbring_abi::entry::{Head, STREAMING};
 use verbring_abi::handshake::{Fencing, Watch};
-use verbring_abi::ring::Consumer;
+use verbring_abi::ring::{Consumer, Ring};
 use verbring_abi::verbs::{send_flags, wr_opcode};
+use verbring_abi::{Errno, Held};
 
 use super::completion::Refusals;
 use super::scheduler;
 use super::target::{Direction, Target};
-use crate::hca::{Batch, GuestLines, Hooks, Refused, SharedRing};
+use crate::hca::{Batch, Hooks, Refused, SharedRing};
 use crate::log::warn_rarely;
-use crate::memory::SharedLines;
 use crate::stats::Tally;
 
 /// What one poll of a ring found.
@@ -41,25 +40,21 @@ pub(super) struct Submitter {
     pub used: bool,
     /// The index of its CQ's forwarder, if that is in the same shard.
     pub forwarder: Option<usize>,
-    pub watch: Watch,
     refusals: Option<Arc<Refusals>>,
     /// Set once the ring is shared for the direct path. The adapter then reads the ring itself, and
     /// the worker only tells it when to look.
     shared: Option<SharedRing>,
     /// A shared ring was marked since the adapter last looked.
     marked: bool,
-    lines: GuestLines,
 }
 
 impl Submitter {
     pub fn new(
         target: Target,
-        lines: SharedLines,
+        ring: Held<Ring>,
         refusals: Option<Arc<Refusals>>,
         forwarder: Option<usize>,
     ) -> Self {
-        let lines = lines.share();
-        let ring = lines.ring();
         Self {
             ring: Consumer::new(ring),
             direction: target.direction(),
@@ -69,12 +64,15 @@ impl Submitter {
             watched: false,
             used: false,
             forwarder,
-            watch: Watch::of(ring),
             refusals,
             shared: None,
             marked: false,
-            lines,
         }
+    }
+
+    #[inline]
+    pub fn watch(&self) -> &Watch {
+        Watch::of(self.ring.ring())
     }
 
     #[inline]
@@ -96,7 +94,7 @@ impl Submitter {
         // Once a receive ring is shared with the adapter, the adapter controls its watch word.
         let allowed = !self.broken && (self.shared.is_none() || self.direction == Direction::Send);
         if watching && allowed && !std::mem::replace(&mut self.watched, true) {
-            self.watch.begin();
+            self.watch().begin();
         }
     }
 
@@ -115,8 +113,12 @@ impl Submitter {
                     events.raise(fatal);
                 }),
             };
-            let ring =
-                SharedRing::new(self.lines.clone(), self.target.rules, self.ring.position(), hooks);
+            let ring = SharedRing::new(
+                self.ring.ring().clone(),
+                self.target.rules,
+                self.ring.position(),
+                hooks,
+            );
             self.target.share(ring.clone())?;
             self.shared = Some(ring);
             self.watched &= self.direction == Direction::Send;
@@ -188,7 +190,7 @@ impl Submitter {
 
     /// How many batches a full ring makes.
     pub fn most_batches(&self) -> usize {
-        self.ring.capacity() as usize / Batch::CAPACITY + 1
+        self.ring.ring().slot_count() as usize / Batch::CAPACITY + 1
     }
 
     /// Posts all that was published before the call. A guest that keeps posting cannot prolong it.
@@ -262,9 +264,11 @@ impl Submitter {
     /// closed word only when it finds the ring unwatched.
     pub fn close(&mut self) {
         self.broken = true;
-        self.shared.as_ref().inspect(|ring| ring.close());
-        self.ring.close();
-        self.watch.end();
+        if let Some(shared) = &self.shared {
+            shared.close();
+        }
+        self.ring.ring().close();
+        self.watch().end();
     }
 }
 

@@ -4,15 +4,17 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use verbring_abi::Held;
+use verbring_abi::direct::LinkRecord;
 use verbring_abi::entry::{HEAD_WORDS, Head, MAX_SGE};
-use verbring_abi::inbox::{Envelope, Inbox, Service, opcode, slots_of};
+use verbring_abi::inbox::{Envelope, Service, opcode, slots_of};
 use verbring_abi::ring::Consumer;
 use verbring_host::hca::Request;
 
 use super::Node;
-use super::link::{Cursors, Peer};
+use super::link::Peer;
 use super::pause::Pause;
-use super::segment::TICKET_SLOTS;
+use super::segment::{InboxArea, TICKET_SLOTS};
 use crate::spans::Span;
 
 /// A buffer for the largest ticket: a head, an XRC SRQ number, the preamble and the SGEs.
@@ -49,15 +51,17 @@ pub struct Incoming {
     /// Where the oldest message was at the last tick, if there was one.
     pub waiting_at_tick: Option<u64>,
     pub pause: Pause,
-    inbox: Inbox,
-    cursors: Cursors,
+    pub area: Held<InboxArea>,
+    /// The consumer index. It lies in guest memory while the peer is linked, and otherwise in `area`.
+    cursors: Held<LinkRecord>,
+    is_linked: bool,
     tickets: Consumer,
     tickets_answered: u32,
 }
 
 impl Incoming {
     pub fn new(own: &Node, index: usize, lid: u16, peer: Option<Arc<Peer>>) -> Self {
-        let area = &own.segment.inboxes[index];
+        let area = own.segment.inbox_area(index);
         Self {
             index,
             lid,
@@ -65,34 +69,35 @@ impl Incoming {
             offered: false,
             waiting_at_tick: None,
             pause: Pause::default(),
-            inbox: area.inbox(),
-            cursors: Cursors { record: area.owners_cursors(), _guest: None },
-            tickets: Consumer::new(area.tickets()),
+            cursors: area.map(InboxArea::owners_cursors),
+            is_linked: false,
+            tickets: Consumer::new(area.map(InboxArea::tickets)),
+            area,
             tickets_answered: 0,
         }
     }
 
     #[inline]
     pub fn is_linked(&self) -> bool {
-        self.cursors._guest.is_some()
+        self.is_linked
     }
 
     /// Moves the consumer index into guest memory, or with `None` back into the segment.
-    pub fn move_cursors(&mut self, own: &Node, guest: Option<Cursors>) {
-        let record = own.segment.inboxes[self.index].owners_cursors();
-        let new = guest.unwrap_or(Cursors { record, _guest: None });
-        new.record.read().set(self.position());
+    pub fn move_cursors(&mut self, guest: Option<Held<LinkRecord>>) {
+        self.is_linked = guest.is_some();
+        let new = guest.unwrap_or_else(|| self.area.map(InboxArea::owners_cursors));
+        new.read().set(self.position());
         self.cursors = new;
     }
 
     #[inline]
     pub fn position(&self) -> u64 {
-        self.cursors.record.read().get()
+        self.cursors.read().get()
     }
 
     #[inline]
     pub fn has_mail(&self) -> bool {
-        self.inbox.has_message(self.position())
+        self.area.inbox().has_message(self.position())
     }
 
     #[inline]
@@ -105,21 +110,22 @@ impl Incoming {
     pub fn read_ahead(&self, head: Head) {
         const DISTANCE: u64 = 8;
         for slot in 0..slots_of(head.body_len).min(DISTANCE) {
-            self.inbox.read_ahead(self.position().wrapping_add(DISTANCE + slot));
+            self.area.inbox().read_ahead(self.position().wrapping_add(DISTANCE + slot));
         }
     }
 
     /// Returns the next message without consuming it. [`Incoming::answer`] consumes it.
-    /// The message borrows the node that this inbox was made for, whose segment holds its body.
+    /// The message borrows `own`, and not `self`, so that it can be passed to `answer`.
     #[inline]
     #[allow(unsafe_code)]
-    pub fn take<'a>(&mut self, _own: &'a Node, words: &'a mut TicketWords) -> Option<Message<'a>> {
-        let position = Some(self.position()).filter(|at| self.inbox.has_message(*at))?;
-        let head = self.inbox.head(position);
+    pub fn take<'a>(&mut self, own: &'a Node, words: &'a mut TicketWords) -> Option<Message<'a>> {
+        let inbox = own.segment.inboxes[self.index].inbox();
+        let position = Some(self.position()).filter(|at| inbox.has_message(*at))?;
+        let head = inbox.head(position);
         let ticket = if head.opcode == opcode::TICKET { self.take_ticket(words) } else { None };
         // SAFETY: the node keeps its segment mapped, and `Inbox::head` clamps the length so that
         // the body lies within the inbox.
-        let body = unsafe { Span::from_raw(self.inbox.body(position), head.body_len.into()) };
+        let body = unsafe { Span::from_raw(inbox.body(position), head.body_len.into()) };
         Some(ticket.map_or(Message::Carried(head, body), Message::Ticket))
     }
 
@@ -134,12 +140,12 @@ impl Incoming {
     }
 
     #[inline]
-    pub fn answer(&mut self, own: &Node, message: Message, verdict: u8) {
+    pub fn answer(&mut self, message: Message, verdict: u8) {
         let position = self.position();
         let head = message.head();
         let slots = match message {
             Message::Ticket(_) => {
-                let verdicts = &own.segment.inboxes[self.index].verdicts;
+                let verdicts = &self.area.verdicts;
                 verdicts[self.tickets_answered as usize % TICKET_SLOTS].store(verdict, Relaxed);
                 self.tickets_answered = self.tickets_answered.wrapping_add(1);
                 slots_of(0)
@@ -148,23 +154,23 @@ impl Incoming {
                 let awaited = head.opcode != opcode::FAULT_NOTICE
                     && Envelope::of(head).service != Service::Datagram;
                 if verdict != 0 && awaited {
-                    self.inbox.refuse(position, head, verdict);
+                    self.area.inbox().refuse(position, head, verdict);
                 }
                 slots_of(head.body_len)
             }
         };
-        self.cursors.record.read().set(position.wrapping_add(slots));
+        self.cursors.read().set(position.wrapping_add(slots));
     }
 
     /// Publishes the ACKs and NAKs so far. The caller must then notify the sender.
     #[inline]
-    pub fn publish(&self, own: &Node) {
-        let answered = &own.segment.inboxes[self.index].tickets_answered.0;
+    pub fn publish(&self) {
+        let answered = &self.area.tickets_answered.0;
         if answered.load(Relaxed) != self.tickets_answered {
             // Pairs with the acquire in `Outbox::settle_ticket`, so the sender reads the verdicts,
             // and reuses its buffers, only after our copies have ended.
             answered.store(self.tickets_answered, Release);
         }
-        self.inbox.acknowledge(self.position());
+        self.area.inbox().acknowledge(self.position());
     }
 }

@@ -12,11 +12,12 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use verbring_abi::Held;
 use verbring_abi::direct::LinkRecord;
 use verbring_abi::entry::Head;
 use verbring_abi::inbox::{Envelope, INBOX_SLOTS, Inbox, MAX_PAYLOAD, Service, opcode, slots_of};
 use verbring_abi::ring::Producer;
-use verbring_host::hca::{GuestLines, Request};
+use verbring_host::hca::Request;
 
 use super::segment::{InboxArea, MAX_PEERS, TICKET_SLOTS};
 use super::{Claim, Node};
@@ -55,18 +56,12 @@ pub struct Ack {
     pub for_ticket: bool,
 }
 
-/// Where an inbox's producer or consumer indices are kept: in guest memory while the peer is
-/// linked, and otherwise in the segment, next to the inbox.
-pub struct Cursors {
-    pub record: LinkRecord,
-    pub _guest: Option<GuestLines>,
-}
-
 /// The producer's side of our inbox in a peer. A message is *settled* once its ACK or NAK has been
 /// processed, which frees its slots. Any use that changes the indices also needs the guest's lock.
 pub struct Outbox {
-    inbox: Inbox,
-    cursors: Cursors,
+    inbox: Held<Inbox>,
+    /// The indices. They lie in guest memory while the peer is linked, and otherwise in its segment.
+    cursors: Held<LinkRecord>,
     tickets: Producer,
     free_ticket_slots: u32,
     tickets_settled: u32,
@@ -97,11 +92,11 @@ impl Peer {
         node.wake();
         let full = || io::Error::other(format!("it has reached its limit, peers={MAX_PEERS}"));
         let index = index.ok_or_else(full)?;
-        let area = &node.segment.inboxes[index];
+        let area = node.segment.inbox_area(index);
         let outbox = Lock::new(Outbox {
-            inbox: area.inbox(),
-            cursors: Cursors { record: area.senders_cursors(), _guest: None },
-            tickets: Producer::new(area.tickets()),
+            inbox: area.map(InboxArea::inbox),
+            cursors: area.map(InboxArea::senders_cursors),
+            tickets: Producer::new(area.map(InboxArea::tickets)),
             free_ticket_slots: TICKET_SLOTS as u32,
             tickets_settled: 0,
             open_tickets: VecDeque::new(),
@@ -150,14 +145,15 @@ impl Peer {
     }
 
     /// Moves the producer's indices into guest memory, or with `None` back into the segment.
-    pub fn move_cursors(&self, guest: Option<Cursors>) {
+    pub fn move_cursors(&self, guest: Option<Held<LinkRecord>>) {
         let mut outbox = self.outbox.lock();
         self.linked.store(guest.is_some(), Relaxed);
-        let new = guest.unwrap_or(Cursors { record: self.area().senders_cursors(), _guest: None });
+        let area = self.node.segment.inbox_area(self.index);
+        let new = guest.unwrap_or_else(|| area.map(InboxArea::senders_cursors));
         for field in
             [LinkRecord::written, LinkRecord::settled, LinkRecord::awaited, LinkRecord::blocked]
         {
-            field(&new.record).set(field(&outbox.cursors.record).get());
+            field(&new).set(field(&outbox.cursors).get());
         }
         outbox.cursors = new;
     }
@@ -191,7 +187,7 @@ impl Peer {
         }
         outbox.lost = dead || !sound;
         unblocked.append(&mut outbox.blocked);
-        if outbox.cursors.record.blocked().take() {
+        if outbox.cursors.blocked().take() {
             unblocked.extend(&*self.sharers.lock());
         }
         if outbox.room() >= INBOX_SLOTS / 2 {
@@ -203,7 +199,7 @@ impl Peer {
 
 impl Outbox {
     fn unsettled(&self) -> u64 {
-        let record = &self.cursors.record;
+        let record = &self.cursors;
         record.written().get().wrapping_sub(record.settled().get())
     }
 
@@ -228,12 +224,12 @@ impl Outbox {
     }
 
     fn settled(&self) -> u64 {
-        self.cursors.record.settled().get()
+        self.cursors.settled().get()
     }
 
     /// Whether some request or program waits for an acknowledgement.
     pub fn is_awaiting(&self) -> bool {
-        let record = &self.cursors.record;
+        let record = &self.cursors;
         !self.is_idle() && (record.awaited().get() > self.settled() || record.blocked().is_set())
     }
 
@@ -271,7 +267,7 @@ impl Outbox {
                 _ => acks.push(ack),
             }
         }
-        self.cursors.record.settled().set(self.seen);
+        self.cursors.settled().set(self.seen);
         Some(())
     }
 
@@ -301,7 +297,7 @@ impl Outbox {
         payload: Payload,
     ) -> Result<Option<u64>, Fault> {
         let head = Head { body_len: (prefix.len() + payload.len() as usize) as u16, ..head };
-        let record = &self.cursors.record;
+        let record = &self.cursors;
         let room = self.room();
         // The guest may have freed this room by settling ACKs itself, unseen by `collect`.
         if room >= INBOX_SLOTS / 2 {
@@ -311,7 +307,7 @@ impl Outbox {
         let position = record.written().get();
         let body = self.inbox.body(position);
         debug_assert!(usize::from(head.body_len) <= size_of::<u64>() + MAX_PAYLOAD);
-        // SAFETY: the `Peer` that holds this outbox keeps the segment mapped, and the targets do
+        // SAFETY: `self.inbox` keeps the segment mapped, and the targets do
         // not outlive this call. Every position has room for the longest body that is allowed.
         // Callers stay within that by `MAX_INLINE`, `MAX_PAYLOAD`, `MAX_DATAGRAM` or `MAX_FRAME`.
         unsafe {
@@ -351,7 +347,7 @@ impl Outbox {
     /// Arranges for the queue pair to be resumed when new ACKs arrive.
     pub fn wait_for_acks(&mut self, qp: u32) {
         self.seen = self.settled();
-        self.cursors.record.blocked().set(true);
+        self.cursors.blocked().set(true);
         if !self.blocked.contains(&qp) {
             self.blocked.push(qp);
         }
@@ -385,7 +381,7 @@ fn room_that_the_guest_has_made_renews_the_patience_of_datagrams() {
     assert!(outbox.drops_datagrams());
 
     // The guest settles acknowledgements without the host.
-    outbox.cursors.record.settled().set(INBOX_SLOTS);
+    outbox.cursors.settled().set(INBOX_SLOTS);
     fill(&mut outbox);
     assert_eq!(outbox.full_since, None);
 }

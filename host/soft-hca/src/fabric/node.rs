@@ -41,7 +41,7 @@ impl Node {
     pub fn create(name: &str, identity: u64, waker: File) -> io::Result<Self> {
         let segment = Segment::create(name)?;
         // The kernel drops the lock when this process ends, however it ends.
-        segment.file().lock()?;
+        segment.file.lock()?;
         segment.header.identity.store(identity, Relaxed);
         segment.header.process.store(std::process::id() as i32, Relaxed);
         segment.header.wake_fd.store(waker.as_raw_fd(), Relaxed);
@@ -86,7 +86,7 @@ impl Node {
 
     /// Whether a peer still exists.
     pub fn is_alive(&self) -> bool {
-        if !self.dead.load(Relaxed) && self.segment.file().try_lock_shared().is_ok() {
+        if !self.dead.load(Relaxed) && self.segment.file.try_lock_shared().is_ok() {
             self.dead.store(true, Relaxed);
             // Unmap the dead peer's files, or our mappings would keep its memory allocated.
             self.files.lock().clear();

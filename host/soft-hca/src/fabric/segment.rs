@@ -4,7 +4,6 @@
 use std::fs::File;
 use std::io;
 use std::ops::Deref;
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU32, AtomicU64};
@@ -14,7 +13,7 @@ use rustix::process::{Resource, getrlimit};
 use verbring_abi::direct::{LinkRecord, MAX_KEYS, MAX_LINKS};
 use verbring_abi::inbox::{INBOX_LINES, Inbox};
 use verbring_abi::ring::{HEADER_LINES, Ring};
-use verbring_abi::{Line, Lines};
+use verbring_abi::{Held, Line};
 use vm_memory::{FileOffset, MmapRegion};
 
 use crate::attributes::{MAX_MR, MAX_QP, MAX_SRQ};
@@ -132,47 +131,42 @@ pub struct ExtentRecord {
     pub may_shrink: AtomicU32,
 }
 
-/// An inbox, followed by state that only the two hosts map. The views that its methods return have
-/// no lifetime, so whoever keeps one must keep the segment mapped too.
+/// An inbox, followed by state that only the two hosts map.
 #[repr(C, align(4096))]
 pub struct InboxArea {
     inbox: [Line; INBOX_LINES],
     /// How many tickets the owner has answered.
     pub tickets_answered: Apart<AtomicU32>,
-    senders_cursors: Apart<[Line; 1]>,
-    owners_cursors: Apart<[Line; 1]>,
+    senders_cursors: Apart<Line>,
+    owners_cursors: Apart<Line>,
     /// Each ticket's ACK or NAK, indexed by the ticket's number modulo `TICKET_SLOTS`.
     pub verdicts: [AtomicU8; TICKET_SLOTS],
     tickets: [Line; HEADER_LINES + TICKET_SLOTS],
 }
 
-#[inline(always)]
-fn view(lines: &[Line]) -> Lines {
-    // SAFETY: the lines come from a reference, so they are aligned. They stay mapped as long as the
-    // segment does, and the holder of a view keeps the segment (see `InboxArea`).
-    unsafe { Lines::new(NonNull::from(lines).cast(), lines.len()) }
-}
-
 impl InboxArea {
     #[inline(always)]
-    pub fn inbox(&self) -> Inbox {
-        Inbox::new(view(&self.inbox))
+    pub fn inbox(&self) -> &Inbox {
+        Inbox::new(&self.inbox)
     }
 
-    pub fn tickets(&self) -> Ring {
-        Ring::new(view(&self.tickets))
+    pub fn tickets(&self) -> &Ring {
+        Ring::new(&self.tickets)
     }
 
-    pub fn senders_cursors(&self) -> LinkRecord {
-        LinkRecord::new(view(&self.senders_cursors.0))
+    pub fn senders_cursors(&self) -> &LinkRecord {
+        LinkRecord::new(&self.senders_cursors.0)
     }
 
-    pub fn owners_cursors(&self) -> LinkRecord {
-        LinkRecord::new(view(&self.owners_cursors.0))
+    pub fn owners_cursors(&self) -> &LinkRecord {
+        LinkRecord::new(&self.owners_cursors.0)
     }
 }
 
-pub struct Segment(MmapRegion);
+pub struct Segment {
+    layout: Held<Layout>,
+    pub file: Arc<File>,
+}
 
 impl Segment {
     pub fn create(name: &str) -> io::Result<Self> {
@@ -202,18 +196,24 @@ impl Segment {
     }
 
     fn map(file: File) -> io::Result<Self> {
-        let mapping = MmapRegion::from_file(FileOffset::new(file, 0), size_of::<Layout>());
-        mapping.map(Self).map_err(io::Error::other)
+        let file = Arc::new(file);
+        let whole = FileOffset::from_arc(file.clone(), 0);
+        let mapping: MmapRegion =
+            MmapRegion::from_file(whole, size_of::<Layout>()).map_err(io::Error::other)?;
+        // SAFETY: the mapping is page-aligned and as large as the layout, and atomics are valid
+        // whatever another process writes to them.
+        let layout = Held::new(Arc::new(mapping), |mapping| unsafe { &*mapping.as_ptr().cast() });
+        Ok(Self { layout, file })
     }
 
-    pub fn file(&self) -> &File {
-        self.0.file_offset().expect("a segment is a mapped file").file()
+    pub fn inbox_area(&self, index: usize) -> Held<InboxArea> {
+        self.layout.map(|layout| &layout.inboxes[index])
     }
 
     /// The file and offset of the part of an inbox that guests may map.
     pub fn inbox_place(&self, index: usize) -> (Arc<File>, u64) {
-        let file = self.0.file_offset().expect("a segment is a mapped file").arc().clone();
-        (file, (std::mem::offset_of!(Layout, inboxes) + index * size_of::<InboxArea>()) as u64)
+        let offset = std::mem::offset_of!(Layout, inboxes) + index * size_of::<InboxArea>();
+        (self.file.clone(), offset as u64)
     }
 
     /// Zeroes an inbox that nobody writes any more, and frees its memory.
@@ -229,8 +229,6 @@ impl Deref for Segment {
 
     #[inline(always)]
     fn deref(&self) -> &Layout {
-        // SAFETY: the mapping is page-aligned and as large as the layout, and atomics are valid
-        // whatever another process writes to them.
-        unsafe { &*self.0.as_ptr().cast() }
+        &self.layout
     }
 }

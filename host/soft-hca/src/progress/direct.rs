@@ -8,13 +8,14 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use verbring_abi::Errno;
-use verbring_host::hca::{DirectPath, GuestLines, PeerOffer};
+use verbring_abi::direct::Control;
+use verbring_abi::{Errno, Held};
+use verbring_host::hca::{DirectPath, PeerOffer};
 
 use super::State;
 use crate::adapter::Adapter;
 use crate::fabric::incoming::Incoming;
-use crate::fabric::link::Cursors;
+use crate::fabric::segment::InboxArea;
 use crate::port::Port;
 
 /// How often the host checks that the guest still polls. The tick guarantees progress even if no
@@ -23,7 +24,7 @@ use crate::port::Port;
 const TICK: Duration = Duration::from_millis(10);
 
 pub struct Watch {
-    control: GuestLines,
+    control: Held<Control>,
     links: usize,
     away: bool,
     next_tick: Instant,
@@ -34,17 +35,17 @@ pub struct Watch {
 
 impl Watch {
     pub fn is_called(&self) -> bool {
-        self.control.control().call().is_set()
+        self.control.call().is_set()
     }
 
     /// Sets the call flag as the guest would, so that the host checks the linked inboxes too.
     fn call(&self) {
-        self.control.control().call().set(true);
+        self.control.call().set(true);
     }
 
     /// Clears the call flag, and returns whether it was set.
     pub fn answer_call(&self) -> bool {
-        self.control.control().call().take()
+        self.control.call().take()
     }
 
     /// The time until the next tick, if there is to be one.
@@ -54,13 +55,12 @@ impl Watch {
     }
 
     fn announce_news(&self) {
-        self.control.control().news().add(1);
+        self.control.news().add(1);
     }
 
     pub fn set_busy(&self, busy: bool) {
-        let control = self.control.control();
-        if control.busy().is_set() != busy {
-            control.busy().set(busy);
+        if self.control.busy().is_set() != busy {
+            self.control.busy().set(busy);
         }
     }
 }
@@ -104,14 +104,13 @@ impl Adapter {
     #[inline]
     pub(super) fn watch_guest(&self, state: &mut State) {
         let Some(watch) = state.watch.as_mut().filter(|watch| watch.links > 0) else { return };
-        let control = watch.control.control();
         let now = Instant::now();
         let urged = self.node.take_urge();
         let ticks = now >= watch.next_tick;
         if !(urged || ticks || watch.away) {
             return;
         }
-        let polled = control.polling().take();
+        let polled = watch.control.polling().take();
         watch.polled_since_tick |= polled;
         watch.urged_in_vain &= !polled;
         let mut away = watch.away && !polled;
@@ -129,8 +128,10 @@ impl Adapter {
             // Wake a sleeping worker, so that it limits its next sleep to the tick.
             self.node.wake();
         }
-        if changed || urged || (ticks && !away && state.has_leftovers()) {
-            control.call().set(true);
+        if (changed || urged || (ticks && !away && state.has_leftovers()))
+            && let Some(watch) = &state.watch
+        {
+            watch.call();
         }
     }
 
@@ -139,12 +140,12 @@ impl Adapter {
         let Some(inbox) = state.inbox_of(peer).filter(|inbox| inbox.is_linked()) else { return };
         let index = inbox.index;
         self.guest.remove_inbox(index);
-        inbox.move_cursors(&self.node, None);
+        inbox.move_cursors(None);
         if let Some(peer) = &inbox.peer {
             peer.move_cursors(None);
         }
         if let Some(watch) = &mut state.watch {
-            watch.control.control().link(index).peer().set(0_u64);
+            watch.control.link(index).peer().set(0_u64);
             watch.links -= 1;
             watch.announce_news();
             watch.call();
@@ -153,7 +154,7 @@ impl Adapter {
 }
 
 impl DirectPath for Adapter {
-    fn enable(&self, control: GuestLines) -> Result<(), Errno> {
+    fn enable(&self, control: Held<Control>) -> Result<(), Errno> {
         let mut state = self.progress.state.lock();
         if state.watch.is_some() {
             return Err(Errno::EBUSY);
@@ -205,15 +206,14 @@ impl DirectPath for Adapter {
 
     fn link(&self, peer: u32) {
         let state = &mut *self.progress.state.lock();
-        let Some(lines) = state.watch.as_ref().map(|watch| watch.control.clone()) else { return };
+        let Some(control) = state.watch.as_ref().map(|watch| watch.control.clone()) else { return };
         let Some(inbox) = state.inbox_of(peer).filter(|inbox| !inbox.is_linked()) else { return };
         let Some(peer) = inbox.peer.clone().filter(|peer| !peer.outbox.lock().lost) else { return };
-        let record = lines.control().link(inbox.index);
-        let cursors = || Some(Cursors { record, _guest: Some(lines.clone()) });
-        inbox.move_cursors(&self.node, cursors());
-        peer.move_cursors(cursors());
+        let record = control.map(|control| control.link(inbox.index));
+        inbox.move_cursors(Some(record.clone()));
+        peer.move_cursors(Some(record.clone()));
         record.peer().set(peer.number);
-        self.guest.add_inbox(inbox.index, self.node.segment.inboxes[inbox.index].inbox());
+        self.guest.add_inbox(inbox.index, inbox.area.map(InboxArea::inbox));
         if let Some(watch) = &mut state.watch {
             if watch.links == 0 {
                 watch.next_tick = Instant::now() + TICK;

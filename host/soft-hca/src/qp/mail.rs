@@ -147,7 +147,7 @@ pub fn receive_mail(
             let Envelope { from, service, .. } = Envelope::of(message.head());
             senders |= service.class(from);
             refused |= verdict != Verdict::Done;
-            inbox.answer(&adapter.node, message, verdict.into());
+            inbox.answer(message, verdict.into());
             left -= 1;
             looked_again = false;
             match if left > 0 { inbox.take(&adapter.node, words) } else { None } {
@@ -157,7 +157,7 @@ pub fn receive_mail(
         };
         // Publish the ACKs before the CQEs. Otherwise the program could see a message and send a
         // reply that overtakes the message's ACK.
-        inbox.publish(&adapter.node);
+        inbox.publish();
         if let Some((qp, mut responder)) = responder {
             responder.commit(qp);
         }
