@@ -4,10 +4,10 @@
 //! guest-physical address to the verb's port. The host stores the result directly after the
 //! arguments.
 //!
-//! Pointers in a legacy block are *window addresses*: guest-physical addresses plus a constant
-//! base. They have nothing to do with memory windows. The host keeps a copy of each object's C
-//! structure in the *pool*, an area of guest memory, and the object's handle is the window address
-//! of that copy. In extension blocks, the addresses of rings, boards, the pool and extents are
+//! A pointer in a legacy block is a *legacy pointer*: a guest-physical address plus the constant
+//! `window_base`, which has nothing to do with memory windows. The host keeps a copy of each object's
+//! C structure in the *pool*, an area of guest memory, and the object's handle is the legacy pointer
+//! to that copy. In extension blocks, the addresses of rings, boards, the pool and extents are
 //! plain guest-physical addresses.
 #![allow(missing_docs, reason = "fields are named after the arguments of the C verbs")]
 
@@ -85,7 +85,7 @@ pub struct Offer {
     /// The number of boards that [`Enable`] must bring.
     pub workers: u32,
     pub features: u64,
-    /// Added to a guest-physical address, this gives its window address.
+    /// Added to a guest-physical address, this gives its legacy pointer.
     pub window_base: u64,
     /// [`PortMap::early`], or zero.
     pub early_ports: u16,

@@ -35,7 +35,7 @@ impl Map {
     }
 }
 
-/// All addresses are window addresses.
+/// All addresses are legacy pointers.
 pub struct Guest {
     pub map: Map,
     pub device: Device,

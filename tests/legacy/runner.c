@@ -1,5 +1,5 @@
 /* Sends itself a datagram through the ports of the map that the argument names. Under the runner
-   a window address is the pointer itself. It takes only types from the header. */
+   a legacy pointer is the pointer itself. It takes only types from the header. */
 #define _GNU_SOURCE
 #include <assert.h>
 #include <infiniband/verbs.h>

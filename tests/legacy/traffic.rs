@@ -157,7 +157,7 @@ pub fn refused_requests(g: &Guest) {
     g.expect(PostSend { qp, wr, bad_wr }, libc::EINVAL);
     assert_eq!((g.get::<u64>(bad_wr), p.next(p.sends).wr_id), (second, 5));
 
-    // A physical address is not a window address.
+    // A physical address is not a legacy pointer.
     g.expect(PostSend { qp, wr: wr - crate::guest::WINDOW, bad_wr }, libc::EFAULT);
     p.run(qp, ibv_send_wr { wr_id: 6, ..write });
 }

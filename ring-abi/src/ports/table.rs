@@ -178,12 +178,12 @@ verbs! {
     /// [`ReregMr`], with the memory given as in [`RegMrExtents`]. The result is an error number.
     ReregMrExtents "rereg_mr_extents" [0x6a7]
         { mr: u64, flags: u32, pd: u64, iova: u64, extents: u64, count: u32, access: u32 } -> i32;
-    /// [`PollCq`] for whole [`Completion`](crate::entry::Completion)s, at a window address.
+    /// [`PollCq`] for whole [`Completion`](crate::entry::Completion)s, at a legacy pointer.
     PollCqExtended "poll_cq_extended" [0x6a8] { cq: u64, num_entries: i32, completions: u64 } -> i32;
-    /// Like [`PostSend`], window addresses included, but posts nothing unless `count` slots are
+    /// Like [`PostSend`], legacy pointers included, but posts nothing unless `count` slots are
     /// free.
     PostSendAll "post_send_all" [0x6a9] { qp: u64, wr: u64, bad_wr: u64, count: u32 } -> i32;
-    /// `ibv_query_gid_ex`, with the entry at a window address.
+    /// `ibv_query_gid_ex`, with the entry at a legacy pointer.
     QueryGidEntry "query_gid_entry" [0x6aa] { context: u64, port_num: u8, index: u32, entry: u64 } -> i32;
     /// Gives the adapter every request that has been published.
     Submit "submit" [0x6ab] {} -> ();
@@ -202,6 +202,6 @@ verbs! {
     OpenCmChannel "open_cm_channel" [0x6b1] { context: u64 } -> u64;
     /// Closes such a channel, and destroys its identifiers.
     CloseCmChannel "close_cm_channel" [0x6b2] { channel: u64 } -> i32;
-    /// Carries out one of the [commands](crate::verbs::cm). Its pointers are window addresses.
+    /// Carries out one of the [commands](crate::verbs::cm). It holds legacy pointers.
     CmCommand "cm_command" [0x6b3] { channel: u64, command: u64, len: u32 } -> i32;
 }

@@ -14,13 +14,14 @@ const BLOCK: usize = 8;
 /// The bytes reserved for that word, the block and its result, at the start of the mailbox.
 const BLOCK_LEN: usize = 128;
 
-/// A mailbox that one thread has to itself until it drops it. A *place* in it is given as a window
-/// address, which can go straight into an argument block.
+/// A mailbox that one thread has to itself until it drops it. What is put into it is named by a
+/// legacy pointer, which can go straight into an argument block.
 pub(crate) struct Mailbox<'a> {
     link: &'a Link,
     /// Absent only while it is being given back.
     memory: Option<Shared>,
-    window: u64,
+    /// The legacy pointer to its first byte.
+    base: u64,
     /// The offset of the word that names the verb.
     first: usize,
     used: usize,
@@ -36,10 +37,10 @@ impl<'a> Mailbox<'a> {
         let spare = link.lock(&link.spare_mailboxes).pop();
         let low = Placement { low: true, ..Placement::default() };
         let memory = spare.map_or_else(|| Shared::new(&link.platform, LEN, low), Ok)?;
-        let window = memory.physical + link.window_base;
+        let base = memory.physical + link.window_base;
         let lead = memory.physical.next_multiple_of(PAGE) - memory.physical;
         let first = if is_high(&memory) { lead as usize } else { 0 };
-        Ok(Self { link, memory: Some(memory), window, first, used: first + BLOCK_LEN })
+        Ok(Self { link, memory: Some(memory), base, first, used: first + BLOCK_LEN })
     }
 
     fn memory(&mut self) -> &mut Shared {
@@ -56,34 +57,34 @@ impl<'a> Mailbox<'a> {
         self.used = self.first + BLOCK_LEN;
     }
 
-    /// Reserves `len` bytes, and returns their window address. Panics if they do not fit.
+    /// Reserves `len` bytes, and returns a legacy pointer to them. Panics if they do not fit.
     pub fn reserve(&mut self, len: usize) -> u64 {
-        let place = self.window + self.used as u64;
+        let pointer = self.base + self.used as u64;
         self.used += len.next_multiple_of(8);
         assert!(self.used <= LEN);
-        place
+        pointer
     }
 
-    /// Copies `value` into the mailbox, and returns its window address.
+    /// Copies `value` into the mailbox, and returns a legacy pointer to it.
     pub fn put<T: IntoBytes + Immutable + ?Sized>(&mut self, value: &T) -> u64 {
-        let place = self.reserve(size_of_val(value));
-        self.set(place, value);
-        place
+        let pointer = self.reserve(size_of_val(value));
+        self.set(pointer, value);
+        pointer
     }
 
-    pub fn set<T: IntoBytes + Immutable + ?Sized>(&mut self, place: u64, value: &T) {
-        let offset = (place - self.window) as usize;
+    pub fn set<T: IntoBytes + Immutable + ?Sized>(&mut self, pointer: u64, value: &T) {
+        let offset = (pointer - self.base) as usize;
         self.memory().write(offset, value);
     }
 
-    pub fn get<T: FromBytes>(&mut self, place: u64) -> T {
-        let offset = (place - self.window) as usize;
+    pub fn get<T: FromBytes>(&mut self, pointer: u64) -> T {
+        let offset = (pointer - self.base) as usize;
         self.memory().read(offset)
     }
 
     /// The arguments of the last call, as the host left them.
     pub fn block<C: Call>(&mut self) -> C {
-        self.get(self.window + (self.first + BLOCK) as u64)
+        self.get(self.base + (self.first + BLOCK) as u64)
     }
 
     /// Calls a verb. The result is zero if no device answers.
@@ -105,10 +106,10 @@ impl<'a> Mailbox<'a> {
         C: Call<Result = i32>,
         T: FromBytes,
     {
-        let place = self.reserve(size_of::<T>());
+        let pointer = self.reserve(size_of::<T>());
         // Some queries return -1 on failure, with no error number.
-        let code = self.call(call(place));
-        Errno::check(if code < 0 { Errno::EINVAL.0 } else { code }).map(|()| self.get(place))
+        let code = self.call(call(pointer));
+        Errno::check(if code < 0 { Errno::EINVAL.0 } else { code }).map(|()| self.get(pointer))
     }
 
     fn call_with<C: Call>(&mut self, call: C, preset: C::Result) -> C::Result {
