@@ -39,8 +39,9 @@ impl Manager {
             tracing::debug!(%error, "no RDMA-CM without {DEVICE_FILE}, from the module rdma_ucm");
             errno(error)
         })?;
-        let (ids, groups, unanswered) = Default::default();
-        Ok(Self { file, node_guid, ids, groups, unanswered })
+        let ids = Numbered::default();
+        let groups = Numbered::default();
+        Ok(Self { file, node_guid, ids, groups, unanswered: HashSet::new() })
     }
 
     /// # Safety
@@ -51,38 +52,54 @@ impl Manager {
         (&self.file).write(&[header.as_bytes(), body].concat()).map(drop).map_err(errno)
     }
 
-    /// For a command that has no answer and no pointer that the kernel follows.
-    fn tell(&self, cmd: u32, body: &(impl IntoBytes + Immutable)) -> Result<(), Errno> {
-        // SAFETY: callers pass only commands that have no answer and no pointer that the kernel
-        // follows.
+    /// Runs a command that has no answer.
+    ///
+    /// # Safety
+    ///
+    /// `body` must be the structure that the kernel expects for `cmd`, and any pointer that the
+    /// kernel follows in it must be valid.
+    unsafe fn tell(&self, cmd: u32, body: &(impl IntoBytes + Immutable)) -> Result<(), Errno> {
+        // SAFETY: the caller guarantees the pointers, and that the kernel writes no answer.
         unsafe { self.write(cmd, body.as_bytes(), 0) }
     }
 
-    /// Runs a command whose only pointer is to its answer. `body` builds the command from that
-    /// pointer.
-    fn ask<B, T>(&self, cmd: u32, body: impl FnOnce(u64) -> B) -> Result<T, Errno>
+    /// Runs a command that has an answer. `body` builds the command from the answer's address.
+    ///
+    /// # Safety
+    ///
+    /// `body` must return the structure that the kernel expects for `cmd`, with that address as
+    /// its only pointer.
+    unsafe fn ask<B, T>(&self, cmd: u32, body: impl FnOnce(u64) -> B) -> Result<T, Errno>
     where
         B: IntoBytes + Immutable,
         T: FromBytes,
     {
         let mut answer = T::new_zeroed();
         let body = body((&raw mut answer).expose_provenance() as u64);
-        // SAFETY: `answer` outlives the call, the kernel is told its size, and any bytes are a
-        // valid `T`.
+        // SAFETY: the caller guarantees that the only pointer is to `answer`. That outlives the
+        // call, the kernel is told its size, and any bytes are a valid `T`.
         unsafe { self.write(cmd, body.as_bytes(), size_of::<T>()) }.map(|()| answer)
     }
 
-    fn query<T: FromBytes>(&self, cmd: u32, kernel_id: u32, option: u32) -> Result<T, Errno> {
-        self.ask(cmd, |response| rdma_ucm_query { response, id: kernel_id, option })
+    /// Runs a command on the identifier or group that the kernel knows as `id`.
+    ///
+    /// # Safety
+    ///
+    /// The structure for `cmd` must have the layout of `rdma_ucm_query`.
+    unsafe fn query<T: FromBytes>(&self, cmd: u32, id: u32, option: u32) -> Result<T, Errno> {
+        // SAFETY: the caller guarantees the layout, in which `response` is the only pointer.
+        unsafe { self.ask(cmd, |response| rdma_ucm_query { response, id, option }) }
     }
 
     fn destroy_in_kernel(&self, kernel_id: u32) {
-        let _ = self.query::<u32>(command::DESTROY_ID, kernel_id, 0);
+        // SAFETY: the command has the layout of `rdma_ucm_query`, with `option` reserved.
+        let _ = unsafe { self.query::<u32>(command::DESTROY_ID, kernel_id, 0) };
     }
 
-    /// Fails with `ENODEV` if the identifier is on another adapter.
-    fn own_route(&self, kernel_id: u32) -> Result<rdma_ucm_query_route_resp, Errno> {
-        let route: rdma_ucm_query_route_resp = self.query(command::QUERY_ROUTE, kernel_id, 0)?;
+    /// `id` is the kernel's identifier. Fails with `ENODEV` if it is on another adapter.
+    fn own_route(&self, id: u32) -> Result<rdma_ucm_query_route_resp, Errno> {
+        // SAFETY: the command's structure is `rdma_ucm_query`.
+        let route: rdma_ucm_query_route_resp = unsafe { self.query(command::QUERY_ROUTE, id, 0) }?;
         if [0, self.node_guid].contains(&route.node_guid) { Ok(route) } else { Err(Errno::ENODEV) }
     }
 
@@ -124,7 +141,8 @@ impl Manager {
         if kind == event::ADDR_RESOLVED
             && let Err(errno) = self.own_route(raw.id)
         {
-            (kind, status) = (event::ADDR_ERROR, -errno.0);
+            kind = event::ADDR_ERROR;
+            status = -errno.0;
         }
         Some(CmEvent { subject, kind, status, param: raw.param })
     }
@@ -141,7 +159,8 @@ impl ConnectionManager for Manager {
         let qp_type = qp_type as u8;
         let reserved = [0; _];
         let create = |response| rdma_ucm_create_id { uid, response, ps, qp_type, reserved };
-        let kernel_id = self.ask(command::CREATE_ID, create)?;
+        // SAFETY: this is the command's structure, and `response` is its only pointer.
+        let kernel_id = unsafe { self.ask(command::CREATE_ID, create) }?;
         self.ids.insert(id, kernel_id);
         Ok(id)
     }
@@ -168,12 +187,13 @@ impl ConnectionManager for Manager {
         let optlen = value.len() as u32;
         let set = rdma_ucm_set_option { optval, id, level, optname, optlen };
         // SAFETY: `optval` points to `value`, which outlives the call, and `optlen` is its length.
-        unsafe { self.write(command::SET_OPTION, set.as_bytes(), 0) }
+        unsafe { self.tell(command::SET_OPTION, &set) }
     }
 
     fn bind(&mut self, id: u32, address: SocketAddr) -> Result<(), Errno> {
         let bind = rdma_ucm_bind_ip { response: 0, addr: address.into(), id: self.ids[&id] };
-        self.tell(command::BIND_IP, &bind)?;
+        // SAFETY: this is the command's structure, and the kernel does not use its `response`.
+        unsafe { self.tell(command::BIND_IP, &bind) }?;
         self.on_own_adapter(id).map(drop)
     }
 
@@ -187,12 +207,14 @@ impl ConnectionManager for Manager {
         let src_addr = source.map(Into::into).unwrap_or_default();
         let dst_addr = destination.into();
         let resolve = rdma_ucm_resolve_ip { src_addr, dst_addr, id: self.ids[&id], timeout_ms };
-        self.tell(command::RESOLVE_IP, &resolve)
+        // SAFETY: this is the command's structure, and it holds no pointer.
+        unsafe { self.tell(command::RESOLVE_IP, &resolve) }
     }
 
     fn resolve_route(&mut self, id: u32, timeout_ms: u32) -> Result<(), Errno> {
         let resolve = rdma_ucm_resolve_route { id: self.on_own_adapter(id)?, timeout_ms };
-        self.tell(command::RESOLVE_ROUTE, &resolve)
+        // SAFETY: this is the command's structure, and it holds no pointer.
+        unsafe { self.tell(command::RESOLVE_ROUTE, &resolve) }
     }
 
     fn route(&mut self, id: u32) -> Result<rdma_ucm_query_route_resp, Errno> {
@@ -200,17 +222,22 @@ impl ConnectionManager for Manager {
     }
 
     fn qp_attr(&mut self, id: u32, state: u32) -> Result<ib_uverbs_qp_attr, Errno> {
-        self.query(command::INIT_QP_ATTR, self.on_own_adapter(id)?, state)
+        // SAFETY: the command has the layout of `rdma_ucm_query`, with the state as `option`.
+        unsafe { self.query(command::INIT_QP_ATTR, self.on_own_adapter(id)?, state) }
     }
 
     fn listen(&mut self, id: u32) -> Result<(), Errno> {
         // Zero asks for the longest backlog.
-        self.tell(command::LISTEN, &rdma_ucm_listen { id: self.on_own_adapter(id)?, backlog: 0 })
+        let listen = rdma_ucm_listen { id: self.on_own_adapter(id)?, backlog: 0 };
+        // SAFETY: this is the command's structure, and it holds no pointer.
+        unsafe { self.tell(command::LISTEN, &listen) }
     }
 
     fn connect(&mut self, ours: u32, param: &rdma_ucm_conn_param) -> Result<(), Errno> {
         let id = self.on_own_adapter(ours)?;
-        self.tell(command::CONNECT, &rdma_ucm_connect { conn_param: *param, id, reserved: 0 })?;
+        let connect = rdma_ucm_connect { conn_param: *param, id, reserved: 0 };
+        // SAFETY: this is the command's structure, and it holds no pointer.
+        unsafe { self.tell(command::CONNECT, &connect) }?;
         self.unanswered.insert(ours);
         Ok(())
     }
@@ -218,11 +245,12 @@ impl ConnectionManager for Manager {
     fn accept(&mut self, ours: u32, param: Option<&rdma_ucm_conn_param>) -> Result<(), Errno> {
         let id = self.free_to_reject(ours)?;
         let conn_param = param.copied().unwrap_or_default();
-        self.tell(
-            command::ACCEPT,
-            &rdma_ucm_accept { uid: ours.into(), conn_param, id, reserved: 0 },
-        )?;
-        self.unanswered.extend(param.map(|_| ours));
+        let accept = rdma_ucm_accept { uid: ours.into(), conn_param, id, reserved: 0 };
+        // SAFETY: this is the command's structure, and it holds no pointer.
+        unsafe { self.tell(command::ACCEPT, &accept) }?;
+        if param.is_some() {
+            self.unanswered.insert(ours);
+        }
         Ok(())
     }
 
@@ -231,37 +259,43 @@ impl ConnectionManager for Manager {
         let private_data_len = data.len() as u8;
         let mut reject = rdma_ucm_reject { id, private_data_len, reason, ..Default::default() };
         reject.private_data[..data.len()].copy_from_slice(data);
-        self.tell(command::REJECT, &reject)
+        // SAFETY: this is the command's structure, and it holds no pointer.
+        unsafe { self.tell(command::REJECT, &reject) }
     }
 
     fn disconnect(&mut self, id: u32) -> Result<(), Errno> {
-        self.tell(command::DISCONNECT, &self.ids[&id])
+        // SAFETY: the command consists of the identifier alone.
+        unsafe { self.tell(command::DISCONNECT, &self.ids[&id]) }
     }
 
     fn notify(&mut self, id: u32, event: u32) -> Result<(), Errno> {
-        self.tell(command::NOTIFY, &rdma_ucm_notify { id: self.ids[&id], event })
+        // SAFETY: this is the command's structure, and it holds no pointer.
+        unsafe { self.tell(command::NOTIFY, &rdma_ucm_notify { id: self.ids[&id], event }) }
     }
 
     fn join(&mut self, id: u32, address: SocketAddr) -> Result<u32, Errno> {
         let id = self.on_own_adapter(id)?;
         let group = self.groups.new_number();
-        let uid = group.into();
         let addr = address.into();
-        let join = |response| rdma_ucm_join_ip_mcast { response, uid, addr, id };
-        let kernel_id = self.ask(command::JOIN_IP_MCAST, join)?;
+        let join = |response| rdma_ucm_join_ip_mcast { response, uid: group.into(), addr, id };
+        // SAFETY: this is the command's structure, and `response` is its only pointer.
+        let kernel_id = unsafe { self.ask(command::JOIN_IP_MCAST, join) }?;
         self.groups.insert(group, kernel_id);
         Ok(group)
     }
 
     fn leave(&mut self, group: u32) {
         if let Some(kernel_id) = self.groups.remove(&group) {
-            let _ = self.query::<u32>(command::LEAVE_MCAST, kernel_id, 0);
+            // SAFETY: the command has the layout of `rdma_ucm_query`, with `option` reserved.
+            let _ = unsafe { self.query::<u32>(command::LEAVE_MCAST, kernel_id, 0) };
         }
     }
 
     fn progress(&mut self, events: &mut Vec<CmEvent>) {
         for _ in 0..BATCH {
-            let Ok(raw) = self.ask(command::GET_EVENT, |response| response) else { break };
+            // SAFETY: the command consists of the answer's address alone.
+            let answer = unsafe { self.ask(command::GET_EVENT, |response| response) };
+            let Ok(raw) = answer else { break };
             events.extend(self.translate(&raw));
         }
     }
