@@ -11,7 +11,7 @@ use verbring_abi::verbs::{ibv_context, ibv_device_attr, ibv_gid, ibv_port_attr, 
 
 use crate::addresses::Addresses;
 use crate::events::Listener;
-use crate::library::{Created, Functions, Grown, Object, created, done};
+use crate::library::{Created, Functions, Object, created, done, filled};
 use crate::memory::{Keys, locked};
 use crate::operations::{self, Basic, Destroy, Extended};
 use crate::providers::Provider;
@@ -24,23 +24,18 @@ pub struct Device {
 
 impl Device {
     pub fn query(&self) -> Result<ibv_device_attr, Errno> {
-        let mut attr = ibv_device_attr::default();
         // SAFETY: the context is open.
-        done(|| unsafe { (self.verbs.ibv_query_device)(self.raw, &mut attr) }).map(|()| attr)
+        filled(|attr| unsafe { (self.verbs.ibv_query_device)(self.raw, attr) })
     }
 
     pub fn query_port(&self, port: u8) -> Result<ibv_port_attr, Errno> {
-        let mut attr = Grown::default();
         // SAFETY: the context is open.
-        done(|| unsafe { (self.verbs.ibv_query_port)(self.raw, port, &mut attr) })?;
-        Ok(attr.known)
+        Ok(filled(|attr| unsafe { (self.verbs.ibv_query_port)(self.raw, port, attr) })?.known)
     }
 
     pub fn query_gid(&self, port: u8, index: u32) -> Result<ibv_gid, Errno> {
-        let mut gid = ibv_gid::default();
         // SAFETY: the context is open.
-        done(|| unsafe { (self.verbs.ibv_query_gid)(self.raw, port, index, &mut gid) })?;
-        Ok(gid)
+        filled(|gid| unsafe { (self.verbs.ibv_query_gid)(self.raw, port, index, gid) })
     }
 }
 

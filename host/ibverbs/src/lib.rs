@@ -41,7 +41,7 @@ use verbring_host::hca::{
 use context::{Context, own, provided};
 use discovery::List;
 pub use discovery::{ENVIRONMENT, Error};
-use library::done;
+use library::{done, filled};
 
 /// One adapter, with all its ports. Set [`ENVIRONMENT`] before opening one.
 pub struct RealHca {
@@ -115,21 +115,20 @@ impl Hca for RealHca {
 
     fn query_device_ex(&self) -> Result<ibv_device_attr_ex, Errno> {
         let raw = self.context.device.raw;
-        let mut attr = ibv_device_attr_ex::default();
-        let size = size_of_val(&attr);
+        let size = size_of::<ibv_device_attr_ex>();
+        let query = provided(self.context.extended.query_device_ex);
         // SAFETY: the context is open, and the call is told the structure's size.
-        let query =
-            |query: operations::QueryDevice| done(|| unsafe { query(raw, 0, &mut attr, size) });
-        match provided(self.context.extended.query_device_ex).and_then(query) {
-            Err(Errno::EOPNOTSUPP | Errno(libc::ENOSYS)) => {
+        match query.and_then(|query| filled(|attr| unsafe { query(raw, 0, attr, size) })) {
+            Ok(mut attr) => {
+                // Hide the capability flags for flush and atomic write, since those operations are
+                // not passed on.
+                attr.device_cap_flags_ex &= !(0b111 << 38);
+                Ok(attr)
+            }
+            Err(Errno::EOPNOTSUPP | Errno::ENOSYS) => {
                 Ok(ibv_device_attr_ex { orig_attr: self.query_device()?, ..Default::default() })
             }
-            // Hide the capability flags for flush and atomic write, since those operations are not
-            // passed on.
-            outcome => outcome.map(|()| ibv_device_attr_ex {
-                device_cap_flags_ex: attr.device_cap_flags_ex & !(0b111 << 38),
-                ..attr
-            }),
+            Err(errno) => Err(errno),
         }
     }
 
@@ -143,11 +142,11 @@ impl Hca for RealHca {
 
     fn query_gid_entry(&self, port: u8, index: u32) -> Result<ibv_gid_entry, Errno> {
         let query = self.context.verbs._ibv_query_gid_ex;
-        let raw = self.context.device.raw;
-        let mut entry = ibv_gid_entry::default();
         let size = size_of::<ibv_gid_entry>();
         // SAFETY: the context is open, and the call is told the structure's size.
-        done(|| unsafe { query(raw, port.into(), index, &mut entry, 0, size) }).map(|()| entry)
+        filled(|entry| unsafe {
+            query(self.context.device.raw, port.into(), index, entry, 0, size)
+        })
     }
 
     fn query_pkey(&self, port: u8, index: u32) -> Result<u16, Errno> {
@@ -157,10 +156,9 @@ impl Hca for RealHca {
             return Err(Errno::EINVAL);
         }
         let query = self.context.verbs.ibv_query_pkey;
-        let raw = self.context.device.raw;
-        let mut pkey = 0;
         // SAFETY: the context is open.
-        done(|| unsafe { query(raw, port, index, &mut pkey) }).map(|()| u16::from_be(pkey))
+        filled(|pkey| unsafe { query(self.context.device.raw, port, index, pkey) })
+            .map(u16::from_be)
     }
 
     fn connection_manager(&self) -> Result<Box<dyn ConnectionManager>, Errno> {
@@ -175,7 +173,7 @@ impl Hca for RealHca {
         done(|| unsafe { query(self.context.device.raw, &mut values) })?;
         let [seconds, ticks] = values.raw_clock;
         let clock = seconds.wrapping_mul(1_000_000_000).wrapping_add(ticks);
-        provided((values.comp_mask & RAW_CLOCK != 0).then_some(clock))
+        if values.comp_mask & RAW_CLOCK != 0 { Ok(clock) } else { Err(Errno::EOPNOTSUPP) }
     }
 
     fn return_address(
@@ -185,19 +183,15 @@ impl Hca for RealHca {
         header: &ibv_grh,
     ) -> Result<ibv_ah_attr, Errno> {
         let init = self.context.verbs.ibv_init_ah_from_wc;
-        let mut attr = ibv_ah_attr::default();
         // SAFETY: the context is open.
-        done(|| unsafe { init(self.context.device.raw, port, wc, header, &mut attr) })?;
-        Ok(attr)
+        filled(|attr| unsafe { init(self.context.device.raw, port, wc, header, attr) })
     }
 
     fn resolve_ethernet(&self, address: &ibv_ah_attr) -> Result<([u8; 6], u16), Errno> {
         let resolve = self.context.verbs.ibv_resolve_eth_l2_from_gid;
         let raw = self.context.device.raw;
-        let (mut mac, mut vlan) = Default::default();
         // SAFETY: the context is open.
-        done(|| unsafe { resolve(raw, &mut { *address }, &mut mac, &mut vlan) })?;
-        Ok((mac, vlan))
+        filled(|(mac, vlan)| unsafe { resolve(raw, &mut { *address }, mac, vlan) })
     }
 
     fn alloc_pd(&self) -> Result<Arc<dyn Pd>, Errno> {

@@ -182,6 +182,13 @@ pub fn done(verb: impl FnOnce() -> c_int) -> Result<(), Errno> {
     }
 }
 
+/// Runs a verb that returns a status and fills in a value, and returns that value.
+pub fn filled<T: Default>(verb: impl FnOnce(&mut T) -> c_int) -> Result<T, Errno> {
+    let mut value = T::default();
+    done(|| verb(&mut value))?;
+    Ok(value)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

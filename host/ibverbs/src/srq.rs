@@ -14,7 +14,7 @@ use verbring_host::hca::{Batch, Events, Refused, Srq, SrqSpec, Xrcd};
 use crate::context::{Context, Owned, own, provided};
 use crate::cq::{CompletionQueue, Member};
 use crate::events::{Listed, Subject};
-use crate::library::{Grown, done};
+use crate::library::{Grown, done, filled};
 use crate::memory::Domain;
 use crate::operations::Post;
 use crate::posting::post_receives;
@@ -90,9 +90,8 @@ fn create_for_xrc(
 ) -> Result<(Owned<ibv_srq>, ibv_srq_attr, u32), Errno> {
     use srq_init_mask::{CQ, PD, TYPE, XRCD};
     let context = &pd.0.context;
-    let mut number = 0;
-    let (create, get_number) =
-        provided(context.extended.create_srq_ex.zip(context.extended.get_srq_num))?;
+    let create = provided(context.extended.create_srq_ex)?;
+    let get_number = provided(context.extended.get_srq_num)?;
     let mut init = Grown::from(ibv_srq_init_attr_ex {
         attr,
         comp_mask: TYPE | PD | XRCD | CQ,
@@ -107,7 +106,7 @@ fn create_for_xrc(
     unsafe {
         let destroy = context.verbs.ibv_destroy_srq;
         let queue = context.create(destroy, || create(context.device.raw, &mut init))?;
-        done(|| get_number(queue.raw, &mut number))?;
+        let number = filled(|number| get_number(queue.raw, number))?;
         Ok((queue, init.known.attr, number))
     }
 }
@@ -118,10 +117,10 @@ impl Srq for SharedQueue {
     }
 
     fn query(&self) -> Result<ibv_srq_attr, Errno> {
-        let mut attr = ibv_srq_attr::default();
+        let query = self.queue.context.verbs.ibv_query_srq;
         // SAFETY: `self.queue` owns the SRQ.
-        done(|| unsafe { (self.queue.context.verbs.ibv_query_srq)(self.queue.raw, &mut attr) })?;
-        Ok(ibv_srq_attr { srq_limit: attr.srq_limit, ..self.attr })
+        let srq_limit = filled(|attr| unsafe { query(self.queue.raw, attr) })?.srq_limit;
+        Ok(ibv_srq_attr { srq_limit, ..self.attr })
     }
 
     fn set_limit(&self, srq_limit: u32) -> Result<(), Errno> {

@@ -14,7 +14,7 @@ use verbring_host::hca::Events;
 use crate::context::Context;
 use crate::cq::Alert;
 use crate::events::Subject;
-use crate::library::{Object, done};
+use crate::library::{Object, done, filled};
 use crate::providers::LateFlush;
 
 /// How long the adapter may take to say that a queue pair has taken its last shared receive.
@@ -84,10 +84,8 @@ impl Status {
 
     fn ask(&self, mask: u32) -> Result<ibv_qp_attr, Errno> {
         let query = self.context.verbs.ibv_query_qp;
-        let mut attr = ibv_qp_attr::default();
         // SAFETY: a `Status` is not used after its queue pair is destroyed, so `raw` is valid.
-        done(|| unsafe { query(self.raw, &mut attr, mask, &mut Default::default()) })?;
-        Ok(attr)
+        filled(|attr| unsafe { query(self.raw, attr, mask, &mut Default::default()) })
     }
 
     fn follow(&self, state: u32) {
