@@ -2,38 +2,24 @@
 
 use arrayvec::ArrayVec;
 use verbring_abi::Errno;
-use verbring_abi::verbs::{ibv_recv_wr, ibv_send_wr};
+use verbring_abi::verbs::{ibv_qp, ibv_recv_wr, ibv_send_wr};
 use verbring_host::hca::{Batch, Refused};
 
+use crate::context::Owned;
 use crate::library::{Object, address_of, done};
 use crate::operations::Post;
 
-pub trait Linked {
-    fn link(&mut self, next: u64);
-}
-
-impl Linked for ibv_send_wr {
-    fn link(&mut self, next: u64) {
-        self.next = next;
-    }
-}
-
-impl Linked for ibv_recv_wr {
-    fn link(&mut self, next: u64) {
-        self.next = next;
-    }
-}
-
-/// Posts `list` in one call.
+/// Links the requests in `list`, and posts them in one call. `next` selects a request's link field.
 ///
 /// # Safety
 ///
 /// `queue` must exist, and every pointer in the requests, apart from the links, must be valid.
 #[inline]
-pub unsafe fn post_list<Q, W: Linked>(
+unsafe fn post_list<Q, W>(
     post: Post<Q, W>,
     queue: Object<Q>,
     list: &mut [W],
+    next: impl Fn(&mut W) -> &mut u64,
 ) -> Result<(), Refused> {
     if list.is_empty() {
         return Ok(());
@@ -45,7 +31,7 @@ pub unsafe fn post_list<Q, W: Linked>(
     // that `queue` and the requests' other pointers are valid.
     let outcome = done(|| unsafe {
         for index in 1..count {
-            (*first.add(index - 1)).link(first.add(index).expose_provenance() as u64);
+            *next(&mut *first.add(index - 1)) = first.add(index).expose_provenance() as u64;
         }
         post(queue, first, &mut bad)
     });
@@ -53,6 +39,18 @@ pub unsafe fn post_list<Q, W: Linked>(
     // refused.
     let place = bad.addr().wrapping_sub(first.addr()) / size_of::<W>();
     outcome.map_err(|errno| Refused { index: if place < count { place } else { 0 }, errno })
+}
+
+/// Posts `list` to the send queue of `qp` in one call.
+///
+/// # Safety
+///
+/// `qp` must not have been destroyed, and every pointer in the requests, apart from the links, must
+/// be valid.
+#[inline]
+pub unsafe fn post_sends(qp: &Owned<ibv_qp>, list: &mut [ibv_send_wr]) -> Result<(), Refused> {
+    // SAFETY: the caller guarantees the queue pair and the pointers.
+    unsafe { post_list(qp.context.basic.post_send, qp.raw, list, |wr| &mut wr.next) }
 }
 
 /// Posts a batch of receives. `enter` turns each `wr_id` into the cookie that the adapter gets.
@@ -79,7 +77,7 @@ pub unsafe fn post_receives<Q>(
     // SAFETY: the caller guarantees that `queue` exists, and the SGE lists lie in `batch`. The
     // provider does not dereference the addresses in the SGEs. Only the adapter uses them, and it
     // checks them against their keys.
-    unsafe { post_list(post, queue, &mut list) }
+    unsafe { post_list(post, queue, &mut list, |wr| &mut wr.next) }
         .inspect_err(|refused| list[refused.index..].iter().rev().for_each(|wr| withdraw(wr.wr_id)))
         .and(entered)
 }

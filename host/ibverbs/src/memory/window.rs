@@ -10,8 +10,8 @@ use vm_memory::MmapRegion;
 
 use super::{Domain, Registration};
 use crate::context::{Context, Owned, provided};
-use crate::library::{Object, done};
-use crate::posting::post_list;
+use crate::library::done;
+use crate::posting::post_sends;
 use crate::wr_ids::{Kept, WrIdTable};
 
 /// Tracks a memory window's R_Key. A provider reads the current key from `ibv_mw`, and expects the
@@ -61,10 +61,10 @@ impl Binder {
     ///
     /// # Safety
     ///
-    /// `qp` must exist.
+    /// `qp` must not have been destroyed, and `wr` must have no SGE list and no link.
     pub unsafe fn bind(
         &self,
-        qp: Object<ibv_qp>,
+        qp: &Owned<ibv_qp>,
         wr_ids: &WrIdTable,
         mut wr: ibv_send_wr,
         region: Option<&Registration>,
@@ -77,24 +77,23 @@ impl Binder {
                 self.blank()?
             }
         };
-        (wr.mw, wr.bind_info.mr) = (self.mw.raw.address(), region.raw().address());
-        let basic = &self.mw.context.basic;
-        let mw = self.mw.raw;
+        wr.mw = self.mw.raw.address();
+        wr.bind_info.mr = region.raw().address();
         let ibv_send_wr { wr_id, send_flags, bind_info, mw_rkey, .. } = wr;
         wr_ids.keep(Kept::Binding(self.key.clone(), mw_rkey));
         let mut known = self.key.0.lock();
         // SAFETY: the caller guarantees that `qp` exists, and the window and the region are
         // borrowed. The lock on `known` keeps other threads from accessing the window's `rkey`.
         unsafe {
-            (*mw.as_ptr()).rkey = known.expected;
+            (*self.mw.raw.as_ptr()).rkey = known.expected;
             if self.kind == mw_type::TYPE_1 && mw_rkey == next_rkey(known.expected) {
-                let bind = provided(basic.bind_mw)?;
+                let bind = provided(self.mw.context.basic.bind_mw)?;
                 let mut request = ibv_mw_bind { wr_id, send_flags, bind_info, _padding: 0 };
-                done(|| bind(qp, mw, &mut request))?;
+                done(|| bind(qp.raw, self.mw.raw, &mut request))?;
             } else {
                 // A type 1 window also comes here after a failed bind, because `ibv_bind_mw` would
                 // then choose a different key from the one that the guest has.
-                post_list(basic.post_send, qp, &mut [wr]).map_err(|refused| refused.errno)?;
+                post_sends(qp, &mut [wr]).map_err(|refused| refused.errno)?;
             }
         }
         known.expected = mw_rkey;

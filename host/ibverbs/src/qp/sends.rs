@@ -9,20 +9,19 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use verbring_abi::Errno;
 use verbring_abi::entry::{Head, MAX_SGE};
+use verbring_abi::verbs::send_flags::{FENCE, INLINE, IP_CSUM, SIGNALED, SOLICITED};
 use verbring_abi::verbs::wr_opcode::BIND_MW;
-use verbring_abi::verbs::{ibv_mw_bind_info, ibv_send_wr, ibv_sge, qp_state, qp_type, send_flags};
+use verbring_abi::verbs::{ibv_mw_bind_info, ibv_send_wr, ibv_sge, qp_state, qp_type};
 use verbring_host::hca::{Batch, Refused, Request};
 
 use super::{InlineCopies, QueuePair};
 use crate::addresses::Address;
 use crate::library::address_of;
-use crate::posting::post_list;
+use crate::posting::post_sends;
 use crate::wr_ids::{Kept, WrIdTable};
 
-const FLAGS: u32 = {
-    use send_flags::{FENCE, INLINE, IP_CSUM, SIGNALED, SOLICITED};
-    FENCE | SIGNALED | SOLICITED | INLINE | IP_CSUM
-};
+/// The send flags that are passed to the provider.
+const FLAGS: u32 = FENCE | SIGNALED | SOLICITED | INLINE | IP_CSUM;
 
 /// The requests that go to the provider in one call.
 #[derive(Default)]
@@ -92,14 +91,14 @@ impl QueuePair {
             return Err(Errno::EINVAL);
         }
         if self.kind == qp_type::RAW_PACKET {
-            let first = match request.head().is_inline() {
+            let is_inline = request.head().is_inline();
+            let first = match is_inline {
                 true => request.inline_data().len() as u32,
                 false => {
-                    request.sges().iter().map(|sge| sge.length).find(|len| *len != 0).unwrap_or(0)
+                    request.sges().iter().find(|sge| sge.length != 0).map_or(0, |sge| sge.length)
                 }
             };
-            let is_only_flushed =
-                first == 0 && !request.head().is_inline() && self.status.state() == qp_state::ERR;
+            let is_only_flushed = first == 0 && !is_inline && self.status.state() == qp_state::ERR;
             if first < context.provider.packet_header.max(1) && !is_only_flushed {
                 return Err(Errno::EINVAL);
             }
@@ -128,9 +127,10 @@ impl QueuePair {
             }
         };
         if !self.qp.context.provider.copies_inline_data {
-            wr.send_flags &= !send_flags::INLINE;
+            wr.send_flags &= !INLINE;
         }
-        (wr.sg_list, wr.num_sge) = (address_of(sges), sges.len() as i32);
+        wr.sg_list = address_of(sges);
+        wr.num_sge = sges.len() as i32;
         if self.kind == qp_type::UD {
             let address = self.address(head.remote_addr as u32)?;
             let qkey_and_number = head.remote_addr >> 32 << 32 | u64::from(head.rkey);
@@ -147,8 +147,7 @@ impl QueuePair {
         // SAFETY: `self.qp` owns the queue pair, and `wr_ids` keeps the address handles alive.
         // The SGEs and the inline data lie in the batch or in `list`, which has not moved since the
         // pointers to it were taken.
-        let outcome =
-            unsafe { post_list(self.qp.context.basic.post_send, self.qp.raw, &mut list.requests) };
+        let outcome = unsafe { post_sends(&self.qp, &mut list.requests) };
         let outcome = outcome.map_err(|Refused { index, errno }| {
             wr_ids.withdraw_from(list.requests[index].wr_id);
             Refused { index: start + index, errno }
@@ -201,15 +200,14 @@ impl QueuePair {
                 let mw_rkey = (key_and_rights >> 32) as u32 & !0xff | head.rkey & 0xff;
                 let wr = ibv_send_wr { mw_rkey, bind_info, imm_data: 0, wr: [0; 4], ..wr };
                 let region = tables.regions.get(&head.imm_data);
-                // SAFETY: `self.qp` owns the queue pair, so it exists throughout the call.
-                unsafe { window.ok_or(Errno::EINVAL)?.bind(self.qp.raw, wr_ids, wr, region) }
+                // SAFETY: `self.qp` owns the queue pair, so it exists throughout the call, and
+                // `outline` has left the SGE list and the link null.
+                unsafe { window.ok_or(Errno::EINVAL)?.bind(&self.qp, wr_ids, wr, region) }
             }
             _ => {
                 let translate = |sge: &ibv_sge| {
-                    let region = tables.regions.get(&sge.lkey).zip(self.parts.pd.as_ref());
-                    region
-                        .ok_or(Errno::EINVAL)
-                        .and_then(|(region, pd)| region.by_host_address(pd, sge))
+                    let region = tables.regions.get(&sge.lkey).ok_or(Errno::EINVAL)?;
+                    region.by_host_address(self.parts.pd.as_ref().ok_or(Errno::EINVAL)?, sge)
                 };
                 let used = request.sges().iter().filter(|sge| sge.length != 0);
                 let mut sges: ArrayVec<ibv_sge, { MAX_SGE as usize }> =
@@ -218,12 +216,10 @@ impl QueuePair {
                     sges.push(self.blank_packet()?);
                 }
                 let sg_list = address_of(&sges[..]);
-                let num_sge = sges.len() as i32;
-                let post = self.qp.context.basic.post_send;
-                let wr = ibv_send_wr { sg_list, num_sge, ..wr };
+                let wr = ibv_send_wr { sg_list, num_sge: sges.len() as i32, ..wr };
                 // SAFETY: `self.qp` owns the queue pair. Each SGE lies in the blank packet, or was
                 // checked to lie in a region that the lock on `tables` keeps registered.
-                unsafe { post_list(post, self.qp.raw, &mut [wr]) }.map_err(|refused| refused.errno)
+                unsafe { post_sends(&self.qp, &mut [wr]) }.map_err(|refused| refused.errno)
             }
         }
     }
