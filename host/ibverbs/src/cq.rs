@@ -37,6 +37,7 @@ pub enum Member {
 }
 
 /// The part of a CQ that the event listener and queue pairs use without taking the CQ's lock.
+#[derive(Default)]
 pub struct Alert {
     waker: Mutex<Option<Waker>>,
     has_waker: AtomicBool,
@@ -50,15 +51,6 @@ pub struct Alert {
 }
 
 impl Alert {
-    fn set_waker(&self, waker: &Waker) {
-        *self.waker.lock() = Some(waker.clone());
-        self.has_waker.store(true, SeqCst);
-    }
-
-    fn has_waker(&self) -> bool {
-        self.has_waker.load(SeqCst)
-    }
-
     /// Has the next poll flush the receives of failed queue pairs.
     pub fn flush_stranded(&self) {
         self.has_stranded.store(true, SeqCst);
@@ -76,8 +68,8 @@ impl Alert {
     #[inline]
     pub fn wake(&self) {
         if self.has_waker.load(SeqCst) && self.has_waker.swap(false, SeqCst) {
-            let waker = self.waker.lock().take();
-            waker.into_iter().for_each(Waker::wake);
+            let Some(waker) = self.waker.lock().take() else { return };
+            waker.wake();
         }
     }
 }
@@ -114,7 +106,6 @@ struct State {
     notice: Option<(Events, bool)>,
     flushed: bool,
     interrupts: Interrupts,
-    alert: Arc<Alert>,
 }
 
 impl State {
@@ -123,10 +114,10 @@ impl State {
     fn collect(&mut self) {
         // Find the failed queues before polling, so that whatever the adapter completed before the
         // failure comes before the flush completions.
-        let stranded =
-            if self.alert.has_stranded.swap(false, SeqCst) { self.stranded() } else { Vec::new() };
+        let has_stranded = self.source.alert.has_stranded.swap(false, SeqCst);
+        let stranded = if has_stranded { self.stranded() } else { Vec::new() };
         let mut buffer = [Completion::default(); Batch::CAPACITY];
-        while let Ok(count @ 1..) = self.source.poll(&mut buffer) {
+        while let count @ 1.. = self.source.poll(&mut buffer) {
             self.held.extend(&buffer[..count]);
         }
         stranded.iter().for_each(|wr_ids| flush(wr_ids, &mut self.held));
@@ -162,7 +153,7 @@ impl State {
         let due = |(_, only): &mut (Events, bool)| {
             news.any(|entry| !*only || urgent(entry))
                 || self.interrupts.solicited
-                || self.source.has_ended()
+                || self.source.has_ended
         };
         if let Some((channel, _)) = self.notice.take_if(due) {
             self.announced = self.held.len();
@@ -179,12 +170,15 @@ impl State {
         for index in 0..entries.len() {
             let cookie = entries[index].wc.wr_id;
             let succeeded = succeeded(&entries[index]);
-            let known = latest.filter(|(tag, _)| *tag == tag_of(cookie));
-            latest = known.or_else(|| self.members.get_key_value(&tag_of(cookie)).map(copied));
+            let tag = tag_of(cookie);
+            let known = latest.filter(|(latest_tag, _)| *latest_tag == tag);
+            latest = known.or_else(|| Some((tag, self.members.get(&tag)?)));
             let wr_id = latest.and_then(|(_, member)| match member {
                 Member::Shared(wr_ids, _) => wr_ids.retire(cookie),
                 Member::Own(wr_ids, status) => {
-                    status.iter().filter(|_| !succeeded).for_each(|status| status.note_failure());
+                    if !succeeded && let Some(status) = status {
+                        status.note_failure();
+                    }
                     wr_ids.retire(cookie, succeeded)
                 }
             });
@@ -206,7 +200,8 @@ impl State {
         }
         while count < out.len() {
             let Some(entry) = self.held.pop_front() else { break };
-            (out[count], self.announced) = (entry, 0);
+            out[count] = entry;
+            self.announced = 0;
             let kept = self.retire(&mut out[count..=count]);
             // A dropped entry's solicited flag may have been set on behalf of another queue pair's
             // receive, so keep it.
@@ -227,10 +222,6 @@ fn flush(wr_ids: &WrIdTable, held: &mut VecDeque<Completion>) {
     held.extend(wr_ids.give_up().map(flushed).map(Completion::from));
 }
 
-fn copied<'a>((tag, member): (&u32, &'a Member)) -> (u32, &'a Member) {
-    (*tag, member)
-}
-
 #[inline]
 fn succeeded(entry: &Completion) -> bool {
     entry.wc.status == wc_status::SUCCESS
@@ -238,12 +229,9 @@ fn succeeded(entry: &Completion) -> bool {
 
 impl CompletionQueue {
     pub fn new(context: &Arc<Context>, spec: &CqSpec) -> Result<Arc<Self>, Errno> {
-        let (waker, has_waker, overrun, has_stranded, listed, queue) = Default::default();
-        let events = spec.events.clone();
-        let alert =
-            Arc::new(Alert { waker, has_waker, overrun, has_stranded, listed, queue, events });
+        let alert = Arc::new(Alert { events: spec.events.clone(), ..Alert::default() });
         let source = Source::new(context, spec, alert.clone())?;
-        let raw = source.raw();
+        let raw = source.queue.raw;
         let state = State {
             members: BTreeMap::new(),
             source,
@@ -253,7 +241,6 @@ impl CompletionQueue {
             notice: None,
             flushed: false,
             interrupts: Interrupts::default(),
-            alert: alert.clone(),
         };
         let queue = Arc::new(Self {
             _listed: Listed::new(context, raw, alert.clone()),
@@ -333,14 +320,14 @@ impl Cq for CompletionQueue {
         // While the CQ is armed, new completions must go through `collect`, which raises the event.
         while count < out.len() && state.notice.is_none() {
             let room = &mut out[count..];
-            let found = state.source.poll(room).unwrap_or(0);
+            let found = state.source.poll(room);
             count += state.retire(&mut room[..found]);
             if found < room.len() {
                 break;
             }
         }
         let unflushed = state.source.is_gone() && !state.flushed;
-        let spent = count == 0 && state.held.is_empty() && state.source.has_ended() && !unflushed;
+        let spent = count == 0 && state.held.is_empty() && state.source.has_ended && !unflushed;
         if spent { Err(Errno::EIO) } else { Ok(count) }
     }
 

@@ -70,7 +70,8 @@ impl CompletionQueue {
     /// Has `waker` woken for the next completion of any kind.
     pub(super) fn wake_for_next(&self, waker: &Waker) {
         let interrupts = &mut self.state.lock().interrupts;
-        self.alert.set_waker(waker);
+        *self.alert.waker.lock() = Some(waker.clone());
+        self.alert.has_waker.store(true, SeqCst);
         self.request_interrupt(interrupts);
         if interrupts.armed == Arming::Solicited {
             self.alert.poll_soon(&self.context.listener);
@@ -87,7 +88,8 @@ impl CompletionQueue {
         if !state.held.is_empty() {
             self.alert.wake();
         }
-        let is_uncovered = self.alert.has_waker() && state.interrupts.armed != Arming::Any;
+        let is_uncovered =
+            self.alert.has_waker.load(SeqCst) && state.interrupts.armed != Arming::Any;
         is_uncovered && !self.alert.listed.swap(true, SeqCst)
     }
 

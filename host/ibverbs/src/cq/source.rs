@@ -18,16 +18,17 @@ use crate::library::{Object, done};
 use crate::operations::Polling;
 
 pub struct Source {
-    queue: Owned<ibv_cq>,
+    pub queue: Owned<ibv_cq>,
     /// For an extended queue, its functions and the fields that it reports.
     extended: Option<(Polling, u32)>,
     /// Kept zeroed between polls. A provider writes only the valid fields of a completion, and the
     /// others would otherwise leak old contents to the guest.
     buffer: Vec<ibv_wc>,
-    alert: Arc<Alert>,
+    pub alert: Arc<Alert>,
     /// How many entries have been polled since the CQ was last known not to have overrun.
     streak: usize,
-    ended: bool,
+    /// No more entries will come, because the CQ or the device has failed.
+    pub has_ended: bool,
     /// Whether an interrupt will show that a receive was solicited. If not, every receive counts as
     /// solicited.
     pub interrupt_tells: bool,
@@ -71,21 +72,16 @@ impl Source {
                 (queue, Some((functions.read(), fields)))
             }
         };
-        let buffer = vec![ibv_wc::default(); Batch::CAPACITY];
         Ok(Self {
             queue,
             extended,
-            buffer,
+            buffer: vec![ibv_wc::default(); Batch::CAPACITY],
             alert,
             streak: 0,
-            ended: false,
+            has_ended: false,
             interrupt_tells: false,
             has_unmarked_receives: false,
         })
-    }
-
-    pub fn raw(&self) -> Object<ibv_cq> {
-        self.queue.raw
     }
 
     #[inline]
@@ -104,27 +100,21 @@ impl Source {
         self.queue.context.listener.is_gone()
     }
 
-    /// Whether no more entries will come.
+    /// Fills all of `out` unless the queue runs empty or ends, and returns the number of entries.
     #[inline]
-    pub fn has_ended(&self) -> bool {
-        self.ended
-    }
-
-    /// Fills all of `out` unless the queue runs empty, or ends.
-    #[inline]
-    pub fn poll(&mut self, out: &mut [Completion]) -> Result<usize, Errno> {
-        if self.ended {
-            return Err(Errno::EIO);
+    pub fn poll(&mut self, out: &mut [Completion]) -> usize {
+        if self.has_ended {
+            return 0;
         }
         // Check for failure before polling, so that completions from before the failure are still
         // delivered.
         let failed = self.alert.overrun.load(SeqCst) || self.is_gone();
-        let (count, outcome) = match self.extended {
+        let count = match self.extended {
             None => self.poll_plain(out),
             Some((functions, fields)) => self.poll_extended(&functions, fields, out),
         };
         let emptied = count < out.len();
-        self.ended = outcome.is_err() || failed && emptied;
+        self.has_ended |= failed && emptied;
         let count = self.stop_at_gap(count);
         if emptied {
             self.streak = 0;
@@ -139,7 +129,7 @@ impl Source {
                 *entry = ibv_wc { wr_id, status, vendor_err, qp_num, ..ibv_wc::default() }.into();
             }
         }
-        Ok(count)
+        count
     }
 
     /// Returns how many of the `count` entries just polled are certain to come before any overrun.
@@ -155,7 +145,7 @@ impl Source {
             self.queue.context.listener.take_asynchronous_events();
             self.streak = 0;
             if self.alert.overrun.load(SeqCst) {
-                self.ended = true;
+                self.has_ended = true;
                 return certain;
             }
         }
@@ -163,14 +153,17 @@ impl Source {
     }
 
     #[inline]
-    fn poll_plain(&mut self, out: &mut [Completion]) -> (usize, Result<(), Errno>) {
+    fn poll_plain(&mut self, out: &mut [Completion]) -> usize {
         let mut count = 0;
         for room in out.chunks_mut(Batch::CAPACITY) {
             let poll = self.queue.context.basic.poll_cq;
             let first = self.buffer.as_mut_ptr();
             // SAFETY: the queue exists, and the buffer has that many entries.
             let found = unsafe { poll(self.queue.raw, room.len() as i32, first) };
-            let Ok(found) = usize::try_from(found) else { return (count, Err(Errno::EIO)) };
+            let Ok(found) = usize::try_from(found) else {
+                self.has_ended = true;
+                break;
+            };
             for (place, wc) in room.iter_mut().zip(&mut self.buffer[..found]) {
                 // `cvlan` lies in the padding of C's `ibv_wc`. The guest reads it as the VLAN tag,
                 // so clear it.
@@ -181,15 +174,10 @@ impl Source {
                 break;
             }
         }
-        (count, Ok(()))
+        count
     }
 
-    fn poll_extended(
-        &self,
-        functions: &Polling,
-        fields: u32,
-        out: &mut [Completion],
-    ) -> (usize, Result<(), Errno>) {
+    fn poll_extended(&mut self, functions: &Polling, fields: u32, out: &mut [Completion]) -> usize {
         let raw = self.queue.raw;
         let mut count = 0;
         let mut code = 0;
@@ -210,7 +198,8 @@ impl Source {
                 (functions.end_poll)(raw);
             }
         }
-        (count, if matches!(code, 0 | libc::ENOENT) { Ok(()) } else { Err(Errno::EIO) })
+        self.has_ended = !matches!(code, 0 | libc::ENOENT);
+        count
     }
 }
 
@@ -229,11 +218,12 @@ unsafe fn read_current(raw: Object<ibv_cq>, functions: &Polling, fields: u32) ->
         }};
     }
     let current = raw.cast::<ibv_cq_ex>().as_ptr();
-    // SAFETY: the caller guarantees a current entry, for which the provider has set both fields.
-    let (wr_id, status) = unsafe { ((*current).wr_id, (*current).status) };
+    // SAFETY: the caller guarantees a current entry, for which the provider has set `wr_id`.
+    let wr_id = unsafe { (*current).wr_id };
+    // SAFETY: the provider has also set the current entry's `status`.
+    let status = unsafe { (*current).status };
     let vendor_err = read!(read_vendor_err);
-    let qp_num = read!(read_qp_num);
-    let wc = ibv_wc { wr_id, status, vendor_err, qp_num, ..ibv_wc::default() };
+    let wc = ibv_wc { wr_id, status, vendor_err, qp_num: read!(read_qp_num), ..ibv_wc::default() };
     if status != wc_status::SUCCESS {
         return wc.into();
     }
