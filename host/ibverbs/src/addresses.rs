@@ -25,11 +25,10 @@ pub struct Address {
 impl Address {
     fn new(pd: &Arc<Domain>, attr: &ibv_ah_attr) -> Result<Arc<Self>, Errno> {
         let context = &pd.0.context;
-        let verbs = pd.0.context.verbs;
-        // SAFETY: `pd` keeps the PD alive, and `ibv_destroy_ah` is the destructor for the result.
-        let handle = unsafe {
-            context.create(verbs.ibv_destroy_ah, || (verbs.ibv_create_ah)(pd.0.raw, &mut { *attr }))
-        }?;
+        // SAFETY: `pd` keeps the PD alive.
+        let create = || unsafe { (context.verbs.ibv_create_ah)(pd.0.raw, &mut { *attr }) };
+        // SAFETY: `ibv_destroy_ah` is the destructor for an address handle.
+        let handle = unsafe { context.create(context.verbs.ibv_destroy_ah, create) }?;
         Ok(Arc::new(Self { handle, _pd: pd.clone(), _counted: context.addresses.1.clone() }))
     }
 

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::mem::transmute;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use verbring_abi::Errno;
 use verbring_abi::verbs::{ibv_context, ibv_device_attr, ibv_gid, ibv_port_attr, wr_opcode};
 
@@ -50,7 +50,7 @@ pub struct Context {
     pub verbs: &'static Functions,
     pub basic: Basic,
     pub extended: Extended,
-    pub keys: Keys,
+    pub keys: RwLock<Keys>,
     pub addresses: Addresses,
     /// Whether the adapter raises `IBV_EVENT_QP_LAST_WQE_REACHED`, once that is known.
     pub tells_last_receive: OnceLock<bool>,
@@ -67,7 +67,8 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(device: Device, provider: &'static Provider) -> Result<Self, Errno> {
+    /// `folder` is the device's directory in sysfs.
+    pub fn new(device: Device, provider: &'static Provider, folder: &str) -> Result<Self, Errno> {
         use wr_opcode::{ATOMIC_CMP_AND_SWP, ATOMIC_FETCH_AND_ADD, ATOMIC_WRITE};
         // No provider's `ibv_post_send` has atomic write.
         let mut missing_opcodes = provider.missing_opcodes | 1 << ATOMIC_WRITE;
@@ -76,20 +77,17 @@ impl Context {
         }
         // SAFETY: the context is open.
         let (basic, extended) = unsafe { operations::of(device.raw) };
-        let (keys, addresses, tells_last_receive, survivors) = Default::default();
-        let verbs = device.verbs;
-        let listener = Listener::new(&device)?;
         Ok(Self {
-            verbs,
+            verbs: device.verbs,
             basic,
             extended,
-            keys,
-            addresses,
-            tells_last_receive,
+            keys: RwLock::default(),
+            addresses: Addresses::default(),
+            tells_last_receive: OnceLock::new(),
             provider,
             missing_opcodes,
-            survivors,
-            listener,
+            survivors: Mutex::default(),
+            listener: Listener::new(&device, folder)?,
             device,
         })
     }

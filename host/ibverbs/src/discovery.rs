@@ -7,10 +7,9 @@ use std::{env, fs, slice};
 use verbring_abi::Errno;
 use verbring_abi::verbs::{ibv_device, port_state};
 
-use crate::context::Device;
+use crate::context::{Context, Device};
 use crate::library::{Functions, Object, created, functions};
-use crate::operations;
-use crate::providers::{self, Provider};
+use crate::{operations, providers};
 
 /// The environment variables that must be set in this process before an adapter is opened.
 ///
@@ -57,7 +56,7 @@ impl List {
         match created(|| unsafe { (verbs.ibv_get_device_list)(&mut count) }) {
             Ok(first) => Ok(Self { verbs, first: Some(first), count: count as usize }),
             // The kernel has no RDMA at all.
-            Err(Errno(libc::ENOSYS)) => Ok(Self { verbs, first: None, count: 0 }),
+            Err(Errno::ENOSYS) => Ok(Self { verbs, first: None, count: 0 }),
             Err(errno) => Err(Error::Verb("ibv_get_device_list", errno)),
         }
     }
@@ -77,8 +76,8 @@ impl List {
         names
     }
 
-    /// Opens a device. Also returns its provider and its directory in sysfs.
-    pub fn open(&self, name: &str) -> Result<(Device, &'static Provider, String), Error> {
+    /// Opens a device, unless it cannot serve a guest.
+    pub fn open(&self, name: &str) -> Result<Context, Error> {
         let found = self.entries().find(|(_, shown)| text(&shown.name) == name);
         let (device, shown) = found.ok_or_else(|| Error::NotFound(self.names()))?;
         if shown.transport_type != INFINIBAND {
@@ -99,14 +98,17 @@ impl List {
         {
             return Err(Error::Environment(name, value));
         }
-        Ok((device, provider, text(&shown.dev_path)))
+        Context::new(device, provider, &text(&shown.dev_path))
+            .map_err(|errno| Error::Verb("ibv_create_comp_channel", errno))
     }
 }
 
 impl Drop for List {
     fn drop(&mut self) {
-        // SAFETY: a device that was opened outlives its list, and no other is used any more.
-        self.first.inspect(|first| unsafe { (self.verbs.ibv_free_device_list)(*first) });
+        if let Some(first) = self.first {
+            // SAFETY: a device that was opened outlives its list, and no other is used any more.
+            unsafe { (self.verbs.ibv_free_device_list)(first) };
+        }
     }
 }
 

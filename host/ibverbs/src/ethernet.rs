@@ -33,8 +33,8 @@ pub struct WorkQueue {
 
 impl WorkQueue {
     pub fn new(context: &Arc<Context>, spec: &WqSpec) -> Result<Self, Errno> {
-        let (create, destroy) =
-            provided(context.extended.create_wq.zip(context.extended.destroy_wq))?;
+        let create = provided(context.extended.create_wq)?;
+        let destroy = provided(context.extended.destroy_wq)?;
         let pd = own::<Domain>(spec.pd.clone())?;
         let cq = own::<CompletionQueue>(spec.cq.clone())?;
         let mut init = ibv_wq_init_attr {
@@ -47,17 +47,17 @@ impl WorkQueue {
             ..Default::default()
         };
         // SAFETY: `pd` and `cq` keep the PD and the CQ alive, and `destroy_wq` is the destructor
-        // for the result. No other thread has the new work queue yet, so its fields can be written.
+        // for the result.
+        let wq = unsafe { context.create(destroy, || create(context.device.raw, &mut init)) }?;
+        // SAFETY: `wq` owns the new work queue, and no other thread has it yet.
+        let fields = unsafe { &mut *wq.raw.as_ptr() };
         // `ibv_create_wq` in `verbs.h` initialises the mutex and the condition variable at this
-        // point, and zeros are their initial state. `post_recv` holds the provider's post function
-        // or null.
-        let (post, number, wq) = unsafe {
-            let wq = context.create(destroy, || create(context.device.raw, &mut init))?;
-            let shown = wq.raw.as_ptr();
-            ((*shown).sync, (*shown).events_completed) = Default::default();
-            let post = transmute::<u64, Option<Post<ibv_wq, ibv_recv_wr>>>((*shown).post_recv);
-            (provided(post)?, (*shown).wq_num, wq)
-        };
+        // point, and zeros are their initial state.
+        fields.sync = Default::default();
+        fields.events_completed = 0;
+        // SAFETY: `post_recv` holds the provider's post function or null.
+        let post = provided(unsafe { transmute::<u64, Option<Post<_, _>>>(fields.post_recv) })?;
+        let number = fields.wq_num;
         let receives = OwnQueue::new(cq, WrIdTable::new(number, init.max_wr, true), None);
         let _listed = Listed::new(context, wq.raw, Arc::new(spec.events.clone()));
         Ok(Self { _listed, wq, post, number, cap: (init.max_wr, init.max_sge), receives, _pd: pd })
@@ -111,9 +111,8 @@ pub struct Table {
 
 impl Table {
     pub fn new(context: &Arc<Context>, queues: &[Arc<dyn Wq>]) -> Result<Self, Errno> {
-        let verbs = &context.extended;
-        let (create, destroy) =
-            provided(verbs.create_rwq_ind_table.zip(verbs.destroy_rwq_ind_table))?;
+        let create = provided(context.extended.create_rwq_ind_table)?;
+        let destroy = provided(context.extended.destroy_rwq_ind_table)?;
         let queues: Vec<Arc<WorkQueue>> =
             queues.iter().map(|wq| own(wq.clone())).collect::<Result<_, _>>()?;
         let pointers = Vec::from_iter(queues.iter().map(|queue| queue.wq.raw));
@@ -136,31 +135,24 @@ impl IndirectionTable for Table {
     }
 }
 
-pub struct Rule {
-    _flow: Owned<ibv_flow>,
-}
-
-impl Rule {
-    pub fn new(qp: &Owned<ibv_qp>, rule: &FlowRule) -> Result<Self, Errno> {
-        let verbs = &qp.context.extended;
-        let (create, destroy) = provided(verbs.ibv_create_flow.zip(verbs.ibv_destroy_flow))?;
-        if rule.specs.len() > u8::MAX.into() || !rule.specs.iter().all(|spec| is_plain_data(spec)) {
-            return Err(Errno::EINVAL);
-        }
-        let specs = rule.specs.concat();
-        let size = size_of::<ibv_flow_attr>() + specs.len();
-        let attr =
-            ibv_flow_attr { size: size as u16, num_of_specs: rule.specs.len() as u8, ..rule.attr };
-        let mut words = vec![0_u64; size.div_ceil(8)];
-        words.as_mut_bytes()[..size].copy_from_slice(&[attr.as_bytes(), &specs].concat());
-        // SAFETY: `qp` owns the queue pair. `is_plain_data` has shown that each specification is as
-        // long as it claims and holds no pointer. `destroy` is the destructor for the result.
-        let _flow = unsafe { qp.context.create(destroy, || create(qp.raw, words.as_mut_ptr())) }?;
-        Ok(Self { _flow })
+pub fn create_flow(qp: &Owned<ibv_qp>, rule: &FlowRule) -> Result<Owned<ibv_flow>, Errno> {
+    let create = provided(qp.context.extended.ibv_create_flow)?;
+    let destroy = provided(qp.context.extended.ibv_destroy_flow)?;
+    if rule.specs.len() > u8::MAX.into() || !rule.specs.iter().all(|spec| is_plain_data(spec)) {
+        return Err(Errno::EINVAL);
     }
+    let specs = rule.specs.concat();
+    let size = size_of::<ibv_flow_attr>() + specs.len();
+    let attr =
+        ibv_flow_attr { size: size as u16, num_of_specs: rule.specs.len() as u8, ..rule.attr };
+    let mut words = vec![0_u64; size.div_ceil(8)];
+    words.as_mut_bytes()[..size].copy_from_slice(&[attr.as_bytes(), &specs].concat());
+    // SAFETY: `qp` owns the queue pair. `is_plain_data` has shown that each specification is as
+    // long as it claims and holds no pointer. `destroy` is the destructor for the result.
+    unsafe { qp.context.create(destroy, || create(qp.raw, words.as_mut_ptr())) }
 }
 
-impl Flow for Rule {}
+impl Flow for Owned<ibv_flow> {}
 
 /// Whether `spec` is as long as it says, and is none of the two actions that point to an object.
 fn is_plain_data(spec: &[u8]) -> bool {

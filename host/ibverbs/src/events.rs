@@ -13,7 +13,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -23,12 +23,12 @@ use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
 };
 use verbring_abi::Errno;
-use verbring_abi::verbs::{event_type, ibv_async_event, ibv_comp_channel, ibv_context};
+use verbring_abi::verbs::{event_type, ibv_comp_channel, ibv_context};
 use verbring_host::hca::DeviceEvents;
 
 use crate::context::{Context, Device};
 use crate::cq::CompletionQueue;
-use crate::library::{Functions, Object, created, done};
+use crate::library::{Functions, Object, created, filled};
 
 /// How often a busy worker makes the system call that finds events.
 const BUSY_PERIOD: Duration = Duration::from_micros(10);
@@ -83,7 +83,7 @@ pub struct Listener {
     context: Object<ibv_context>,
     pub channel: Object<ibv_comp_channel>,
     /// Readable when one of the three descriptors is.
-    any: OwnedFd,
+    pub any: OwnedFd,
     /// Runs while `polled` has a queue.
     timer: OwnedFd,
     polled: Mutex<VecDeque<Weak<CompletionQueue>>>,
@@ -98,7 +98,7 @@ pub struct Listener {
     /// A file in the device's sysfs directory. Removing a Soft-RoCE device raises no event, and
     /// blocks until its users close it. But reading this file then fails, which reveals the
     /// removal.
-    presence: OnceLock<File>,
+    presence: Option<File>,
     /// A sleep has ended, so there are probably events.
     pub woken: AtomicBool,
     failed: AtomicBool,
@@ -108,54 +108,44 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn new(device: &Device) -> Result<Self, Errno> {
+    /// `folder` is the device's directory in sysfs.
+    pub fn new(device: &Device, folder: &str) -> Result<Self, Errno> {
         let errno = |error: rustix::io::Errno| Errno(error.raw_os_error());
-        let verbs = device.verbs;
-        let context = device.raw;
         let now = Instant::now();
         let listener = Self {
-            verbs,
-            context,
+            verbs: device.verbs,
+            context: device.raw,
             any: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(errno)?,
             timer: timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)
                 .map_err(errno)?,
             polled: Mutex::default(),
             // SAFETY: the context is open.
-            channel: created(|| unsafe { (verbs.ibv_create_comp_channel)(context) })?,
+            channel: created(|| unsafe { (device.verbs.ibv_create_comp_channel)(device.raw) })?,
             schedule: Mutex::new(Schedule { events: now, presence: now }),
             subjects: Mutex::default(),
             settling: Mutex::default(),
             queues: Mutex::default(),
             devices: Mutex::default(),
-            presence: OnceLock::new(),
+            presence: File::open(Path::new(folder).join("ibdev")).ok(),
             woken: false.into(),
             failed: false.into(),
             gone: false.into(),
         };
         for source in listener.descriptors() {
+            let flags = fcntl_getfl(source).map_err(errno)?;
+            fcntl_setfl(source, flags | OFlags::NONBLOCK).map_err(errno)?;
             let data = epoll::EventData::new_u64(0);
-            let flags = epoll::EventFlags::IN;
-            fcntl_getfl(source)
-                .and_then(|old| fcntl_setfl(source, old | OFlags::NONBLOCK))
-                .and_then(|()| epoll::add(&listener.any, source, data, flags))
-                .map_err(errno)?;
+            epoll::add(&listener.any, source, data, epoll::EventFlags::IN).map_err(errno)?;
         }
         Ok(listener)
     }
 
-    pub fn watch_presence(&self, folder: &str) {
-        if let Ok(file) = File::open(Path::new(folder).join("ibdev")) {
-            self.presence.get_or_init(|| file);
-        }
-    }
-
     /// The descriptors of the completion channel, the asynchronous events and the timer.
     fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
-        // SAFETY: the channel and the context outlive `self`, and keep their descriptors.
-        let [channel, events] = unsafe {
-            [(*self.channel.as_ptr()).fd, (*self.context.as_ptr()).async_fd]
-                .map(|descriptor| BorrowedFd::borrow_raw(descriptor))
-        };
+        // SAFETY: the channel is destroyed only when `self` is dropped, and keeps its descriptor.
+        let channel = unsafe { BorrowedFd::borrow_raw((*self.channel.as_ptr()).fd) };
+        // SAFETY: the context outlives `self`, and keeps its descriptor.
+        let events = unsafe { BorrowedFd::borrow_raw((*self.context.as_ptr()).async_fd) };
         [channel, events, self.timer.as_fd()]
     }
 
@@ -167,7 +157,9 @@ impl Listener {
         loop {
             let due = self.settling.lock().pop_front_if(|(time, _)| *time <= now);
             let Some((_, subject)) = due else { return };
-            self.subjects.lock().get(&subject).inspect(|subject| subject.settle());
+            if let Some(subject) = self.subjects.lock().get(&subject) {
+                subject.settle();
+            }
         }
     }
 
@@ -201,10 +193,6 @@ impl Listener {
                 self.set_timer(Timespec::default());
             }
         }
-    }
-
-    pub fn wake_fd(&self) -> BorrowedFd<'_> {
-        self.any.as_fd()
     }
 
     #[inline]
@@ -242,7 +230,7 @@ impl Listener {
         schedule.events = now + BUSY_PERIOD;
         if now >= schedule.presence {
             schedule.presence = now + PRESENCE_PERIOD;
-            let read = self.presence.get().and_then(|file| file.read_at(&mut [0], 0).err());
+            let read = self.presence.as_ref().and_then(|file| file.read_at(&mut [0], 0).err());
             if read.is_some_and(|error| error.raw_os_error() == Some(libc::ENODEV)) {
                 self.failed.store(true, Relaxed);
             }
@@ -254,39 +242,42 @@ impl Listener {
         any
     }
 
+    /// Passes on the pending completion events, and returns whether there were any.
     fn take_completion_events(&self) -> bool {
-        let take = || {
-            let mut cq = None;
+        for taken in 0..TURN {
             // SAFETY: the channel is destroyed only when `self` is dropped.
-            done(|| unsafe { (self.verbs.ibv_get_cq_event)(self.channel, &mut cq, &mut 0) })
-                .ok()?;
-            let queue = self.queues.lock().get(&cq?.address()).cloned();
+            let event =
+                filled(|cq| unsafe { (self.verbs.ibv_get_cq_event)(self.channel, cq, &mut 0) });
+            let Ok(Some(cq)) = event else { return taken > 0 };
+            let queue = self.queues.lock().get(&cq.address()).cloned();
             // SAFETY: `ibv_destroy_cq` waits until the CQ's events are acknowledged, so it still
             // exists.
-            unsafe { (self.verbs.ibv_ack_cq_events)(cq?, 1) };
-            queue.and_then(|queue| queue.upgrade()).inspect(|queue| queue.interrupt());
-            Some(())
-        };
-        std::iter::from_fn(take).take(TURN).count() > 0
+            unsafe { (self.verbs.ibv_ack_cq_events)(cq, 1) };
+            if let Some(queue) = queue.and_then(|queue| queue.upgrade()) {
+                queue.interrupt();
+            }
+        }
+        true
     }
 
     /// Passes on the pending asynchronous events, and returns whether there were any.
     pub fn take_asynchronous_events(&self) -> bool {
         let subjects = self.subjects.lock();
-        let mut event = ibv_async_event::default();
         for taken in 0..TURN {
             // SAFETY: the context is open.
-            match done(|| unsafe { (self.verbs.ibv_get_async_event)(self.context, &mut event) }) {
-                Ok(()) => {}
-                Err(errno) => {
-                    self.failed.fetch_or(errno == Errno::EIO, Relaxed);
-                    return taken > 0;
-                }
-            }
+            let next =
+                filled(|event| unsafe { (self.verbs.ibv_get_async_event)(self.context, event) });
+            let Ok(event) = next else {
+                self.failed.fetch_or(matches!(next, Err(Errno::EIO)), Relaxed);
+                return taken > 0;
+            };
             match (event.event_type, event.port()) {
                 (event_type::DEVICE_FATAL, _) => self.failed.store(true, Relaxed),
                 (kind, Some(port)) => self.raise(kind, port),
-                (kind, None) => _ = subjects.get(&event.element).inspect(|its| its.report(kind)),
+                (kind, None) if let Some(subject) = subjects.get(&event.element) => {
+                    subject.report(kind)
+                }
+                _ => {}
             }
             // SAFETY: the event came from the library, which does not destroy its object until the
             // event is acknowledged.

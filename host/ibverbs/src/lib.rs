@@ -22,7 +22,7 @@ mod srq;
 mod wr_ids;
 
 use std::fs::File;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -64,9 +64,11 @@ impl RealHca {
     /// there are adapters but none qualifies, it logs a warning for each. If the kernel shows no
     /// adapter, it does not load libibverbs.
     pub fn first_active() -> Option<Self> {
-        let list = discovery::kernel_has_devices().then(List::get)?;
-        let list =
-            list.inspect_err(|error| tracing::warn!("no real adapter is used: {error}")).ok()?;
+        if !discovery::kernel_has_devices() {
+            return None;
+        }
+        let warn = |error: &Error| tracing::warn!("no real adapter is used: {error}");
+        let list = List::get().inspect_err(warn).ok()?;
         let mut reasons = Vec::new();
         for name in list.names() {
             match Self::open_in(&list, &name) {
@@ -85,11 +87,7 @@ impl RealHca {
     }
 
     fn open_in(list: &List, name: &str) -> Result<Self, Error> {
-        let (device, provider, folder) = list.open(name)?;
-        let context = Context::new(device, provider);
-        let context = context.map_err(|errno| Error::Verb("ibv_create_comp_channel", errno))?;
-        context.listener.watch_presence(&folder);
-        Ok(Self { name: name.into(), context: Arc::new(context) })
+        Ok(Self { name: name.into(), context: Arc::new(list.open(name)?) })
     }
 }
 
@@ -205,7 +203,7 @@ impl Hca for RealHca {
         extents: &[Extent],
         access: u32,
     ) -> Result<Box<dyn Mr>, Errno> {
-        Ok(Box::new(memory::Region::new(pd, iova, extents, access)?))
+        Ok(Box::new(memory::Region::new(own(pd.clone())?, iova, extents, access)?))
     }
 
     fn alloc_mw(&self, pd: &Arc<dyn Pd>, kind: u32) -> Result<Box<dyn Mw>, Errno> {
@@ -257,7 +255,7 @@ impl Hca for RealHca {
     }
 
     fn wake_fd(&self) -> BorrowedFd<'_> {
-        self.context.listener.wake_fd()
+        self.context.listener.any.as_fd()
     }
 
     fn prepare_sleep(&self) -> Option<Duration> {

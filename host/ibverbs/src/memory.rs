@@ -11,7 +11,6 @@ mod window;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use parking_lot::RwLock;
 use verbring_abi::Errno;
 use verbring_abi::verbs::ibv_pd;
 use verbring_host::hca::Pd;
@@ -33,13 +32,10 @@ impl Domain {
 
 impl Pd for Domain {}
 
-/// The key tables. A post that uses a pointer from them holds the lock until the provider returns,
-/// so that the object cannot be destroyed meanwhile.
+/// The key tables. A post that uses a pointer from them holds their lock until the provider
+/// returns, so that the object cannot be destroyed meanwhile.
 #[derive(Default)]
-pub struct Keys(pub RwLock<Tables>);
-
-#[derive(Default)]
-pub struct Tables {
+pub struct Keys {
     /// By their local keys.
     pub regions: HashMap<u32, Registration>,
     /// By their keys without the low byte.

@@ -12,7 +12,7 @@ use crate::library::{Created, Grown, Object};
 
 pub type Post<Q, W> = unsafe extern "C" fn(Object<Q>, *mut W, &mut *mut W) -> c_int;
 pub type Destroy<T> = unsafe extern "C" fn(Object<T>) -> c_int;
-pub type QueryDevice =
+type QueryDevice =
     unsafe extern "C" fn(Object<ibv_context>, usize, &mut ibv_device_attr_ex, usize) -> c_int;
 type Create<A, T> = unsafe extern "C" fn(Object<ibv_context>, &mut A) -> Created<T>;
 type Read<T> = unsafe extern "C" fn(Object<ibv_cq>) -> T;
@@ -107,7 +107,7 @@ pub unsafe fn of(context: Object<ibv_context>) -> (Basic, Extended) {
         let is_extended = (*context).abi_compat == u64::MAX
             && context.cast::<usize>().sub(1).read()
                 >= size_of::<Extended>() + size_of::<ibv_context>();
-        let extended = is_extended.then(|| context.cast::<Extended>().sub(1).read());
-        (basic, extended.unwrap_or_default())
+        let extended = context.cast::<Extended>();
+        (basic, if is_extended { extended.sub(1).read() } else { Extended::default() })
     }
 }

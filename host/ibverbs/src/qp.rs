@@ -10,15 +10,13 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use verbring_abi::Errno;
-use verbring_abi::verbs::{
-    ibv_gid, ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_recv_wr, qp_attr_mask, qp_state,
-};
+use verbring_abi::verbs::{ibv_gid, ibv_qp, ibv_qp_attr, ibv_qp_cap, qp_attr_mask, qp_state};
 use verbring_host::hca::{Batch, Flow, FlowRule, Qp, Refused};
 
 use crate::addresses::Address;
 use crate::context::Owned;
 use crate::cq::{CompletionQueue, Member};
-use crate::ethernet::Rule;
+use crate::ethernet;
 use crate::events::Listed;
 use crate::library::{Object, done};
 use crate::posting::post_receives;
@@ -120,11 +118,8 @@ impl QueuePair {
     }
 }
 
-extern "C" fn post_nothing(
-    _: Object<ibv_qp>,
-    _: *mut ibv_recv_wr,
-    _: &mut *mut ibv_recv_wr,
-) -> c_int {
+/// Stands in for the provider's post function when the back end will flush the requests itself.
+extern "C" fn post_nothing<Q, W>(_: Object<Q>, _: *mut W, _: &mut *mut W) -> c_int {
     0
 }
 
@@ -154,7 +149,9 @@ impl Qp for QueuePair {
             for (queue, wr_ids) in self.own_queues().zip(&mut tables) {
                 queue.forget_requests(wr_ids);
             }
-            self.shared_completions().inspect(|cq| cq.purge(Some(self.number)));
+            if let Some(cq) = self.shared_completions() {
+                cq.purge(Some(self.number));
+            }
         }
         Ok(())
     }
@@ -213,7 +210,7 @@ impl Qp for QueuePair {
     }
 
     fn create_flow(&self, rule: &FlowRule) -> Result<Box<dyn Flow>, Errno> {
-        Ok(Box::new(Rule::new(&self.qp, rule)?))
+        Ok(Box::new(ethernet::create_flow(&self.qp, rule)?))
     }
 }
 

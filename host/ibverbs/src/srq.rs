@@ -59,24 +59,23 @@ impl SharedQueue {
         let pd: Arc<Domain> = own(spec.pd.clone())?;
         let xrc = spec.xrc.clone().map(|(xrcd, cq)| Ok((own(xrcd)?, own(cq)?))).transpose()?;
         let context = &pd.0.context;
-        let verbs = pd.0.context.verbs;
         let post = provided(context.basic.post_srq_recv)?;
         let attr = ibv_srq_attr { srq_limit: 0, ..spec.attr };
         let (queue, attr, number) = match &xrc {
             Some(xrc) => create_for_xrc(&pd, xrc, attr)?,
             None => {
                 let mut init = ibv_srq_init_attr { attr, ..Default::default() };
-                // SAFETY: `pd` keeps the PD alive, and `ibv_destroy_srq` is the destructor for the
-                // result.
-                let queue = unsafe {
-                    let create = || (verbs.ibv_create_srq)(pd.0.raw, &mut init);
-                    context.create(verbs.ibv_destroy_srq, create)
-                }?;
+                // SAFETY: `pd` keeps the PD alive.
+                let create = || unsafe { (context.verbs.ibv_create_srq)(pd.0.raw, &mut init) };
+                // SAFETY: `ibv_destroy_srq` is the destructor for an SRQ.
+                let queue = unsafe { context.create(context.verbs.ibv_destroy_srq, create) }?;
                 (queue, init.attr, 0)
             }
         };
         let wr_ids = SrqWrIdTable::new(attr.max_wr);
-        xrc.iter().for_each(|(_, cq)| cq.admit(Member::Shared(wr_ids.clone(), 0)));
+        if let Some((_, cq)) = &xrc {
+            cq.admit(Member::Shared(wr_ids.clone(), 0));
+        }
         let _listed = Listed::new(context, queue.raw, Arc::new(spec.events.clone()));
         Ok(Self { _listed, queue, wr_ids, post, attr, number, xrc, _pd: pd })
     }

@@ -76,16 +76,15 @@ impl Pages {
     fn around(extent: &Extent) -> Result<Self, Errno> {
         let place = extent.shared_file().ok_or(Errno::EOPNOTSUPP)?;
         let file = place.arc().clone();
-        let start = place.start();
         let system = fstatfs(&file).map_err(|error| Errno(error.raw_os_error()))?;
         let page =
             if system.f_type == libc::HUGETLBFS_MAGIC { system.f_bsize as usize } else { PAGE };
-        let lead = start as usize % page;
+        let lead = place.start() as usize % page;
         let len = (lead + extent.size()).next_multiple_of(page);
         let tail = len - lead - extent.size();
         let mut rights = ProtFlags::READ;
         rights.set(ProtFlags::WRITE, extent.is_writable());
-        Ok(Self { file, offset: start - lead as u64, len, lead, tail, rights })
+        Ok(Self { file, offset: place.start() - lead as u64, len, lead, tail, rights })
     }
 }
 
@@ -174,13 +173,11 @@ impl Contiguous {
 
     /// The extents at any address that the host itself may use.
     pub fn anywhere(extents: &[Extent]) -> Result<Self, Errno> {
-        match in_place(extents) {
-            Some(start) => Ok(Self::at(start, extents)),
-            None => {
-                let near = extents.first().map_or(0, |first| first.as_ptr().addr());
-                Self::alias(extents, None, near).map_err(explained)
-            }
+        if let Some(start) = in_place(extents) {
+            return Ok(Self::at(start, extents));
         }
+        let near = extents.first().map_or(0, |first| first.as_ptr().addr());
+        Self::alias(extents, None, near).map_err(explained)
     }
 
     /// Maps the extents a second time, side by side. The first byte is at `exact` if that is given,

@@ -14,10 +14,10 @@ const QUEUE_KIB: u64 = 1 << 10;
 /// warns, once, if the limit is the likely cause.
 pub fn explain(errno: Errno, size: usize) {
     static SAID: AtomicBool = AtomicBool::new(false);
-    let limit = getrlimit(Resource::Memlock).current.map(|bytes| bytes >> 10);
-    let Some(limit) = limit.filter(|_| matches!(errno, Errno::ENOMEM | Errno::EPERM)) else {
+    if !matches!(errno, Errno::ENOMEM | Errno::EPERM) {
         return;
-    };
+    }
+    let Some(limit) = getrlimit(Resource::Memlock).current.map(|bytes| bytes >> 10) else { return };
     // An unaligned range takes up to two more pages.
     let needed = if size == 0 { QUEUE_KIB } else { size as u64 / 1024 + 8 };
     let pinned = pinned_kib().unwrap_or(0);

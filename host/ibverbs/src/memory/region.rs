@@ -9,14 +9,13 @@ use verbring_host::hca::{Extent, Mr, Pd};
 use super::alias::Contiguous;
 use super::{Domain, locked};
 use crate::context::{Context, Owned, own};
-use crate::library::Object;
 
 /// Fields drop in order, so the adapter lets go of the memory before it is unmapped.
 pub struct Registration {
     /// A second registration of the same bytes, whose IOVA is a host address that the provider can
     /// read. It is made on first use, for raw packets.
     twin: OnceLock<Result<(Owned<ibv_mr>, Contiguous), Errno>>,
-    mr: Owned<ibv_mr>,
+    pub(super) mr: Owned<ibv_mr>,
     extents: Vec<Extent>,
     pub iova: u64,
     pd: Arc<Domain>,
@@ -28,15 +27,12 @@ fn register(
     iova: u64,
     access: u32,
 ) -> Result<Owned<ibv_mr>, Errno> {
-    let context = &pd.0.context;
     let verbs = pd.0.context.verbs;
-    // SAFETY: `pd` keeps the PD alive, `memory` stays mapped during the call, and `ibv_dereg_mr` is
-    // the destructor for the result.
-    let created = unsafe {
-        context.create(verbs.ibv_dereg_mr, || {
-            (verbs.ibv_reg_mr_iova2)(pd.0.raw, memory.as_ptr(), memory.len, iova, access)
-        })
-    };
+    // SAFETY: `pd` keeps the PD alive, and `memory` stays mapped during the call.
+    let create =
+        || unsafe { (verbs.ibv_reg_mr_iova2)(pd.0.raw, memory.as_ptr(), memory.len, iova, access) };
+    // SAFETY: `ibv_dereg_mr` is the destructor for a region.
+    let created = unsafe { pd.0.context.create(verbs.ibv_dereg_mr, create) };
     created.inspect_err(|errno| locked::explain(*errno, memory.len))
 }
 
@@ -63,10 +59,6 @@ impl Registration {
 
     pub fn lkey(&self) -> u32 {
         keys(&self.mr).0
-    }
-
-    pub fn raw(&self) -> Object<ibv_mr> {
-        self.mr.raw
     }
 
     /// Translates an SGE to a host address and a matching key. Fails unless this region covers the
@@ -101,22 +93,12 @@ pub struct Region {
 }
 
 impl Region {
-    pub fn new(
-        pd: &Arc<dyn Pd>,
-        iova: u64,
-        extents: &[Extent],
-        access: u32,
-    ) -> Result<Self, Errno> {
-        let registration = Registration::new(own(pd.clone())?, iova, extents, access)?;
+    pub fn new(pd: Arc<Domain>, iova: u64, extents: &[Extent], access: u32) -> Result<Self, Errno> {
+        let registration = Registration::new(pd, iova, extents, access)?;
         let context = registration.mr.context.clone();
         let keys = keys(&registration.mr);
-        context.keys.0.write().regions.insert(keys.0, registration);
+        context.keys.write().regions.insert(keys.0, registration);
         Ok(Self { context, keys, listed: true })
-    }
-
-    fn unlist(&mut self) -> Option<Registration> {
-        let listed = std::mem::take(&mut self.listed);
-        listed.then(|| self.context.keys.0.write().regions.remove(&self.keys.0))?
     }
 }
 
@@ -130,7 +112,7 @@ impl Mr for Region {
     }
 
     fn release(&mut self) -> Result<(), Errno> {
-        let mut tables = self.context.keys.0.write();
+        let mut tables = self.context.keys.write();
         let Some(registration) = tables.regions.get_mut(&self.keys.0) else { return Ok(()) };
         // SAFETY: on success the entry is removed while the table is still locked, so nothing uses
         // the destroyed region.
@@ -151,14 +133,17 @@ impl Mr for Region {
         extents: &[Extent],
         access: u32,
     ) -> Result<(), Errno> {
-        let successor = Self::new(pd, iova, extents, access)?;
+        let successor = Self::new(own(pd.clone())?, iova, extents, access)?;
         self.release().map(|()| *self = successor)
     }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
-        self.unlist();
+        if self.listed {
+            // The binding delays the deregistration until the tables are unlocked.
+            let _registration = self.context.keys.write().regions.remove(&self.keys.0);
+        }
     }
 }
 

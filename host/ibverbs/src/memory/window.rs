@@ -78,7 +78,7 @@ impl Binder {
             }
         };
         wr.mw = self.mw.raw.address();
-        wr.bind_info.mr = region.raw().address();
+        wr.bind_info.mr = region.mr.raw.address();
         let ibv_send_wr { wr_id, send_flags, bind_info, mw_rkey, .. } = wr;
         wr_ids.keep(Kept::Binding(self.key.clone(), mw_rkey));
         let mut known = self.key.0.lock();
@@ -110,16 +110,16 @@ pub struct Window {
 impl Window {
     pub fn new(pd: Arc<Domain>, kind: u32) -> Result<Self, Errno> {
         let context = pd.0.context.clone();
-        let (create, destroy) = provided(context.basic.alloc_mw.zip(context.basic.dealloc_mw))?;
+        let create = provided(context.basic.alloc_mw)?;
+        let destroy = provided(context.basic.dealloc_mw)?;
         // SAFETY: `pd` keeps the PD alive, and `dealloc_mw` is the destructor for what `alloc_mw`
-        // returns. `mw` owns that new window while its key is read.
-        let (rkey, mw) = unsafe {
-            let mw = context.create(destroy, || create(pd.0.raw, kind))?;
-            ((*mw.raw.as_ptr()).rkey, mw)
-        };
+        // returns.
+        let mw = unsafe { context.create(destroy, || create(pd.0.raw, kind)) }?;
+        // SAFETY: `mw` owns the window, and no other thread has it yet.
+        let rkey = unsafe { (*mw.raw.as_ptr()).rkey };
         let key = Arc::new(WindowKey(Mutex::new(Known { expected: rkey, confirmed: rkey })));
         let binder = Binder { mw, kind, key, blank: OnceLock::new(), pd };
-        context.keys.0.write().windows.insert(rkey >> 8, binder);
+        context.keys.write().windows.insert(rkey >> 8, binder);
         Ok(Self { context, rkey })
     }
 }
@@ -132,7 +132,7 @@ impl Mw for Window {
 
 impl Drop for Window {
     fn drop(&mut self) {
-        self.context.keys.0.write().windows.remove(&(self.rkey >> 8));
+        self.context.keys.write().windows.remove(&(self.rkey >> 8));
         self.context.destroy_survivors();
     }
 }

@@ -185,7 +185,7 @@ impl QueuePair {
         wr: ibv_send_wr,
     ) -> Result<(), Errno> {
         let head = request.head();
-        let tables = self.qp.context.keys.0.read();
+        let tables = self.qp.context.keys.read();
         match wr.opcode {
             BIND_MW => {
                 let [length, key_and_rights] = request.operands().values;

@@ -49,19 +49,16 @@ impl Status {
         alerts: Vec<Arc<Alert>>,
         events: Events,
     ) -> Self {
-        let (changing, failed, failure_noted) = Default::default();
-        let (last_receive_muted, last_receive_taken) = Default::default();
-        let state = qp_state::RESET.into();
         Self {
             strands_receives: (context.provider.late_flush == LateFlush::Never).into(),
             context,
             raw,
-            state,
-            changing,
-            failed,
-            failure_noted,
-            last_receive_muted,
-            last_receive_taken,
+            state: qp_state::RESET.into(),
+            changing: Mutex::default(),
+            failed: false.into(),
+            failure_noted: false.into(),
+            last_receive_muted: false.into(),
+            last_receive_taken: false.into(),
             alerts,
             events,
         }
@@ -146,15 +143,15 @@ impl Status {
     pub fn note_failure(&self) {
         if !self.failure_noted.swap(true, SeqCst) {
             self.failed.store(true, SeqCst);
-            self.flush_late_requests();
-            self.poll_queues_soon();
+            self.flush_and_poll();
             self.settle_later();
         }
     }
 
-    /// Has the listener poll the CQs. Some providers make flush completions only during a poll, and
-    /// the guest may be asleep waiting for their event.
-    fn poll_queues_soon(&self) {
+    /// Has late requests flushed, and has the listener poll the CQs. Some providers make flush
+    /// completions only during a poll, and the guest may be asleep waiting for their event.
+    fn flush_and_poll(&self) {
+        self.flush_late_requests();
         self.alerts.iter().for_each(|alert| alert.poll_soon(&self.context.listener));
     }
 
@@ -271,8 +268,7 @@ impl Subject for Status {
     fn settle(&self) {
         if self.may_have_failed() {
             self.strands_receives.store(true, SeqCst);
-            self.flush_late_requests();
-            self.poll_queues_soon();
+            self.flush_and_poll();
         }
     }
 
