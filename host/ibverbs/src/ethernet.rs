@@ -99,6 +99,10 @@ impl Wq for WorkQueue {
 
 impl Drop for WorkQueue {
     fn drop(&mut self) {
+        // Unlike a queue pair, this purges the CQ before the adapter's queue is destroyed, which
+        // happens when `wq` is dropped. A completion that arrives in between does no harm. The
+        // provider removes it when it destroys the work queue, a poll would drop it because its tag
+        // matches no member, and a work queue has no SRQ slots to give back.
         self.receives.close();
         self.receives.cq.purge(None);
     }

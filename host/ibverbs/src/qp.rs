@@ -52,8 +52,8 @@ impl OwnQueue {
         self.cq.purge(None);
     }
 
-    /// Removes the queue from its CQ. Call this before destroying the adapter's queue, and purge
-    /// the CQ afterwards.
+    /// Removes the queue from its CQ, which drops its completions from then on. Call this before
+    /// destroying the adapter's queue, and before purging the CQ.
     pub fn close(&self) {
         self.cq.dismiss(self.wr_ids.lock().tag);
     }
