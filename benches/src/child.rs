@@ -56,7 +56,8 @@ impl Child {
 
     /// The processor time of all its threads, in seconds.
     pub fn cpu_seconds(&self) -> Result<f64> {
-        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        let mut clock = 0;
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
         // SAFETY: each call writes only the variable that it is given.
         let read = unsafe {
             libc::clock_getcpuclockid(self.0.id() as libc::pid_t, &mut clock) == 0

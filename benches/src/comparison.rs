@@ -25,7 +25,8 @@ pub fn run(options: &Options) -> Result<()> {
         ensure!(exists, "no adapter is named {:?}; choose from {}", options.hca, names.join(", "));
     }
     if options.no_kvm {
-        (machine.kvm, machine.kvm_error) = (None, Some("--no-kvm was given".into()));
+        machine.kvm = None;
+        machine.kvm_error = Some("--no-kvm was given".into());
     }
     if let (Some(_), Some(error)) = (&options.guest, &machine.kvm_error) {
         bail!("--guest needs KVM: {error}");
@@ -47,8 +48,8 @@ pub fn run(options: &Options) -> Result<()> {
     }
 
     let hca = machine.adapter.clone();
-    let (launcher, rounds) =
-        (Launcher { cores, kvm, hca, guest: options.guest.clone() }, plan::rounds(options));
+    let launcher = Launcher { cores, kvm, hca, guest: options.guest.clone() };
+    let rounds = plan::rounds(options);
     let before = Reading::take();
     let (rows, footprints) = session::measure(&launcher, &rows, rounds)?;
     machine.load = Reading::take().zip(before).map(|(after, before)| after.load_since(&before));

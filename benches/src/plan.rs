@@ -129,16 +129,18 @@ pub fn rows(options: &Options, kvm: bool, ucx: bool) -> Vec<Row> {
 }
 
 fn all_rows(options: &Options) -> Vec<Row> {
-    let (millis, idle, peers) = if options.quick { (4, 1_000, 15) } else { (30, 10_000, 255) };
-    let duration = Duration::from_millis(options.millis.unwrap_or(millis).into());
+    let idle = if options.quick { 1_000 } else { 10_000 };
+    let peers = if options.quick { 15 } else { 255 };
+    let millis = options.millis.unwrap_or(if options.quick { 4 } else { 30 });
     let row = |id: &str, title: &str, metrics: &[Metric]| Row {
         id: id.into(),
         title: title.into(),
         metrics: metrics.into(),
-        duration,
+        duration: Duration::from_millis(millis.into()),
         series: Vec::new(),
     };
-    let (writes, latency) = (Task::SMALL_WRITES, Task::Latency { period: 0 });
+    let writes = Task::SMALL_WRITES;
+    let latency = Task::Latency { period: 0 };
     let alone = Probe::Job(Ring, Plain, writes);
 
     let mut rows = vec![

@@ -67,8 +67,9 @@ fn rates(area: &Area, results: &Results) -> Result<()> {
     chart.draw_series(rows.iter().zip(0..).map(|(row, place)| {
         Text::new(row.title.clone(), (0.0, -f64::from(place) * height), beside(16, HPos::Left))
     }))?;
+    let area = chart.plotting_area();
+    let gap = 0.012 * widest;
     for (y, name, colour, rate) in bars {
-        let (area, gap) = (chart.plotting_area(), 0.012 * widest);
         area.draw(&Rectangle::new(
             [(0.0, y + 0.42), (rate.max(gap / 4.0), y - 0.42)],
             colour.filled(),

@@ -149,8 +149,8 @@ fn references(results: &Results) -> Table {
     for row in &results.rows {
         let names = row.series.iter().map(|series| series.name);
         for name in names.filter(|name| !Route::ALL.map(Route::name).contains(name)) {
-            let (unit, summary) = (row.metrics[0].unit(), row.summary(name, row.metrics[0]));
-            table.add_row([&row.title, name, unit, &with_spread(summary)]);
+            let summary = row.summary(name, row.metrics[0]);
+            table.add_row([&row.title, name, row.metrics[0].unit(), &with_spread(summary)]);
         }
     }
     table

@@ -121,7 +121,8 @@ impl Metric {
     }
 
     fn of(self, sample: &Sample) -> Option<f64> {
-        let (operations, seconds) = (sample.operations as f64, sample.seconds);
+        let operations = sample.operations as f64;
+        let seconds = sample.seconds;
         Some(match self {
             Self::Rate => operations / seconds / 1e6,
             Self::PerSecond => operations / seconds,

@@ -55,7 +55,9 @@ pub fn measure(
                 let sample = session.sample(probe, if round == 0 { WARM_UP } else { row.duration });
                 let sample =
                     sample.with_context(|| format!("cannot measure {}, {name}", row.id))?;
-                measured.series[index].samples.extend((round > 0).then_some(sample));
+                if round > 0 {
+                    measured.series[index].samples.push(sample);
+                }
             }
         }
     }
@@ -147,7 +149,8 @@ impl Session<'_> {
             // This sets up the busy queue pair and its buffers, which must not be counted.
             subject.prepare(Task::Idle { count: 0, depth: 0 })?;
             for (depth, tenths) in IDLE_DEPTHS {
-                let (count, before) = (idle * tenths / 10, subject.memory()?);
+                let count = idle * tenths / 10;
+                let before = subject.memory()?;
                 subject.prepare(Task::Idle { count, depth })?;
                 let bytes_per_qp = subject.memory()?.saturating_sub(before) / count;
                 self.footprints.push(Footprint { series: route.name(), depth, bytes_per_qp });
@@ -196,7 +199,8 @@ impl Session<'_> {
         if self.subjects.contains_key(&(route, Setting::Rank(0))) {
             return Ok(());
         }
-        let (ranks, cores) = (RANKS as u64, self.launcher.cores.count() as u64);
+        let ranks = RANKS as u64;
+        let cores = self.launcher.cores.count() as u64;
         let mut links = Vec::new();
         for rank in 0..ranks {
             let setting = Setting::Rank(rank as usize);

@@ -17,7 +17,8 @@ impl Summary {
         let last = values.len().checked_sub(1)?;
         let quantile = |fraction: f64| {
             let place = fraction * last as f64;
-            let (below, above) = (values[place.floor() as usize], values[place.ceil() as usize]);
+            let below = values[place.floor() as usize];
+            let above = values[place.ceil() as usize];
             below + (above - below) * place.fract()
         };
         Some(Self { median: quantile(0.5), quartiles: [quantile(0.25), quantile(0.75)] })

@@ -82,7 +82,8 @@ impl Sends {
             vec![(wr, ibv_sge { addr: 0, length, lkey: region.lkey }); count].into();
         let mut next = 0;
         for (wr, sge) in list.iter_mut().rev() {
-            (wr.next, wr.sg_list) = (next, address_of(sge));
+            wr.next = next;
+            wr.sg_list = address_of(sge);
             next = address_of(wr);
         }
         Self(list)

@@ -31,9 +31,17 @@ use writes::Writer;
 
 /// Does the jobs on standard input. Without any, it has only opened the device.
 pub fn serve<V: Verbs>(verbs: V, doorbell: Option<fn()>) -> Result<()> {
-    let (writers, threads, local, remote, rank, party) = Default::default();
-    let mut workload =
-        Workload { writers, threads, local, remote, rank, party, station: None, verbs, doorbell };
+    let mut workload = Workload {
+        writers: BTreeMap::new(),
+        threads: Vec::new(),
+        local: None,
+        remote: Vec::new(),
+        rank: None,
+        station: None,
+        party: None,
+        verbs,
+        doorbell,
+    };
     println!("{}", Reply::default());
     for line in io::stdin().lines() {
         let job: Job = line?.parse()?;
@@ -164,7 +172,8 @@ impl<V: Verbs> Workload<V> {
         while self.threads.len() < count {
             self.threads.push(Writer::new(self.verbs.clone(), 1)?);
         }
-        let (cpus, start) = (cores::allowed()?, &Barrier::new(count));
+        let cpus = cores::allowed()?;
+        let start = &Barrier::new(count);
         std::thread::scope(|scope| {
             let places = self.threads[..count].iter_mut().zip(cpus.iter().cycle());
             let threads = Vec::from_iter(places.map(|(writer, &cpu)| {

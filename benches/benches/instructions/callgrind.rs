@@ -48,9 +48,13 @@ pub fn do_without_io_uring() -> Result<()> {
     Ok(())
 }
 
-/// Starts or stops counting on this thread: `CALLGRIND_TOGGLE_COLLECT` of `<valgrind/callgrind.h>`.
+/// Starts or stops counting on this thread, like `CALLGRIND_TOGGLE_COLLECT` in
+/// `<valgrind/callgrind.h>`. Does nothing unless `wanted` is true.
 #[inline(always)]
-pub fn toggle() {
+pub fn toggle_if(wanted: bool) {
+    if !wanted {
+        return;
+    }
     const TOGGLE_COLLECT: u64 = u32::from_be_bytes([b'C', b'T', 0, 2]) as u64;
     let request = [TOGGLE_COLLECT, 0, 0, 0, 0, 0];
     // SAFETY: the rotations add up to nothing, and valgrind only reads the request and sets rdx.

@@ -61,10 +61,10 @@ impl Hca for Gate {
         if !self.closed.load(SeqCst) {
             return worked;
         }
-        self.counting.load(SeqCst).then(callgrind::toggle);
+        callgrind::toggle_if(self.counting.load(SeqCst));
         self.meeting.wait();
         self.meeting.wait();
-        self.counting.load(SeqCst).then(callgrind::toggle);
+        callgrind::toggle_if(self.counting.load(SeqCst));
         true
     }
 

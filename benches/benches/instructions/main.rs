@@ -87,7 +87,9 @@ fn compare(options: &Options) -> Result<()> {
                 Some(before) => {
                     let change = now / before - 1.0;
                     println!("{label:26} {now:8.1} {before:8.1} {:+6.1}%", change * 100.0);
-                    regressions.extend((change > TOLERANCE).then_some(label));
+                    if change > TOLERANCE {
+                        regressions.push(label);
+                    }
                 }
                 None => println!("{label:26} {now:8.1}"),
             }

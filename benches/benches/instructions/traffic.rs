@@ -64,9 +64,9 @@ struct Traffic<V: Verbs> {
 }
 
 fn counting<T>(counted: bool, work: impl FnOnce() -> T) -> T {
-    counted.then(callgrind::toggle);
+    callgrind::toggle_if(counted);
     let result = work();
-    counted.then(callgrind::toggle);
+    callgrind::toggle_if(counted);
     result
 }
 

@@ -21,9 +21,11 @@ struct Line(AtomicU64);
 pub fn measure(cores: &Cores, duration: Duration) -> Result<Outcome> {
     let lines: [Line; LINES] = std::array::from_fn(|_| Line::default());
     let client = || {
-        let (mut laps, start) = (Vec::new(), Instant::now());
+        let mut laps = Vec::new();
+        let start = Instant::now();
         while laps.is_empty() || start.elapsed() < duration {
-            let (ping, lap) = (2 * laps.len() as u64 + 1, Instant::now());
+            let ping = 2 * laps.len() as u64 + 1;
+            let lap = Instant::now();
             for Line(word) in &lines {
                 word.store(ping, Relaxed);
                 Spinner::until(|| (word.load(Relaxed) != ping).then_some(()));

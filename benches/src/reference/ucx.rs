@@ -75,8 +75,8 @@ fn output(command: &mut Command, cores: &Cores) -> Result<String> {
 fn parse(table: &str) -> Option<Outcome> {
     table.lines().rev().find_map(|line| {
         let mut fields = line.split(',').map(str::trim);
-        let (count, rate): (u64, f64) =
-            (fields.next()?.parse().ok()?, fields.next_back()?.parse().ok()?);
+        let count: u64 = fields.next()?.parse().ok()?;
+        let rate: f64 = fields.next_back()?.parse().ok()?;
         Some(Outcome::new(count, Duration::try_from_secs_f64(count as f64 / rate).ok()?))
     })
 }

@@ -28,7 +28,8 @@ impl InProcess {
     /// Starts a worker on each of `worker_cpus`, or one anywhere.
     pub fn open(hca: Arc<dyn Hca>, worker_cpus: Vec<usize>) -> Result<Self> {
         let mut config = Config::default();
-        (config.workers, config.worker_cpus) = (worker_cpus.len().max(1), worker_cpus);
+        config.workers = worker_cpus.len().max(1);
+        config.worker_cpus = worker_cpus;
         let machine = Machine::new(hca, config).context("cannot start the device")?;
         let context = machine.connect(Default::default())?.open()?;
         Ok(Self(Arc::new(Open { pd: context.alloc_pd()?, context, machine })))

@@ -147,7 +147,8 @@ impl Verbs for Library {
     }
 
     fn query_gid(&self, port: u8, index: u32) -> Result<ibv_gid_entry, Errno> {
-        let (query, mut entry) = (self.functions._ibv_query_gid_ex, ibv_gid_entry::default());
+        let query = self.functions._ibv_query_gid_ex;
+        let mut entry = ibv_gid_entry::default();
         let size = size_of_val(&entry);
         // SAFETY: the context is open, and the call is told the entry's size.
         Errno::check(unsafe { query(self.context, port.into(), index, &mut entry, 0, size) })?;

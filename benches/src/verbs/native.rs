@@ -84,7 +84,8 @@ impl Verbs for Native {
     fn create_qp(&self, cq: &Self::Cq, cap: ibv_qp_cap) -> Result<(QueuePair, u32)> {
         let spec = QpSpec::new(self.pd.clone(), cq.clone(), cq.clone(), qp_type::RC, cap);
         let qp = self.hca.create_qp(&spec)?;
-        let (sends, number) = (Rules::for_sends(qp_type::RC, &cap), qp.number());
+        let sends = Rules::for_sends(qp_type::RC, &cap);
+        let number = qp.number();
         Ok((QueuePair { qp, sends, receives: Rules::for_receives(cap.max_recv_sge) }, number))
     }
 

@@ -1,9 +1,7 @@
 //! The port that the workload uses, and how it is addressed.
 
 use anyhow::{Context, Result};
-use verbring_abi::verbs::{
-    gid_type, ibv_ah_attr, ibv_gid_entry, ibv_global_route, link_layer, port_state,
-};
+use verbring_abi::verbs::{gid_type, ibv_ah_attr, ibv_gid_entry, link_layer, port_state};
 
 use super::Verbs;
 
@@ -26,8 +24,9 @@ impl Port {
             let table = 0..attr.gid_tbl_len.min(256) as u32;
             let entries = table.filter_map(|index| verbs.query_gid(port_num, index).ok());
             let own = entries.min_by_key(unusualness).context("the port has no GID")?;
-            let (dgid, sgid_index) = (own.gid, own.gid_index as u8);
-            address.grh = ibv_global_route { dgid, sgid_index, hop_limit: 1, ..Default::default() };
+            address.grh.dgid = own.gid;
+            address.grh.sgid_index = own.gid_index as u8;
+            address.grh.hop_limit = 1;
             address.is_global = 1;
         }
         Ok(Self { address, mtu: attr.active_mtu })

@@ -111,7 +111,8 @@ impl Channel {
     }
 
     fn create_id(self: &Rc<Self>) -> Result<Id> {
-        let (create, mut raw) = (self.functions.rdma_create_id, null_mut());
+        let create = self.functions.rdma_create_id;
+        let mut raw = null_mut();
         // SAFETY: the channel is open.
         check(unsafe { create(self.raw, &mut raw, null_mut(), port_space::TCP.into()) })?;
         Ok(Id { channel: self.clone(), raw })
@@ -120,13 +121,14 @@ impl Channel {
     /// Waits for an event that must be of this kind. Returns its identifier, and its first byte of data.
     fn next(&self, kind: u32) -> Result<(Raw, u8)> {
         let mut event = null_mut();
-        // SAFETY: the channel is open, and an event and its data last until it is acknowledged.
-        let (Event { id, kind: found, status, .. }, note) = unsafe {
-            check((self.functions.rdma_get_cm_event)(self.raw, &mut event))?;
-            let copy = (event.read(), (*event).param.private_data.as_ref().map_or(0, |note| *note));
-            (self.functions.rdma_ack_cm_event)(event);
-            copy
-        };
+        // SAFETY: the channel is open.
+        check(unsafe { (self.functions.rdma_get_cm_event)(self.raw, &mut event) })?;
+        // SAFETY: the call has succeeded, so the event is valid until it is acknowledged.
+        let Event { id, kind: found, status, param, .. } = unsafe { event.read() };
+        // SAFETY: the private data is null, or is valid until the event is acknowledged.
+        let note = unsafe { param.private_data.as_ref() }.map_or(0, |note| *note);
+        // SAFETY: the event came from the library, and is not used after this.
+        unsafe { (self.functions.rdma_ack_cm_event)(event) };
         ensure!(found == kind, "event {kind} was due, but {found} came with status {status}");
         Ok((id, note))
     }
@@ -165,7 +167,8 @@ impl Channel {
 
 impl Id {
     pub fn qp_attr(&self, qp_state: u32) -> Result<(ibv_qp_attr, u32)> {
-        let (mut attr, mut mask) = (ibv_qp_attr { qp_state, ..Default::default() }, 0);
+        let mut attr = ibv_qp_attr { qp_state, ..Default::default() };
+        let mut mask = 0;
         call!(self, rdma_init_qp_attr, &mut attr, &mut mask).map(|()| (attr, mask))
     }
 

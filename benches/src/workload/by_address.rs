@@ -63,7 +63,9 @@ impl<V: Verbs> Party<V> {
 
     /// Connects and disconnects for `duration`. The last request says that it is the last.
     pub fn dial(&mut self, duration: Duration) -> Result<Outcome> {
-        let (start, mut count, mut is_last) = (Instant::now(), 0, false);
+        let start = Instant::now();
+        let mut count = 0;
+        let mut is_last = false;
         while !is_last {
             is_last = start.elapsed() >= duration;
             let id = self.channel.request(self.port, self.qp.1, is_last.into())?;
@@ -79,7 +81,9 @@ impl<V: Verbs> Party<V> {
 
     /// The other end of [`Party::dial`].
     pub fn pick_up(&mut self) -> Result<Outcome> {
-        let (start, mut count, mut is_last) = (Instant::now(), 0, false);
+        let start = Instant::now();
+        let mut count = 0;
+        let mut is_last = false;
         while !is_last {
             let (id, note) = self.channel.take_request()?;
             follow(&self.verbs, &mut self.qp.0, &id)?;
@@ -87,7 +91,8 @@ impl<V: Verbs> Party<V> {
             self.channel.expect(event::DISCONNECTED)?;
             id.disconnect()?;
             self.reset()?;
-            (count, is_last) = (count + 1, note != 0);
+            count += 1;
+            is_last = note != 0;
         }
         Ok(Outcome::new(count, start.elapsed()))
     }

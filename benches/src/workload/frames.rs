@@ -66,7 +66,8 @@ impl<V: Verbs> Station<V> {
     /// Keeps the send queue full for `duration`.
     pub fn stream(&mut self, duration: Duration) -> Result<Outcome> {
         let mut completions = [V::Completion::default(); POLL];
-        let (first, start) = (self.posted, Instant::now());
+        let first = self.posted;
+        let start = Instant::now();
         let mut has_ended = false;
         while !has_ended || self.completed < self.posted {
             while !has_ended && self.posted - self.completed < FRAME_RING {
@@ -86,7 +87,8 @@ impl<V: Verbs> Station<V> {
     /// Receives until the end of the other's stream. Every frame must come, and in order.
     pub fn sink(&mut self) -> Result<Outcome> {
         let mut completions = [V::Completion::default(); POLL];
-        let (first, start) = (self.completed, Instant::now());
+        let first = self.completed;
+        let start = Instant::now();
         let mut has_ended = false;
         while !has_ended {
             let count = self.verbs.poll(&mut self.cq, &mut completions).context("cannot poll")?;

@@ -53,7 +53,8 @@ mod tests {
     #[test]
     fn a_bucket_is_close_below_its_values() {
         for nanos in [0, 1, 511, 512, 1023, 1024, 1025, 45_678, 8_000_001, u32::MAX] {
-            let (exact, bound) = (u64::from(nanos), lower_bound(bucket(nanos)));
+            let exact = u64::from(nanos);
+            let bound = lower_bound(bucket(nanos));
             assert!(bound <= exact && exact - bound <= exact / 512, "{nanos} became {bound}");
         }
     }

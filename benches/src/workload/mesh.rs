@@ -44,9 +44,10 @@ pub struct Mesh<V: Verbs> {
 impl<V: Verbs> Mesh<V> {
     /// Makes room for messages of up to `longest` words.
     pub fn new(verbs: V, rank: u64, ranks: u64, longest: u64, yields: bool) -> Result<Self> {
-        let (slots, slot_words) = (2 * ranks * WINDOW, (1 + longest).next_multiple_of(8));
-        let (cq, memory) =
-            (verbs.create_cq(slots as u32)?, Words::new(&verbs, slots * slot_words)?);
+        let slots = 2 * ranks * WINDOW;
+        let slot_words = (1 + longest).next_multiple_of(8);
+        let cq = verbs.create_cq(slots as u32)?;
+        let memory = Words::new(&verbs, slots * slot_words)?;
         let qps = (0..ranks).map(|_| verbs.create_qp(&cq, capacity(WINDOW, WINDOW)));
         Ok(Self {
             rank,
@@ -117,8 +118,9 @@ impl<V: Verbs> Mesh<V> {
 
     fn post_receive(&mut self, peer: u64) -> Result<()> {
         let (wr_id, first) = self.take_slot(2 * peer as usize + 1);
-        let (addr, lkey) = (self.memory.address(first), self.memory.region.lkey);
-        let sge = ibv_sge { addr, length: 8 * self.slot_words as u32, lkey };
+        let addr = self.memory.address(first);
+        let sge =
+            ibv_sge { addr, length: 8 * self.slot_words as u32, lkey: self.memory.region.lkey };
         let (qp, _) = &mut self.qps[peer as usize];
         self.verbs.post_recv(qp, wr_id, sge).context("cannot post a receive")
     }

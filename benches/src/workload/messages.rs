@@ -61,18 +61,17 @@ impl<V: Verbs> Messenger<V> {
         let payload = Payload::new(&verbs, SIZE, RECEIVES * SIZE)?;
         let sends = [wr_opcode::SEND, wr_opcode::SEND_WITH_IMM]
             .map(|opcode| Sends::new(1, opcode, SIZE as u32, payload.region));
-        let (sent, acknowledged, received, ended, latencies) = Default::default();
         Ok(Self {
             sender,
             receiver,
             cq,
             payload,
             sends,
-            sent,
-            acknowledged,
-            received,
-            ended,
-            latencies,
+            sent: 0,
+            acknowledged: 0,
+            received: 0,
+            ended: false,
+            latencies: Histogram::default(),
             verbs,
         })
     }
@@ -90,7 +89,8 @@ impl<V: Verbs> Messenger<V> {
     /// Keeps the window full for `duration`, and receives if the messages come back here.
     pub fn stream(&mut self, duration: Duration) -> Result<Outcome> {
         let mut completions = [Default::default(); POLL];
-        let (first, start) = (self.sent, Instant::now());
+        let first = self.sent;
+        let start = Instant::now();
         (0..WINDOW).try_for_each(|_| self.send(false))?;
         while start.elapsed() < duration {
             let next_look = self.acknowledged + 2 * WINDOW;
@@ -123,7 +123,8 @@ impl<V: Verbs> Messenger<V> {
 
     pub fn sink(&mut self) -> Result<Outcome> {
         let mut completions = [Default::default(); POLL];
-        let (first, start) = (self.received, Instant::now());
+        let first = self.received;
+        let start = Instant::now();
         while !self.ended {
             self.poll(&mut completions, false)?;
         }
@@ -132,9 +133,11 @@ impl<V: Verbs> Messenger<V> {
 
     pub fn ping(&mut self, duration: Duration) -> Result<Outcome> {
         let mut completions = [Default::default(); POLL];
-        let (first, start) = (self.sent, Instant::now());
+        let first = self.sent;
+        let start = Instant::now();
         while !self.ended {
-            let (received, posted) = (self.received, Instant::now());
+            let received = self.received;
+            let posted = Instant::now();
             // The first round trip also waits for the other side to start, so it is never alone.
             self.send(posted - start >= duration && self.sent > first + 1)?;
             while self.received == received {
@@ -148,7 +151,8 @@ impl<V: Verbs> Messenger<V> {
 
     pub fn pong(&mut self, sleeps: bool) -> Result<Outcome> {
         let mut completions = [Default::default(); POLL];
-        let (first, start) = (self.sent, Instant::now());
+        let first = self.sent;
+        let start = Instant::now();
         while !self.ended {
             let received = self.received;
             while self.received == received {
@@ -164,7 +168,8 @@ impl<V: Verbs> Messenger<V> {
     }
 
     pub fn send_one_by_one(&mut self) -> Result<Outcome> {
-        let (mut completions, start) = ([Default::default(); POLL], Instant::now());
+        let mut completions = [Default::default(); POLL];
+        let start = Instant::now();
         for left in (0..LONE_SENDS).rev() {
             let posted = Instant::now();
             self.send(left == 0)?;
@@ -179,7 +184,8 @@ impl<V: Verbs> Messenger<V> {
 
     /// Keeps its core busy, as a rank does that computes.
     pub fn stay_away(&mut self) -> Result<Outcome> {
-        let (last, start) = (self.received + LONE_SENDS - 1, Instant::now());
+        let last = self.received + LONE_SENDS - 1;
+        let start = Instant::now();
         while self.payload.check(last, last % RECEIVES, SIZE).is_err() {
             compute(1);
         }
@@ -188,7 +194,9 @@ impl<V: Verbs> Messenger<V> {
 
     pub fn swap(&mut self, work: u64, duration: Option<Duration>) -> Result<Outcome> {
         let mut completions = [Default::default(); POLL];
-        let (first, received, start) = (self.sent, self.received, Instant::now());
+        let first = self.sent;
+        let received = self.received;
+        let start = Instant::now();
         loop {
             compute(work);
             let is_last = duration.is_some_and(|duration| start.elapsed() >= duration);
@@ -240,21 +248,23 @@ impl<V: Verbs> Messenger<V> {
         expect(wc, RECEIVE | n)?;
         ensure!(u64::from(wc.byte_len) == SIZE, "message {n} has {} bytes", wc.byte_len);
         self.payload.spot_check(n, n % RECEIVES, SIZE)?;
-        (self.received, self.ended) = (n + 1, wc.wc_flags & wc_flags::WITH_IMM != 0);
+        self.received = n + 1;
+        self.ended = wc.wc_flags & wc_flags::WITH_IMM != 0;
         self.post_receive(n + RECEIVES)
     }
 
     #[inline(always)]
     fn post_receive(&mut self, n: u64) -> Result<()> {
-        let (addr, lkey) = (self.payload.slot(n % RECEIVES, SIZE), self.payload.region.lkey);
+        let addr = self.payload.slot(n % RECEIVES, SIZE);
         let qp = self.receiver.as_mut().unwrap_or(&mut self.sender);
-        let sge = ibv_sge { addr, length: SIZE as u32, lkey };
+        let sge = ibv_sge { addr, length: SIZE as u32, lkey: self.payload.region.lkey };
         self.verbs.post_recv(qp, RECEIVE | n, sge).context("cannot post a receive")
     }
 
     #[inline(always)]
     fn send(&mut self, last: bool) -> Result<()> {
-        let (n, sends) = (self.sent, &mut self.sends[usize::from(last)]);
+        let sends = &mut self.sends[usize::from(last)];
+        let n = self.sent;
         sends.address(|| (n, self.payload.source(n), 0));
         self.sent += 1;
         self.verbs.post_send(&mut self.sender, sends).context("cannot post a send")

@@ -63,7 +63,8 @@ impl<V: Verbs> Payload<V> {
     #[inline(always)]
     pub fn copy(&mut self, n: u64, slot: u64, size: u64) {
         self.assert_within(slot, size);
-        let (from, to) = (self.source(n) as *const u8, self.slot(slot, size) as *mut u8);
+        let from = self.source(n) as *const u8;
+        let to = self.slot(slot, size) as *mut u8;
         // SAFETY: both ranges are in the memory, one before the slots and one among them.
         unsafe { ptr::copy_nonoverlapping(from, black_box(to), size as usize) };
     }

@@ -46,7 +46,8 @@ impl<V: Verbs> Rank<V> {
 
     /// Sums one word of every rank, by recursive doubling.
     pub fn allreduce(&mut self, duration: Duration) -> Result<Outcome> {
-        let (rank, ranks) = (self.mesh.rank, self.mesh.ranks());
+        let rank = self.mesh.rank;
+        let ranks = self.mesh.ranks();
         self.repeat(duration, |Self { mesh, step }| {
             let share = |rank| word(*step, rank, 0, 0);
             let mut sum = share(rank);
@@ -61,8 +62,9 @@ impl<V: Verbs> Rank<V> {
     }
 
     pub fn all_to_all(&mut self, duration: Duration) -> Result<Outcome> {
-        let (rank, ranks) = (self.mesh.rank, self.mesh.ranks());
-        self.exchange(duration, &Vec::from_iter((1..ranks).map(|by| (rank + by) % ranks)), BLOCK)
+        let ranks = self.mesh.ranks();
+        let peers = Vec::from_iter((1..ranks).map(|by| (self.mesh.rank + by) % ranks));
+        self.exchange(duration, &peers, BLOCK)
     }
 
     pub fn halo(&mut self, duration: Duration) -> Result<Outcome> {
@@ -77,17 +79,20 @@ impl<V: Verbs> Rank<V> {
     }
 
     fn neighbours(&self) -> [u64; 2] {
-        let (rank, ranks) = (self.mesh.rank, self.mesh.ranks());
-        [(rank + ranks - 1) % ranks, (rank + 1) % ranks]
+        let ranks = self.mesh.ranks();
+        [(self.mesh.rank + ranks - 1) % ranks, (self.mesh.rank + 1) % ranks]
     }
 
     fn send(&mut self, to: u64, first: u64, len: u64) -> Result<()> {
-        let (step, rank) = (self.step, self.mesh.rank);
+        let step = self.step;
+        let rank = self.mesh.rank;
         self.mesh.send(to, len, |index| word(step, rank, to, first + index))
     }
 
     fn receive(&mut self, from: u64, first: u64, len: u64) -> Result<()> {
-        let (step, rank, mut intact) = (self.step, self.mesh.rank, true);
+        let step = self.step;
+        let rank = self.mesh.rank;
+        let mut intact = true;
         self.mesh.receive(from, len, |index, found| {
             intact &= found == word(step, from, rank, first + index);
         })?;
@@ -104,7 +109,8 @@ impl<V: Verbs> Rank<V> {
         let advance = |this: &mut Self| step(this).map(|()| this.step += 1);
         self.mesh.header = u64::MAX;
         advance(self)?;
-        let (first, start) = (self.step, Instant::now());
+        let first = self.step;
+        let start = Instant::now();
         while self.step < self.mesh.header {
             if self.mesh.rank == 0 && start.elapsed() >= duration {
                 self.mesh.header = self.mesh.header.min(self.step + self.mesh.ranks());

@@ -70,14 +70,15 @@ impl<V: Verbs> Flow<V> {
 
 impl<V: Verbs> Writer<V> {
     pub fn new(verbs: V, flows: u64) -> Result<Self> {
-        let (cq, port) = (verbs.create_cq((flows * WINDOW).try_into()?)?, Port::find(&verbs)?);
+        let cq = verbs.create_cq((flows * WINDOW).try_into()?)?;
+        let port = Port::find(&verbs)?;
         let flows = (0..flows).map(|_| {
             let qps = pair(&verbs, port, &cq, [capacity(WINDOW, 1), capacity(1, 1)])?;
             Ok(Flow { qps, posted: 0, completed: 0 })
         });
         let flows = flows.collect::<Result<_>>()?;
-        let (payload, latencies) =
-            (Payload::new(&verbs, LARGEST, IN_FLIGHT)?, Histogram::default());
+        let payload = Payload::new(&verbs, LARGEST, IN_FLIGHT)?;
+        let latencies = Histogram::default();
         Ok(Self { flows, idle: Vec::new(), cq, payload, latencies, copied: 0, verbs })
     }
 
@@ -105,7 +106,10 @@ impl<V: Verbs> Writer<V> {
         let mut sends = Sends::new(chain as usize, RDMA_WRITE, size as u32, payload.region);
         let mut completions = [V::Completion::default(); POLL];
         let before = Vec::from_iter(flows.iter().map(|flow| flow.posted));
-        let (mut posted, mut completed, mut next_look, mut running) = (0, 0, 0, true);
+        let mut posted = 0;
+        let mut completed = 0;
+        let mut next_look = 0;
+        let mut running = true;
 
         // A macro, since the compiler would not inline a closure that is called from two places.
         macro_rules! fill_window {
@@ -137,7 +141,8 @@ impl<V: Verbs> Writer<V> {
             }
             completed += count as u64;
             if completed >= next_look {
-                (running, next_look) = (start.elapsed() < duration, completed + 2 * shape.window);
+                running = start.elapsed() < duration;
+                next_look = completed + 2 * shape.window;
             }
         }
         let mut outcome = Outcome { fewest: u64::MAX, ..Outcome::new(completed, start.elapsed()) };
@@ -152,10 +157,12 @@ impl<V: Verbs> Writer<V> {
     /// Times one write at a time. They start a `period` apart, or at once if that has passed.
     pub fn one_by_one(&mut self, period: Duration, duration: Duration) -> Result<Outcome> {
         let Self { flows, cq, payload, verbs, latencies, .. } = self;
-        let (flow, shape) = (&mut flows[0], Shape::new(8, 1)?);
+        let flow = &mut flows[0];
+        let shape = Shape::new(8, 1)?;
         let mut sends = Sends::new(1, RDMA_WRITE, 8, payload.region);
         let mut completion = [V::Completion::default()];
-        let (first, start) = (flow.posted, Instant::now());
+        let first = flow.posted;
+        let start = Instant::now();
         loop {
             flow.address(0, shape, payload, &mut sends);
             let posted = Instant::now();
@@ -173,14 +180,17 @@ impl<V: Verbs> Writer<V> {
                 break;
             }
         }
-        let (end, elapsed) = (flow.posted, start.elapsed());
+        let end = flow.posted;
+        let elapsed = start.elapsed();
         self.check_last_window(0, shape, first, end)?;
         Ok(Outcome { latency: self.latencies.take(), ..Outcome::new(end - first, elapsed) })
     }
 
     /// Copies what [`Writer::stream`] would have the adapter copy.
     pub fn copy(&mut self, size: u64, duration: Duration) -> Result<Outcome> {
-        let (shape, first, start) = (Shape::new(size, 1)?, self.copied, Instant::now());
+        let shape = Shape::new(size, 1)?;
+        let first = self.copied;
+        let start = Instant::now();
         while self.copied == first || start.elapsed() < duration {
             for n in self.copied..self.copied + 2 * shape.window {
                 self.payload.copy(n, shape.slot(0, n), size);
