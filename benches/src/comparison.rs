@@ -38,10 +38,8 @@ pub fn run(options: &Options) -> Result<()> {
         let names = Vec::from_iter(all.into_iter().map(|row| row.id)).join(", ");
         bail!("--only matches no row; there are {names}");
     }
-    ensure!(
-        options.json.is_none() || options.json != options.plot,
-        "--json and --plot name one file"
-    );
+    let same_file = options.json.is_some() && options.json == options.plot;
+    ensure!(!same_file, "--json and --plot name one file");
     for path in options.json.iter().chain(&options.plot) {
         // What the file holds stays until there is something to replace it.
         File::options().append(true).create(true).open(path).with_context(|| unwritable(path))?;

@@ -34,7 +34,9 @@ use verbring_host::hca::Hca;
 use verbring_ibverbs::RealHca;
 use verbring_soft_hca::SoftHca;
 
-const SOFTWARE_ADAPTER: &str = verbring_soft_hca::SoftHca::NAME;
+use workload::serve;
+
+const SOFTWARE_ADAPTER: &str = SoftHca::NAME;
 
 /// What to measure, and where to put the results.
 #[derive(Clone, Debug, clap::Args)]
@@ -102,13 +104,9 @@ enum Backend {
 pub fn run(options: Options) -> Result<()> {
     let name = options.adapter();
     match options.subject {
-        Some(Backend::Native) if name == SOFTWARE_ADAPTER => {
-            workload::serve(verbs::Native::open()?, None)
-        }
-        Some(Backend::Native) => workload::serve(verbs::Library::open(name)?, None),
-        Some(Backend::Library) => {
-            workload::serve(verbs::Library::open(name)?, Some(verbs::ring_doorbell))
-        }
+        Some(Backend::Native) if name == SOFTWARE_ADAPTER => serve(verbs::Native::open()?, None),
+        Some(Backend::Native) => serve(verbs::Library::open(name)?, None),
+        Some(Backend::Library) => serve(verbs::Library::open(name)?, Some(verbs::ring_doorbell)),
         Some(Backend::InProcess) => {
             let hca: Arc<dyn Hca> = match name {
                 SOFTWARE_ADAPTER => {
@@ -116,7 +114,7 @@ pub fn run(options: Options) -> Result<()> {
                 }
                 _ => Arc::new(RealHca::open(name)?),
             };
-            workload::serve(verbs::InProcess::open(hca, options.worker_cpus)?, None)
+            serve(verbs::InProcess::open(hca, options.worker_cpus)?, None)
         }
         None => comparison::run(&options),
     }

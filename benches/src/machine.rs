@@ -57,11 +57,8 @@ impl Machine {
 impl fmt::Display for Machine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { processor, cpus, kernel, .. } = self;
-        write!(
-            f,
-            "{processor}, {cpus} CPU{}, Linux {kernel}, ",
-            if *cpus == 1 { "" } else { "s" }
-        )?;
+        let plural = if *cpus == 1 { "" } else { "s" };
+        write!(f, "{processor}, {cpus} CPU{plural}, Linux {kernel}, ")?;
         match &self.kvm {
             Some(backend) => write!(f, "KVM back end {backend}"),
             None => write!(f, "no KVM"),

@@ -97,20 +97,16 @@ pub fn rounds(options: &Options) -> usize {
 
 /// The rows that `options` ask for, without the series that this machine cannot run.
 pub fn rows(options: &Options, kvm: bool, ucx: bool) -> Vec<Row> {
+    let built_in = options.guest.is_none();
+    let soft = options.hca == "soft";
     let mut rows = all_rows(options);
     for row in &mut rows {
         row.series.retain(|(_, probe)| match *probe {
-            Probe::Ranks(route, _) => {
-                options.guest.is_none() && (kvm || matches!(route, Native | Ring))
-            }
-            Probe::Pair(ByAddress, _) => {
-                options.guest.is_none() && options.hca == "soft" && kvm && rdmacm::is_installed()
-            }
-            Probe::Pair(_, [_, Task::Absent | Task::Doze | Task::Swap { .. }]) => {
-                options.guest.is_none() && kvm
-            }
-            Probe::Frames => options.guest.is_none() && options.hca == "soft" && kvm,
-            Probe::Job(_, _, Task::Wait) => options.guest.is_none() && options.hca == "soft",
+            Probe::Ranks(route, _) => built_in && (kvm || matches!(route, Native | Ring)),
+            Probe::Pair(ByAddress, _) => built_in && soft && kvm && rdmacm::is_installed(),
+            Probe::Pair(_, [_, Task::Absent | Task::Doze | Task::Swap { .. }]) => built_in && kvm,
+            Probe::Frames => built_in && soft && kvm,
+            Probe::Job(_, _, Task::Wait) => built_in && soft,
             Probe::Job(Exit, ..)
             | Probe::Pair(Exit | Worker, _)
             | Probe::Job(_, _, Task::Doorbell) => kvm,
@@ -170,6 +166,7 @@ fn all_rows(options: &Options) -> Vec<Row> {
             .beside(MEMCPY, Probe::Job(Native, Plain, Task::Copy { size }))
     }));
     let many = Task::Write { size: 8, chain: 1, qps: 64 };
+    let unbalanced = [Task::Swap { work: 50, leads: 1 }, Task::Swap { work: 200, leads: 0 }];
     rows.extend([
         row("idle-qps", &format!("1 QP among {idle} idle"), &[Rate])
             .routes(&[Native, Ring], |route| Probe::Job(route, AmongIdle(idle), writes))
@@ -187,10 +184,8 @@ fn all_rows(options: &Options) -> Vec<Row> {
             .in_pairs(&[Ring, Worker], [Task::Lone, Task::Absent]),
         row("two-vms-asleep", "Two VMs, receiver sleeps", &[P50, P99])
             .in_pairs(&[Ring, Worker], [Task::Ping, Task::Doze]),
-        row("two-vms-unbalanced", "Two VMs, unbalanced steps", &[Mean]).in_pairs(
-            &[Ring, Worker],
-            [Task::Swap { work: 50, leads: 1 }, Task::Swap { work: 200, leads: 0 }],
-        ),
+        row("two-vms-unbalanced", "Two VMs, unbalanced steps", &[Mean])
+            .in_pairs(&[Ring, Worker], unbalanced),
         row("connections", "Two VMs, RDMA-CM connections", &[PerSecond])
             .beside(Ring.name(), Probe::Pair(ByAddress, [Task::Dial, Task::PickUp])),
         row("two-vms-frames", "Two VMs, 64 B Ethernet frames", &[Rate])
@@ -213,12 +208,13 @@ fn all_rows(options: &Options) -> Vec<Row> {
     if !(options.workers.is_empty() && options.threads.is_empty()) {
         let or_one = |list: &[u8]| if list.is_empty() { vec![1] } else { list.to_vec() };
         for workers in or_one(&options.workers) {
-            rows.extend(or_one(&options.threads).into_iter().map(|threads| {
+            for threads in or_one(&options.threads) {
                 let id = format!("sweep-{workers}w-{threads}t");
                 let title = format!("8 B writes, workers {workers}, vCPUs {threads}");
                 let setting = Setting::Sweep { workers: workers.into(), threads: threads.into() };
-                row(&id, &title, &[Rate]).all(setting, Task::Threads { count: threads.into() })
-            }));
+                let task = Task::Threads { count: threads.into() };
+                rows.push(row(&id, &title, &[Rate]).all(setting, task));
+            }
         }
     }
     rows

@@ -57,23 +57,19 @@ fn rates(area: &Area, results: &Results) -> Result<()> {
         }
     }
     let widest = bars.iter().map(|bar| bar.3).fold(f64::MIN_POSITIVE, f64::max);
+    let bottom = 1.0 - RATE_ROWS.len() as f64 * height;
     let mut chart = ChartBuilder::on(area)
         .caption("Million operations per second", font(20))
         .margin(14)
-        .build_cartesian_2d(
-            -0.13 * widest..1.12 * widest,
-            1.0 - RATE_ROWS.len() as f64 * height..0.7,
-        )?;
+        .build_cartesian_2d(-0.13 * widest..1.12 * widest, bottom..0.7)?;
     chart.draw_series(rows.iter().zip(0..).map(|(row, place)| {
         Text::new(row.title.clone(), (0.0, -f64::from(place) * height), beside(16, HPos::Left))
     }))?;
     let area = chart.plotting_area();
     let gap = 0.012 * widest;
     for (y, name, colour, rate) in bars {
-        area.draw(&Rectangle::new(
-            [(0.0, y + 0.42), (rate.max(gap / 4.0), y - 0.42)],
-            colour.filled(),
-        ))?;
+        let corners = [(0.0, y + 0.42), (rate.max(gap / 4.0), y - 0.42)];
+        area.draw(&Rectangle::new(corners, colour.filled()))?;
         area.draw(&Text::new(name, (-gap, y), beside(15, HPos::Right)))?;
         area.draw(&Text::new(figure(rate), (rate + gap, y), beside(15, HPos::Left)))?;
     }
@@ -83,9 +79,8 @@ fn rates(area: &Area, results: &Results) -> Result<()> {
 fn bandwidth(area: &Area, results: &Results) -> Result<()> {
     let lines = COLOURS.map(|(name, colour)| {
         let points = SIZES.iter().filter_map(|&(size, label)| {
-            let summary =
-                results.row(&bandwidth_id(label))?.summary(name, Metric::Bandwidth(size))?;
-            Some((size.ilog2(), summary.median))
+            let row = results.row(&bandwidth_id(label))?;
+            Some((size.ilog2(), row.summary(name, Metric::Bandwidth(size))?.median))
         });
         (name, colour, Vec::from_iter(points))
     });

@@ -96,9 +96,8 @@ fn median(summary: Option<Summary>) -> String {
 }
 
 fn with_spread(summary: Option<Summary>) -> String {
-    summary.map_or_else(String::new, |summary| {
-        format!("{} {:>4}", figure(summary.median), format!("±{:.0}%", summary.spread() * 100.0))
-    })
+    let Some(summary) = summary else { return String::new() };
+    format!("{} {:>4}", figure(summary.median), format!("±{:.0}%", summary.spread() * 100.0))
 }
 
 fn comparison(results: &Results, routes: &[&str]) -> Table {
@@ -111,10 +110,8 @@ fn comparison(results: &Results, routes: &[&str]) -> Table {
         for (index, &metric) in row.metrics.iter().enumerate() {
             let mut line = strings([if index == 0 { &row.title } else { "" }, metric.unit()]);
             line.extend(routes.iter().map(|route| with_spread(row.summary(route, metric))));
-            line.extend(
-                bases()
-                    .map(|base| median(row.over_rounds(|round| round.ratio("ring", base, metric)))),
-            );
+            let ratio = |base| row.over_rounds(|round| round.ratio("ring", base, metric));
+            line.extend(bases().map(|base| median(ratio(base))));
             if line[2..].iter().any(|cell| !cell.is_empty()) {
                 table.add_row(line);
             }

@@ -181,15 +181,11 @@ impl Measured {
     /// A row whose series ran at these rates, in millions per second, round by round.
     pub fn with_rates(id: &str, rates: &[(&'static str, &[u64])]) -> Self {
         let sample = |&operations| Sample { operations, seconds: 1e-6, ..Sample::default() };
-        let series = rates
-            .iter()
-            .map(|&(name, rates)| Series { name, samples: rates.iter().map(sample).collect() });
-        Self {
-            id: id.into(),
-            title: id.into(),
-            metrics: vec![Metric::Rate],
-            series: series.collect(),
+        let mut series = Vec::new();
+        for &(name, rates) in rates {
+            series.push(Series { name, samples: rates.iter().map(sample).collect() });
         }
+        Self { id: id.into(), title: id.into(), metrics: vec![Metric::Rate], series }
     }
 }
 

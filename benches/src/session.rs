@@ -16,6 +16,9 @@ use crate::subject::{Launcher, Route, Setting, Subject, Usage};
 const IDLE_DEPTHS: [(u64, u64); 2] = [(16, 9), (256, 1)];
 const WARM_UP: Duration = Duration::from_millis(2);
 
+/// One subject of a route, and its task in a sample.
+type Part = (Setting, Task);
+
 struct Session<'a> {
     launcher: &'a Launcher,
     subjects: HashMap<(Route, Setting), Subject>,
@@ -102,12 +105,7 @@ impl Session<'_> {
     }
 
     /// Runs tasks at the same time. The outcome is that of the last, and the cost that of all.
-    fn run(
-        &mut self,
-        route: Route,
-        parts: &[(Setting, Task)],
-        duration: Duration,
-    ) -> Result<Sample> {
+    fn run(&mut self, route: Route, parts: &[Part], duration: Duration) -> Result<Sample> {
         let usage = |session: &mut Self| -> Result<Vec<Usage>> {
             parts.iter().map(|(setting, _)| session.subject(route, *setting).usage()).collect()
         };
@@ -150,9 +148,9 @@ impl Session<'_> {
             subject.prepare(Task::Idle { count: 0, depth: 0 })?;
             for (depth, tenths) in IDLE_DEPTHS {
                 let count = idle * tenths / 10;
-                let before = subject.memory()?;
+                let before = subject.child.memory()?;
                 subject.prepare(Task::Idle { count, depth })?;
-                let bytes_per_qp = subject.memory()?.saturating_sub(before) / count;
+                let bytes_per_qp = subject.child.memory()?.saturating_sub(before) / count;
                 self.footprints.push(Footprint { series: route.name(), depth, bytes_per_qp });
             }
         }
@@ -225,10 +223,8 @@ fn connect(first: &mut Subject, second: &mut Subject) -> Result<()> {
         Ok(Task::Connect { lid, qp })
     };
     let to_first = connection_to(first)?;
-    let to_second = connection_to(second)?;
-    first.prepare(to_second)?;
-    second.prepare(to_first)?;
-    Ok(())
+    first.prepare(connection_to(second)?)?;
+    second.prepare(to_first).map(drop)
 }
 
 /// The same through librdmacm. The second subject listens.
@@ -240,7 +236,8 @@ fn connect_by_address(first: &mut Subject, second: &mut Subject) -> Result<()> {
     second.reply().map(drop)
 }
 
-/// One line that changes on a terminal, and a line for each round elsewhere.
+/// Shows progress on standard error. A terminal gets one line that is overwritten for each row.
+/// Anything else gets a new line for each round.
 struct Progress {
     terminal: bool,
 }

@@ -79,19 +79,14 @@ pub struct Launcher {
 impl Launcher {
     /// Starts a subject and waits until it has opened its device.
     pub fn start(&self, route: Route, setting: Setting) -> Result<Subject> {
+        let take = |first, count| self.cores.take(first, count);
         let (vcpus, workers) = match setting {
-            Setting::Plain | Setting::AmongIdle(_) => {
-                (self.cores.take(0, 1), self.cores.take(1, 1))
-            }
-            Setting::OneCore | Setting::AmongPeers(_) => {
-                (self.cores.take(0, 1), self.cores.take(0, 1))
-            }
+            Setting::Plain | Setting::AmongIdle(_) => (take(0, 1), take(1, 1)),
+            Setting::OneCore | Setting::AmongPeers(_) => (take(0, 1), take(0, 1)),
             Setting::Peer(core) | Setting::Station(core) | Setting::Rank(core) => {
-                (self.cores.take(core, 1), self.cores.take(core, 1))
+                (take(core, 1), take(core, 1))
             }
-            Setting::Sweep { workers, threads } => {
-                (self.cores.take(0, threads), self.cores.take(threads, workers))
-            }
+            Setting::Sweep { workers, threads } => (take(0, threads), take(threads, workers)),
         };
         let hca =
             if let Setting::Station(_) = setting { SoftHca::ETHERNET_NAME } else { &self.hca };
@@ -174,7 +169,7 @@ struct RunStats {
 pub struct Subject {
     jobs: Channel,
     stats: Option<Channel>,
-    child: Child,
+    pub child: Child,
     route: Route,
 }
 
@@ -205,10 +200,6 @@ impl Subject {
             exits: stats.as_ref().map(|stats| stats.exits),
             worker_cpu_seconds: stats.as_ref().map(workers),
         })
-    }
-
-    pub fn memory(&self) -> Result<u64> {
-        self.child.memory()
     }
 
     /// Ends the subject's input, and waits for it to end well.

@@ -199,9 +199,6 @@ fn expect(wc: &ibv_wc, wr_id: u64) -> Result<()> {
     fn unexpected(wc: &ibv_wc, wr_id: u64) -> Result<()> {
         bail!("request {wr_id:#x} was due, but {:#x} completed with status {}", wc.wr_id, wc.status)
     }
-    if wc.status == wc_status::SUCCESS && wc.wr_id == wr_id {
-        Ok(())
-    } else {
-        unexpected(wc, wr_id)
-    }
+    let is_expected = wc.status == wc_status::SUCCESS && wc.wr_id == wr_id;
+    if is_expected { Ok(()) } else { unexpected(wc, wr_id) }
 }

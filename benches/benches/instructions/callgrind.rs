@@ -19,11 +19,8 @@ pub fn count(arguments: &[&str]) -> Result<u64> {
         .arg(std::env::current_exe()?)
         .args(arguments)
         .output()?;
-    ensure!(
-        output.status.success(),
-        "callgrind failed:\n{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+    let errors = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "callgrind failed:\n{errors}");
     let text = fs::read_to_string(profile.path())?;
     let total = text.lines().find_map(|line| line.strip_prefix("totals:")?.trim().parse().ok());
     total.filter(|total| *total > 0).context("callgrind counted nothing")

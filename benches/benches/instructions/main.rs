@@ -99,10 +99,7 @@ fn compare(options: &Options) -> Result<()> {
         return Ok(fs::write(BASELINE, serde_json::to_string_pretty(&baseline)? + "\n")?);
     }
     let limit = TOLERANCE * 100.0;
-    ensure!(
-        regressions.is_empty(),
-        "more than {limit}% over the baseline: {}",
-        regressions.join(", ")
-    );
+    let labels = regressions.join(", ");
+    ensure!(regressions.is_empty(), "more than {limit}% over the baseline: {labels}");
     Ok(())
 }

@@ -10,9 +10,9 @@ use anyhow::{Context, Result, ensure};
 use verbring_abi::Errno;
 use verbring_abi::ports::DOORBELL;
 use verbring_abi::verbs::{
-    flow_spec_type, ibv_context, ibv_cq, ibv_device, ibv_flow_attr, ibv_flow_spec, ibv_gid_entry,
-    ibv_mr, ibv_pd, ibv_port_attr, ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr, ibv_recv_wr,
-    ibv_send_wr, ibv_sge, ibv_wc, qp_type,
+    flow_spec_type, ibv_comp_channel, ibv_context, ibv_cq, ibv_device, ibv_flow_attr,
+    ibv_flow_spec, ibv_gid_entry, ibv_mr, ibv_pd, ibv_port_attr, ibv_qp, ibv_qp_attr, ibv_qp_cap,
+    ibv_qp_init_attr, ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_wc, qp_type,
 };
 use vm_memory::MmapRegion;
 use zerocopy::{FromBytes, IntoBytes};
@@ -28,10 +28,14 @@ const POST_RECV: usize = 26;
 /// How far before the context `struct verbs_context` has `ibv_create_flow`.
 const CREATE_FLOW: usize = 80;
 
-type CreateFlow = unsafe extern "C" fn(Object<ibv_qp>, *const u32) -> *mut c_void;
-type Poll = unsafe extern "C" fn(Object<ibv_cq>, c_int, *mut ibv_wc) -> c_int;
-type Notify = unsafe extern "C" fn(Object<ibv_cq>, c_int) -> c_int;
-type Post<W> = unsafe extern "C" fn(Object<ibv_qp>, &W, &mut *mut W) -> c_int;
+type Channel = Object<ibv_comp_channel>;
+type Cq = Object<ibv_cq>;
+type Qp = Object<ibv_qp>;
+
+type CreateFlow = unsafe extern "C" fn(Qp, *const u32) -> *mut c_void;
+type Poll = unsafe extern "C" fn(Cq, c_int, *mut ibv_wc) -> c_int;
+type Notify = unsafe extern "C" fn(Cq, c_int) -> c_int;
+type Post<W> = unsafe extern "C" fn(Qp, &W, &mut *mut W) -> c_int;
 
 /// Something that the library returned, and that is never destroyed.
 #[derive(Clone, Copy)]
@@ -74,12 +78,12 @@ functions! {
     _ibv_query_gid_ex(Object<ibv_context>, u32, u32, &mut ibv_gid_entry, u32, usize) -> c_int;
     ibv_alloc_pd(Object<ibv_context>) -> *mut ibv_pd;
     ibv_reg_mr(Object<ibv_pd>, *mut u8, usize, u32) -> *mut ibv_mr;
-    ibv_create_cq(Object<ibv_context>, u32, *mut c_void, *mut c_void, c_int) -> *mut ibv_cq;
-    ibv_create_comp_channel(Object<ibv_context>) -> *mut c_void;
+    ibv_create_cq(Object<ibv_context>, u32, *mut c_void, Option<Channel>, c_int) -> *mut ibv_cq;
+    ibv_create_comp_channel(Object<ibv_context>) -> *mut ibv_comp_channel;
     ibv_get_cq_event(u64, &mut *mut ibv_cq, &mut *mut c_void) -> c_int;
-    ibv_ack_cq_events(Object<ibv_cq>, u32) -> ();
+    ibv_ack_cq_events(Cq, u32) -> ();
     ibv_create_qp(Object<ibv_pd>, &mut ibv_qp_init_attr) -> *mut ibv_qp;
-    ibv_modify_qp(Object<ibv_qp>, &mut ibv_qp_attr, u32) -> c_int;
+    ibv_modify_qp(Qp, &mut ibv_qp_attr, u32) -> c_int;
 }
 
 #[derive(Clone)]
@@ -100,8 +104,8 @@ impl Library {
             let is_wanted = |device: &&Object<ibv_device>| {
                 device.0.as_ref().name.split(|byte| *byte == 0).next() == Some(name.as_bytes())
             };
-            let device =
-                slice::from_raw_parts(list.0.as_ptr(), count as usize).iter().find(is_wanted);
+            let devices = slice::from_raw_parts(list.0.as_ptr(), count as usize);
+            let device = devices.iter().find(is_wanted);
             let device = *device.with_context(|| format!("there is no verbs device {name}"))?;
             let context = created("ibv_open_device", (functions.ibv_open_device)(device))?;
             let pd = created("ibv_alloc_pd", (functions.ibv_alloc_pd)(context))?;
@@ -109,12 +113,13 @@ impl Library {
         }
     }
 
-    fn create_any_qp(
-        &self,
-        qp_type: u32,
-        cq: &Object<ibv_cq>,
-        cap: ibv_qp_cap,
-    ) -> Result<(Object<ibv_qp>, u32)> {
+    fn create_any_cq(&self, entries: u32, channel: Option<Channel>) -> Result<Cq> {
+        let create = self.functions.ibv_create_cq;
+        // SAFETY: the context is open, the CQ's own context may be null, and so may the channel.
+        created("ibv_create_cq", unsafe { create(self.context, entries, null_mut(), channel, 0) })
+    }
+
+    fn create_any_qp(&self, qp_type: u32, cq: &Cq, cap: ibv_qp_cap) -> Result<(Qp, u32)> {
         let cq = cq.0.as_ptr() as u64;
         let mut attr =
             ibv_qp_init_attr { send_cq: cq, recv_cq: cq, cap, qp_type, ..Default::default() };
@@ -135,8 +140,8 @@ impl Library {
 
 impl Verbs for Library {
     type Memory = ();
-    type Cq = Object<ibv_cq>;
-    type Qp = Object<ibv_qp>;
+    type Cq = Cq;
+    type Qp = Qp;
     type Completion = ibv_wc;
 
     fn query_port(&self, port: u8) -> Result<ibv_port_attr, Errno> {
@@ -157,34 +162,21 @@ impl Verbs for Library {
 
     fn register(&self, len: usize) -> Result<((), Region)> {
         let start = Box::leak(Box::new(MmapRegion::<()>::new(len)?)).as_ptr();
-        // SAFETY: the memory is never unmapped, and a result that is not null is a region.
-        let mr = unsafe {
-            created("ibv_reg_mr", (self.functions.ibv_reg_mr)(self.pd, start, len, ACCESS))?
-                .0
-                .read()
-        };
+        // SAFETY: the PD is never destroyed, and the memory is leaked, so it is never unmapped.
+        let mr = unsafe { (self.functions.ibv_reg_mr)(self.pd, start, len, ACCESS) };
+        // SAFETY: a result that is not null points to a valid region.
+        let mr = unsafe { created("ibv_reg_mr", mr)?.0.read() };
         Ok(((), Region { address: start as u64, lkey: mr.lkey, rkey: mr.rkey }))
     }
 
     fn create_cq(&self, entries: u32) -> Result<Self::Cq> {
-        let create = self.functions.ibv_create_cq;
-        // SAFETY: the context is open, and the two null arguments are optional.
-        created("ibv_create_cq", unsafe {
-            create(self.context, entries, null_mut(), null_mut(), 0)
-        })
+        self.create_any_cq(entries, None)
     }
 
     fn create_cq_with_channel(&self, entries: u32) -> Result<Self::Cq> {
-        let Functions { ibv_create_comp_channel, ibv_create_cq, .. } = self.functions;
-        // SAFETY: the context is open, and the null argument is optional.
-        unsafe {
-            let channel =
-                created("ibv_create_comp_channel", ibv_create_comp_channel(self.context))?;
-            created(
-                "ibv_create_cq",
-                ibv_create_cq(self.context, entries, null_mut(), channel.0.as_ptr(), 0),
-            )
-        }
+        // SAFETY: the context is open.
+        let channel = unsafe { (self.functions.ibv_create_comp_channel)(self.context) };
+        self.create_any_cq(entries, Some(created("ibv_create_comp_channel", channel)?))
     }
 
     fn sleep(&mut self, cq: &mut Self::Cq) -> Result<()> {
@@ -193,11 +185,8 @@ impl Verbs for Library {
         unsafe {
             let notify = transmute::<u64, Notify>(self.operation(REQ_NOTIFY_CQ));
             Errno::check(notify(*cq, 0)).context("ibv_req_notify_cq")?;
-            let channel = (*cq.0.as_ptr()).channel;
-            ensure!(
-                ibv_get_cq_event(channel, &mut null_mut(), &mut null_mut()) == 0,
-                "ibv_get_cq_event"
-            );
+            let code = ibv_get_cq_event((*cq.0.as_ptr()).channel, &mut null_mut(), &mut null_mut());
+            ensure!(code == 0, "ibv_get_cq_event");
             ibv_ack_cq_events(*cq, 1);
         }
         Ok(())

@@ -16,6 +16,8 @@ const TIMEOUT_MS: c_int = 2000;
 
 type Raw = *mut c_void;
 
+/// `struct rdma_conn_param`.
+#[derive(Default)]
 #[repr(C)]
 struct Parameters {
     private_data: *const u8,
@@ -89,16 +91,9 @@ fn loopback(port: u16) -> sockaddr_in6 {
     SocketAddr::from((Ipv4Addr::LOCALHOST, port)).into()
 }
 
-fn parameters(qp_num: u32, note: &u8) -> Parameters {
+fn parameters(qp_num: u32, private_data: &u8) -> Parameters {
     let retry_counts = [7, RETRY_FOR_EVER];
-    Parameters {
-        private_data: note,
-        private_data_len: 1,
-        unused: [0; _],
-        retry_counts,
-        srq: 0,
-        qp_num,
-    }
+    Parameters { private_data, private_data_len: 1, retry_counts, qp_num, ..Default::default() }
 }
 
 impl Channel {
