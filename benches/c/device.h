@@ -20,7 +20,7 @@ enum { ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE };
 static struct ibv_context *context;
 static struct ibv_pd *pd;
 static struct ibv_port_attr port;
-/* Leads to the port itself. */
+/* The address of the port itself, for queue pairs that connect through loopback. */
 static struct ibv_ah_attr own_address;
 
 /* Takes the first active port, and on RoCE its first GID that is RoCE v2 over IPv4, if any. */

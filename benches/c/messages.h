@@ -5,7 +5,7 @@
 #include "timing.h"
 
 enum { MESSAGE = 8 };
-/* Set in the identifier of a receive. */
+/* Set in the wr_id of a receive. */
 static const uint64_t RECEIVE = 1ull << 63;
 
 struct messenger {
@@ -68,7 +68,8 @@ static inline void send_message(struct messenger *m, bool last)
     REQUIRE(ibv_post_send(m->sender, &m->request, &bad) == 0);
 }
 
-/* Replaces each receive that completes, and with `resend` each send. */
+/* Polls once, and posts a new receive for each one that has completed. If `resend` is set, it does
+ * the same for sends. */
 static inline void poll_messages(struct messenger *m, bool resend)
 {
     struct ibv_wc wcs[POLL];

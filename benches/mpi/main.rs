@@ -33,7 +33,7 @@ struct Table {
     title: &'static str,
     mpi: Mpi,
     series: &'static [Series],
-    /// Each with the series to divide and the one to divide by.
+    /// Each has a name, the series in the numerator and the series in the denominator.
     ratios: &'static [(&'static str, Series, Series)],
 }
 
@@ -61,7 +61,8 @@ const TABLES: [Table; 3] = [
     },
 ];
 
-/// Jobs of these sizes print the figures of `COLUMNS` between them.
+/// A sample runs one job with each of these numbers of ranks. Together their output has one figure
+/// for each of `COLUMNS`.
 const RANKS: [usize; 2] = [2, 4];
 const COLUMNS: [&str; 6] = [
     "8 B, M/s",

@@ -22,7 +22,7 @@ static void expect(long found, long wanted)
 	}
 }
 
-/* Rank 0 sends a window of messages, which rank 1 checks at both ends and acknowledges. */
+/* Rank 0 sends a window of messages, and rank 1 checks both ends of each and acknowledges them. */
 static void stream(int window, int len)
 {
 	MPI_Request requests[WINDOW];
@@ -85,7 +85,8 @@ static void allreduce(void)
 	expect(sum, sequence++ * ranks + ranks * (ranks - 1) / 2);
 }
 
-/* Seconds per step. One step connects the ranks; then the count doubles until a run is long enough. */
+/* Returns the seconds per step. A first step connects the ranks. The number of steps is then
+ * doubled until a run is long enough to time. */
 static double time_of(void (*step)(void))
 {
 	step();

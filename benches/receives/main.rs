@@ -1,5 +1,5 @@
-//! What it costs a guest to wait until a real adapter has its receives. The adapter is the stand-in
-//! for mlx5, whose own post is part of every wait.
+//! Measures what it costs a guest that `ibv_post_recv` waits until a real adapter has the receives.
+//! The adapter is the tests' model of mlx5, so every wait includes the time of that model's post.
 
 use std::path::Path;
 use std::process::Command;

@@ -1,4 +1,4 @@
-//! Child processes that stay on their processors and do not outlive the run.
+//! Child processes that are pinned to given processors, and are killed if the benchmark ends first.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
@@ -12,9 +12,9 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::cores;
 
-/// A child that takes this long over anything has hung.
+/// A child that takes longer than this for any step is assumed to have hung.
 pub const PATIENCE: Duration = Duration::from_secs(60);
-/// How long a child that is no longer needed has to end by itself.
+/// How long a child that is no longer needed gets to exit by itself, before it is killed.
 const GRACE: Duration = Duration::from_secs(2);
 
 pub struct Child(std::process::Child);
@@ -29,13 +29,15 @@ impl Child {
         let extra = extra.map(|fd| fd.as_raw_fd());
         let prepare = move || {
             if let Some(fd) = extra {
-                // SAFETY: the descriptor is borrowed for longer than the spawning takes.
+                // SAFETY: `extra` is borrowed until `spawn` returns, so the descriptor is open when
+                // the child is forked and runs this closure.
                 fcntl_setfd(unsafe { BorrowedFd::borrow_raw(fd) }, FdFlags::empty())?;
             }
             set_parent_process_death_signal(Some(Signal::KILL))?;
             cores::confine(&cpus)
         };
-        // SAFETY: the closure makes only system calls.
+        // SAFETY: the closure runs between `fork` and `exec`, where it must not allocate or take a
+        // lock. It makes only system calls.
         let child = unsafe { command.pre_exec(prepare) }.spawn();
         child.map(Self).with_context(|| format!("cannot start {}", command.get_program().display()))
     }
@@ -48,7 +50,8 @@ impl Child {
     pub fn wait(&mut self, limit: Duration) -> Option<ExitStatus> {
         let start = Instant::now();
         while self.is_running() && start.elapsed() < limit {
-            // Often enough to time a short run, and rarely enough not to disturb a long one.
+            // Sleep for a fiftieth of the time so far. That times a short run closely, and does not
+            // disturb a long one with frequent wake-ups.
             std::thread::sleep(Duration::from_micros(200).max(start.elapsed() / 50));
         }
         self.0.try_wait().ok().flatten()
@@ -79,7 +82,7 @@ impl Child {
 impl Drop for Child {
     fn drop(&mut self) {
         if self.wait(GRACE).is_none() {
-            // Both fail only if the child has gone after all.
+            // These calls fail only if the child has exited meanwhile.
             let _ = self.0.kill();
             let _ = self.0.wait();
         }

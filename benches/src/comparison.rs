@@ -41,7 +41,8 @@ pub fn run(options: &Options) -> Result<()> {
     let same_file = options.json.is_some() && options.json == options.plot;
     ensure!(!same_file, "--json and --plot name one file");
     for path in options.json.iter().chain(&options.plot) {
-        // What the file holds stays until there is something to replace it.
+        // Check now that the file can be written. Opening it to append keeps its old content, in
+        // case the run fails.
         File::options().append(true).create(true).open(path).with_context(|| unwritable(path))?;
     }
 
@@ -56,7 +57,7 @@ pub fn run(options: &Options) -> Result<()> {
     let mut targets =
         if results.machine.has_real_adapter() { Vec::new() } else { targets::judge(&results) };
     if results.quick || results.machine.excess_load().is_some() {
-        // Such figures are shown, but they neither meet nor miss a target.
+        // The figures of a quick or disturbed run are shown, but are not judged against targets.
         for verdict in &mut targets {
             verdict.met = None;
         }

@@ -1,4 +1,4 @@
-//! Which processors there are, and keeping threads on them.
+//! Finds the available processors, and pins threads to them.
 
 use std::{fs, io, thread};
 
@@ -11,14 +11,15 @@ pub fn allowed() -> io::Result<Vec<usize>> {
     Ok((0..CpuSet::MAX_CPU).filter(|cpu| set.is_set(*cpu)).collect())
 }
 
-/// Keeps this thread on `cpus`. It does not allocate, so it may follow a fork.
+/// Pins this thread to `cpus`. It does not allocate, so it may be called between `fork` and `exec`.
 pub fn confine(cpus: &[usize]) -> io::Result<()> {
     let mut set = CpuSet::new();
     cpus.iter().for_each(|cpu| set.set(*cpu));
     Ok(sched_setaffinity(None, &set)?)
 }
 
-/// The allowed processors, with one thread of every core before any second thread.
+/// The allowed processors. The first hardware thread of every core comes before any core's second,
+/// so that work is spread over separate cores where possible.
 pub struct Cores(Vec<usize>);
 
 impl Cores {
@@ -39,12 +40,13 @@ impl Cores {
         self.0.len()
     }
 
-    /// `count` processors from place `first`, starting over when there are no more.
+    /// `count` processors, starting at index `first` of the list and wrapping around at its end.
     pub fn take(&self, first: usize, count: usize) -> Vec<usize> {
         self.0.iter().copied().cycle().skip(first).take(count).collect()
     }
 
-    /// Runs `client` where a subject's vCPU runs, and `server` where its worker does.
+    /// Runs both closures at once: `client` on the processor that a subject's vCPU uses, and
+    /// `server` on the one that its worker uses.
     pub fn run_apart<T: Send>(
         &self,
         client: impl FnOnce() -> T + Send,
@@ -61,7 +63,8 @@ impl Cores {
     }
 }
 
-/// Lets a polling thread give way after a long silence, when its peer may be waiting for the core.
+/// Counts empty polls, and yields the core after many in a row, because the thread that would
+/// supply work may be waiting for the same core.
 #[derive(Default)]
 pub struct Spinner(u32);
 

@@ -1,8 +1,13 @@
 //! `verbring bench`: one workload on one adapter, reached natively, through rings and through
 //! exits. `docs/performance.md` describes the method.
 //!
-//! **This is a part of the `verbring` binary, and no library for other programs.** [`run`] starts
-//! copies of its caller with verbring's hidden options, and any release may change both items.
+//! The workload runs in child processes, called *subjects*, which take their jobs from standard
+//! input. The report has a *row* for each thing that is measured, and each row has a *series* of
+//! samples for each way of doing it. A *round* takes one sample of every series.
+//!
+//! **This crate is a part of the `verbring` binary, and not a library for other programs.** [`run`]
+//! starts copies of the calling program with verbring's hidden options, and any release may change
+//! both it and [`Options`].
 #![deny(unsafe_code)]
 
 #[allow(unsafe_code)]
@@ -83,7 +88,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// The adapter's name, as verbs tell it.
+    /// The adapter's device name, with `soft` replaced by the software adapter's real name.
     fn adapter(&self) -> &str {
         if self.hca == "soft" { SOFTWARE_ADAPTER } else { &self.hca }
     }
@@ -100,7 +105,8 @@ enum Backend {
     InProcess,
 }
 
-/// Runs the benchmark and prints its report. A missed target is no error; a failed check is.
+/// Runs the benchmark and prints its report. It fails if a check of the transferred data or of a
+/// completion fails, but not if a target is missed.
 pub fn run(options: Options) -> Result<()> {
     let name = options.adapter();
     match options.subject {

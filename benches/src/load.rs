@@ -1,4 +1,4 @@
-//! How much of the processors went to other work during a run.
+//! Measures how much processor time other programs used during a run.
 
 use std::fs;
 use std::time::Instant;
@@ -9,9 +9,10 @@ use crate::cores;
 
 /// The unit of the times in `/proc`, on x86-64.
 const TICKS_PER_SECOND: f64 = 100.0;
-/// What the readings can be off by, in ticks for each processor.
+/// The rounding error to allow for in the counters, in ticks for each processor.
 const ROUNDING: f64 = 3.0;
-/// A polling thread that loses its core stalls its partner too, so this much spoils the figures.
+/// If other work takes more than this share of the processors, the machine counts as busy. The
+/// limit is low because a polling thread that loses its core stalls its partner too.
 const BUSY_SHARE: f64 = 0.1;
 
 #[derive(Clone, Copy, Serialize)]
@@ -27,12 +28,12 @@ pub struct Reading {
     time: Instant,
     cpus: usize,
     idle_ticks: u64,
-    /// Of this process and the children that it has waited for.
+    /// The processor time of this process, and of the children that it has waited for.
     own_ticks: u64,
 }
 
 impl Reading {
-    /// Gives nothing where `/proc` does not have the counters.
+    /// Returns `None` if `/proc` does not have the counters.
     pub fn take() -> Option<Self> {
         let cpus = cores::allowed().ok()?;
         let idle_ticks = idle_ticks(&fs::read_to_string("/proc/stat").ok()?, &cpus)?;
@@ -95,7 +96,7 @@ mod tests {
         };
         assert!(!is_busy(10_000, 0, 1950) && !is_busy(10_000, 1000, 900));
         assert!(is_busy(10_000, 500, 1200));
-        // So short a run can end before any counter has moved.
+        // A run as short as this can end before any counter has advanced.
         assert!(!is_busy(9, 0, 0));
     }
 }

@@ -1,4 +1,4 @@
-//! What a run's figures depend on.
+//! A description of the machine, which is reported with a run's figures.
 
 use std::fmt;
 
@@ -15,14 +15,16 @@ pub struct Machine {
     pub cpus: usize,
     pub kernel: String,
     pub adapter: String,
-    /// Whether UCX over shared memory is there to compare the software adapter with.
+    /// Whether the run compares with UCX over shared memory. That needs `ucx_perftest`, and is done
+    /// only for the software adapter.
     pub ucx: bool,
     /// The KVM back end.
     pub kvm: Option<String>,
-    /// Why there is none.
+    /// Why KVM cannot be used, if `kvm` is `None`.
     pub kvm_error: Option<String>,
     pub debug_build: bool,
-    /// During the run. Absent before it, and where it cannot be read.
+    /// The load from other work during the run. It is `None` until the run has ended, and if the
+    /// counters cannot be read.
     pub load: Option<Load>,
 }
 

@@ -11,7 +11,7 @@ use crate::subject::Route::{self, ByAddress, Exit, Native, Ring, Worker};
 use crate::subject::Setting::{self, AmongIdle, AmongPeers, OneCore, Plain};
 use crate::verbs::rdmacm;
 
-/// Names of the series that are no route.
+/// The names of the reference series. All other series are named after their [`Route`].
 pub const BARE_RING: &str = "bare ring";
 pub const CACHE_LINE: &str = "cache-line round trip";
 pub const MEMCPY: &str = "memcpy";
@@ -21,7 +21,7 @@ pub const ONE_QP: &str = "ring, one QP alone";
 pub const UCX_PUT: &str = "UCX put_bw";
 pub const UCX_MESSAGE: &str = "UCX am_bw";
 
-/// How many subjects the rows with MPI's patterns connect.
+/// The number of subjects in the rows that imitate MPI's traffic patterns.
 pub const RANKS: usize = 4;
 
 pub const SIZES: [(u64, &str); 6] = [
@@ -49,7 +49,7 @@ pub enum Probe {
     Ucx(ucx::Test),
 }
 
-/// Things that are measured side by side, so that they can be compared.
+/// One row of the report: several series that are measured in turn, so that they can be compared.
 pub struct Row {
     pub id: String,
     pub title: String,
@@ -118,7 +118,7 @@ pub fn rows(options: &Options, kvm: bool, ucx: bool) -> Vec<Row> {
     let wanted = |row: &Row| {
         options.only.is_empty() || options.only.iter().any(|part| row.id.contains(part))
     };
-    // A reference is of no use without what it is measured beside.
+    // Drop a row that has no series left, or only the `SENDS` reference with nothing to compare.
     let has_subject = |row: &Row| row.series.iter().any(|(name, _)| *name != SENDS);
     rows.retain(|row| wanted(row) && has_subject(row));
     rows
@@ -140,7 +140,8 @@ fn all_rows(options: &Options) -> Vec<Row> {
     let alone = Probe::Job(Ring, Plain, writes);
 
     let mut rows = vec![
-        // Long enough for the few exits that start and end a job not to count.
+        // This row is longer, so that the few exits that start and end a job are negligible in its
+        // exits per operation.
         row("write-single", "8 B writes, 1 per call", &[Rate])
             .longer(3)
             .all(Plain, writes)

@@ -9,7 +9,7 @@ use crate::plan::{SIZES, bandwidth_id};
 use crate::results::{Metric, Results};
 use crate::statistics::figure;
 
-/// Told apart with any kind of colour vision.
+/// A colour for each route. Colour-blind readers can tell them apart too.
 const COLOURS: [(&str, RGBColor); 3] = [
     ("native", RGBColor(0x8c, 0x95, 0x9f)),
     ("ring", RGBColor(0x00, 0x72, 0xb2)),

@@ -1,8 +1,9 @@
-//! The lines that drive a subject, which `c/workload.c` speaks too, apart from the jobs of
-//! ranks, of librdmacm and of peers that do not just poll.
+//! The line-based protocol with which the benchmark controls a subject. `c/workload.c` implements
+//! it too, except for the jobs for ranks, for librdmacm and for peers that do more than poll.
 //!
 //! A job is `NAME MICROSECONDS [NUMBER...]`, and its reply is `ok [NUMBER...]`. A subject also says
-//! `ok` once it has opened the device. It ends when its input does, or with a message on failure.
+//! `ok` once it has opened the device. It exits at the end of its input, or with a message if a
+//! job fails.
 
 use std::fmt;
 use std::str::FromStr;
@@ -16,7 +17,8 @@ pub const WINDOW: u64 = 128;
 pub const RECEIVES: u64 = 512;
 /// Messages that a rank sends before it waits for an acknowledgement.
 pub const RANK_WINDOW: u64 = 64;
-/// Sends to a receiver that does not poll, and so posts no further receives.
+/// The number of sends to a receiver that does not poll. It is below `RECEIVES`, because such a
+/// receiver posts no further receives.
 pub const LONE_SENDS: u64 = 400;
 /// Frames outstanding, and receives kept posted for them. It is the size of DPDK's usual rings.
 pub const FRAME_RING: u64 = 1024;
@@ -65,7 +67,7 @@ tasks! {
     /// Replies with the LID and number of a new queue pair for another subject. Earlier ones stay
     /// connected, and idle.
     "address" => Address,
-    /// Connects that queue pair.
+    /// Connects the queue pair from [`Task::Address`] to the given peer.
     "connect" => Connect { lid, qp },
     /// Keeps the window to the other subject full of sends.
     "stream" => Stream,
@@ -75,21 +77,22 @@ tasks! {
     "ping" => Ping,
     /// Answers until the other's last ping.
     "pong" => Pong,
-    /// Answers likewise, but sleeps on a completion channel in between.
+    /// Like [`Task::Pong`], but sleeps on a completion channel between pings.
     "doze" => Doze,
     /// Times [`LONE_SENDS`] sends, each until it completes.
     "lone" => Lone,
-    /// Polls only once it sees the last of those in its memory.
+    /// Receives the sends of [`Task::Lone`], but does not poll until it sees the last one's data
+    /// in its memory.
     "absent" => Absent,
-    /// Computes for `work` thousand steps and swaps a message with the other subject, again and again.
-    /// The one that `leads` says when to end.
+    /// Repeatedly computes for `work` thousand steps, and then exchanges a message with the other
+    /// subject. The subject for which `leads` is not zero decides when to stop.
     "swap" => Swap { work, leads },
     /// Polls a completion queue that stays empty.
     "wait" => Wait,
     /// Listens with librdmacm, and replies with the port.
     "listen" => Listen,
-    /// As [`Task::Address`] and [`Task::Connect`], through the listener at `port`. For the listener
-    /// itself that is zero.
+    /// Makes and connects a queue pair, like [`Task::Address`] and [`Task::Connect`], but through
+    /// librdmacm and the listener at `port`. The listening subject itself is given port zero.
     "meet" => Meet { port },
     /// Connects to that listener and disconnects, again and again.
     "dial" => Dial,
@@ -97,7 +100,7 @@ tasks! {
     "pick-up" => PickUp,
     /// Makes a raw-packet queue pair with receives, and replies with its MAC address.
     "plug" => Plug,
-    /// Makes one for sending to that address.
+    /// Makes a raw-packet queue pair that sends to the MAC address `address`.
     "aim" => Aim { address },
     /// Keeps its send queue full of frames.
     "frames" => Frames,
@@ -107,7 +110,7 @@ tasks! {
     "join" => Join { rank, ranks, cores },
     /// Connects the queue pair for another rank.
     "link" => Link { peer, lid, qp },
-    /// These four are done by all ranks at once.
+    /// This task and the next three are given to all ranks at once.
     "windows" => Windows,
     "allreduce" => Allreduce,
     "all-to-all" => AllToAll,
@@ -183,7 +186,7 @@ pub struct Outcome {
     pub elapsed: Duration,
     /// The median and the 99th percentile, in nanoseconds.
     pub latency: [u64; 2],
-    /// The operations of the queue pair that had fewest.
+    /// The number of operations on the queue pair that completed the fewest.
     pub fewest: u64,
 }
 

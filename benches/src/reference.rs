@@ -1,4 +1,4 @@
-//! What the machine can do without verbring.
+//! Reference measurements, which show what the machine can do without verbring.
 
 #[allow(unsafe_code)]
 pub mod bare_ring;

@@ -73,7 +73,7 @@ fn notes(results: &Results) -> Vec<String> {
     notes
 }
 
-/// A table whose columns hold text up to `first_figure`, and figures from there on.
+/// An empty table. The columns from index `first_figure` on hold figures, and are right-aligned.
 fn table(header: Vec<String>, first_figure: usize) -> Table {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING).set_style(TableComponent::HeaderLines, '-');

@@ -47,7 +47,7 @@ pub struct Sample {
     pub seconds: f64,
     pub p50_ns: Option<u64>,
     pub p99_ns: Option<u64>,
-    /// The operations of the queue pair that had fewest.
+    /// The number of operations on the queue pair that completed the fewest.
     pub fewest: Option<u64>,
     pub cpu_seconds: Option<f64>,
     pub worker_cpu_seconds: Option<f64>,
@@ -83,19 +83,20 @@ impl Exits {
     }
 }
 
-/// A way of reading a sample.
+/// A figure that can be computed from a sample.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Metric {
     Rate,
-    /// The same for slow operations.
+    /// Operations a second, for slow operations. `Rate` is in millions a second.
     PerSecond,
-    /// With operations of this many bytes.
+    /// GB/s, given the size of one operation in bytes.
     Bandwidth(u64),
     P50,
     P99,
     /// The time per operation, where operations come in bursts and a median would mislead.
     Mean,
-    /// The least that one of this many queue pairs did, over an equal share.
+    /// A measure of fairness among this many queue pairs: the operations of the one that completed
+    /// the fewest, divided by the mean.
     SmallestShare(u64),
     WorkerLoad,
     Time,
@@ -139,7 +140,7 @@ impl Metric {
     }
 }
 
-/// The samples that the series of one row gave within moments of each other.
+/// One sample from each series of a row, all taken within moments of each other.
 #[derive(Clone, Copy)]
 pub struct Round<'a> {
     row: &'a Measured,
@@ -158,8 +159,8 @@ impl Round<'_> {
 }
 
 impl Measured {
-    /// Works out `value` for each round. The machine changes between rounds, so a ratio must be
-    /// formed within them.
+    /// Computes `value` for each round, and summarises the results. The machine's speed drifts
+    /// between rounds, so a ratio must compare samples from the same round.
     pub fn over_rounds(&self, value: impl Fn(Round) -> Option<f64>) -> Option<Summary> {
         let rounds = 0..self.series.first()?.samples.len();
         Summary::of(rounds.filter_map(|index| value(Round { row: self, index })))

@@ -12,7 +12,7 @@ use crate::reference::{bare_ring, cache_line, ucx};
 use crate::results::{Footprint, Measured, Sample, Series};
 use crate::subject::{Launcher, Route, Setting, Subject, Usage};
 
-/// The depths of the idle queue pairs, and how many in ten have each.
+/// The queue depths of the idle queue pairs, each with the tenths of them that have that depth.
 const IDLE_DEPTHS: [(u64, u64); 2] = [(16, 9), (256, 1)];
 const WARM_UP: Duration = Duration::from_millis(2);
 
@@ -22,7 +22,7 @@ type Part = (Setting, Task);
 struct Session<'a> {
     launcher: &'a Launcher,
     subjects: HashMap<(Route, Setting), Subject>,
-    /// Subjects that are only there to be connected to.
+    /// Subjects that are never measured. They only give a measured subject idle connections.
     idle_peers: Vec<Subject>,
     footprints: Vec<Footprint>,
 }
@@ -52,7 +52,8 @@ pub fn measure(
         progress.stage(&stage);
         for (row, measured) in rows.iter().zip(&mut measured) {
             progress.row(&stage, &row.title);
-            // No series is always the first after another row.
+            // Rotate the order in each round, so that no series is always the one that runs
+            // straight after a different row.
             for index in (0..row.series.len()).map(|turn| (turn + round) % row.series.len()) {
                 let (name, probe) = row.series[index];
                 let sample = session.sample(probe, if round == 0 { WARM_UP } else { row.duration });
@@ -104,7 +105,8 @@ impl Session<'_> {
         Ok(Sample::from(outcome))
     }
 
-    /// Runs tasks at the same time. The outcome is that of the last, and the cost that of all.
+    /// Runs all `parts` at the same time. The sample's count and times come from the last part.
+    /// Its processor time and exits are summed over all of them.
     fn run(&mut self, route: Route, parts: &[Part], duration: Duration) -> Result<Sample> {
         let usage = |session: &mut Self| -> Result<Vec<Usage>> {
             parts.iter().map(|(setting, _)| session.subject(route, *setting).usage()).collect()
@@ -144,7 +146,8 @@ impl Session<'_> {
         }
         let mut subject = self.launcher.start(route, setting)?;
         if let Setting::AmongIdle(idle) = setting {
-            // This sets up the busy queue pair and its buffers, which must not be counted.
+            // Adding no idle queue pairs still sets up the busy one and its buffers. Do that first,
+            // so that their memory is not counted below.
             subject.prepare(Task::Idle { count: 0, depth: 0 })?;
             for (depth, tenths) in IDLE_DEPTHS {
                 let count = idle * tenths / 10;
@@ -227,7 +230,7 @@ fn connect(first: &mut Subject, second: &mut Subject) -> Result<()> {
     second.prepare(to_first).map(drop)
 }
 
-/// The same through librdmacm. The second subject listens.
+/// Like [`connect`], but through librdmacm. The second subject listens.
 fn connect_by_address(first: &mut Subject, second: &mut Subject) -> Result<()> {
     let reply = second.prepare(Task::Listen)?;
     let [port] = reply.0[..] else { bail!("\"{reply}\" is no port") };

@@ -5,7 +5,7 @@ use serde::Serialize;
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Summary {
     pub median: f64,
-    /// The first and the third.
+    /// The first and the third quartile.
     pub quartiles: [f64; 2],
 }
 
@@ -31,7 +31,8 @@ impl Summary {
     }
 }
 
-/// A number with three significant digits, or with all that it has before the point.
+/// Formats a number with three significant digits. A number of 1,000 or more keeps all its digits
+/// before the decimal point.
 pub fn figure(value: f64) -> String {
     let rounded: f64 = format!("{value:.2e}").parse().unwrap_or(value);
     let magnitude = if rounded == 0.0 { 2.0 } else { rounded.abs().log10().floor() };

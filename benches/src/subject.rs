@@ -1,4 +1,4 @@
-//! A process that runs the workload on request, and sleeps otherwise.
+//! A *subject* is a child process that runs the workload on request, and sleeps otherwise.
 
 use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::net::Shutdown;
@@ -18,15 +18,16 @@ use crate::cores::Cores;
 use crate::protocol::{Job, Reply, Task};
 use crate::results::Exits;
 
-/// The way from the workload to the adapter.
+/// How the workload's verbs reach the adapter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Route {
     Native,
     Ring,
     Exit,
-    /// Rings without the direct path, as on a real adapter. It is measured beside the three.
+    /// Rings without the direct path, as on a real adapter. It is reported as a reference, and is
+    /// not in [`Route::ALL`].
     Worker,
-    /// Rings between two guests that librdmacm has connected. It is measured beside them too.
+    /// Rings between two guests that librdmacm has connected. It too is only a reference.
     ByAddress,
 }
 
@@ -44,21 +45,22 @@ impl Route {
     }
 }
 
-/// What tells one subject of a route from another.
+/// How a subject is placed and connected. A run has one subject for each route and setting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Setting {
     /// The vCPU and the worker have a core each.
     Plain,
-    /// The same, with this many idle queue pairs.
+    /// Like `Plain`, with this many idle queue pairs.
     AmongIdle(u64),
     OneCore,
-    /// On one core, and connected to this many native subjects that have fallen silent.
+    /// On one core, and connected to this many native subjects that have stopped sending.
     AmongPeers(usize),
-    /// One of two connected subjects, which has the core of this number to itself.
+    /// One of two connected subjects. Its vCPU and its worker share the core with this index.
     Peer(usize),
-    /// The same, on the software adapter's Ethernet port.
+    /// Like `Peer`, on the software adapter's Ethernet port.
     Station(usize),
-    /// One of several that are all connected. They take the cores in turn, a core each.
+    /// One of several subjects that are all connected to each other. Each is pinned to one core,
+    /// and the cores are assigned round robin.
     Rank(usize),
     Sweep {
         workers: usize,
@@ -116,7 +118,8 @@ impl Launcher {
         let (jobs, socket) = Channel::pair()?;
         command.stdin(socket.try_clone()?).stdout(socket);
         let child = Child::spawn(&mut command, vcpus, stats.as_ref().map(|(_, fd)| fd.as_fd()))?;
-        // The command holds the child's end open, which would hide its death.
+        // Close the command's copies of the child's end of the socket. Otherwise a read would not
+        // see the end of the stream when the child dies.
         drop(command);
         let stats = stats.map(|(channel, _)| channel);
         let mut subject = Subject { jobs, stats, child, route };
@@ -150,7 +153,7 @@ impl Channel {
     }
 }
 
-/// What a subject has used so far. What cannot be known of its kind is `None`.
+/// What a subject has used so far. Only a KVM guest has figures for exits and workers.
 #[derive(Clone, Copy)]
 pub struct Usage {
     pub cpu_seconds: f64,
@@ -158,14 +161,16 @@ pub struct Usage {
     pub worker_cpu_seconds: Option<f64>,
 }
 
-/// `verbring run` adds system calls to the device's statistics.
+/// The statistics that `verbring run` reports. Unlike the device's own, their exits include system
+/// calls.
 #[derive(Deserialize)]
 struct RunStats {
     exits: Exits,
     workers: Vec<verbring_host::stats::Worker>,
 }
 
-/// Closing `jobs` tells the child to end, so it comes first.
+/// Fields drop in order. Closing `jobs` tells the child to exit, and dropping `child` then waits
+/// for that.
 pub struct Subject {
     jobs: Channel,
     stats: Option<Channel>,
@@ -202,7 +207,7 @@ impl Subject {
         })
     }
 
-    /// Ends the subject's input, and waits for it to end well.
+    /// Closes the subject's input, waits for it to exit, and checks its exit status.
     pub fn end(mut self) -> Result<()> {
         self.jobs.0.get_ref().shutdown(Shutdown::Write)?;
         let status =

@@ -122,8 +122,9 @@ pub struct Verdict {
     pub row: &'static str,
     pub measure: String,
     pub target: Bound,
-    /// These two are `None` where the machine lacks KVM or UCX, and `met` also after a quick or busy run.
+    /// `None` if the measure needs KVM or UCX and the machine lacks it.
     pub measured: Option<Summary>,
+    /// `None` if nothing was measured, if the run was quick, or if the machine was busy.
     pub met: Option<bool>,
 }
 

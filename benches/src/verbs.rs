@@ -36,11 +36,11 @@ pub trait Verbs: Clone + Send {
     /// Allocates `len` bytes on a page boundary, and registers them under their own address.
     fn register(&self, len: usize) -> Result<(Self::Memory, Region)>;
     fn create_cq(&self, entries: u32) -> Result<Self::Cq>;
-    /// The same for a queue that can be slept on, if any can.
+    /// Creates a CQ with a completion channel. A back end without channels creates a plain CQ.
     fn create_cq_with_channel(&self, entries: u32) -> Result<Self::Cq> {
         self.create_cq(entries)
     }
-    /// Arms such a queue, and waits for its event.
+    /// Arms a CQ that has a completion channel, and waits for its event.
     fn sleep(&mut self, _: &mut Self::Cq) -> Result<()> {
         bail!("only a subject with libibverbs can sleep")
     }
@@ -65,7 +65,7 @@ pub struct Region {
     pub rkey: u32,
 }
 
-/// A linked list of signalled send requests with one element each.
+/// A linked list of signalled send requests with one SGE each.
 pub struct Sends(Box<[(ibv_send_wr, ibv_sge)]>);
 
 impl Sends {
@@ -93,7 +93,8 @@ impl Sends {
         self.0.iter_mut().for_each(|(_, sge)| sge.length = length);
     }
 
-    /// Gives each request the identifier, source and target that `next` returns.
+    /// Calls `next` once for each request. It returns the request's `wr_id`, local address and
+    /// remote address.
     #[inline(always)]
     pub fn address(&mut self, mut next: impl FnMut() -> (u64, u64, u64)) {
         for (wr, sge) in &mut self.0 {

@@ -29,7 +29,8 @@ use messages::Messenger;
 use ranks::Rank;
 use writes::Writer;
 
-/// Does the jobs on standard input. Without any, it has only opened the device.
+/// Runs the jobs from standard input, and prints a reply to each. It sets nothing up before the
+/// first job, so a subject that gets none has only opened the device.
 pub fn serve<V: Verbs>(verbs: V, doorbell: Option<fn()>) -> Result<()> {
     let mut workload = Workload {
         writers: BTreeMap::new(),
@@ -52,7 +53,7 @@ pub fn serve<V: Verbs>(verbs: V, doorbell: Option<fn()>) -> Result<()> {
 
 /// Each part is set up by the first job that needs it.
 struct Workload<V: Verbs> {
-    /// By their number of busy queue pairs.
+    /// Keyed by their number of busy queue pairs.
     writers: BTreeMap<u64, Writer<V>>,
     threads: Vec<Writer<V>>,
     local: Option<Messenger<V>>,
@@ -192,7 +193,7 @@ impl<V: Verbs> Workload<V> {
     }
 }
 
-/// Checks that a completion is good, and is the one that is due.
+/// Checks that a completion is successful and has the expected `wr_id`.
 #[inline(always)]
 fn expect(wc: &ibv_wc, wr_id: u64) -> Result<()> {
     #[cold]

@@ -10,7 +10,8 @@ pub fn is_installed() -> bool {
     Command::new("valgrind").arg("--version").output().is_ok_and(|output| output.status.success())
 }
 
-/// The instructions that this program, given `arguments`, executes between its toggles.
+/// Runs this program under callgrind with `arguments`, and returns the number of instructions that
+/// it executes while [`toggle_if`] has counting turned on.
 pub fn count(arguments: &[&str]) -> Result<u64> {
     let profile = tempfile::NamedTempFile::new()?;
     let output = Command::new("valgrind")
@@ -54,7 +55,8 @@ pub fn toggle_if(wanted: bool) {
     }
     const TOGGLE_COLLECT: u64 = u32::from_be_bytes([b'C', b'T', 0, 2]) as u64;
     let request = [TOGGLE_COLLECT, 0, 0, 0, 0, 0];
-    // SAFETY: the rotations add up to nothing, and valgrind only reads the request and sets rdx.
+    // SAFETY: this is valgrind's marker for a client request. The rotations add up to 128 bits, so
+    // they leave rdi unchanged. Valgrind only reads `request` and writes rdx.
     unsafe {
         asm!(
             "rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",

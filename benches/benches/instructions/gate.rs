@@ -1,5 +1,6 @@
-//! An adapter that holds the worker between its rounds. The worker then finds the same work in
-//! every round, and never spins or sleeps, so its count does not depend on scheduling.
+//! A wrapper around the software adapter that blocks the worker between the rounds of its loop. The
+//! worker then finds the same work in every round, and never spins or sleeps, so its instruction
+//! count does not depend on scheduling.
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicBool;
@@ -19,7 +20,8 @@ pub struct Gate {
     closed: AtomicBool,
     /// The worker's current round is counted.
     counting: AtomicBool,
-    /// Met once when the worker arrives, and once to let it go on.
+    /// Both threads wait here twice in each round: once when the worker arrives at the gate, and
+    /// once to release it.
     meeting: Barrier,
 }
 
@@ -28,7 +30,8 @@ impl Gate {
         Self { hca, closed: false.into(), counting: false.into(), meeting: Barrier::new(2) }
     }
 
-    /// Waits for the worker to arrive. No control verb may follow, since it holds its lock.
+    /// Closes the gate, and waits for the worker to arrive at it. Call no control verb until
+    /// [`Gate::open`], because the blocked worker holds its shard's lock.
     pub fn close(&self, wake_worker: impl FnOnce()) {
         self.closed.store(true, SeqCst);
         wake_worker();

@@ -9,7 +9,8 @@ use anyhow::Result;
 use crate::cores::{Cores, Spinner};
 use crate::protocol::Outcome;
 
-/// The time depends on which part of the cache holds the line, so a ring meets many times.
+/// How many different lines are measured. The time depends on which slice of the cache holds the
+/// line. A ring uses many lines, so the fair comparison is with the mean over many.
 const LINES: usize = 64;
 const STOP: u64 = u64::MAX;
 
@@ -17,7 +18,8 @@ const STOP: u64 = u64::MAX;
 #[repr(align(128))]
 struct Line(AtomicU64);
 
-/// The latency is the median, over laps of all lines, of the mean round trip in a lap.
+/// Makes laps, each with one round trip on every line. The latency in the result is the median of
+/// the laps' mean round trips.
 pub fn measure(cores: &Cores, duration: Duration) -> Result<Outcome> {
     let lines: [Line; LINES] = std::array::from_fn(|_| Line::default());
     let client = || {

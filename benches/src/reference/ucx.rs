@@ -26,7 +26,8 @@ pub fn is_installed() -> bool {
     std::env::split_paths(&path).any(|folder| folder.join(PROGRAM).is_file())
 }
 
-/// The program takes a count, so this runs for about `duration` only at the usual rates.
+/// `ucx_perftest` takes a count and not a time. The count is chosen so that the test takes about
+/// `duration` at typical rates.
 pub fn measure(cores: &Cores, test: Test, duration: Duration) -> Result<Outcome> {
     let micros = duration.as_micros() as u64;
     let client = |name: &str, count: u64| {
@@ -38,7 +39,8 @@ pub fn measure(cores: &Cores, test: Test, duration: Duration) -> Result<Outcome>
     let table = match test {
         Test::Put => output(client("put_bw", 50 * micros).arg("-l"), cores)?,
         Test::Message => {
-            // On one core the two take turns by time slice, a few dozen messages at a time.
+            // Send few messages if there is only one core. The two processes then pass only a few
+            // dozen in each time slice.
             let count = if cores.count() > 1 { 10 * micros } else { 500 };
             let port =
                 TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port().to_string();
@@ -46,7 +48,7 @@ pub fn measure(cores: &Cores, test: Test, duration: Duration) -> Result<Outcome>
             server.args(["-p", &port]).stdin(Stdio::null()).stdout(Stdio::null());
             let mut server = Child::spawn(&mut server, cores.take(1, 1), None)?;
             let start = Instant::now();
-            // The server gives no sign when it listens.
+            // The server does not say when it is listening, so retry until the client succeeds.
             loop {
                 match output(client("am_bw", count).args(["127.0.0.1", "-p", &port]), cores) {
                     Err(_) if server.is_running() && start.elapsed() < PATIENCE => {}
@@ -62,7 +64,7 @@ fn output(command: &mut Command, cores: &Cores) -> Result<String> {
     let (mut reader, writer) = io::pipe()?;
     command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
     let mut child = Child::spawn(command, cores.take(0, 1), None)?;
-    // The command holds the pipe open.
+    // Drop the command's copies of the pipe's write end, or the read below would never end.
     command.stdout(Stdio::null()).stderr(Stdio::null());
     let status = child.wait(PATIENCE).with_context(|| format!("{PROGRAM} does not end"))?;
     let mut text = String::new();

@@ -25,7 +25,7 @@ struct Open {
 }
 
 impl InProcess {
-    /// Starts a worker on each of `worker_cpus`, or one anywhere.
+    /// Starts a worker on each of `worker_cpus`. If that is empty, it starts one unpinned worker.
     pub fn open(hca: Arc<dyn Hca>, worker_cpus: Vec<usize>) -> Result<Self> {
         let mut config = Config::default();
         config.workers = worker_cpus.len().max(1);
@@ -53,7 +53,7 @@ impl Verbs for InProcess {
     fn register(&self, len: usize) -> Result<(raw::Mr, Region)> {
         let start = self.0.machine.buffer(len).context("guest memory is used up")?.as_ptr();
         let address = start as u64;
-        // SAFETY: the buffer is new, and lasts as long as the device.
+        // SAFETY: nothing else uses the new buffer, and it stays allocated as long as the device.
         let mr = unsafe { self.0.pd.reg_mr(start, len, address, ACCESS) }?;
         let region = Region { address, lkey: mr.lkey(), rkey: mr.rkey() };
         Ok((mr, region))
@@ -75,19 +75,21 @@ impl Verbs for InProcess {
 
     #[inline(always)]
     fn post_send(&mut self, qp: &mut raw::Qp, sends: &Sends) -> Result<(), Errno> {
-        // SAFETY: `Sends` is a well-formed list, and the adapter checks its buffers.
+        // SAFETY: the links and SGE pointers in a `Sends` point into its own allocation. The
+        // adapter checks each buffer against its key.
         unsafe { qp.post_send(sends.first()) }.map_err(|refused| refused.errno)
     }
 
     #[inline(always)]
     fn post_recv(&mut self, qp: &mut raw::Qp, wr_id: u64, sge: ibv_sge) -> Result<(), Errno> {
-        // SAFETY: the request's element outlives the call, and the adapter checks its buffer.
+        // SAFETY: `sge` outlives the call, and the adapter checks its buffer against its key.
         unsafe { qp.post_recv(&receive_request(wr_id, &sge)) }.map_err(|refused| refused.errno)
     }
 
     #[inline(always)]
     fn poll(&mut self, cq: &mut raw::Cq, out: &mut [ibv_wc]) -> Result<usize, Errno> {
-        // SAFETY: the layout is the same, and polling writes nothing but whole completions.
+        // SAFETY: `MaybeUninit<ibv_wc>` has the layout of `ibv_wc`. The poll writes only whole
+        // completions, so `out` stays initialised.
         let out = unsafe { &mut *(std::ptr::from_mut(out) as *mut [MaybeUninit<ibv_wc>]) };
         cq.poll(out).map(|filled| filled.len())
     }

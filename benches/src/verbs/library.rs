@@ -1,4 +1,5 @@
-//! `libibverbs.so.1`, called as a C program calls it. Its objects last until the process ends.
+//! Calls `libibverbs.so.1` as a C program would. No verbs object is ever destroyed, so a pointer to
+//! one stays valid until the process ends.
 
 use std::arch::asm;
 use std::ffi::{c_int, c_void};
@@ -19,13 +20,14 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::{ACCESS, Region, Sends, Verbs, receive_request};
 
-/// Places in [`ibv_context::ops`].
+/// The indices of the provider's functions in [`ibv_context::ops`].
 const POLL_CQ: usize = 11;
 const REQ_NOTIFY_CQ: usize = 12;
 const POST_SEND: usize = 25;
 const POST_RECV: usize = 26;
 
-/// How far before the context `struct verbs_context` has `ibv_create_flow`.
+/// How many bytes before the `ibv_context` the `ibv_create_flow` field of `struct verbs_context`
+/// lies.
 const CREATE_FLOW: usize = 80;
 
 type Channel = Object<ibv_comp_channel>;
@@ -58,8 +60,8 @@ macro_rules! functions {
 
         impl Functions {
             fn load() -> Result<Self, libloading::Error> {
-                // SAFETY: the library asks nothing of its loader and is never unloaded, and the
-                // types are those of its header.
+                // SAFETY: loading the library has no preconditions. It is leaked, so the function
+                // pointers stay valid, and their types are those in its header.
                 unsafe {
                     let library = Box::leak(Box::new(libloading::Library::new($file)?));
                     Ok(Self { $($name: *library.get(stringify!($name).as_bytes())?,)* })
@@ -98,7 +100,8 @@ impl Library {
     pub fn open(name: &str) -> Result<Self> {
         let functions = Functions::load()?;
         let mut count = 0;
-        // SAFETY: each call gets what the one before returned, and the list has that many entries.
+        // SAFETY: `created` checks each pointer for null before the next call gets it. The list has
+        // `count` entries, and is never freed.
         unsafe {
             let list = created("ibv_get_device_list", (functions.ibv_get_device_list)(&mut count))?;
             let is_wanted = |device: &&Object<ibv_device>| {
@@ -123,14 +126,16 @@ impl Library {
         let cq = cq.0.as_ptr() as u64;
         let mut attr =
             ibv_qp_init_attr { send_cq: cq, recv_cq: cq, cap, qp_type, ..Default::default() };
-        // SAFETY: the domain and the queue exist, and a result that is not null is a queue pair.
+        // SAFETY: the PD and the CQ are never destroyed, and a result that is not null points to a
+        // valid queue pair.
         unsafe {
             let qp = created("ibv_create_qp", (self.functions.ibv_create_qp)(self.pd, &mut attr))?;
             Ok((qp, (*qp.0.as_ptr()).qp_num))
         }
     }
 
-    /// Reads the table on every call, as the header's inline functions do.
+    /// The address of a provider function. It is read from the context on every call, as the inline
+    /// functions in `verbs.h` do, so that the cost is the same as in a C program.
     #[inline(always)]
     fn operation(&self, index: usize) -> u64 {
         // SAFETY: the context stays open, and nothing writes its table.
@@ -181,7 +186,8 @@ impl Verbs for Library {
 
     fn sleep(&mut self, cq: &mut Self::Cq) -> Result<()> {
         let Functions { ibv_get_cq_event, ibv_ack_cq_events, .. } = self.functions;
-        // SAFETY: that place holds such a function, and the queue is the only one on its channel.
+        // SAFETY: the provider's `req_notify_cq` has this type. The CQ is the only one on its
+        // channel, so the event that is acknowledged is its own.
         unsafe {
             let notify = transmute::<u64, Notify>(self.operation(REQ_NOTIFY_CQ));
             Errno::check(notify(*cq, 0)).context("ibv_req_notify_cq")?;
@@ -200,11 +206,13 @@ impl Verbs for Library {
         let (qp, _) = self.create_any_qp(qp_type::RAW_PACKET, cq, cap)?;
         let attr = ibv_flow_attr { num_of_specs: 1, port: 1, ..ibv_flow_attr::default() };
         let spec = ibv_flow_spec { spec_type: flow_spec_type::ETH, size: 40 };
-        // The value and the mask each have 16 bytes, which begin with the destination.
+        // The Ethernet specification has a value and a mask of 16 bytes each. Both begin with the
+        // destination MAC address, which is all that this rule matches.
         let bytes =
             [attr.as_bytes(), spec.as_bytes(), &mac, &[0; 10], &[0xff; 6], &[0; 12]].concat();
         let rule = <[u32; 15]>::read_from_bytes(&bytes).expect("one specification");
-        // SAFETY: an extended context has such a function in that place, and the rule is whole.
+        // SAFETY: the context is an extended one, which has a function of this type at
+        // `CREATE_FLOW`. `rule` holds the attributes and the one specification that they announce.
         created("ibv_create_flow", unsafe {
             let create = self.context.0.byte_sub(CREATE_FLOW).cast::<CreateFlow>().read();
             create(qp, rule.as_ptr())
@@ -213,13 +221,14 @@ impl Verbs for Library {
     }
 
     fn modify_qp(&self, qp: &mut Self::Qp, attr: &ibv_qp_attr, mask: u32) -> Result<(), Errno> {
-        // SAFETY: the queue pair exists.
+        // SAFETY: the queue pair is never destroyed.
         Errno::check(unsafe { (self.functions.ibv_modify_qp)(*qp, &mut { *attr }, mask) })
     }
 
     #[inline(always)]
     fn post_send(&mut self, qp: &mut Self::Qp, sends: &Sends) -> Result<(), Errno> {
-        // SAFETY: that place holds such a function, and `Sends` is a well-formed list.
+        // SAFETY: the provider's `post_send` has this type. The links and SGE pointers in a `Sends`
+        // point into its own allocation.
         Errno::check(unsafe {
             let post = transmute::<u64, Post<ibv_send_wr>>(self.operation(POST_SEND));
             post(*qp, sends.first(), &mut null_mut())
@@ -228,7 +237,7 @@ impl Verbs for Library {
 
     #[inline(always)]
     fn post_recv(&mut self, qp: &mut Self::Qp, wr_id: u64, sge: ibv_sge) -> Result<(), Errno> {
-        // SAFETY: that place holds such a function, and the request's element outlives the call.
+        // SAFETY: the provider's `post_recv` has this type, and `sge` outlives the call.
         Errno::check(unsafe {
             let post = transmute::<u64, Post<ibv_recv_wr>>(self.operation(POST_RECV));
             post(*qp, &receive_request(wr_id, &sge), &mut null_mut())
@@ -237,7 +246,7 @@ impl Verbs for Library {
 
     #[inline(always)]
     fn poll(&mut self, cq: &mut Self::Cq, out: &mut [ibv_wc]) -> Result<usize, Errno> {
-        // SAFETY: that place holds such a function, and it is told the length of `out`.
+        // SAFETY: the provider's `poll_cq` has this type, and it is told the length of `out`.
         let count = unsafe {
             let poll = transmute::<u64, Poll>(self.operation(POLL_CQ));
             poll(*cq, out.len() as c_int, out.as_mut_ptr())
@@ -251,7 +260,7 @@ impl Verbs for Library {
     }
 }
 
-/// Rings the doorbell whether or not a worker sleeps. Outside a guest this is a fault.
+/// Rings the doorbell whether or not a worker sleeps. Outside a guest this kills the process.
 pub fn ring_doorbell() {
     // SAFETY: the port takes no argument block, so the host touches no memory for it.
     unsafe {

@@ -7,7 +7,7 @@ use super::Verbs;
 
 #[derive(Clone, Copy)]
 pub struct Port {
-    /// Leads to the port itself.
+    /// The address of the port itself, for queue pairs that connect through loopback.
     pub address: ibv_ah_attr,
     pub mtu: u32,
 }
@@ -32,13 +32,14 @@ impl Port {
         Ok(Self { address, mtu: attr.active_mtu })
     }
 
-    /// The port of another subject. On RoCE, where every LID is zero, that is this one.
+    /// The port of another subject, given its LID. On RoCE every LID is zero, so the result is this
+    /// same port.
     pub fn at(self, dlid: u16) -> Self {
         Self { address: ibv_ah_attr { dlid, ..self.address }, ..self }
     }
 }
 
-/// RoCE v2 over IPv4 is what most sites run.
+/// A sort key for GIDs that puts RoCE v2 over IPv4 first, because most sites use that.
 fn unusualness(entry: &ibv_gid_entry) -> (bool, bool) {
     let ipv4 = std::net::Ipv6Addr::from(entry.gid.raw).to_ipv4_mapped();
     (entry.gid_type != gid_type::ROCE_V2, ipv4.is_none())

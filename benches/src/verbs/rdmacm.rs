@@ -1,4 +1,5 @@
-//! `librdmacm.so.1`, called as a C program calls it that moves its queue pairs itself.
+//! Calls `librdmacm.so.1` as a C program would that creates its own queue pairs and changes their
+//! states itself.
 
 use std::ffi::{c_int, c_void};
 use std::io;
@@ -22,14 +23,14 @@ type Raw = *mut c_void;
 struct Parameters {
     private_data: *const u8,
     private_data_len: u8,
-    /// Reads in each direction, and flow control.
+    /// `responder_resources`, `initiator_depth` and `flow_control`, which are all zero here.
     unused: [u8; 3],
     retry_counts: [u8; 2],
     srq: u8,
     qp_num: u32,
 }
 
-/// How an `rdma_cm_event` begins.
+/// The first fields of `struct rdma_cm_event`.
 #[repr(C)]
 struct Event {
     id: Raw,
@@ -62,13 +63,14 @@ pub fn is_installed() -> bool {
     Functions::load().is_ok()
 }
 
-/// A blocking event channel, which stays open.
+/// A blocking event channel. It is never closed.
 pub struct Channel {
     functions: Functions,
     raw: Raw,
 }
 
-/// An identifier that exists, and whose events have all been acknowledged.
+/// An `rdma_cm_id`, which is destroyed when this is dropped. Its events are acknowledged as they
+/// are read, so destroying it does not block.
 pub struct Id {
     channel: Rc<Channel>,
     raw: Raw,
@@ -77,7 +79,8 @@ pub struct Id {
 /// Calls a function of the library on an identifier, with arguments that are references or numbers.
 macro_rules! call {
     ($id:expr, $name:ident $(, $argument:expr)*) => {{
-        // SAFETY: the identifier exists, and the types allow no other argument to be wrong.
+        // SAFETY: an `Id` owns its identifier. Every other argument is a reference, a number, or a
+        // null pointer where the function allows one.
         let code = unsafe { ($id.channel.functions.$name)($id.raw $(, $argument)*) };
         check(code).context(stringify!($name))
     }};
@@ -99,7 +102,7 @@ fn parameters(qp_num: u32, private_data: &u8) -> Parameters {
 impl Channel {
     pub fn open() -> Result<Rc<Self>> {
         let functions = Functions::load()?;
-        // SAFETY: the call needs nothing.
+        // SAFETY: the call has no preconditions.
         let raw = unsafe { (functions.rdma_create_event_channel)() };
         check(raw.is_null().into()).context("rdma_create_event_channel")?;
         Ok(Rc::new(Self { functions, raw }))
@@ -113,7 +116,8 @@ impl Channel {
         Ok(Id { channel: self.clone(), raw })
     }
 
-    /// Waits for an event that must be of this kind. Returns its identifier, and its first byte of data.
+    /// Waits for the next event, and fails unless it is of this kind. Returns its identifier and
+    /// its *note*, which is the first byte of its private data, or zero if it has none.
     fn next(&self, kind: u32) -> Result<(Raw, u8)> {
         let mut event = null_mut();
         // SAFETY: the channel is open.
@@ -132,17 +136,17 @@ impl Channel {
         self.next(kind).map(drop)
     }
 
-    /// Listens on loopback, and returns the port too.
+    /// Listens on a free loopback port. Returns the listener and that port.
     pub fn listen(self: &Rc<Self>) -> Result<(Id, u16)> {
         let id = self.create_id()?;
         call!(id, rdma_bind_addr, &loopback(0))?;
         call!(id, rdma_listen, 0)?;
-        // SAFETY: the identifier exists.
+        // SAFETY: `id` owns the identifier.
         let port = unsafe { (self.functions.rdma_get_src_port)(id.raw) };
         Ok((id, u16::from_be(port)))
     }
 
-    /// Waits for a request, and returns its note too.
+    /// Waits for a connection request. Returns its new identifier and its byte of private data.
     pub fn take_request(self: &Rc<Self>) -> Result<(Id, u8)> {
         let (raw, note) = self.next(event::CONNECT_REQUEST)?;
         Ok((Id { channel: self.clone(), raw }, note))

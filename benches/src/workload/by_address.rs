@@ -13,19 +13,19 @@ use crate::protocol::Outcome;
 use crate::verbs::Verbs;
 use crate::verbs::rdmacm::{Channel, Id};
 
-/// Either end. One listens, and the other calls.
+/// One end of the connections. One subject listens, and the other connects to it.
 pub struct Party<V: Verbs> {
     /// The listener, and the connection that carries messages.
     kept: Vec<Id>,
     channel: Rc<Channel>,
     port: u16,
-    /// Serves every timed connection, and is reset in between.
+    /// The queue pair for all timed connections, with its number. It is reset after each.
     qp: (V::Qp, u32),
     _cq: V::Cq,
     verbs: V,
 }
 
-/// Takes a queue pair in RESET to the identifier's peer.
+/// Moves a queue pair from RESET to RTS, with the attributes that librdmacm gives for `id`.
 fn follow<V: Verbs>(verbs: &V, qp: &mut V::Qp, id: &Id) -> Result<()> {
     for state in [qp_state::INIT, qp_state::RTR, qp_state::RTS] {
         let (attr, mask) = id.qp_attr(state)?;
@@ -47,7 +47,8 @@ impl<V: Verbs> Party<V> {
         Ok(port)
     }
 
-    /// Connects a messenger to the listener at `port`, or without one to the next caller.
+    /// Connects a new messenger to the listener at `port`. If `port` is `None`, it accepts the next
+    /// connection request instead.
     pub fn meet(&mut self, port: Option<u16>) -> Result<Messenger<V>> {
         let (mut messenger, number) = Messenger::unconnected(self.verbs.clone())?;
         let id = match port {
@@ -61,7 +62,8 @@ impl<V: Verbs> Party<V> {
         Ok(messenger)
     }
 
-    /// Connects and disconnects for `duration`. The last request says that it is the last.
+    /// Connects and disconnects for `duration`. The private data of the last request tells the
+    /// listener to stop.
     pub fn dial(&mut self, duration: Duration) -> Result<Outcome> {
         let start = Instant::now();
         let mut count = 0;

@@ -41,7 +41,7 @@ pub fn connect<V: Verbs>(verbs: &V, qp: &mut V::Qp, peer: Port, dest_qp_num: u32
     Ok(())
 }
 
-/// Two queue pairs of the adapter's own `port`, connected to each other.
+/// Creates two queue pairs, and connects them to each other through the adapter's own `port`.
 pub fn pair<V: Verbs>(
     verbs: &V,
     port: Port,

@@ -13,13 +13,14 @@ use super::payload::Words;
 use crate::protocol::{FRAME_RING, Outcome, POLL};
 use crate::verbs::{Sends, Verbs};
 
-/// A frame is one cache line. It begins with its two addresses, and has its number in this word.
+/// A frame's length in 64-bit words, which is one cache line. It begins with the two MAC addresses.
 const WORDS: u64 = 8;
+/// The index of the word that holds a frame's sequence number.
 const NUMBER: usize = 2;
 /// Set in the number of a job's last frame.
 const LAST: u64 = 1 << 63;
 
-/// It either sends or receives, so one ring of slots serves both.
+/// One end of the stream. It only sends or only receives, so it needs just one ring of slots.
 pub struct Station<V: Verbs> {
     /// Its MAC address, as the low six bytes of a word in memory.
     pub address: u64,
@@ -49,12 +50,12 @@ impl<V: Verbs> Station<V> {
         Ok(Self { address, qp, cq, slots, request, posted: 0, completed: 0, verbs })
     }
 
-    /// Makes it the receiver.
+    /// Makes this station the receiver, by posting a receive for every slot.
     pub fn listen(&mut self) -> Result<()> {
         (0..FRAME_RING).try_for_each(|_| self.post_receive())
     }
 
-    /// Makes it the sender.
+    /// Makes this station the sender, by writing the MAC addresses into every slot.
     pub fn aim_at(&mut self, address: u64) {
         for number in 0..FRAME_RING {
             let frame = self.slots.at(first_word(number), WORDS);

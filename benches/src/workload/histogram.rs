@@ -1,4 +1,4 @@
-//! Latencies, exact up to a microsecond and within 0.2% above.
+//! A histogram of latencies. It is exact up to a microsecond, and within 0.2% for longer times.
 
 use std::time::Duration;
 

@@ -11,7 +11,8 @@ use super::payload::Words;
 use crate::protocol::{POLL, WINDOW};
 use crate::verbs::{Port, Sends, Verbs};
 
-/// A request's identifier is the number of its queue above its own number in that queue.
+/// A `wr_id` has the index of its queue from this bit up, and its sequence number in that queue in
+/// the bits below.
 const QUEUE_SHIFT: u32 = 48;
 
 /// The sends to a peer, or the receives from it. Each has [`WINDOW`] slots.
@@ -23,11 +24,13 @@ struct Queue {
 
 pub struct Mesh<V: Verbs> {
     pub rank: u64,
-    /// Goes before every message, and falls to the lowest that has come with one.
+    /// Sent as the first word of every message. Receiving a message with a lower header lowers this
+    /// one, so the minimum spreads to all ranks. They use it to agree on the last step.
     pub header: u64,
-    /// By peer, with their numbers. The rank's own stays unconnected.
+    /// A queue pair and its number for each rank. The one at this rank's own index stays
+    /// unconnected.
     qps: Vec<(V::Qp, u32)>,
-    /// Each peer's sends, and then its receives.
+    /// The sends to rank `n` are at index `2 * n`, and the receives from it at `2 * n + 1`.
     queues: Vec<Queue>,
     /// The bytes that arrived in each slot.
     lengths: Vec<u32>,
@@ -69,7 +72,7 @@ impl<V: Verbs> Mesh<V> {
         self.qps.len() as u64
     }
 
-    /// The LID, and then the queue pair for each rank.
+    /// The LID, followed by the number of the queue pair for each rank.
     pub fn address(&self) -> Vec<u64> {
         let numbers = self.qps.iter().map(|(_, number)| u64::from(*number));
         [self.port.address.dlid.into()].into_iter().chain(numbers).collect()
@@ -81,7 +84,7 @@ impl<V: Verbs> Mesh<V> {
         (0..WINDOW).try_for_each(|_| self.post_receive(peer))
     }
 
-    /// Posts a message of `len` words, which `word` gives by their place.
+    /// Posts a message of `len` words, each of which `word` computes from its index.
     pub fn send(&mut self, to: u64, len: u64, word: impl Fn(u64) -> u64) -> Result<()> {
         let queue = 2 * to as usize;
         self.poll_until(|queues| queues[queue].posted - queues[queue].completed < WINDOW)?;
@@ -96,10 +99,12 @@ impl<V: Verbs> Mesh<V> {
         self.verbs.post_send(qp, &self.request).context("cannot post a send")
     }
 
-    /// Waits for the next message, which must have `len` words, and gives `read` each with its place.
+    /// Waits for the next message from rank `from`, which must have `len` words. Calls `read` with
+    /// the index and the value of each word.
     pub fn receive(&mut self, from: u64, len: u64, mut read: impl FnMut(u64, u64)) -> Result<()> {
         let queue = 2 * from as usize + 1;
-        // Each receive is replaced as it is read, so the oldest is a window behind.
+        // A new receive is posted whenever a message is read, so the oldest unread one is always
+        // `WINDOW` before the next to be posted.
         let oldest = self.queues[queue].posted.checked_sub(WINDOW).context("no connection")?;
         self.poll_until(|queues| queues[queue].completed > oldest)?;
         let slot = slot_of(queue, oldest);
@@ -125,7 +130,8 @@ impl<V: Verbs> Mesh<V> {
         self.verbs.post_recv(qp, wr_id, sge).context("cannot post a receive")
     }
 
-    /// The identifier and the first word of a queue's next request.
+    /// Takes a queue's next slot. Returns the request's `wr_id`, and the index of the slot's first
+    /// word in `memory`.
     fn take_slot(&mut self, queue: usize) -> (u64, u64) {
         let number = self.queues[queue].posted;
         self.queues[queue].posted += 1;

@@ -13,12 +13,12 @@ use crate::protocol::{LONE_SENDS, Outcome, POLL, RECEIVES, WINDOW};
 use crate::verbs::{Port, Sends, Verbs};
 
 const SIZE: u64 = 8;
-/// Set in the identifier of a receive.
+/// Set in the `wr_id` of a receive.
 const RECEIVE: u64 = 1 << 63;
 
 pub struct Messenger<V: Verbs> {
     sender: V::Qp,
-    /// Without one, the sender receives too.
+    /// If this is `None`, `sender` also takes the receives.
     receiver: Option<V::Qp>,
     cq: V::Cq,
     payload: Payload<V>,
@@ -35,7 +35,8 @@ pub struct Messenger<V: Verbs> {
 
 type Completions<V> = [<V as Verbs>::Completion; POLL];
 
-/// A fixed amount of work, so that whatever takes the core away shows in the time.
+/// Does a fixed amount of work. Unlike a wait for a fixed time, it takes longer if another thread
+/// uses the core meanwhile, so that shows in the result.
 fn compute(thousands: u64) {
     let step = |state: u64, _| std::hint::black_box(state).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     std::hint::black_box((0..1000 * thousands).fold(1, step));
@@ -80,13 +81,14 @@ impl<V: Verbs> Messenger<V> {
         self.connect_by(|verbs, own| connect(verbs, own, Port::find(verbs)?.at(lid), qp))
     }
 
-    /// The same, where `steps` takes the queue pair to its peer.
+    /// Connects the queue pair by calling `steps`, and then posts the receives.
     pub fn connect_by(&mut self, steps: impl FnOnce(&V, &mut V::Qp) -> Result<()>) -> Result<()> {
         steps(&self.verbs, &mut self.sender)?;
         (0..RECEIVES).try_for_each(|n| self.post_receive(n))
     }
 
-    /// Keeps the window full for `duration`, and receives if the messages come back here.
+    /// Keeps `WINDOW` sends outstanding for `duration`. A messenger that is connected to itself
+    /// also receives them.
     pub fn stream(&mut self, duration: Duration) -> Result<Outcome> {
         let mut completions = [Default::default(); POLL];
         let first = self.sent;
@@ -138,7 +140,8 @@ impl<V: Verbs> Messenger<V> {
         while !self.ended {
             let received = self.received;
             let posted = Instant::now();
-            // The first round trip also waits for the other side to start, so it is never alone.
+            // Make at least three round trips. The first includes the wait for the other side to
+            // start, and must not decide the median.
             self.send(posted - start >= duration && self.sent > first + 1)?;
             while self.received == received {
                 self.poll(&mut completions, false)?;
@@ -158,7 +161,8 @@ impl<V: Verbs> Messenger<V> {
             while self.received == received {
                 self.poll(&mut completions, false)?;
                 if sleeps && self.received == received {
-                    // Arming fires at once for what has come since the poll.
+                    // No wake-up is lost: arming raises the event at once if a completion has
+                    // arrived since the poll.
                     self.verbs.sleep(&mut self.cq)?;
                 }
             }
@@ -182,7 +186,8 @@ impl<V: Verbs> Messenger<V> {
         Ok(Outcome { latency: self.latencies.take(), ..outcome })
     }
 
-    /// Keeps its core busy, as a rank does that computes.
+    /// Computes without polling, like a busy MPI rank, until the data of the other side's last send
+    /// appears in memory.
     pub fn stay_away(&mut self) -> Result<Outcome> {
         let last = self.received + LONE_SENDS - 1;
         let start = Instant::now();
@@ -224,7 +229,8 @@ impl<V: Verbs> Messenger<V> {
         last.try_for_each(|n| self.payload.check(n, n % RECEIVES, SIZE)).map(|()| outcome)
     }
 
-    /// Replaces each receive that completes, and with `resend` each send.
+    /// Polls once, and posts a new receive for each one that has completed. If `resend` is set, it
+    /// does the same for sends.
     #[inline(always)]
     fn poll(&mut self, completions: &mut Completions<V>, resend: bool) -> Result<()> {
         let count = self.verbs.poll(&mut self.cq, completions).context("cannot poll")?;

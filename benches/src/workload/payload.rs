@@ -12,7 +12,8 @@ use anyhow::{Result, ensure};
 
 use crate::verbs::{Region, Verbs};
 
-/// Prime, so that successive uses of a slot differ whatever the window.
+/// The number of different source offsets. It is prime, so that successive writes to a slot carry
+/// different data whatever the window's size.
 const VARIANTS: u64 = 61;
 /// One operation in this many is checked as it completes.
 const SPOT_CHECK: u64 = 1021;
@@ -30,7 +31,8 @@ impl<V: Verbs> Payload<V> {
         let source_len = (largest + VARIANTS * 64).next_multiple_of(4096);
         let len = source_len + slots_len;
         let (_memory, region) = verbs.register(len as usize)?;
-        // SAFETY: the memory is new and aligned, and no request refers to it yet.
+        // SAFETY: `register` has just returned `len` page-aligned bytes at this address, and no
+        // request refers to them yet.
         let words =
             unsafe { slice::from_raw_parts_mut(region.address as *mut u64, len as usize / 8) };
         let (source, slots) = words.split_at_mut(source_len as usize / 8);
@@ -65,7 +67,8 @@ impl<V: Verbs> Payload<V> {
         self.assert_within(slot, size);
         let from = self.source(n) as *const u8;
         let to = self.slot(slot, size) as *mut u8;
-        // SAFETY: both ranges are in the memory, one before the slots and one among them.
+        // SAFETY: `assert_within` has shown that one range lies in the source and the other in the
+        // slots, so both are in the memory and they do not overlap.
         unsafe { ptr::copy_nonoverlapping(from, black_box(to), size as usize) };
     }
 
@@ -74,7 +77,7 @@ impl<V: Verbs> Payload<V> {
         self.compare(n, slot, size, 0)
     }
 
-    /// Now and then, does the same for the last word of the operation.
+    /// Like [`Self::check`], but only for one operation in `SPOT_CHECK`, and only its last word.
     #[inline(always)]
     pub fn spot_check(&self, n: u64, slot: u64, size: u64) -> Result<()> {
         if n.is_multiple_of(SPOT_CHECK) { self.compare(n, slot, size, size - 8) } else { Ok(()) }
@@ -83,8 +86,8 @@ impl<V: Verbs> Payload<V> {
     #[cold]
     fn compare(&self, n: u64, slot: u64, size: u64, skip: u64) -> Result<()> {
         self.assert_within(slot, size);
-        // SAFETY: both ranges are in the memory. Nothing writes the source, and the slot's last
-        // request has completed.
+        // SAFETY: `assert_within` has shown that both ranges are in the memory. Nothing writes the
+        // source, and the last request that writes the slot has completed.
         let [sent, arrived] = [self.source(n), self.slot(slot, size)].map(|address| unsafe {
             &slice::from_raw_parts(address as *const u8, size as usize)[skip as usize..]
         });
@@ -112,7 +115,8 @@ impl<V: Verbs> Words<V> {
 
     pub fn at(&self, first: u64, count: u64) -> &[AtomicU64] {
         assert!(first + count <= self.count);
-        // SAFETY: the words are aligned and in the memory, and atomics allow the adapter's writes.
+        // SAFETY: the memory is page-aligned, and the assertion keeps the words within it. They are
+        // atomics, so the adapter may write to them while they are borrowed.
         unsafe { slice::from_raw_parts(self.address(first) as *const AtomicU64, count as usize) }
     }
 }

@@ -1,7 +1,8 @@
 //! The traffic of an MPI program, among several subjects.
 //!
-//! Every rank makes the same steps. Rank 0 watches the clock and chooses the last step, far enough
-//! ahead for the messages' headers to bring the news to every other rank in time.
+//! Every rank makes the same number of steps. Rank 0 watches the clock, chooses the step at which
+//! to stop, and puts it in the header of its messages. The other ranks pass it on in theirs. The
+//! step is far enough ahead for every rank to learn of it before getting there.
 
 use std::time::{Duration, Instant};
 
@@ -11,8 +12,9 @@ use super::mesh::Mesh;
 use crate::protocol::{Outcome, RANK_WINDOW};
 use crate::verbs::Verbs;
 
-/// In words: 1 KiB to every other rank, and 2 KiB to each neighbour.
+/// The words that an all-to-all sends to every other rank: 1 KiB.
 const BLOCK: u64 = 128;
+/// The words that a halo exchange sends to each neighbour: 2 KiB.
 const HALO: u64 = 256;
 
 pub struct Rank<V: Verbs> {
@@ -20,7 +22,8 @@ pub struct Rank<V: Verbs> {
     step: u64,
 }
 
-/// Differs by step, by both ranks and by place.
+/// The expected content of one word of a message. It depends on the step, the sender, the receiver
+/// and the word's index, so that misplaced or stale data fails the check.
 fn word(step: u64, from: u64, to: u64, index: u64) -> u64 {
     (step << 24 | from << 18 | to << 12 | index).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
@@ -32,7 +35,8 @@ impl<V: Verbs> Rank<V> {
         Ok(Self { mesh, step: 0 })
     }
 
-    /// Sends a window of one-word messages to the right, and acknowledges the one from the left.
+    /// In each step, sends `RANK_WINDOW` one-word messages to the right neighbour and receives as
+    /// many from the left. An empty message acknowledges each such window.
     pub fn windows(&mut self, duration: Duration) -> Result<Outcome> {
         let [left, right] = self.neighbours();
         let outcome = self.repeat(duration, |this| {
@@ -100,7 +104,8 @@ impl<V: Verbs> Rank<V> {
         Ok(())
     }
 
-    /// Times steps after a first one, which waits for the other ranks to start.
+    /// Repeats `step` for about `duration`. The first step is not timed, because it includes the
+    /// wait for the other ranks to start.
     fn repeat(
         &mut self,
         duration: Duration,

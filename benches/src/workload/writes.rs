@@ -15,7 +15,8 @@ use crate::verbs::{Port, Sends, Verbs};
 const LARGEST: u64 = 1 << 20;
 /// The most bytes outstanding, which shrinks the window for large writes.
 const IN_FLIGHT: u64 = 4 << 20;
-/// A request's identifier is its flow above this bit, and its place in the flow below.
+/// A `wr_id` has the index of its flow from this bit up, and its sequence number in that flow in
+/// the bits below.
 const FLOW_SHIFT: u32 = 48;
 const LONGEST_CHAIN: u64 = 32;
 
@@ -36,7 +37,8 @@ struct Flow<V: Verbs> {
     completed: u64,
 }
 
-/// Where the writes of one job go: each flow has a slot for each place in its window.
+/// Where the writes of one job go: each flow has `window` slots of `size` bytes, one for each write
+/// that can be outstanding.
 #[derive(Clone, Copy)]
 struct Shape {
     size: u64,
@@ -91,8 +93,8 @@ impl<V: Verbs> Writer<V> {
         Ok(())
     }
 
-    /// Posts `chain` writes whenever a flow's window has room for them. So a queue pair that is
-    /// served less gets less done.
+    /// Posts `chain` writes in one call whenever a flow's window has room for them. Each flow
+    /// advances at its own pace, so the counts show whether the queue pairs are served fairly.
     pub fn stream(
         &mut self,
         size: u64,
@@ -154,7 +156,8 @@ impl<V: Verbs> Writer<V> {
         Ok(outcome)
     }
 
-    /// Times one write at a time. They start a `period` apart, or at once if that has passed.
+    /// Times one write at a time. The writes start `period` apart, and one that is late starts at
+    /// once.
     pub fn one_by_one(&mut self, period: Duration, duration: Duration) -> Result<Outcome> {
         let Self { flows, cq, payload, verbs, latencies, .. } = self;
         let flow = &mut flows[0];
