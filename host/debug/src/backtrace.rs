@@ -9,11 +9,13 @@ use crate::modules::Modules;
 use crate::symbols::{Function, Names};
 use crate::unwind::{self, End, Frame};
 
-/// After this the backtrace is shown with the names that have been found so far.
+/// The time allowed for unwinding and for looking up names. After it, the backtrace is shown with
+/// whatever has been found so far.
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 const MAX_LINES: usize = 48;
 
-/// The calls that `thread` is in, innermost first: one indented line for each, and 50 at most.
+/// The call stack of `thread`, innermost call first, with one indented line for each call. The
+/// text has at most 50 lines.
 pub fn backtrace(guest: &Inspector, thread: &ThreadState) -> String {
     let deadline = Instant::now() + TIME_LIMIT;
     let (frames, mut end) = walk_until(guest, thread, deadline);
@@ -42,7 +44,8 @@ pub fn backtrace(guest: &Inspector, thread: &ThreadState) -> String {
     lines.iter().map(|line| format!("  {line}\n")).collect()
 }
 
-/// Unwinds on another thread, which is abandoned if a file keeps it busy past the deadline.
+/// Unwinds the stack on a helper thread. If a slow or crafted ELF file keeps that thread busy past
+/// the deadline, it is abandoned, and the frames found so far are returned.
 fn walk_until(guest: &Inspector, thread: &ThreadState, deadline: Instant) -> (Vec<Frame>, End) {
     let (sender, receiver) = mpsc::channel();
     let mut modules = Modules::new(guest.clone());
@@ -63,7 +66,8 @@ fn walk_until(guest: &Inspector, thread: &ThreadState, deadline: Instant) -> (Ve
     }
 }
 
-/// One line for the frame's function, after one for each that is inlined in it.
+/// The lines for one frame: one for each function that is inlined at its address, and then one for
+/// the function that contains them.
 fn describe(frame: &Frame, names: &Names) -> Vec<String> {
     let Some(location) = &frame.location else {
         return vec![format!("{:#x}, in no module", frame.address)];

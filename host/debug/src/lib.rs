@@ -1,7 +1,8 @@
 //! Ways to see inside a guest of `verbring-vm`. `docs/debugging.md` shows them in use.
 //!
-//! All that this crate reads is the guest's to forge: its memory, its stack, its ELF files and the
-//! names in them. So every walk has a bound, and every name is escaped before it is shown.
+//! The guest can forge everything that this crate reads: its memory, its stack, its ELF files and
+//! the names in them. So every walk over such data is bounded, and every name is escaped before it
+//! is shown.
 #![forbid(unsafe_code)]
 
 mod backtrace;
@@ -27,7 +28,8 @@ pub use gdb::{GdbAddress, GdbListener, GdbSession};
 pub use profile::Profiler;
 pub use trace::{SYSTEM_CALL_TARGET, trace_system_calls};
 
-/// Starts a thread that leaves all signals to the guest.
+/// Starts a thread with all signals blocked, so that the process's signals go to the guest's
+/// threads.
 fn spawn<T: Send + 'static>(
     name: &str,
     job: impl FnOnce() -> T + Send + 'static,

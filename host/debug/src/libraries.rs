@@ -1,4 +1,5 @@
-//! What the guest's loaders say of it: the auxiliary vector, and the dynamic loader's list of libraries.
+//! Finds the guest's program and libraries, from its auxiliary vector and from the dynamic loader's
+//! list in its memory.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -7,7 +8,8 @@ use object::elf::{DT_DEBUG, DT_NULL, PT_DYNAMIC, PT_PHDR};
 use verbring_vm::debug::{FileView, Inspector};
 use zerocopy::{FromBytes, IntoBytes};
 
-/// Where a list in guest memory is taken to be damaged.
+/// The most entries that are read from a list in guest memory. A longer list is assumed to be
+/// corrupt.
 const MAX_ENTRIES: u64 = 4096;
 
 pub fn read<T: FromBytes + IntoBytes>(guest: &Inspector, address: u64) -> Option<T> {
@@ -45,9 +47,9 @@ pub fn is_nameless(view: &FileView) -> bool {
 
 /// One entry of the dynamic loader's list, which is where gdb finds libraries.
 pub struct Library {
-    /// The path that the loader has opened. A file of verbring's may have stood in for it.
+    /// The path that the loader opened. verbring may have substituted a file of its own for it.
     pub name: Vec<u8>,
-    /// Where the entry has its pointer to that name.
+    /// The guest address of the entry's `l_name` field, which points to that path.
     pub name_pointer: u64,
     /// The file that is really mapped.
     pub file: FileView,
@@ -71,7 +73,8 @@ pub fn loaded_libraries(guest: &Inspector) -> Vec<Library> {
     libraries
 }
 
-/// Follows the program's `DT_DEBUG` to the loader's `struct r_debug`, whose second word is the list.
+/// Follows the program's `DT_DEBUG` to the loader's `struct r_debug`, whose second word points
+/// to the list's first entry.
 fn first_entry(guest: &Inspector) -> Option<u64> {
     let headers = auxiliary_value(guest, libc::AT_PHDR)?;
     let linked_address_of = |wanted: u32| {

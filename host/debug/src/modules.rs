@@ -19,24 +19,28 @@ use verbring_vm::debug::{FileView, Inspector, Region};
 use crate::libraries::auxiliary_value;
 use crate::text::printable;
 
-/// Larger files are not read. A sparse or compressed one costs its maker nothing.
+/// Larger files are not read. A guest can make a huge sparse or compressed file at no cost to
+/// itself.
 const MAX_FILE: u64 = 4 << 30;
-/// For the same reason, the sections of all files together may take only so much memory.
+/// The most bytes that the sections of all files together may take in memory, for the same reason.
 const MAX_SECTIONS: u64 = 1 << 30;
-/// Debug information shrinks to a tenth at best. Zeroes shrink to a thousandth.
+/// The highest compression ratio that a section may have. Real debug information reaches about 10,
+/// whereas a section of zeros, made to fill the memory, reaches about 1,000.
 const MAX_COMPRESSION: u64 = 100;
 
-/// Whether a section of `len` bytes, `stored` in the file, may be read. If so, it is added to `total`.
+/// Whether a section may be read, given that it takes `stored` bytes in its file and `len` bytes
+/// uncompressed. If so, `len` is added to `total`.
 fn admit(total: &AtomicU64, stored: u64, len: u64) -> bool {
     let add = |total: u64| total.checked_add(len).filter(|sum| *sum <= MAX_SECTIONS);
     len / MAX_COMPRESSION <= stored && total.fetch_update(Relaxed, Relaxed, add).is_ok()
 }
 
-/// Files are read and not mapped, since a mapping of one that shrinks would kill the runner.
+/// Files are read and not mapped. If a mapped file were truncated, accessing it would kill the
+/// runner with `SIGBUS`.
 pub type Reader<'a> = ReadCache<&'a File>;
 pub type Elf<'a> = ElfFile64<'a, LittleEndian, &'a Reader<'a>>;
 
-/// Calls `read` with the headers of `file`, if that is an ELF file of a bearable size.
+/// Calls `read` with the headers of `file`, if that is an ELF file of at most `MAX_FILE` bytes.
 pub fn with_elf<T>(file: &File, read: impl for<'a> FnOnce(&Elf<'a>) -> T) -> Option<T> {
     if file.metadata().ok()?.len() > MAX_FILE {
         return None;
@@ -45,7 +49,7 @@ pub fn with_elf<T>(file: &File, read: impl for<'a> FnOnce(&Elf<'a>) -> T) -> Opt
     Some(read(&Elf::parse(&reader).ok()?))
 }
 
-/// A section's address and its uncompressed content. One that is absent or damaged is empty.
+/// A section's address and its uncompressed content. A missing or corrupt section is empty.
 #[derive(Default)]
 pub struct Section<'a> {
     pub address: u64,
@@ -74,9 +78,9 @@ impl<'a> Section<'a> {
 /// One file, with the parts that unwinding needs.
 #[derive(Default)]
 pub struct Module {
-    /// Tells it from the guest's other modules.
+    /// A number that is unique among the guest's modules.
     pub index: usize,
-    /// The last part of its path, fit for printing.
+    /// Its file name, escaped for printing.
     pub name: String,
     pub path: PathBuf,
     pub file: Option<Arc<File>>,
@@ -90,7 +94,7 @@ pub struct Module {
 impl Module {
     fn load(index: usize, path: PathBuf, file: Option<Arc<File>>) -> Self {
         let name = path.file_name().map_or(&b"?"[..], OsStrExt::as_bytes);
-        // This is how `/proc` shows the libraries that verbring provides.
+        // `/proc` shows a library that verbring provides as `memfd:NAME (deleted)`. Keep only NAME.
         let name = name.strip_prefix(b"memfd:").unwrap_or(name);
         let name = printable(name.strip_suffix(b" (deleted)").unwrap_or(name));
         let mut module = Self { index, name, path, file: file.clone(), ..Self::default() };
@@ -110,7 +114,8 @@ impl Module {
         self.debug_frame = Section::read(elf, ".debug_frame").into_owned();
     }
 
-    /// The address that the byte at `offset` was linked at, or else the offset itself.
+    /// The link-time address of the byte at file offset `offset`. If no segment holds that byte, it
+    /// returns the offset itself.
     fn linked_address(&self, offset: u64) -> u64 {
         let segment = self.segments.iter().find(|(offsets, _)| offsets.contains(&offset));
         segment.map_or(offset, |(offsets, address)| address.wrapping_add(offset - offsets.start))
@@ -121,12 +126,12 @@ impl Module {
 #[derive(Clone)]
 pub struct Location {
     pub module: Arc<Module>,
-    /// As the file has it, which is what `addr2line` and `objdump` take.
+    /// The link-time address, which is what `addr2line` and `objdump` take.
     pub address: u64,
 }
 
 impl Location {
-    /// Equal for equal locations.
+    /// A map key that identifies the location.
     pub fn key(&self) -> (usize, u64) {
         (self.module.index, self.address)
     }
@@ -135,7 +140,7 @@ impl Location {
 /// Loads each module when it is first needed.
 pub struct Modules {
     pub guest: Inspector,
-    /// By device and inode. The vDSO has neither.
+    /// Keyed by device and inode. The vDSO has neither, so its key is `None`.
     loaded: HashMap<Option<(u64, u64)>, Arc<Module>>,
 }
 
@@ -144,7 +149,7 @@ impl Modules {
         Self { guest, loaded: HashMap::new() }
     }
 
-    /// The module that the guest has mapped at `address` just now.
+    /// Finds the module that the guest currently has mapped at `address`, and the place within it.
     pub fn locate(&mut self, address: u64) -> Option<Location> {
         let region = self.guest.region_at(address)?;
         let is_vdso =

@@ -1,4 +1,5 @@
-//! A sampling profiler. `perf` can sample a guest's addresses, but finds no functions for them.
+//! A sampling profiler. `perf` can sample a guest's addresses, but cannot resolve them to
+//! functions.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -17,13 +18,13 @@ use crate::unwind;
 const PERIOD: Duration = Duration::from_millis(4);
 const NAMING_LIMIT: Duration = Duration::from_secs(60);
 
-/// Samples the stack of each guest thread while that uses a processor.
+/// Samples the stack of each guest thread, at intervals of that thread's processor time.
 pub struct Profiler(Mutex<Samples>);
 
 struct Samples {
     modules: Modules,
     threads: HashMap<i32, Sampled>,
-    /// Each different stack, innermost frame first, with the time that was spent in it.
+    /// Each distinct stack, innermost frame first, with the time that was spent in it.
     stacks: HashMap<Vec<Option<(usize, u64)>>, Duration>,
     locations: HashMap<(usize, u64), Location>,
 }
@@ -39,7 +40,8 @@ fn thread_time() -> Duration {
 }
 
 impl Profiler {
-    /// Profiles the program that `vm` is going to run. This takes the place of a debugger.
+    /// Profiles the program that `vm` is going to run. The profiler uses the VM's debugger hook, so
+    /// no debugger can be attached as well.
     pub fn attach(vm: &mut Vm) -> Arc<Self> {
         let profiler = Arc::new(Self(Mutex::new(Samples {
             modules: Modules::new(vm.inspector()),
@@ -51,8 +53,9 @@ impl Profiler {
         profiler
     }
 
-    /// One line for each stack, the dearest first: its functions from the outermost on, with `;`
-    /// between them, and then its microseconds. Flame graph tools read this format.
+    /// The profile in the format that flame graph tools read. Each stack has one line, and those
+    /// with the most time come first. A line lists the functions, outermost first and separated by
+    /// `;`, and then the time in microseconds.
     pub fn folded_stacks(&self) -> String {
         let samples = self.0.lock();
         let names = Names::find(samples.locations.values(), Instant::now() + NAMING_LIMIT);
@@ -73,7 +76,8 @@ impl Profiler {
     }
 }
 
-/// The functions at a location, outermost first. One without a name goes by its module's.
+/// The functions at a location, outermost first. If none has a name, it returns the module's
+/// name in brackets.
 fn function_names(location: Option<&Location>, names: &Names) -> Vec<String> {
     let Some(location) = location else { return vec!["[unknown]".into()] };
     let named = names.at(location).iter().rev().filter_map(|function| function.name.clone());
@@ -108,7 +112,8 @@ impl Samples {
         sampled.last = thread_time();
     }
 
-    /// Charges the rest of the thread's time to the empty stack. A short thread may have no other.
+    /// Charges the thread's time since its last sample to the empty stack, which is shown as
+    /// `[unsampled]`. For a short-lived thread that may be all of its time.
     fn end(&mut self, thread: i32) {
         if let Some(sampled) = self.threads.remove(&thread) {
             *self.stacks.entry(Vec::new()).or_default() +=

@@ -21,15 +21,16 @@ use crate::text::{function_name, hexadecimal, printable_path};
 /// Where distributions install debug information, under each file's build id.
 const DEBUG_FOLDER: &str = "/usr/lib/debug/.build-id";
 const MAX_BUILD_ID: usize = 64;
-/// `addr2line` recurses into nested entries, so deeper ones could overflow the runner's stack.
+/// The deepest nesting of DWARF entries that is accepted. `addr2line` recurses into nested entries,
+/// so a deeper one could overflow the runner's stack.
 const MAX_NESTING: isize = 512;
-/// The most functions, inlined one in the other, that are named for one location.
+/// The most functions that are named for one location, counting those that are inlined there.
 const MAX_INLINED: usize = 32;
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 type Key = (usize, u64);
 
-/// What is known of one function at a location, fit for printing.
+/// What is known of one function at a location, escaped for printing.
 #[derive(Clone, Default)]
 pub struct Function {
     pub name: Option<String>,
@@ -37,14 +38,16 @@ pub struct Function {
     pub source: Option<String>,
 }
 
-/// For each location, the functions that were inlined there, innermost first, and then the real one.
+/// For each location, the functions that were inlined there, innermost first, and then the function
+/// that contains them.
 #[derive(Default)]
 pub struct Names(HashMap<Key, Vec<Function>>);
 
 impl Names {
     /// Looks up what it can before `deadline`: first every symbol table, then the debug information.
     ///
-    /// A thread of its own does the reading, and is abandoned if a file keeps it busy for longer.
+    /// A helper thread reads the files. It is abandoned if a slow or crafted file keeps it busy
+    /// past the deadline.
     pub fn find<'a>(locations: impl Iterator<Item = &'a Location>, deadline: Instant) -> Self {
         let mut wanted = BTreeMap::<usize, (Arc<Module>, BTreeSet<u64>)>::new();
         for Location { module, address } in locations {
@@ -52,7 +55,7 @@ impl Names {
             entry.or_insert_with(|| (module.clone(), BTreeSet::new())).1.insert(*address);
         }
         let (sender, receiver) = mpsc::channel();
-        // Without a thread the channel closes at once, and no location has a name.
+        // If the thread cannot be started, the channel closes at once and no location gets a name.
         let _ = crate::spawn("verbring-names", move || {
             for pass in [search_symbols as Pass, search_dwarf] {
                 for (module, addresses) in wanted.values() {
@@ -68,7 +71,8 @@ impl Names {
         names
     }
 
-    /// Later findings replace earlier ones, but a name is kept where the later one has none.
+    /// Replaces what is known about a location, unless `functions` is empty. If the new outermost
+    /// function has no name, it keeps the one that an earlier pass found.
     fn add(&mut self, key: Key, mut functions: Vec<Function>) {
         let known = self.0.entry(key).or_default();
         if let Some(outermost) = functions.last_mut() {
@@ -92,7 +96,7 @@ fn search_module(
     results: &Sender<(Key, Vec<Function>)>,
 ) {
     let Some(file) = &module.file else { return };
-    // The receiver is gone after the deadline.
+    // Sending fails after the deadline, when the receiver is gone. That is ignored.
     let report = |address, functions| drop(results.send(((module.index, address), functions)));
     with_elf(file, |elf| {
         pass(elf, addresses, &report);
@@ -102,8 +106,9 @@ fn search_module(
     });
 }
 
-/// The file that has the debug information of a stripped one: the distribution's, or the one beside
-/// it that its `.gnu_debuglink` names.
+/// Opens the separate debug file of the stripped file at `path`. It tries the distribution's debug
+/// folder first, and then the file beside `path` that `.gnu_debuglink` names. The build ids must
+/// match.
 fn separate_debug_file(elf: &Elf, path: &Path) -> Option<File> {
     let build_id = elf.build_id().ok()??;
     let digits = hexadecimal(&build_id[..build_id.len().min(MAX_BUILD_ID)]);
@@ -114,7 +119,7 @@ fn separate_debug_file(elf: &Elf, path: &Path) -> Option<File> {
         candidates.extend(name.map(|name| path.with_file_name(name)));
     }
     candidates.into_iter().filter(|candidate| candidate.is_file()).find_map(|candidate| {
-        // It could have become a pipe since.
+        // Open without blocking, in case the file was replaced by a named pipe after that check.
         let file =
             File::options().read(true).custom_flags(libc::O_NONBLOCK).open(candidate).ok()?;
         let is_same_build = with_elf(&file, |debug| debug.build_id() == Ok(Some(build_id)))?;
@@ -143,7 +148,7 @@ fn search_symbols(elf: &Elf, addresses: &BTreeSet<u64>, report: &dyn Fn(u64, Vec
 
 fn search_dwarf(elf: &Elf, addresses: &BTreeSet<u64>, report: &dyn Fn(u64, Vec<Function>)) {
     let Ok(sections) = DwarfSections::load(|id| {
-        // Location lists are large, and only tell of variables.
+        // Skip the location lists, which are large and describe only variables.
         let is_needed = ![SectionId::DebugLoc, SectionId::DebugLocLists].contains(&id);
         Ok::<_, Infallible>(if is_needed {
             Section::read(elf, id.name())
@@ -184,7 +189,7 @@ fn functions_at(context: &Context<Bytes>, address: u64) -> gimli::Result<Vec<Fun
         let source = frame.location.and_then(|location| {
             Some(format!("{}:{}", printable_path(location.file?.as_bytes()), location.line?))
         });
-        // The outermost always gets the last place.
+        // At the limit, each further function replaces the last, so the outermost is always kept.
         functions.truncate(MAX_INLINED - 1);
         let name = frame.function.map(|function| function_name(function.name.slice()));
         functions.push(Function { name, source });

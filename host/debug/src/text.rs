@@ -1,4 +1,4 @@
-//! Making a guest's names fit for a terminal.
+//! Escapes, shortens and demangles names that come from a guest, so that they are safe to print.
 
 use std::fmt::{self, Write};
 
@@ -29,7 +29,8 @@ impl Write for Name {
     }
 }
 
-/// What `write` gives, cut to length, unless it fails for another reason.
+/// Returns the text that `write` produces, truncated with `...` if it is too long. Returns `None`
+/// if `write` fails for any other reason.
 fn collect(write: impl FnOnce(&mut Name) -> fmt::Result) -> Option<String> {
     let mut name = Name::default();
     let written = write(&mut name);
@@ -44,7 +45,7 @@ pub fn printable(bytes: &[u8]) -> String {
     collect(|name| name.write_str(&String::from_utf8_lossy(bytes))).unwrap_or_default()
 }
 
-/// The same for a path. A long one keeps its end, which has the file's name.
+/// Like [`printable`], but a long path is cut at its start, so that the file name remains.
 pub fn printable_path(path: &[u8]) -> String {
     match path.len().checked_sub(MAX_NAME) {
         Some(excess @ 1..) => format!("...{}", printable(&path[excess..])),

@@ -11,7 +11,7 @@ use crate::libraries::read;
 use crate::modules::{Location, Modules};
 
 const MAX_FRAMES: usize = 256;
-/// A DWARF expression can loop.
+/// The most operations to evaluate in one DWARF expression, which could otherwise loop for ever.
 const MAX_OPERATIONS: u32 = 256;
 
 // DWARF's numbers for the registers.
@@ -37,16 +37,16 @@ pub enum End {
     Outermost,
     /// The last frame leads to no caller.
     Lost,
-    /// There are more frames than anybody reads, or finding them takes too long.
+    /// The stack has too many frames to show, or unwinding it took too long.
     Cut,
 }
 
 enum Caller {
     /// There is none, as for `_start`.
     Nobody,
-    /// With rip behind its call.
+    /// An ordinary caller. Its rip is the return address, just after the call.
     Calling(Registers),
-    /// With rip at the instruction before which a signal came.
+    /// Code that a signal interrupted. Its rip is the instruction that it will resume at.
     Interrupted(Registers),
 }
 
@@ -65,7 +65,8 @@ pub fn walk(modules: &mut Modules, thread: &ThreadState, mut found: impl FnMut(F
         let (next, is_return_address) = match find_caller(&modules.guest, &frame, &registers) {
             Some(Caller::Nobody) => return End::Outermost,
             Some(Caller::Calling(next)) if next[RSP] > registers[RSP] => (next, true),
-            // A signal handler may have a stack of its own, anywhere.
+            // A signal handler may run on an alternate stack, so here the stack pointer need not
+            // grow from one frame to the next.
             Some(Caller::Interrupted(next)) => (next, false),
             Some(Caller::Calling(_)) | None => return End::Lost,
         };
@@ -179,7 +180,8 @@ impl Callee<'_> {
         *self.registers.get(usize::from(register.0))?
     }
 
-    /// The value of `expression`, which starts with `first` on its stack.
+    /// Evaluates a DWARF expression. If `first` is given, it is pushed on the expression's stack
+    /// beforehand.
     fn evaluate<'a>(
         &self,
         section: &impl UnwindSection<Bytes<'a>>,

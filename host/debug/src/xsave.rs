@@ -6,9 +6,10 @@ use std::ops::Range;
 
 /// The x87 and SSE registers, as `fxsave` stores them.
 pub const LEGACY_LEN: usize = 512;
-/// Where Linux notes, for a debugger, which components the processor has.
+/// The bytes in which Linux stores, for debuggers, the mask of the supported state components.
 const SUPPORTED: Range<usize> = 464..472;
-/// The header's first byte has a bit for each component that is not in its initial state.
+/// The offset of the `xsave` header's first byte. It has a bit for each component, which is set if
+/// the component is not in its initial state.
 const IN_USE: usize = 512;
 const HEADER_END: usize = 576;
 const X87_AND_SSE: u8 = 0b11;
@@ -45,7 +46,8 @@ fn supported_components() -> impl Iterator<Item = Component> {
     all.into_iter().filter(Component::is_supported)
 }
 
-/// Converts what this processor has stored. The result ends with the last supported component.
+/// Converts an `xsave` area from this processor's layout to Intel's. The result ends with the last
+/// component that the processor supports.
 pub fn to_intel_layout(own: &[u8]) -> Vec<u8> {
     let mut intel = own[..HEADER_END].to_vec();
     let mut supported = u64::from(X87_AND_SSE);

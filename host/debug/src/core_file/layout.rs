@@ -1,4 +1,4 @@
-//! Where each part of a core file lies, and the ELF headers that say so.
+//! The layout of a core file, and the ELF headers that describe it.
 
 use std::ops::Range;
 
@@ -13,7 +13,8 @@ const FILE_HEADER_LEN: usize = size_of::<FileHeader64<LE>>();
 const SECTION_HEADER_LEN: usize = size_of::<SectionHeader64<LE>>();
 const PROGRAM_HEADER_LEN: usize = size_of::<ProgramHeader64<LE>>();
 
-/// Guest memory of which the file holds the first part, and leaves out the rest.
+/// A range of guest memory that becomes one `PT_LOAD` segment. The core file holds its first
+/// `stored_len` bytes and leaves out the rest.
 pub struct Segment {
     pub addresses: Range<u64>,
     pub stored_len: u64,
@@ -21,7 +22,8 @@ pub struct Segment {
     pub rights: i32,
 }
 
-/// Cuts a region into segments, each of which starts with one run of the `stored` pages.
+/// Cuts a region into segments, so that only the `stored` pages take room in the file. Each run of
+/// stored pages starts a new segment, because a segment can leave out only its end.
 pub fn segments_of(region: &Region, stored: &RangeSet<u64>) -> Vec<Segment> {
     let mut segments = Vec::new();
     let mut end = region.addresses.end;
@@ -41,7 +43,8 @@ pub fn segments_of(region: &Region, stored: &RangeSet<u64>) -> Vec<Segment> {
     segments
 }
 
-/// The start of the file, up to the page where the segments' content follows in their order.
+/// The start of the file: all headers and the notes, padded to a page boundary. The caller must
+/// append the stored bytes of the segments, in the order of `segments`.
 pub fn head(segments: &[Segment], notes: &[u8]) -> Vec<u8> {
     let count = 1 + segments.len();
     let notes_offset = FILE_HEADER_LEN + SECTION_HEADER_LEN + count * PROGRAM_HEADER_LEN;
@@ -59,8 +62,8 @@ pub fn head(segments: &[Segment], notes: &[u8]) -> Vec<u8> {
     head
 }
 
-/// The file header, and the one section header, which has the number of segments if that needs
-/// more than 16 bits.
+/// The ELF header, followed by one section header. If the number of segments does not fit in the
+/// 16 bits of `e_phnum`, readers take it from that section header's `sh_info`.
 fn file_header(segments: usize) -> Vec<u8> {
     let short_count = u16::try_from(segments).unwrap_or(elf::PN_XNUM);
     let is_extended = short_count == elf::PN_XNUM;

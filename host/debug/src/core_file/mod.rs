@@ -1,4 +1,4 @@
-//! Writing a core file that gdb reads as it would one of Linux's.
+//! Writes a guest's core file in the format that Linux uses, so that gdb can read it.
 
 mod layout;
 pub(crate) mod notes;
@@ -18,15 +18,16 @@ use self::layout::Segment;
 use self::pages::PAGE;
 use crate::libraries::{Library, is_nameless, loaded_libraries};
 
-/// How many names are tried before the folder counts as full of core files.
+/// How many file names are tried before giving up because all of them exist.
 const MAX_NAMES: u32 = 1000;
 /// The most libraries that are copied beside a core file.
 const MAX_COPIES: usize = 16;
-/// Where the core file shows the paths of those copies. No guest can map anything there.
+/// The address of an extra segment in the core file, which holds the paths of those copies. No
+/// guest can map anything there, so it overlaps no real segment.
 const COPY_PATHS: u64 = 1 << 20;
 const BYTES_PER_WRITE: u64 = 1 << 20;
 
-/// Why there is no core file, although the limit allows one.
+/// Why no core file was written, although `RLIMIT_CORE` is not zero.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum CoreError {
@@ -40,8 +41,8 @@ pub enum CoreError {
 
 /// Writes a core file to the current folder and returns its path, unless `RLIMIT_CORE` is zero.
 ///
-/// The file is new, and only its owner can read it. It is named `core` if nothing else is, and
-/// otherwise gets the process id as a suffix. After a failure nothing is left of it.
+/// It never overwrites a file, and only its owner can read it. It is named `core`, or gets the
+/// process id as a suffix if that name is taken. If writing fails, the partial file is removed.
 pub fn write_core_file(guest: &Inspector, crash: &Crash) -> Result<Option<PathBuf>, CoreError> {
     let core_limit = getrlimit(Resource::Core).current.unwrap_or(u64::MAX);
     let file_limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
@@ -60,8 +61,11 @@ pub fn write_core_file(guest: &Inspector, crash: &Crash) -> Result<Option<PathBu
     written.map(|()| Some(folder.join(name)))
 }
 
-/// Fails if anything in the current folder has this `name`, even a symbolic link that leads nowhere.
-/// The name is relative so that no folder above is looked up again, since one may have been replaced.
+/// Creates a file in the current folder that only its owner can access. Fails if `name` exists,
+/// even as a dangling symbolic link.
+///
+/// `name` is relative on purpose. A full path would be resolved again, and somebody may have
+/// replaced one of the folders in it meanwhile.
 fn create_private(name: &Path) -> io::Result<File> {
     File::options().write(true).create_new(true).mode(0o600).open(name)
 }
@@ -83,18 +87,20 @@ fn create_core() -> io::Result<(File, PathBuf)> {
     Err(ErrorKind::AlreadyExists.into())
 }
 
-/// A library that is on no disk, such as verbring's `libibverbs.so.1`, and its copy beside the core
-/// file. Under the name that the guest knows, gdb would find another library or none.
+/// A library that has no file on disk, such as verbring's `libibverbs.so.1`, and its copy beside
+/// the core file. gdb needs the copy, because the path that the guest used leads to a different
+/// library or to none.
 struct LibraryCopy {
     library: Library,
     len: u64,
     file: File,
-    /// Its name in the current folder, and its full path.
+    /// The copy's name in the current folder. `path` is its full path.
     name: PathBuf,
     path: PathBuf,
 }
 
-/// Creates the files for the copies, still empty. A library whose file cannot be made gets none.
+/// Creates an empty file for each library that needs a copy. A library is skipped if its file
+/// cannot be created.
 fn prepare_copies(guest: &Inspector, folder: &Path, core: &Path) -> Vec<LibraryCopy> {
     let prepare = |library: Library| {
         let len = library.file.open().ok()?.metadata().ok()?.len();
@@ -119,7 +125,9 @@ fn path_for_gdb(view: &FileView, copies: &[LibraryCopy]) -> Option<PathBuf> {
     }
 }
 
-/// `created` starts with the core file's name in `folder`, and gets those of the files beside it.
+/// Writes the core file and the library copies. On entry `created` holds only the core file's name
+/// in `folder`. The names of the copies are added, so that the caller can remove them all after a
+/// failure.
 fn write(
     guest: &Inspector,
     crash: &Crash,
@@ -139,7 +147,7 @@ fn write(
         let path = region.file.as_ref().and_then(|view| path_for_gdb(view, &copies));
         files.extend(path.map(|path| (region, path)));
     }
-    // A page for each path.
+    // Add the segment at `COPY_PATHS`, which has one page for each copy's path.
     let paths_len = copies.len() as u64 * PAGE;
     if paths_len > 0 {
         let addresses = COPY_PATHS..COPY_PATHS + paths_len;
@@ -165,7 +173,8 @@ fn write(
     };
     for (copy, address) in copies.iter().zip((COPY_PATHS..).step_by(PAGE as usize)) {
         copy.fill()?;
-        // In the core file, the loader's list names the copy.
+        // gdb finds libraries through the dynamic loader's list. Patch that list in the core file,
+        // so that this library's entry points to the path of the copy.
         overwrite(address, copy.path.as_os_str().as_bytes())?;
         overwrite(copy.library.name_pointer, &address.to_le_bytes())?;
     }
@@ -181,7 +190,8 @@ impl LibraryCopy {
 
 fn write_content(guest: &Inspector, segment: &Segment, core: &File) -> io::Result<()> {
     copy_in_pieces(segment.stored_len, core, |piece, offset| {
-        // This fails for the paths of the copies, and where a mapped file has shrunk just now.
+        // The read fails for the segment at `COPY_PATHS`, which is filled in later. It also fails
+        // if a mapped file has just been truncated.
         if guest.read(segment.addresses.start + offset, piece).is_err() {
             piece.fill(0);
         }
@@ -204,7 +214,8 @@ fn copy_in_pieces(
     Ok(())
 }
 
-/// Where `len` bytes at `address` lie in the segments' content, if they are all stored in one.
+/// The position of `address` in the core file, counted from the end of the head. Returns `None`
+/// unless all `len` bytes are stored, and in one segment.
 fn offset_of(segments: &[Segment], address: u64, len: usize) -> Option<u64> {
     let index = segments.iter().position(|segment| segment.addresses.contains(&address))?;
     let within = address - segments[index].addresses.start;

@@ -47,7 +47,8 @@ struct ProcessInfo {
 
 const _: () = assert!(size_of::<ThreadStatus>() == 336 && size_of::<ProcessInfo>() == 136);
 
-/// `files` has the regions that gdb may read from a file, each with that file's path.
+/// Builds all notes. `files` lists the regions whose content gdb may read from a mapped file, each
+/// with that file's path.
 pub fn notes(guest: &Inspector, crash: &Crash, files: &[(&Region, PathBuf)]) -> Vec<u8> {
     let mut notes = Vec::new();
     add(&mut notes, "CORE", NT_PRPSINFO, process_info(guest).as_bytes());
@@ -101,7 +102,7 @@ fn process_info(guest: &Inspector) -> ProcessInfo {
     }
 }
 
-/// As much of `text` as fits before a null byte.
+/// `text` as a null-terminated string of `N` bytes, truncated if necessary.
 fn c_string<const N: usize>(text: &[u8]) -> [u8; N] {
     let mut field = [0; N];
     let len = text.len().min(N - 1);

@@ -21,7 +21,8 @@ const SWAPPED: u64 = 1 << 62;
 const FILE_PAGE: u64 = 1 << 61;
 const ENTRIES_PER_READ: u64 = 1 << 16;
 
-/// The pages of `region` to write. The others are zero, or still as their file has them.
+/// The pages of `region` that the core file must hold. The others are zero, or unchanged from the
+/// file that is mapped there.
 ///
 /// Untouched pages are never read, since that would take long and could allocate them.
 pub fn pages_in_use(guest: &Inspector, region: &Region) -> io::Result<RangeSet<u64>> {
@@ -36,7 +37,8 @@ pub fn pages_in_use(guest: &Inspector, region: &Region) -> io::Result<RangeSet<u
         let (file, runs) = guest.moved_pages(addresses);
         for (run, offset) in runs {
             if region.file.is_some() {
-                // Here a hole is a page that differs from the mapped file by being zero.
+                // Keep the whole run, even where `file` has holes. A hole reads as zeros, and gdb
+                // would otherwise show the mapped file's content in their place.
                 pages.insert(run);
             } else {
                 add_file_data(&mut pages, &run, file, offset);
@@ -50,14 +52,16 @@ pub fn pages_in_use(guest: &Inspector, region: &Region) -> io::Result<RangeSet<u
             && view.path().is_some()
             && read(guest, addresses.start) == Some(ELFMAG)
         {
-            // The first page has the build id, by which tools tell whether a file is the right one.
+            // Keep an ELF file's first page. It has the build id, with which tools check that they
+            // have found the right file.
             pages.insert(addresses.start..addresses.start + PAGE);
         }
     }
     Ok(without_blanks(guest, region, &pages))
 }
 
-/// Adds the pages that the host has given the guest a copy of its own.
+/// Adds the anonymous pages in `addresses` that are resident or swapped out. In a private file
+/// mapping, those are the pages that were copied on a write.
 fn add_private_pages(pages: &mut RangeSet<u64>, addresses: &Range<u64>) -> io::Result<()> {
     let pagemap = File::open("/proc/self/pagemap")?;
     let end = addresses.end / PAGE;
@@ -73,7 +77,8 @@ fn add_private_pages(pages: &mut RangeSet<u64>, addresses: &Range<u64>) -> io::R
     Ok(())
 }
 
-/// Adds those of `addresses` that show no hole of `file`, which is mapped there from `offset` on.
+/// Adds the pages in `addresses` for which `file` has data and not a hole. The file is mapped at
+/// `addresses`, starting from `offset`.
 fn add_file_data(pages: &mut RangeSet<u64>, addresses: &Range<u64>, file: &File, offset: u64) {
     let end = offset.saturating_add(addresses.end - addresses.start);
     let mut position = offset;
@@ -87,8 +92,9 @@ fn add_file_data(pages: &mut RangeSet<u64>, addresses: &Range<u64>, file: &File,
     }
 }
 
-/// Leaves out pages that cannot be read, and zeros that hide no file's content. Huge pages and
-/// populating in advance give a guest many pages that it never writes.
+/// Returns `pages` without those that cannot be read or are all zeros. Huge pages and prefaulting
+/// give a guest many pages that it never writes. A zero page is kept if the region maps a file that
+/// gdb can open, because gdb would otherwise show that file's content there.
 fn without_blanks(guest: &Inspector, region: &Region, pages: &RangeSet<u64>) -> RangeSet<u64> {
     let hides_file = region.file.as_ref().is_some_and(|view| !is_nameless(view));
     let mut kept = RangeSet::new();

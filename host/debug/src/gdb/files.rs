@@ -1,5 +1,6 @@
-//! The files that gdb reads through the connection. It gets them as the guest has them, so it finds
-//! verbring's `libibverbs.so.1` and not the installed one. It cannot write any.
+//! Read-only access to files for gdb, through the remote protocol's host I/O packets. A library's
+//! path leads to the file that the guest has mapped, so gdb gets verbring's `libibverbs.so.1` and
+//! not the installed one.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -44,7 +45,8 @@ fn find(guest: &Inspector, name: &[u8]) -> io::Result<Content> {
     if let Some(library) = loaded_libraries(guest).iter().find(|library| library.name == name) {
         return library.file.open().map(Content::File);
     }
-    // The guest chooses the names of its libraries, and opening a pipe would never return.
+    // Open only regular files. The guest chooses the library names that gdb asks for, and opening
+    // a named pipe could block for ever.
     if path.starts_with(GUEST_PROC_FOLDER) || !path.is_file() {
         return Err(io::ErrorKind::NotFound.into());
     }

@@ -1,4 +1,5 @@
-//! A server for gdb's remote protocol. One thread talks to gdb, while the guest's run or wait.
+//! A server for gdb's remote protocol. A thread of its own talks to gdb, while the guest's threads
+//! run or are stopped.
 
 mod files;
 mod registers;
@@ -28,7 +29,7 @@ use self::threads::{Cause, News, Threads};
 use crate::libraries::program_path;
 use crate::text::hexadecimal;
 
-/// gdb reads libraries in packets of this size.
+/// The largest packet. gdb reads whole libraries through the connection in packets of this size.
 const PACKET_LEN: usize = 128 << 10;
 /// What gdb is told if the runner itself fails.
 const RUNNER_FAILURE: Exit = Exit::Code(125);
@@ -37,7 +38,7 @@ type Stub = GdbStubStateMachine<'static, Debuggee, Connection>;
 type RunningStub = GdbStubStateMachineInner<'static, state::Running, Debuggee, Connection>;
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-/// gdb's hold on a guest. It must outlive [`Vm::run`].
+/// A connection over which gdb controls a guest. It must outlive [`Vm::run`].
 pub struct GdbSession {
     threads: Arc<Threads>,
     server: Option<JoinHandle<()>>,
@@ -69,7 +70,8 @@ impl Drop for GdbSession {
     }
 }
 
-/// However the conversation ends, the guest is left without breakpoints and with no thread held.
+/// The server's thread. However the session ends, it removes all breakpoints from the guest and
+/// releases every stopped thread.
 fn serve(connection: Connection, mut debuggee: Debuggee) {
     let reason = converse(connection, &mut debuggee);
     if let Err(error) = &reason {
@@ -88,13 +90,13 @@ fn wait_for_news(threads: &Threads) -> News {
         if let Some(news) = threads.take_news() {
             return news;
         }
-        // After a failure the loop only looks again.
+        // A failed poll is harmless, because the loop just checks for news again.
         let _ = poll(&mut [PollFd::new(&threads.alarm, PollFlags::IN)], None);
     }
 }
 
 fn converse(connection: Connection, debuggee: &mut Debuggee) -> Result<DisconnectReason> {
-    // gdb's first questions need a loaded program.
+    // Wait for the stop at the program's start, because gdb's first requests need a loaded program.
     if let News::Ended(_) = wait_for_news(&debuggee.threads) {
         return Ok(DisconnectReason::Disconnect);
     }
@@ -136,7 +138,8 @@ fn converse(connection: Connection, debuggee: &mut Debuggee) -> Result<Disconnec
     }
 }
 
-/// Returns what gdb sends while the guest runs, or nothing as soon as there may be news of the guest.
+/// Waits while the guest runs, and returns the next bytes from gdb. It returns no bytes if the
+/// guest may have stopped or ended first.
 fn wait_for_input(connection: &mut Connection, threads: &Threads) -> io::Result<Vec<u8>> {
     connection.flush()?;
     let mut awaited =
@@ -165,7 +168,8 @@ fn report(running: RunningStub, debuggee: &mut Debuggee, news: News) -> Result<S
 
 /// Tells gdb of an `exec`, so that it loads the new program and sets its breakpoints there.
 ///
-/// `gdbstub` has no such stop. It is told of a plain one, whose packet is replaced.
+/// `gdbstub` has no stop reason for an `exec`. So this reports an ordinary stop to it, to advance
+/// its state machine, discards the packet that it writes, and sends the `exec` packet instead.
 fn report_exec(mut running: RunningStub, debuggee: &mut Debuggee, thread: i32) -> Result<Stub> {
     debuggee.breakpoints.clear();
     running.borrow_conn().is_muted = true;

@@ -28,21 +28,22 @@ const TYPES: &str = r#"
 <field name="uint128" type="uint128"/>
 </union>"#;
 
-/// Where `xsave` has one bit for each x87 register, set unless that is empty.
+/// The offset of the abridged x87 tag byte in the `xsave` area. It has one bit for each x87
+/// register, which is set if the register is in use.
 const X87_TAGS: usize = 4;
 
 /// Where a register's value is kept.
 #[derive(Clone, Copy)]
 enum Place {
     Word(fn(&mut ThreadState) -> &mut u64),
-    /// So many bytes at this offset in Intel's `xsave` layout.
+    /// `len` bytes at `offset` in Intel's `xsave` layout.
     Xsave {
         offset: usize,
         len: usize,
     },
     /// The tag word, which has two bits for each x87 register.
     Tags,
-    /// gdb cannot change it.
+    /// A constant. gdb's writes to it are ignored.
     Fixed(u64),
 }
 
@@ -50,12 +51,13 @@ struct Register {
     feature: &'static str,
     name: String,
     kind: &'static str,
-    /// Its bytes in a packet.
+    /// Its size in a register packet, in bytes.
     len: usize,
     place: Place,
 }
 
-/// The registers of one of gdb's features, to which more can be added.
+/// Adds registers to the list under one *feature*, which is gdb's name for a group of registers in
+/// a target description.
 struct Feature<'a>(&'static str, &'a mut Vec<Register>);
 
 impl Feature<'_> {
@@ -211,7 +213,8 @@ impl RegisterPacket {
     }
 }
 
-/// In the tag word 3 means empty, and 0 an ordinary number.
+/// Expands the abridged tag byte to the full tag word that gdb expects. That has two bits for each
+/// register: 3 means empty, and 0 means a valid number.
 fn widen_tags(in_use: u8) -> u16 {
     (0..8).filter(|index| in_use & 1 << index == 0).map(|index| 3 << (2 * index)).sum()
 }

@@ -1,4 +1,4 @@
-//! gdb's protocol has signal numbers of its own.
+//! Converts between Linux's signal numbers and those of gdb's protocol, which differ.
 
 use gdbstub::common::Signal;
 

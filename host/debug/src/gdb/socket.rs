@@ -59,7 +59,8 @@ enum Listener {
 }
 
 impl GdbListener {
-    /// Starts to listen. Of all that may be at a path, only a socket that nobody serves is replaced.
+    /// Starts to listen. If the path exists, this fails, unless it is a socket on which nobody
+    /// listens. Such a socket is replaced.
     pub fn bind(address: &GdbAddress) -> io::Result<Self> {
         match address {
             GdbAddress::Port(port) => {
@@ -78,7 +79,7 @@ impl GdbListener {
         }
     }
 
-    /// What follows `target remote` in gdb.
+    /// The argument for gdb's `target remote` command.
     pub fn target(&self) -> String {
         match &self.0 {
             Listener::Tcp(_, address) => address.to_string(),
@@ -86,7 +87,7 @@ impl GdbListener {
         }
     }
 
-    /// Waits for a permitted user's connection on which something arrives.
+    /// Waits until this user or root connects and sends at least one byte.
     pub(super) fn accept(self) -> io::Result<Connection> {
         loop {
             let (socket, user): (OwnedFd, _) = match &self.0 {
@@ -105,7 +106,8 @@ impl GdbListener {
                 tracing::warn!("refused a connection to the gdb port that is not this user's");
                 continue;
             }
-            // Another runner that finds the socket in its way connects, and says nothing.
+            // Skip a connection that closes without sending anything. Another runner makes one when
+            // it tests whether this socket is abandoned.
             if let Ok((1, _)) = retry_on_intr(|| recv(&socket, &mut [0], RecvFlags::PEEK)) {
                 return Ok(Connection { socket, unsent: Vec::new(), is_muted: false });
             }
@@ -130,7 +132,8 @@ fn is_abandoned_socket(path: &Path) -> bool {
 
 /// The user whose socket at `from` is connected to `to`, according to `/proc/net/tcp`.
 fn tcp_owner(table: &str, from: SocketAddr, to: SocketAddr) -> Option<u32> {
-    // A socket that has been closed is listed as root's.
+    // Match only established connections. The table lists a closed socket as root's, which would
+    // let its real owner in.
     const ESTABLISHED: &str = "01";
     let as_listed = |address| match address {
         SocketAddr::V4(address) => {
@@ -145,7 +148,8 @@ fn tcp_owner(table: &str, from: SocketAddr, to: SocketAddr) -> Option<u32> {
     })
 }
 
-/// The connection to gdb. `gdbstub` writes byte by byte, so this collects each packet.
+/// The connection to gdb. `gdbstub` writes byte by byte, so this buffers the bytes until it
+/// flushes.
 pub struct Connection {
     socket: OwnedFd,
     unsent: Vec<u8>,
@@ -163,7 +167,7 @@ impl Connection {
         }
     }
 
-    /// Sends a packet that `gdbstub` has no call for.
+    /// Frames and sends a packet that `gdbstub` cannot produce.
     pub fn send_packet(&mut self, body: &str) -> io::Result<()> {
         let checksum = body.bytes().fold(0, u8::wrapping_add);
         self.unsent.extend(format!("${body}#{checksum:02x}").bytes());

@@ -1,4 +1,4 @@
-//! The guest as `gdbstub` wants it: threads, registers, memory and breakpoints.
+//! Implements `gdbstub`'s target traits for a guest: threads, registers, memory and breakpoints.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -31,18 +31,17 @@ pub struct Debuggee {
     pub threads: Arc<Threads>,
     pub breakpoints: BTreeSet<u64>,
     pub files: OpenFiles,
-    /// Whether gdb has yet to hear of a stop since the guest was resumed.
+    /// True from when the guest is resumed until its next stop is reported to gdb.
     pub is_running: bool,
     orders: Orders,
 }
 
 impl Debuggee {
     pub fn new(threads: Arc<Threads>) -> Self {
-        let files = OpenFiles::default();
         Self {
             threads,
             breakpoints: BTreeSet::new(),
-            files,
+            files: OpenFiles::default(),
             is_running: true,
             orders: Orders::default(),
         }
@@ -50,7 +49,7 @@ impl Debuggee {
 
     fn order(&mut self, thread: Tid, step: bool, signal: Option<Signal>) -> Result<(), Infallible> {
         let resume = Resume { step, signal: signal.and_then(signals::from_gdb) };
-        // Of several actions for one thread, the first counts.
+        // If gdb gives several actions for one thread, the first one applies.
         self.orders.by_thread.entry(thread.get() as i32).or_insert(resume);
         Ok(())
     }
@@ -60,7 +59,8 @@ pub fn tid(thread: i32) -> Tid {
     Tid::new(thread as usize).expect("no thread has the id zero")
 }
 
-/// Copies as much of `content` from `offset` on as is wanted and fits, and returns how much that is.
+/// Copies up to `wanted` bytes of `content`, starting at `offset`, to `buffer`. Returns the number
+/// of bytes copied.
 pub fn copy_part(content: &[u8], offset: u64, wanted: usize, buffer: &mut [u8]) -> usize {
     let rest = content.get(offset as usize..).unwrap_or_default();
     let len = rest.len().min(wanted).min(buffer.len());
@@ -113,7 +113,8 @@ impl MultiThreadBase for Debuggee {
         if self.threads.guest.read(address, bytes).is_ok() {
             return Ok(bytes.len());
         }
-        // gdb takes a short answer, and asks for the rest.
+        // Part of the range is unreadable, so try its first page alone. gdb accepts a short read,
+        // and then asks for the rest.
         let len = bytes.len().min((PAGE - address % PAGE) as usize);
         self.threads.guest.read(address, &mut bytes[..len])?;
         Ok(len)
@@ -195,7 +196,8 @@ impl Breakpoints for Debuggee {
 
 impl SwBreakpoint for Debuggee {
     fn add_sw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
-        // The breakpoint goes into memory when the guest resumes, which is too late to refuse it.
+        // The breakpoint is written only when the guest resumes, and an error cannot be reported
+        // then. So test now that the address can be read and written.
         let mut byte = [0];
         self.threads.guest.read(address, &mut byte)?;
         self.threads.guest.write(address, &byte)?;

@@ -1,6 +1,7 @@
 //! Stopping and resuming the guest's threads. When one stops for gdb, all do.
 //!
-//! A thread stops by waiting in [`Debugger::on_event`]. gdb hears of it once every thread waits there.
+//! A thread stops by blocking in [`Debugger::on_event`]. The stop is reported to gdb once all
+//! threads are blocked there.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
@@ -15,8 +16,8 @@ use crate::libraries::read;
 
 /// The instruction of a breakpoint: `hlt`, which faults in ring 3.
 ///
-/// Unlike `int3` it leaves rip where it was. So a hit that gdb is not told of, because another
-/// thread came first, simply happens again when its thread continues.
+/// Unlike `int3`, it leaves rip at the breakpoint. If two threads hit breakpoints at once, gdb is
+/// told of only one. The other thread simply hits its breakpoint again when it continues.
 const BREAKPOINT: u8 = 0xf4;
 
 /// Why the guest has stopped.
@@ -26,11 +27,11 @@ pub enum Cause {
     Breakpoint,
     Step,
     Signal(i32),
-    /// gdb has asked for it, or all the threads that it let run have ended.
+    /// gdb has interrupted the guest, or all the threads that gdb resumed have ended.
     Interrupt,
 }
 
-/// What gdb has to be told.
+/// A change in the guest that must be reported to gdb.
 pub enum News {
     Stopped(i32, Cause),
     Ended(Exit),
@@ -46,29 +47,31 @@ pub struct Orders {
 
 #[derive(Default)]
 struct Slot {
-    /// The registers, from when the thread stops until it has woken.
+    /// The thread's registers while it is stopped. gdb may change them, and the thread takes them
+    /// back when it wakes.
     registers: Option<ThreadState>,
     is_stopped: bool,
-    /// The signal for which it has stopped, if it has.
+    /// The signal that caused the thread's last stop, if a signal did.
     own_signal: Option<i32>,
     resume: Resume,
-    /// A signal that gdb has sent it, and need not hear of again.
+    /// A signal that gdb has sent to the thread. Its delivery must not stop the thread again.
     sent_signal: Option<i32>,
 }
 
 #[derive(Default)]
 struct State {
     threads: BTreeMap<i32, Slot>,
-    /// The stops that gdb has not heard of, oldest first.
+    /// The stops that have not been reported to gdb yet, oldest first.
     causes: VecDeque<(i32, Cause)>,
-    /// The threads that gdb takes to be running.
+    /// The threads that gdb believes to be running.
     was_resumed: BTreeSet<i32>,
-    /// The byte that each breakpoint has replaced. They are in memory only while threads run.
+    /// The original byte at each breakpoint's address. Breakpoints are in the guest's memory only
+    /// while its threads run.
     replaced: BTreeMap<u64, u8>,
-    /// Every thread is to stop.
+    /// All threads have been asked to stop.
     is_halting: bool,
     holds_new_threads: bool,
-    /// The program is ending, or making way for another. No thread may stop.
+    /// The program is exiting or being replaced by an `exec`, so no thread may stop any more.
     is_ending: bool,
     is_detached: bool,
     exit: Option<Exit>,
@@ -126,7 +129,8 @@ impl Threads {
         self.sound_alarm();
     }
 
-    /// What has become of the guest since it was resumed, unless some thread still runs.
+    /// Returns why the guest has stopped or how it has ended. Returns `None` while any of its
+    /// threads still runs.
     pub fn take_news(&self) -> Option<News> {
         let _ = rustix::io::read(&self.alarm, &mut [0; 8]);
         let mut state = self.state.lock();
@@ -140,11 +144,12 @@ impl Threads {
         }
         state.is_halting = true;
         self.remove_breakpoints(&mut state);
-        // gdb takes no news from a thread that it has not resumed.
+        // gdb accepts a stop only from a thread that it has resumed.
         let next = state.causes.iter().position(|(id, _)| state.was_resumed.contains(id));
         let (id, cause) =
             next.and_then(|at| state.causes.remove(at)).unwrap_or((interrupted, Cause::Interrupt));
-        // A breakpoint will be hit again, and gdb sees from rip that a step has been made.
+        // Of the other stops, only signals must be reported later. A breakpoint will be hit again,
+        // and gdb sees from rip that a step has been made.
         state.causes.retain(|(_, cause)| matches!(cause, Cause::Signal(_)));
         Some(News::Stopped(id, cause))
     }
@@ -187,15 +192,16 @@ impl Threads {
 
     fn remove_breakpoints(&self, state: &mut State) {
         for (address, byte) in std::mem::take(&mut state.replaced) {
-            // The program may have unmapped the code, and have something else there now.
+            // Restore the byte only if the breakpoint is still there. The program may have unmapped
+            // the code and put something else at that address.
             if read(&self.guest, address) == Some(BREAKPOINT) {
                 let _ = self.guest.write(address, &[byte]);
             }
         }
     }
 
-    /// Lets a stopped guest run on without a debugger. Each thread takes the signal that it has
-    /// stopped for, or `signal` if that is given.
+    /// Lets a stopped guest continue without a debugger. Each thread receives `signal` if that is
+    /// given, and otherwise the signal that stopped it, if any.
     pub fn detach(&self, signal: Option<i32>) {
         let mut state = self.state.lock();
         state.is_detached = true;
@@ -208,7 +214,7 @@ impl Threads {
 }
 
 impl State {
-    /// Keeps the list of threads up to date, and tells whether this one may stop.
+    /// Updates the list of threads for `event`, and returns whether thread `id` may stop for it.
     fn note(&mut self, id: i32, event: Event) -> bool {
         match event {
             Event::ProgramStart => {

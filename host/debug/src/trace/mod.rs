@@ -67,7 +67,7 @@ fn show_buffer(guest: &Inspector, address: u64, len: u64) -> Option<String> {
     Some(quote(&bytes, MAX_BUFFER))
 }
 
-/// The first `limit` bytes as a C string, with dots behind it if there are more.
+/// The first `limit` bytes as a C string, followed by `...` if there are more.
 fn quote(bytes: &[u8], limit: usize) -> String {
     let more = if bytes.len() > limit { "..." } else { "" };
     format!("\"{}\"{more}", bytes[..bytes.len().min(limit)].escape_ascii())

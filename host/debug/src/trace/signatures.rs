@@ -1,4 +1,4 @@
-//! The arguments of each system call, as a reader wants to see them.
+//! How each argument of each system call is to be shown.
 
 use syscalls::Sysno::{self, *};
 
@@ -18,9 +18,10 @@ pub enum Argument {
     /// A descriptor, or `AT_FDCWD`.
     Folder,
     Path,
-    /// Bytes for the call, as many as the next argument says.
+    /// A buffer that the call reads. The next argument is its length.
     Input,
-    /// Bytes from the call, as many as its result says. The next argument is the buffer's size.
+    /// A buffer that the call fills. The next argument is its size, and the call's result is the
+    /// number of bytes filled.
     Output,
 }
 
