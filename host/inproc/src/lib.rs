@@ -1,5 +1,5 @@
-//! The guest library and the device in one process, with a function call for a port. It serves
-//! tests and machines without KVM, and says nothing about the cost of exits.
+//! Runs the guest library and the device in one process, where a port write is a function call. It
+//! is for tests and for machines without KVM. Its timings say nothing about the cost of exits.
 
 mod ram;
 
@@ -15,9 +15,9 @@ use verbring_host::{Config, Device, Overlay};
 
 use ram::Ram;
 
-/// A device and the memory of its guest, whose vCPUs are the caller's threads.
+/// A device and its guest's memory. The caller's threads act as the guest's vCPUs.
 pub struct Machine {
-    /// Dropped first, so that it stops before its memory goes.
+    /// Fields drop in order, so the device stops before the guest's memory is unmapped.
     device: Device,
     ram: Ram,
     started: Instant,
@@ -32,7 +32,8 @@ impl Machine {
         Ok(Arc::new(Self { device, ram, started: Instant::now() }))
     }
 
-    /// Connects the guest library, once. Only memory from [`Machine::buffer`] can be registered.
+    /// Connects the guest library to the device, which can be done only once. Only memory from
+    /// [`Machine::buffer`] can be registered.
     pub fn connect(self: &Arc<Self>, options: Options) -> io::Result<raw::Device> {
         raw::Device::connect(self.clone(), options).map_err(|e| io::Error::from_raw_os_error(e.0))
     }
@@ -46,7 +47,8 @@ impl Machine {
     ///
     /// # Safety
     ///
-    /// Each [`Device::write`] to it has the conditions of [`Platform::write_port`].
+    /// Every [`Device::write`] to it must meet the safety conditions of [`Platform::write_port`],
+    /// because the device accesses the guest memory that the value refers to.
     pub unsafe fn device(&self) -> &Device {
         &self.device
     }
@@ -57,7 +59,8 @@ impl Machine {
     }
 }
 
-// SAFETY: `Ram` hands out zeroed pages of one mapping that lies below 4 GiB in the guest.
+// SAFETY: `Ram` hands out whole zeroed pages of one mapping. That mapping is contiguous in
+// guest-physical memory and ends below 4 GiB, so it meets every `Placement`.
 unsafe impl Platform for Machine {
     unsafe fn write_port(&self, port: u16, value: u32) {
         self.device.write(port, value);

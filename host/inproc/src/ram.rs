@@ -46,7 +46,8 @@ impl Ram {
     pub fn free(&self, start: NonNull<u8>, len: usize) {
         let pages = pages(start.addr().get() - self.start, len);
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        // Pages that cannot be cleared stay out of use.
+        // Punching a hole zeroes the pages. If that fails they are never reused, because `allocate`
+        // must return zeroed memory.
         if fallocate(&self.file, punch, pages.start as u64, pages.len() as u64).is_ok() {
             self.free.lock().insert(pages);
         }

@@ -40,8 +40,8 @@ fn open(name: &str) -> io::Result<Arc<dyn Hca>> {
 }
 
 impl Adapter {
-    /// Chooses the adapter, and does what Landlock would forbid: it loads a real adapter's
-    /// libraries, or starts the software adapter's broker.
+    /// Chooses the adapter. Call this before Landlock is applied, because it loads a real adapter's
+    /// libraries or starts the software adapter's broker, and Landlock would forbid both.
     pub fn find(options: &Options) -> io::Result<Self> {
         let first_real = || Some(RealHca::first_active()?.name().to_owned());
         let name = match options.adapter.as_str() {
@@ -52,13 +52,15 @@ impl Adapter {
         if SoftHca::is_named(&name) {
             verbring_soft_hca::start_broker()?;
         }
-        // It is closed again. Linux refuses commands on an adapter that was opened under other
-        // credentials, and Landlock changes those.
+        // Open the adapter only to learn its paths, and leave it to `start` to open it for good.
+        // Linux refuses commands on an adapter that was opened under other credentials, and
+        // applying Landlock changes the credentials.
         let paths = open(&name)?.host_paths();
         Ok(Self { name, paths, options: options.clone() })
     }
 
-    /// What Landlock must still allow, each with whether for writing too.
+    /// The paths that Landlock must allow for the adapter. The flag is true if a path must be
+    /// writable too.
     pub fn host_paths(&self) -> Vec<(PathBuf, bool)> {
         self.paths.clone()
     }
@@ -67,25 +69,29 @@ impl Adapter {
     /// domain. `memory` must come from [`shared_ram`].
     pub fn start(self, memory: &GuestMemoryMmap) -> io::Result<Verbs> {
         let mut config = Config::default();
-        // uhyve's own hypercalls lie among the legacy ports.
-        (config.ports.early, config.ports.late) = (None, None);
-        (config.rings, config.direct) = (self.options.rings, self.options.direct);
+        // Turn the legacy ports off, because uhyve's own hypercalls use ports in their ranges.
+        config.ports.early = None;
+        config.ports.late = None;
+        config.rings = self.options.rings;
+        config.direct = self.options.direct;
         config.mapper = Some(Arc::new(Overlay(memory.clone())));
         Device::new(memory.clone(), open(&self.name)?, config).map(Verbs)
     }
 }
 
-/// A guest's verbs device. It shows as one line of counts.
+/// A guest's verbs device. `Display` prints its statistics on one line.
 pub struct Verbs(Device);
 
 impl Verbs {
-    /// Lets the doorbell wake the workers with no exit to uhyve.
+    /// Registers the doorbell port as an ioeventfd, so that KVM wakes the workers without an exit
+    /// to uhyve.
     pub fn register(&self, vm: &VmFd) -> io::Result<()> {
         let (port, event) = self.0.doorbell();
         Ok(vm.register_ioevent(event, &IoEventAddress::Pio(port.into()), NoDatamatch)?)
     }
 
-    /// Serves an `out` on its vCPU's thread, and returns whether it was meant for the device.
+    /// Handles a guest's `out` instruction, and returns whether it was meant for the device. Call
+    /// it on the thread of the vCPU that exited.
     pub fn write(&self, port: u16, data: &[u8]) -> bool {
         data.try_into().is_ok_and(|value| self.0.write(port, u32::from_le_bytes(value)))
     }
@@ -116,20 +122,22 @@ impl fmt::Display for Verbs {
     }
 }
 
-/// Carries out the `xgetbv` that a vCPU has stopped at, and returns false for any other instruction.
+/// Emulates the `xgetbv` that a vCPU has stopped at. Returns false if it is at any other
+/// instruction.
 ///
-/// This has nothing to do with verbs. KVM's PVM back end emulates ring 0, and lacks this one
-/// instruction of Hermit's start.
+/// This has nothing to do with verbs. KVM's PVM back end emulates ring 0, and `xgetbv` is the one
+/// instruction in Hermit's boot code that its emulator lacks.
 pub fn emulate_xgetbv(vcpu: &VcpuFd, memory: &GuestMemoryMmap) -> io::Result<bool> {
     const XGETBV: [u8; 3] = [0x0f, 0x01, 0xd0];
     let mut registers = vcpu.get_regs()?;
-    // Hermit's code lies at its physical address.
+    // Hermit's code is identity-mapped, so rip is also a guest-physical address.
     let found = memory.read_obj::<[u8; 3]>(GuestAddress(registers.rip));
     if !found.is_ok_and(|code| code == XGETBV) || registers.rcx as u32 != 0 {
         return Ok(false);
     }
     let value = vcpu.get_xcrs()?.xcrs[0].value;
-    (registers.rax, registers.rdx) = (value & 0xffff_ffff, value >> 32);
+    registers.rax = value & 0xffff_ffff;
+    registers.rdx = value >> 32;
     registers.rip += XGETBV.len() as u64;
     vcpu.set_regs(&registers)?;
     Ok(true)

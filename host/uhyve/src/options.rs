@@ -2,6 +2,9 @@
 
 use std::str::FromStr;
 
+/// The words that may follow the adapter's name.
+const SETTINGS: &str = "transport=ring, transport=exit or no-direct";
+
 /// `ADAPTER[,transport=ring|exit][,no-direct]`, with the meanings of `verbring run`'s options.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Options {
@@ -23,11 +26,7 @@ impl FromStr for Options {
                 "transport=ring" => options.rings = true,
                 "transport=exit" => options.rings = false,
                 "no-direct" => options.direct = false,
-                _ => {
-                    return Err(format!(
-                        "{word:?} is not transport=ring, transport=exit or no-direct"
-                    ));
-                }
+                _ => return Err(format!("{word:?} is not {SETTINGS}")),
             }
         }
         Ok(options)
