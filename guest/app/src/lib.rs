@@ -1,7 +1,7 @@
 //! RDMA verbs for an application on the Hermit unikernel, or under `verbring run`.
 //!
-//! This is all of `verbring-guest`, with a [`Platform`] for each of the two. So one program builds
-//! for both, and needs no unsafe code.
+//! This crate re-exports all of `verbring-guest`, and adds a [`Platform`] for each of those two
+//! environments. So the same program builds for both, and needs no unsafe code.
 //!
 //! ```no_run
 //! let device = verbring_app::connect()?;
@@ -30,8 +30,8 @@ use std::sync::Arc;
 
 pub use verbring_guest::*;
 
-/// Connects to the host, which a program can do once, and opens the adapter's first port. Clone
-/// the result to share it.
+/// Connects to the host and opens the adapter's first port. A program can connect only once, so
+/// clone the result to share it.
 pub fn connect() -> io::Result<Device> {
     Device::connect(platform()?, Options::default()).map_err(|error| match error {
         Error::Refused(Errno::ENODEV) => {
@@ -44,17 +44,19 @@ pub fn connect() -> io::Result<Device> {
     })
 }
 
-/// The kernel's services, for [`Device::connect`] with other options, and for [`raw`].
+/// The [`Platform`] for Hermit. Use it to call [`Device::connect`] with other options, or for the
+/// [`raw`] interface.
 #[cfg(target_os = "hermit")]
 pub fn platform() -> io::Result<Arc<dyn Platform>> {
     Ok(Arc::new(hermit::Hermit(std::time::Instant::now())))
 }
 
-/// The runner's services, for [`Device::connect`] with other options, and for [`raw`]. It fails
-/// outside a guest, where writing to a port would kill the process.
+/// The [`Platform`] for `verbring run`. Use it to call [`Device::connect`] with other options, or
+/// for the [`raw`] interface. It fails outside a guest, where writing to a port would kill the
+/// process.
 #[cfg(target_os = "linux")]
 pub fn platform() -> io::Result<Arc<dyn Platform>> {
-    // Only the runner shows this file.
+    // This file exists only for a guest of `verbring run`.
     match std::fs::File::open("/dev/infiniband/verbring0") {
         Ok(_) => Ok(Arc::new(runner::Runner)),
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
