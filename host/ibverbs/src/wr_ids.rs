@@ -1,36 +1,26 @@
 //! The record of each queue's outstanding work requests.
 //!
-//! The adapter gets a *cookie* in place of each `wr_id`. Its high 32 bits are the table's *tag*, a
-//! number that identifies it. Its low 32 bits are the request's sequence number, or for an SRQ its
-//! slot. From this the back end can tell how full a queue is, when a request's resources can be
-//! released, which completions belong to a queue that was reset or destroyed, and which requests to
-//! flush when the device is removed.
+//! The adapter gets a cookie in place of each `wr_id`, as [`verbring_abi::wr_ids`] explains. From
+//! this the back end can tell how full a queue is, when a request's resources can be released,
+//! which completions belong to a queue that was reset or destroyed, and which requests to flush when
+//! the device is removed.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use parking_lot::Mutex;
-use slab::Slab;
 use verbring_abi::Errno;
+use verbring_abi::wr_ids::{WrIds, cookie};
 
 use crate::addresses::Address;
 use crate::memory::WindowKey;
 
-fn new_tag() -> u32 {
+/// A tag that no other queue has.
+pub fn new_tag() -> u32 {
     static TAGS: AtomicU32 = AtomicU32::new(0);
     TAGS.fetch_add(1, Relaxed)
-}
-
-#[inline]
-pub fn tag_of(cookie: u64) -> u32 {
-    (cookie >> 32) as u32
-}
-
-#[inline]
-fn cookie(tag: u32, index: u32) -> u64 {
-    u64::from(tag) << 32 | u64::from(index)
 }
 
 /// An object that must stay alive until its request has completed.
@@ -49,9 +39,8 @@ pub struct WrIdTable {
     pub number: u32,
     pub is_for_receives: bool,
     depth: u32,
-    ids: Box<[AtomicU64]>,
+    ids: WrIds,
     posted: AtomicU32,
-    retired: AtomicU32,
     /// The value of `posted` at the last [`WrIdTable::give_up`].
     given_up: AtomicU32,
     /// Each kept object, with the sequence number of the last request that needs it.
@@ -66,9 +55,8 @@ impl WrIdTable {
             number,
             is_for_receives,
             depth,
-            ids: (0..depth.next_power_of_two()).map(|_| AtomicU64::new(0)).collect(),
+            ids: WrIds::new(depth),
             posted: 0.into(),
-            retired: 0.into(),
             given_up: 0.into(),
             kept: Mutex::default(),
             has_kept: false.into(),
@@ -81,16 +69,8 @@ impl WrIdTable {
     }
 
     #[inline]
-    fn id(&self, sequence: u32) -> &AtomicU64 {
-        &self.ids[sequence as usize & (self.ids.len() - 1)]
-    }
-
-    #[inline]
     pub fn room(&self) -> u32 {
-        // Acquire pairs with the release store in `retire`, so that `retire` has read a slot's
-        // `wr_id` before `enter` overwrites it.
-        self.depth
-            .saturating_sub(self.posted.load(Relaxed).wrapping_sub(self.retired.load(Acquire)))
+        self.depth.saturating_sub(self.posted.load(Relaxed).wrapping_sub(self.ids.retired()))
     }
 
     /// Takes a slot, and returns the request's cookie.
@@ -100,7 +80,7 @@ impl WrIdTable {
             return Err(Errno::ENOMEM);
         }
         let sequence = self.posted.load(Relaxed);
-        self.id(sequence).store(wr_id, Relaxed);
+        self.ids.store(sequence, wr_id);
         // Release pairs with the acquire load in `retire`, which could otherwise read the slot's
         // previous `wr_id`.
         self.posted.store(sequence.wrapping_add(1), Release);
@@ -126,16 +106,14 @@ impl WrIdTable {
     #[inline]
     pub fn retire(&self, cookie: u64, succeeded: bool) -> Option<u64> {
         let last = cookie as u32;
-        let first = self.retired.load(Relaxed);
+        let first = self.ids.retired();
         if last.wrapping_sub(first) >= self.posted.load(Acquire).wrapping_sub(first) {
             return None;
         }
-        let wr_id = self.id(last).load(Relaxed);
         if self.has_kept.load(Relaxed) {
             self.let_go(first, last, succeeded);
         }
-        self.retired.store(last.wrapping_add(1), Release);
-        Some(wr_id)
+        Some(self.ids.retire(last))
     }
 
     /// Releases what was kept for the requests from `first` to `last`. `succeeded` is the outcome
@@ -158,33 +136,9 @@ impl WrIdTable {
     /// Those that an earlier call returned are left out.
     pub fn give_up(&self) -> impl Iterator<Item = u64> {
         let end = self.posted.load(Acquire);
-        let outstanding = end.wrapping_sub(self.retired.load(Relaxed));
+        let outstanding = end.wrapping_sub(self.ids.retired());
         let count = outstanding.min(end.wrapping_sub(self.given_up.swap(end, Relaxed)));
         (1..=count).rev().map(move |back| cookie(self.tag, end.wrapping_sub(back)))
-    }
-}
-
-/// The `wr_id` table of an SRQ, whose receives complete in any order and on any CQ.
-pub struct SrqWrIdTable {
-    pub tag: u32,
-    depth: usize,
-    ids: Mutex<Slab<u64>>,
-}
-
-impl SrqWrIdTable {
-    pub fn new(depth: u32) -> Arc<Self> {
-        Arc::new(Self { tag: new_tag(), depth: depth as usize, ids: Mutex::default() })
-    }
-
-    pub fn enter(&self, wr_id: u64) -> Result<u64, Errno> {
-        let mut ids = self.ids.lock();
-        let slot = (ids.len() < self.depth).then(|| ids.insert(wr_id)).ok_or(Errno::ENOMEM)?;
-        Ok(cookie(self.tag, slot as u32))
-    }
-
-    /// Frees a slot, and returns its `wr_id` if it was taken.
-    pub fn retire(&self, cookie: u64) -> Option<u64> {
-        self.ids.lock().try_remove(cookie as u32 as usize)
     }
 }
 
@@ -196,7 +150,7 @@ mod tests {
     fn slots_come_back_in_order_across_the_wrap_of_the_sequence() {
         let wr_ids = WrIdTable::new(1, 3, false);
         wr_ids.posted.store(u32::MAX - 1, Relaxed);
-        wr_ids.retired.store(u32::MAX - 1, Relaxed);
+        wr_ids.ids.retire(u32::MAX - 2);
         wr_ids.given_up.store(u32::MAX - 1, Relaxed);
         let cookies = [7, 8, 9].map(|wr_id| wr_ids.enter(wr_id).unwrap());
         assert_eq!(wr_ids.enter(10), Err(Errno::ENOMEM));
