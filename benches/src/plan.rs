@@ -98,7 +98,7 @@ pub fn rounds(options: &Options) -> usize {
 /// The rows that `options` ask for, without the series that this machine cannot run.
 pub fn rows(options: &Options, kvm: bool, ucx: bool) -> Vec<Row> {
     let built_in = options.guest.is_none();
-    let soft = options.hca == "soft";
+    let soft = options.adapter() == crate::SOFTWARE_ADAPTER;
     let mut rows = all_rows(options);
     for row in &mut rows {
         row.series.retain(|(_, probe)| match *probe {
@@ -195,7 +195,7 @@ fn all_rows(options: &Options) -> Vec<Row> {
         row("idle-peers", &format!("Empty poll, {peers} idle peers"), &[Mean])
             .routes(&[Ring], |route| Probe::Job(route, AmongPeers(peers), Task::Wait))
             .beside(ONE_PEER, Probe::Job(Ring, AmongPeers(1), Task::Wait)),
-        row("ranks-rate", "4 ranks, windows of 8 B sends", &[Rate]).among_ranks(Task::Windows),
+        row("ranks-rate", "4 ranks, bursts of 8 B sends", &[Rate]).among_ranks(Task::Bursts),
         row("ranks-allreduce", "4 ranks, allreduce of 8 B", &[Mean]).among_ranks(Task::Allreduce),
         row("ranks-all-to-all", "4 ranks, all-to-all of 1 KiB", &[Mean])
             .among_ranks(Task::AllToAll),

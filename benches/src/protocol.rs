@@ -111,7 +111,7 @@ tasks! {
     /// Connects the queue pair for another rank.
     "link" => Link { peer, lid, qp },
     /// This task and the next three are given to all ranks at once.
-    "windows" => Windows,
+    "bursts" => Bursts,
     "allreduce" => Allreduce,
     "all-to-all" => AllToAll,
     "halo" => Halo,

@@ -105,3 +105,11 @@ fn a_busy_machine_is_reported_and_gives_no_verdicts() {
     );
     nothing_is_judged(&report, &results);
 }
+
+#[test]
+fn the_software_adapter_has_its_own_rows_under_either_name() {
+    for name in ["soft", "soft0"] {
+        let (_, results, _) = bench(&["--no-kvm", "--hca", name, "--only", "idle-peers"]);
+        assert!(sample(&results, "idle-peers", "ring").is_some(), "{name}: {results}");
+    }
+}
