@@ -19,7 +19,8 @@ impl FromStr for Options {
     fn from_str(text: &str) -> Result<Self, String> {
         let mut words = text.split(',');
         let adapter = words.next().filter(|name| !name.is_empty() && !name.contains('='));
-        let adapter = adapter.ok_or("begin with an adapter: auto, soft0 or a real one's name")?;
+        let adapter =
+            adapter.ok_or("begin with an adapter: auto, soft0, soft-eth or a real one's name")?;
         let mut options = Self { adapter: adapter.into(), rings: true, direct: true };
         for word in words {
             match word {
