@@ -14,7 +14,7 @@
 #define REQUIRE(condition) \
     ((condition) ? (void)0 : errx(1, "%s:%d: failed: %s", __FILE__, __LINE__, #condition))
 
-enum { WINDOW = 128, RECEIVES = 512, POLL = 32, VARIANTS = 61, SPOT_CHECK = 1021 };
+enum { TX_DEPTH = 128, RECEIVES = 512, POLL = 32, VARIANTS = 61, SPOT_CHECK = 1021 };
 enum { ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE };
 
 static struct ibv_context *context;

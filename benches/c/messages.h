@@ -36,8 +36,8 @@ static void post_receives(struct messenger *m)
 static struct messenger *new_messenger(uint32_t senders_receives)
 {
     struct messenger *m = calloc(1, sizeof *m);
-    REQUIRE(m && (m->cq = ibv_create_cq(context, WINDOW + RECEIVES, NULL, NULL, 0)));
-    m->sender = m->receiver = create_qp(m->cq, WINDOW, senders_receives);
+    REQUIRE(m && (m->cq = ibv_create_cq(context, TX_DEPTH + RECEIVES, NULL, NULL, 0)));
+    m->sender = m->receiver = create_qp(m->cq, TX_DEPTH, senders_receives);
     m->payload = new_payload(MESSAGE, RECEIVES * MESSAGE);
     m->element = (struct ibv_sge){.length = MESSAGE, .lkey = m->payload.lkey};
     m->request = (struct ibv_send_wr){
@@ -113,12 +113,12 @@ static struct outcome finish(struct messenger *m, uint64_t operations, uint64_t 
 static struct outcome stream_sends(struct messenger *m, uint64_t duration)
 {
     uint64_t first = m->sent, start = now();
-    while (m->sent - first < WINDOW)
+    while (m->sent - first < TX_DEPTH)
         send_message(m, false);
     while (now() - start < duration)
-        for (uint64_t next_look = m->acknowledged + 2 * WINDOW; m->acknowledged < next_look;)
+        for (uint64_t next_look = m->acknowledged + 2 * TX_DEPTH; m->acknowledged < next_look;)
             poll_messages(m, true);
-    while (m->sent - m->acknowledged == WINDOW)
+    while (m->sent - m->acknowledged == TX_DEPTH)
         poll_messages(m, false);
     send_message(m, true);
     return finish(m, m->sent - first, start, m->receiver != m->sender);

@@ -15,7 +15,7 @@ struct flow {
 struct writer {
     struct ibv_cq *cq;
     struct payload payload;
-    uint64_t size, window, chain, flow_count;
+    uint64_t size, depth, chain, flow_count;
     struct flow flows[MAX_FLOWS];
     struct ibv_send_wr requests[LONGEST_CHAIN];
     struct ibv_sge elements[LONGEST_CHAIN];
@@ -24,9 +24,9 @@ struct writer {
 static struct writer *new_writer(uint64_t flows)
 {
     struct writer *w = calloc(1, sizeof *w);
-    REQUIRE(w && (w->cq = ibv_create_cq(context, flows * WINDOW, NULL, NULL, 0)));
+    REQUIRE(w && (w->cq = ibv_create_cq(context, flows * TX_DEPTH, NULL, NULL, 0)));
     for (; w->flow_count < flows; w->flow_count++) {
-        struct ibv_qp *qp = w->flows[w->flow_count].qp = create_qp(w->cq, WINDOW, 1);
+        struct ibv_qp *qp = w->flows[w->flow_count].qp = create_qp(w->cq, TX_DEPTH, 1);
         connect_pair(qp, create_qp(w->cq, 1, 1));
     }
     w->payload = new_payload(LARGEST, IN_FLIGHT);
@@ -44,9 +44,9 @@ static void shape_writes(struct writer *w, uint64_t size, uint64_t chain)
     REQUIRE(powerof2(size) && size >= 8 && size <= LARGEST);
     w->size = size;
     w->chain = chain;
-    for (w->window = WINDOW; w->window * size * w->flow_count > IN_FLIGHT;)
-        w->window /= 2;
-    REQUIRE(chain >= 1 && chain <= MIN(w->window, LONGEST_CHAIN));
+    for (w->depth = TX_DEPTH; w->depth * size * w->flow_count > IN_FLIGHT;)
+        w->depth /= 2;
+    REQUIRE(chain >= 1 && chain <= MIN(w->depth, LONGEST_CHAIN));
     for (uint64_t i = 0; i < chain; i++) {
         w->elements[i] = (struct ibv_sge){.length = size, .lkey = w->payload.lkey};
         w->requests[i] = (struct ibv_send_wr){
@@ -58,7 +58,7 @@ static void shape_writes(struct writer *w, uint64_t size, uint64_t chain)
 
 static inline uint64_t slot(const struct writer *w, uint64_t flow, uint64_t n)
 {
-    return flow * w->window + (n & (w->window - 1));
+    return flow * w->depth + (n & (w->depth - 1));
 }
 
 static inline void post_writes(struct writer *w, uint64_t flow)
@@ -85,17 +85,17 @@ static inline uint64_t complete_write(struct writer *w, const struct ibv_wc *wc)
     return flow;
 }
 
-static void check_last_window(const struct writer *w, uint64_t flow, uint64_t first)
+static void check_last_writes(const struct writer *w, uint64_t flow, uint64_t first)
 {
     uint64_t end = w->flows[flow].posted;
-    for (uint64_t n = end - MIN(end - first, w->window); n < end; n++)
+    for (uint64_t n = end - MIN(end - first, w->depth); n < end; n++)
         check(&w->payload, n, slot(w, flow, n), w->size, 0);
 }
 
-static inline uint64_t fill_window(struct writer *w, uint64_t flow, void (*after_post)(void))
+static inline uint64_t fill_queue(struct writer *w, uint64_t flow, void (*after_post)(void))
 {
     uint64_t count = 0;
-    for (; w->flows[flow].posted - w->flows[flow].completed + w->chain <= w->window;
+    for (; w->flows[flow].posted - w->flows[flow].completed + w->chain <= w->depth;
          count += w->chain) {
         post_writes(w, flow);
         after_post();
@@ -116,7 +116,7 @@ stream_writes(struct writer *w, uint64_t size, uint64_t chain, uint64_t duration
     uint64_t start = now();
     for (uint64_t flow = 0; flow < w->flow_count; flow++) {
         first[flow] = w->flows[flow].posted;
-        posted += fill_window(w, flow, after_post);
+        posted += fill_queue(w, flow, after_post);
     }
     while (completed < posted) {
         int count = ibv_poll_cq(w->cq, POLL, wcs);
@@ -124,19 +124,19 @@ stream_writes(struct writer *w, uint64_t size, uint64_t chain, uint64_t duration
         for (int i = 0; i < count; i++) {
             uint64_t flow = complete_write(w, &wcs[i]);
             if (running)
-                posted += fill_window(w, flow, after_post);
+                posted += fill_queue(w, flow, after_post);
         }
         completed += count;
         if (completed >= next_look) {
             running = now() - start < duration;
-            next_look = completed + 2 * w->window;
+            next_look = completed + 2 * w->depth;
         }
     }
     struct outcome outcome = {.operations = completed, .nanos = now() - start};
 
     outcome.fewest = completed;
     for (uint64_t flow = 0; flow < w->flow_count; flow++) {
-        check_last_window(w, flow, first[flow]);
+        check_last_writes(w, flow, first[flow]);
         outcome.fewest = MIN(outcome.fewest, w->flows[flow].posted - first[flow]);
     }
     return outcome;
@@ -162,6 +162,6 @@ static struct outcome write_one_by_one(struct writer *w, uint64_t period, uint64
             nanosleep(&(struct timespec){(due - end) / 1000000000, (due - end) % 1000000000}, NULL);
     } while (end - start < duration);
     struct outcome outcome = {.operations = operations, .nanos = now() - start};
-    check_last_window(w, 0, first);
+    check_last_writes(w, 0, first);
     return with_latency(outcome);
 }

@@ -7,12 +7,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { WINDOW = 64, KIB = 1024 / sizeof(long), LARGE_WINDOW = 4 };
+enum { BURST = 64, KIB = 1024 / sizeof(long), LARGE_BURST = 4 };
 
 static const double SAMPLE_SECONDS = 0.06;
 
 static int rank, ranks;
-static long sequence, words[WINDOW * 64 * KIB];
+static long sequence, words[BURST * 64 * KIB];
 
 static void expect(long found, long wanted)
 {
@@ -22,11 +22,11 @@ static void expect(long found, long wanted)
 	}
 }
 
-/* Rank 0 sends a window of messages, and rank 1 checks both ends of each and acknowledges them. */
-static void stream(int window, int len)
+/* Rank 0 sends a burst of messages, and rank 1 checks both ends of each and acknowledges them. */
+static void stream(int burst, int len)
 {
-	MPI_Request requests[WINDOW];
-	for (int i = 0; i < window; i++) {
+	MPI_Request requests[BURST];
+	for (int i = 0; i < burst; i++) {
 		long *message = words + i * len;
 		if (rank == 0) {
 			message[0] = message[len - 1] = sequence++;
@@ -35,8 +35,8 @@ static void stream(int window, int len)
 			MPI_Irecv(message, len, MPI_LONG, 0, 0, MPI_COMM_WORLD, &requests[i]);
 		}
 	}
-	MPI_Waitall(window, requests, MPI_STATUSES_IGNORE);
-	for (int i = 0; i < window && rank == 1; i++) {
+	MPI_Waitall(burst, requests, MPI_STATUSES_IGNORE);
+	for (int i = 0; i < burst && rank == 1; i++) {
 		expect(words[i * len], sequence);
 		expect(words[i * len + len - 1], sequence++);
 	}
@@ -46,24 +46,24 @@ static void stream(int window, int len)
 		MPI_Send(NULL, 0, MPI_LONG, 0, 1, MPI_COMM_WORLD);
 }
 
-static void small_window(void)
+static void small_burst(void)
 {
-	stream(WINDOW, 1);
+	stream(BURST, 1);
 }
 
-static void window_of_8_kib(void)
+static void burst_of_8_kib(void)
 {
-	stream(WINDOW, 8 * KIB);
+	stream(BURST, 8 * KIB);
 }
 
-static void window_of_64_kib(void)
+static void burst_of_64_kib(void)
 {
-	stream(WINDOW, 64 * KIB);
+	stream(BURST, 64 * KIB);
 }
 
-static void window_of_1_mib(void)
+static void burst_of_1_mib(void)
 {
-	stream(LARGE_WINDOW, 1024 * KIB);
+	stream(LARGE_BURST, 1024 * KIB);
 }
 
 static void round_trip(void)
@@ -107,11 +107,11 @@ int main(int argc, char **argv)
 	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
 	MPI_Comm_size(MPI_COMM_WORLD, &ranks);
 	if (ranks == 2) {
-		double rate = WINDOW / time_of(small_window);
+		double rate = BURST / time_of(small_burst);
 		double latency = time_of(round_trip) / 2;
-		double at_8_kib = WINDOW * (8 << 10) / time_of(window_of_8_kib);
-		double at_64_kib = WINDOW * (64 << 10) / time_of(window_of_64_kib);
-		double at_1_mib = LARGE_WINDOW * (1 << 20) / time_of(window_of_1_mib);
+		double at_8_kib = BURST * (8 << 10) / time_of(burst_of_8_kib);
+		double at_64_kib = BURST * (64 << 10) / time_of(burst_of_64_kib);
+		double at_1_mib = LARGE_BURST * (1 << 20) / time_of(burst_of_1_mib);
 		if (rank == 0)
 			printf("%g %g %g %g %g\n", rate / 1e6, latency * 1e6, at_8_kib / 1e9,
 			       at_64_kib / 1e9, at_1_mib / 1e9);

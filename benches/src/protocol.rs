@@ -12,11 +12,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 /// Requests outstanding on a busy queue pair.
-pub const WINDOW: u64 = 128;
+pub const TX_DEPTH: u64 = 128;
 /// Receives kept posted.
 pub const RECEIVES: u64 = 512;
 /// Messages that a rank sends before it waits for an acknowledgement.
-pub const RANK_WINDOW: u64 = 64;
+pub const RANK_TX_DEPTH: u64 = 64;
 /// The number of sends to a receiver that does not poll. It is below `RECEIVES`, because such a
 /// receiver posts no further receives.
 pub const LONE_SENDS: u64 = 400;
@@ -50,7 +50,7 @@ macro_rules! tasks {
 }
 
 tasks! {
-    /// Keeps the windows of `qps` queue pairs full of writes, `chain` to a call.
+    /// Keeps the send queues of `qps` queue pairs full of writes, `chain` to a call.
     "write" => Write { size, chain, qps },
     /// Writes 8 bytes at a time, and rings the doorbell after every post.
     "doorbell" => Doorbell,
@@ -69,7 +69,7 @@ tasks! {
     "address" => Address,
     /// Connects the queue pair from [`Task::Address`] to the given peer.
     "connect" => Connect { lid, qp },
-    /// Keeps the window to the other subject full of sends.
+    /// Keeps the send queue to the other subject full of sends.
     "stream" => Stream,
     /// Receives until the end of the other's stream.
     "sink" => Sink,

@@ -107,7 +107,7 @@ impl<V: Verbs> Workload<V> {
                 self.station.insert(Station::new(self.verbs.clone())?).aim_at(address);
                 return Ok(Reply::default());
             }
-            Task::Bursts => self.rank()?.windows(duration),
+            Task::Bursts => self.rank()?.bursts(duration),
             Task::Allreduce => self.rank()?.allreduce(duration),
             Task::AllToAll => self.rank()?.all_to_all(duration),
             Task::Halo => self.rank()?.halo(duration),

@@ -10,7 +10,7 @@ use verbring_abi::entry::Head;
 use verbring_abi::ring::{Consumer, Producer, Ring};
 
 use crate::cores::{Cores, Spinner};
-use crate::protocol::{Outcome, POLL, RECEIVES, WINDOW};
+use crate::protocol::{Outcome, POLL, RECEIVES, TX_DEPTH};
 
 /// Slots for each entry that can be outstanding, which keep the two sides' lines apart.
 const SPREAD: u64 = 8;
@@ -32,7 +32,7 @@ pub enum Traffic {
 
 pub fn measure(cores: &Cores, traffic: Traffic, duration: Duration) -> Result<Outcome> {
     let receives = if matches!(traffic, Traffic::Messages) { RECEIVES } else { 0 };
-    let memory = [WINDOW, RECEIVES, WINDOW + receives].map(|depth| {
+    let memory = [TX_DEPTH, RECEIVES, TX_DEPTH + receives].map(|depth| {
         let lines = Ring::lines((depth * SPREAD).next_power_of_two() as u32);
         Vec::from_iter((0..lines.expect("the depths are small")).map(|_| Line::default()))
     });
@@ -82,7 +82,7 @@ fn client(rings: [&Ring; 3], traffic: Traffic, duration: Duration) -> Result<Out
     let mut ordered = true;
     let mut polled = [[0; 8]; POLL];
     let mut spinner = Spinner::default();
-    sends.post(WINDOW);
+    sends.post(TX_DEPTH);
     // The clock starts once the other thread has.
     Spinner::until(|| completions.peek());
     let start = Instant::now();
@@ -95,14 +95,14 @@ fn client(rings: [&Ring; 3], traffic: Traffic, duration: Duration) -> Result<Out
             }
             ordered &= wr_id == completed;
             completed += 1;
-            if running && sends.next_id - completed + chain <= WINDOW {
+            if running && sends.next_id - completed + chain <= TX_DEPTH {
                 sends.post(chain);
             }
         }
         spinner.note(count > 0);
         if completed >= next_look {
             running = start.elapsed() < duration;
-            next_look = completed + 2 * WINDOW;
+            next_look = completed + 2 * TX_DEPTH;
         }
     }
     let elapsed = start.elapsed();
@@ -114,7 +114,7 @@ fn client(rings: [&Ring; 3], traffic: Traffic, duration: Duration) -> Result<Out
 fn server([sends, receives, completions]: [&Ring; 3], messages: bool) {
     let mut sends = Consumer::new(sends);
     let mut receives = Consumer::new(receives);
-    // The window leaves room for every completion.
+    // The queue depth leaves room for every completion.
     let mut completions = Producer::new(completions);
     let mut complete = |&[_, wr_id, ..]: &[u64; 8]| {
         completions.push([0, wr_id, 0, 8, 0, 0, 0, 0], &[]);

@@ -8,14 +8,14 @@ use verbring_abi::verbs::{ibv_sge, wr_opcode};
 use super::connection::{capacity, connect};
 use super::expect;
 use super::payload::Words;
-use crate::protocol::{POLL, WINDOW};
+use crate::protocol::{POLL, TX_DEPTH};
 use crate::verbs::{Port, Sends, Verbs};
 
 /// A `wr_id` has the index of its queue from this bit up, and its sequence number in that queue in
 /// the bits below.
 const QUEUE_SHIFT: u32 = 48;
 
-/// The sends to a peer, or the receives from it. Each has [`WINDOW`] slots.
+/// The sends to a peer, or the receives from it. Each has [`TX_DEPTH`] slots.
 #[derive(Clone, Default)]
 struct Queue {
     posted: u64,
@@ -47,11 +47,11 @@ pub struct Mesh<V: Verbs> {
 impl<V: Verbs> Mesh<V> {
     /// Makes room for messages of up to `longest` words.
     pub fn new(verbs: V, rank: u64, ranks: u64, longest: u64, yields: bool) -> Result<Self> {
-        let slots = 2 * ranks * WINDOW;
+        let slots = 2 * ranks * TX_DEPTH;
         let slot_words = (1 + longest).next_multiple_of(8);
         let cq = verbs.create_cq(slots as u32)?;
         let memory = Words::new(&verbs, slots * slot_words)?;
-        let qps = (0..ranks).map(|_| verbs.create_qp(&cq, capacity(WINDOW, WINDOW)));
+        let qps = (0..ranks).map(|_| verbs.create_qp(&cq, capacity(TX_DEPTH, TX_DEPTH)));
         Ok(Self {
             rank,
             header: u64::MAX,
@@ -81,13 +81,13 @@ impl<V: Verbs> Mesh<V> {
     pub fn connect(&mut self, peer: u64, lid: u16, number: u32) -> Result<()> {
         let (qp, _) = self.qps.get_mut(peer as usize).context("there is no such rank")?;
         connect(&self.verbs, qp, self.port.at(lid), number)?;
-        (0..WINDOW).try_for_each(|_| self.post_receive(peer))
+        (0..TX_DEPTH).try_for_each(|_| self.post_receive(peer))
     }
 
     /// Posts a message of `len` words, each of which `word` computes from its index.
     pub fn send(&mut self, to: u64, len: u64, word: impl Fn(u64) -> u64) -> Result<()> {
         let queue = 2 * to as usize;
-        self.poll_until(|queues| queues[queue].posted - queues[queue].completed < WINDOW)?;
+        self.poll_until(|queues| queues[queue].posted - queues[queue].completed < TX_DEPTH)?;
         let (wr_id, first) = self.take_slot(queue);
         let words = std::iter::once(self.header).chain((0..len).map(word));
         for (place, word) in self.memory.at(first, 1 + len).iter().zip(words) {
@@ -104,8 +104,8 @@ impl<V: Verbs> Mesh<V> {
     pub fn receive(&mut self, from: u64, len: u64, mut read: impl FnMut(u64, u64)) -> Result<()> {
         let queue = 2 * from as usize + 1;
         // A new receive is posted whenever a message is read, so the oldest unread one is always
-        // `WINDOW` before the next to be posted.
-        let oldest = self.queues[queue].posted.checked_sub(WINDOW).context("no connection")?;
+        // `TX_DEPTH` before the next to be posted.
+        let oldest = self.queues[queue].posted.checked_sub(TX_DEPTH).context("no connection")?;
         self.poll_until(|queues| queues[queue].completed > oldest)?;
         let slot = slot_of(queue, oldest);
         let bytes = self.lengths[slot as usize];
@@ -162,5 +162,5 @@ fn identifier(queue: usize, number: u64) -> u64 {
 }
 
 fn slot_of(queue: usize, number: u64) -> u64 {
-    queue as u64 * WINDOW + number % WINDOW
+    queue as u64 * TX_DEPTH + number % TX_DEPTH
 }

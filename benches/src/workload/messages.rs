@@ -9,7 +9,7 @@ use super::connection::{capacity, connect, pair};
 use super::expect;
 use super::histogram::Histogram;
 use super::payload::Payload;
-use crate::protocol::{LONE_SENDS, Outcome, POLL, RECEIVES, WINDOW};
+use crate::protocol::{LONE_SENDS, Outcome, POLL, RECEIVES, TX_DEPTH};
 use crate::verbs::{Port, Sends, Verbs};
 
 const SIZE: u64 = 8;
@@ -44,8 +44,8 @@ fn compute(thousands: u64) {
 
 impl<V: Verbs> Messenger<V> {
     pub fn to_itself(verbs: V) -> Result<Self> {
-        let cq = verbs.create_cq((WINDOW + RECEIVES) as u32)?;
-        let caps = [capacity(WINDOW, 1), capacity(1, RECEIVES)];
+        let cq = verbs.create_cq((TX_DEPTH + RECEIVES) as u32)?;
+        let caps = [capacity(TX_DEPTH, 1), capacity(1, RECEIVES)];
         let [sender, receiver] = pair(&verbs, Port::find(&verbs)?, &cq, caps)?;
         let mut messenger = Self::new(verbs, cq, sender, Some(receiver))?;
         (0..RECEIVES).try_for_each(|n| messenger.post_receive(n)).map(|()| messenger)
@@ -53,8 +53,8 @@ impl<V: Verbs> Messenger<V> {
 
     /// Also returns the number of the queue pair, for the other side to connect to.
     pub fn unconnected(verbs: V) -> Result<(Self, u32)> {
-        let cq = verbs.create_cq_with_channel((WINDOW + RECEIVES) as u32)?;
-        let (qp, number) = verbs.create_qp(&cq, capacity(WINDOW, RECEIVES))?;
+        let cq = verbs.create_cq_with_channel((TX_DEPTH + RECEIVES) as u32)?;
+        let (qp, number) = verbs.create_qp(&cq, capacity(TX_DEPTH, RECEIVES))?;
         Ok((Self::new(verbs, cq, qp, None)?, number))
     }
 
@@ -87,20 +87,20 @@ impl<V: Verbs> Messenger<V> {
         (0..RECEIVES).try_for_each(|n| self.post_receive(n))
     }
 
-    /// Keeps `WINDOW` sends outstanding for `duration`. A messenger that is connected to itself
+    /// Keeps `TX_DEPTH` sends outstanding for `duration`. A messenger that is connected to itself
     /// also receives them.
     pub fn stream(&mut self, duration: Duration) -> Result<Outcome> {
         let mut completions = [Default::default(); POLL];
         let first = self.sent;
         let start = Instant::now();
-        (0..WINDOW).try_for_each(|_| self.send(false))?;
+        (0..TX_DEPTH).try_for_each(|_| self.send(false))?;
         while start.elapsed() < duration {
-            let next_look = self.acknowledged + 2 * WINDOW;
+            let next_look = self.acknowledged + 2 * TX_DEPTH;
             while self.acknowledged < next_look {
                 self.poll(&mut completions, true)?;
             }
         }
-        while self.sent - self.acknowledged == WINDOW {
+        while self.sent - self.acknowledged == TX_DEPTH {
             self.poll(&mut completions, false)?;
         }
         self.send(true)?;

@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 use crate::verbs::{Region, Verbs};
 
 /// The number of different source offsets. It is prime, so that successive writes to a slot carry
-/// different data whatever the window's size.
+/// different data whatever the queue depth.
 const VARIANTS: u64 = 61;
 /// One operation in this many is checked as it completes.
 const SPOT_CHECK: u64 = 1021;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 use super::mesh::Mesh;
-use crate::protocol::{Outcome, RANK_WINDOW};
+use crate::protocol::{Outcome, RANK_TX_DEPTH};
 use crate::verbs::Verbs;
 
 /// The words that an all-to-all sends to every other rank: 1 KiB.
@@ -35,17 +35,17 @@ impl<V: Verbs> Rank<V> {
         Ok(Self { mesh, step: 0 })
     }
 
-    /// In each step, sends `RANK_WINDOW` one-word messages to the right neighbour and receives as
-    /// many from the left. An empty message acknowledges each such window.
-    pub fn windows(&mut self, duration: Duration) -> Result<Outcome> {
+    /// In each step, sends `RANK_TX_DEPTH` one-word messages to the right neighbour and receives as
+    /// many from the left. An empty message acknowledges each such burst.
+    pub fn bursts(&mut self, duration: Duration) -> Result<Outcome> {
         let [left, right] = self.neighbours();
         let outcome = self.repeat(duration, |this| {
-            (0..RANK_WINDOW).try_for_each(|index| this.send(right, index, 1))?;
-            (0..RANK_WINDOW).try_for_each(|index| this.receive(left, index, 1))?;
+            (0..RANK_TX_DEPTH).try_for_each(|index| this.send(right, index, 1))?;
+            (0..RANK_TX_DEPTH).try_for_each(|index| this.receive(left, index, 1))?;
             this.send(left, 0, 0)?;
             this.receive(right, 0, 0)
         })?;
-        Ok(Outcome::new(outcome.operations * RANK_WINDOW * self.mesh.ranks(), outcome.elapsed))
+        Ok(Outcome::new(outcome.operations * RANK_TX_DEPTH * self.mesh.ranks(), outcome.elapsed))
     }
 
     /// Sums one word of every rank, by recursive doubling.
@@ -150,7 +150,7 @@ mod tests {
 
     #[test]
     fn all_ranks_stop_after_the_same_step() {
-        let jobs: [Job; 4] = [Rank::windows, Rank::allreduce, Rank::all_to_all, Rank::halo];
+        let jobs: [Job; 4] = [Rank::bursts, Rank::allreduce, Rank::all_to_all, Rank::halo];
         for count in [2, 8] {
             let mut ranks = connected(count);
             for job in jobs {

@@ -9,11 +9,11 @@ use super::connection::{capacity, pair};
 use super::expect;
 use super::histogram::Histogram;
 use super::payload::Payload;
-use crate::protocol::{Outcome, POLL, WINDOW};
+use crate::protocol::{Outcome, POLL, TX_DEPTH};
 use crate::verbs::{Port, Sends, Verbs};
 
 const LARGEST: u64 = 1 << 20;
-/// The most bytes outstanding, which shrinks the window for large writes.
+/// The most bytes outstanding, which lowers the queue depth for large writes.
 const IN_FLIGHT: u64 = 4 << 20;
 /// A `wr_id` has the index of its flow from this bit up, and its sequence number in that flow in
 /// the bits below.
@@ -37,24 +37,24 @@ struct Flow<V: Verbs> {
     completed: u64,
 }
 
-/// Where the writes of one job go: each flow has `window` slots of `size` bytes, one for each write
+/// Where the writes of one job go: each flow has `depth` slots of `size` bytes, one for each write
 /// that can be outstanding.
 #[derive(Clone, Copy)]
 struct Shape {
     size: u64,
-    window: u64,
+    depth: u64,
 }
 
 impl Shape {
     fn new(size: u64, flows: u64) -> Result<Self> {
         let fits = size.is_power_of_two() && (8..=LARGEST).contains(&size);
         ensure!(fits && size * flows <= IN_FLIGHT, "there is no room for writes of this size");
-        Ok(Self { size, window: WINDOW.min(IN_FLIGHT / size / flows.next_power_of_two()) })
+        Ok(Self { size, depth: TX_DEPTH.min(IN_FLIGHT / size / flows.next_power_of_two()) })
     }
 
     #[inline(always)]
     fn slot(self, flow: u64, n: u64) -> u64 {
-        flow * self.window + (n & (self.window - 1))
+        flow * self.depth + (n & (self.depth - 1))
     }
 }
 
@@ -72,10 +72,10 @@ impl<V: Verbs> Flow<V> {
 
 impl<V: Verbs> Writer<V> {
     pub fn new(verbs: V, flows: u64) -> Result<Self> {
-        let cq = verbs.create_cq((flows * WINDOW).try_into()?)?;
+        let cq = verbs.create_cq((flows * TX_DEPTH).try_into()?)?;
         let port = Port::find(&verbs)?;
         let flows = (0..flows).map(|_| {
-            let qps = pair(&verbs, port, &cq, [capacity(WINDOW, 1), capacity(1, 1)])?;
+            let qps = pair(&verbs, port, &cq, [capacity(TX_DEPTH, 1), capacity(1, 1)])?;
             Ok(Flow { qps, posted: 0, completed: 0 })
         });
         let flows = flows.collect::<Result<_>>()?;
@@ -93,7 +93,7 @@ impl<V: Verbs> Writer<V> {
         Ok(())
     }
 
-    /// Posts `chain` writes in one call whenever a flow's window has room for them. Each flow
+    /// Posts `chain` writes in one call whenever a flow's send queue has room for them. Each flow
     /// advances at its own pace, so the counts show whether the queue pairs are served fairly.
     pub fn stream(
         &mut self,
@@ -104,7 +104,7 @@ impl<V: Verbs> Writer<V> {
     ) -> Result<Outcome> {
         let Self { flows, cq, payload, verbs, .. } = self;
         let shape = Shape::new(size, flows.len() as u64)?;
-        ensure!((1..=shape.window.min(LONGEST_CHAIN)).contains(&chain), "the chain does not fit");
+        ensure!((1..=shape.depth.min(LONGEST_CHAIN)).contains(&chain), "the chain does not fit");
         let mut sends = Sends::new(chain as usize, RDMA_WRITE, size as u32, payload.region);
         let mut completions = [V::Completion::default(); POLL];
         let before = Vec::from_iter(flows.iter().map(|flow| flow.posted));
@@ -114,9 +114,9 @@ impl<V: Verbs> Writer<V> {
         let mut running = true;
 
         // A macro, since the compiler would not inline a closure that is called from two places.
-        macro_rules! fill_window {
+        macro_rules! fill_queue {
             ($flow:ident, $index:ident) => {
-                while $flow.posted - $flow.completed + chain <= shape.window {
+                while $flow.posted - $flow.completed + chain <= shape.depth {
                     $flow.address($index, shape, payload, &mut sends);
                     verbs.post_send(&mut $flow.qps[0], &sends).context("cannot post")?;
                     after_post();
@@ -127,7 +127,7 @@ impl<V: Verbs> Writer<V> {
 
         let start = Instant::now();
         for (index, flow) in (0..).zip(flows.iter_mut()) {
-            fill_window!(flow, index);
+            fill_queue!(flow, index);
         }
         while completed < posted {
             let count = verbs.poll(cq, &mut completions).context("cannot poll")?;
@@ -138,19 +138,19 @@ impl<V: Verbs> Writer<V> {
                 payload.spot_check(flow.completed, shape.slot(index, flow.completed), size)?;
                 flow.completed += 1;
                 if running {
-                    fill_window!(flow, index);
+                    fill_queue!(flow, index);
                 }
             }
             completed += count as u64;
             if completed >= next_look {
                 running = start.elapsed() < duration;
-                next_look = completed + 2 * shape.window;
+                next_look = completed + 2 * shape.depth;
             }
         }
         let mut outcome = Outcome { fewest: u64::MAX, ..Outcome::new(completed, start.elapsed()) };
 
         for ((index, flow), first) in (0..).zip(&self.flows).zip(before) {
-            self.check_last_window(index, shape, first, flow.posted)?;
+            self.check_last_writes(index, shape, first, flow.posted)?;
             outcome.fewest = outcome.fewest.min(flow.posted - first);
         }
         Ok(outcome)
@@ -185,7 +185,7 @@ impl<V: Verbs> Writer<V> {
         }
         let end = flow.posted;
         let elapsed = start.elapsed();
-        self.check_last_window(0, shape, first, end)?;
+        self.check_last_writes(0, shape, first, end)?;
         Ok(Outcome { latency: self.latencies.take(), ..Outcome::new(end - first, elapsed) })
     }
 
@@ -195,17 +195,17 @@ impl<V: Verbs> Writer<V> {
         let first = self.copied;
         let start = Instant::now();
         while self.copied == first || start.elapsed() < duration {
-            for n in self.copied..self.copied + 2 * shape.window {
+            for n in self.copied..self.copied + 2 * shape.depth {
                 self.payload.copy(n, shape.slot(0, n), size);
             }
-            self.copied += 2 * shape.window;
+            self.copied += 2 * shape.depth;
         }
         let outcome = Outcome::new(self.copied - first, start.elapsed());
-        self.check_last_window(0, shape, first, self.copied).map(|()| outcome)
+        self.check_last_writes(0, shape, first, self.copied).map(|()| outcome)
     }
 
-    fn check_last_window(&self, flow: u64, shape: Shape, first: u64, end: u64) -> Result<()> {
-        let mut last = first.max(end.saturating_sub(shape.window))..end;
+    fn check_last_writes(&self, flow: u64, shape: Shape, first: u64, end: u64) -> Result<()> {
+        let mut last = first.max(end.saturating_sub(shape.depth))..end;
         last.try_for_each(|n| self.payload.check(n, shape.slot(flow, n), shape.size))
     }
 }
