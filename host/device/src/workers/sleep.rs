@@ -39,11 +39,11 @@ impl Sleeper {
         })
     }
 
-    fn with_uring(unarmed: Vec<RawFd>) -> io::Result<Self> {
+    pub fn with_uring(unarmed: Vec<RawFd>) -> io::Result<Self> {
         Ok(Self::Uring { ring: Box::new(uring()?), unarmed })
     }
 
-    fn with_poll(sources: &[RawFd]) -> io::Result<Self> {
+    pub fn with_poll(sources: &[RawFd]) -> io::Result<Self> {
         let edges = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         for &source in sources {
             // SAFETY: `Sleeper::new` requires the sources to outlive the sleeper, so this one is
