@@ -166,7 +166,8 @@ impl Rules {
 
     #[inline]
     fn allows(&self, head: Head) -> bool {
-        let (opcode, (allowed, required)) = (u32::from(head.opcode), self.flags);
+        let opcode = u32::from(head.opcode);
+        let (allowed, required) = self.flags;
         let Some(len) = usize::from(head.body_len).checked_sub(head.operands_len()) else {
             return false;
         };
@@ -238,8 +239,9 @@ impl Rules {
             copy.remote_srqn = wr.remote_srqn;
         }
         if opcode == BIND_MW {
-            (copy.mw, copy.mw_rkey, copy.bind_info) =
-                (replace(Reference::Window, wr.mw)?, wr.mw_rkey, wr.bind_info);
+            copy.mw = replace(Reference::Window, wr.mw)?;
+            copy.mw_rkey = wr.mw_rkey;
+            copy.bind_info = wr.bind_info;
             // An empty window needs no region.
             if wr.bind_info.mr != 0 || wr.bind_info.length != 0 {
                 copy.bind_info.mr = replace(Reference::Region, wr.bind_info.mr)?;

@@ -141,7 +141,8 @@ impl<'a> Steps<'a> {
 
     #[inline(always)]
     fn start_sends(&mut self, connection: &Connection) -> Result<(), Hindrance> {
-        let (record, Peer { record: cursors, outbox, .. }) = (connection.record(), self.peer);
+        let record = connection.record();
+        let Peer { record: cursors, outbox, .. } = self.peer;
         let remote_class = class(connection.remote());
         while let Some((request, body)) = request_at(&connection.sends, record.started().position())
         {
@@ -245,7 +246,8 @@ impl<'a> Steps<'a> {
     /// Retries the sends of all the peer's queue pairs, since any may have been waiting for ACKs.
     #[inline(never)]
     fn unblock(&mut self) {
-        let (Peer { record, connections, .. }, tables) = (self.peer, self.tables);
+        let Peer { record, connections, .. } = self.peer;
+        let tables = self.tables;
         record.blocked().set(false);
         // A different one goes first each time, since the first may take all the room.
         let first = (record.settled().get() as usize).wrapping_mul(0x9e37_79b9) >> 8;
@@ -276,8 +278,8 @@ impl<'a> Steps<'a> {
         }
         while position < acknowledged {
             let head = outbox.head(position);
-            let (Envelope { from, service, .. }, next) =
-                (Envelope::of(head), position + slots_of(head.body_len));
+            let Envelope { from, service, .. } = Envelope::of(head);
+            let next = position + slots_of(head.body_len);
             if head.opcode >= opcode::TICKET || next > acknowledged {
                 return Err(Stop::Host);
             }

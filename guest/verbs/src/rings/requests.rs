@@ -229,7 +229,8 @@ impl<B: Slots> Requests<B> {
     #[inline(always)]
     fn stage<W: WorkRequest>(&mut self, rules: &Rules, list: List<W>) -> Result<Staged, Errno> {
         let Some((head, only)) = list.plain(rules) else { return self.stage_any(rules, list) };
-        let ([a, b, c, d], [e, f]) = (self.admit::<W>(head)?.to_words(), only.to_words());
+        let [a, b, c, d] = self.admit::<W>(head)?.to_words();
+        let [e, f] = only.to_words();
         Ok(self.producer.stage([a, b, c, d, e, f], &[]))
     }
 

@@ -54,7 +54,9 @@ impl Batch {
     /// Removes all requests.
     #[inline]
     pub fn clear(&mut self) {
-        (self.used, self.len, self.plain) = (0, 0, 0);
+        self.used = 0;
+        self.len = 0;
+        self.plain = 0;
     }
 
     /// Appends a request whose `head` came from [`Rules`] for the same `sges`. `read` fetches
@@ -74,7 +76,8 @@ impl Batch {
         assert!(!self.is_full());
         let end = self.used + 8 + head.extra_words();
         encode(head, operands.into(), sges, &mut self.words.0[self.used..end], read)?;
-        (self.used, self.len) = (end, self.len + 1);
+        self.used = end;
+        self.len += 1;
         Ok(())
     }
 
@@ -83,9 +86,12 @@ impl Batch {
     pub fn push_plain(&mut self, head: Head, only: ibv_sge) {
         let Self { used, len, plain, .. } = *self;
         assert!(len < Self::CAPACITY);
-        let ([a, b, c, d], [e, f]) = (head.to_words(), only.to_words());
+        let [a, b, c, d] = head.to_words();
+        let [e, f] = only.to_words();
         self.words.0[used..][..6].copy_from_slice(&[a, b, c, d, e, f]);
-        (self.used, self.len, self.plain) = (used + 8, len + 1, plain + usize::from(plain == len));
+        self.used = used + 8;
+        self.len = len + 1;
+        self.plain = plain + usize::from(plain == len);
     }
 
     /// Replaces the batch's requests with as many as fit of those published in `ring`, and returns
@@ -98,7 +104,9 @@ impl Batch {
         let flags = plain
             .checked_sub(1)
             .map_or(0, |last| Head::from_words([slots[last][0], 0, 0, 0]).flags);
-        (self.used, self.len, self.plain) = (8 * plain, plain, plain);
+        self.used = 8 * plain;
+        self.len = plain;
+        self.plain = plain;
         if more { self.append_any(ring, rules) } else { Ok(flags) }
     }
 
@@ -112,7 +120,9 @@ impl Batch {
             let (slot, extra) = self.words.0[self.used..][..8 + head.extra_words()].split_at_mut(8);
             slot.copy_from_slice(&first);
             ring.advance(extra);
-            (self.used, self.len, flags) = (self.used + 8 + extra.len(), self.len + 1, head.flags);
+            self.used += 8 + extra.len();
+            self.len += 1;
+            flags = head.flags;
         }
         Ok(flags)
     }

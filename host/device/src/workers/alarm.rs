@@ -20,8 +20,8 @@ pub(super) struct Alarm {
 
 impl Alarm {
     pub fn new() -> io::Result<Self> {
-        let (armed, ready, any_ready) = Default::default();
-        Ok(Self { event: EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?, armed, ready, any_ready })
+        let event = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
+        Ok(Self { event, armed: false.into(), ready: Mutex::default(), any_ready: false.into() })
     }
 
     pub fn sound(&self) {

@@ -74,7 +74,8 @@ impl Contention {
         if !self.is_crowded() {
             let relapse = now < state.until + RELAPSE;
             state.hold = if relapse { LONGEST_HOLD.min(state.hold * 4) } else { SHORTEST_HOLD };
-            (state.until, state.polls) = (now + state.hold, FEWEST_POLLS);
+            state.until = now + state.hold;
+            state.polls = FEWEST_POLLS;
             tracing::debug!(hold = ?state.hold, "cores are short");
             self.publish(&state, true);
         }

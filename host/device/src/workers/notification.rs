@@ -85,7 +85,9 @@ impl Notification {
     }
 
     fn fire(&mut self, ring: &Producer) {
-        (self.armed, self.announced, self.untouched) = (None, [true; 2], ring.unread());
+        self.armed = None;
+        self.announced = [true; 2];
+        self.untouched = ring.unread();
         self.channel.raise(0);
     }
 }

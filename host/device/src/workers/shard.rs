@@ -58,8 +58,7 @@ impl Shard {
             closed: false,
         };
         let queues = CachePadded::new(Mutex::new(queues));
-        let (polling, sleeps, board) = Default::default();
-        Ok(Self { queues, alarm, polling, sleeps, board })
+        Ok(Self { queues, alarm, polling: false.into(), sleeps: 0.into(), board: OnceLock::new() })
     }
 
     pub fn has_marks(&self) -> bool {

@@ -120,7 +120,9 @@ impl Worker<'_> {
             }
             let now = Instant::now();
             if busy {
-                (last_work, worked, courteous) = (now, true, false);
+                last_work = now;
+                worked = true;
+                courteous = false;
             } else if now > last_work + self.spin {
                 break;
             } else if now > last_work + COURTESY
@@ -178,7 +180,9 @@ impl Worker<'_> {
         self.shard.polling.store(false, Relaxed);
         self.shard.sleeps.fetch_add(1, Relaxed);
         let slept = MutexGuard::unlocked(&mut self.queues, || self.sleeper.sleep(limit));
-        hca.inspect(|hca| hca.end_sleep());
+        if let Some(hca) = hca {
+            hca.end_sleep();
+        }
         slept
     }
 }
