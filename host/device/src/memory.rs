@@ -90,6 +90,14 @@ impl AddressSpace for GuestMemoryMmap {
 #[derive(Clone, Copy)]
 pub(crate) struct LegacyPointer(pub u64);
 
+/// The [`LegacyPointer`] to one field of the structure at `address`.
+macro_rules! field {
+    ($address:expr, $structure:ty, $field:ident) => {
+        $crate::memory::LegacyPointer($address + std::mem::offset_of!($structure, $field) as u64)
+    };
+}
+pub(crate) use field;
+
 /// A guest-physical address.
 #[derive(Clone, Copy)]
 pub(crate) struct Physical(pub u64);

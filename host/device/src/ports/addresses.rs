@@ -44,10 +44,8 @@ impl Handlers {
 
     pub(super) fn init_ah_from_wc(&self, call: InitAhFromWc) -> Result<(), Errno> {
         self.check_context(call.context)?;
-        self.memory.write(
-            LegacyPointer(call.attr),
-            &self.return_address(call.port_num, call.wc, call.grh)?,
-        )
+        let attr = self.return_address(call.port_num, call.wc, call.grh)?;
+        self.memory.write(LegacyPointer(call.attr), &attr)
     }
 
     pub(super) fn create_ah_from_wc(&self, call: CreateAhFromWc) -> Result<u64, Errno> {
@@ -69,34 +67,28 @@ impl Handlers {
         Ok(mac)
     }
 
-    pub(super) fn attach_mcast(
-        &self,
-        AttachMcast { qp, gid, lid }: AttachMcast,
-    ) -> Result<(), Errno> {
-        let gid: ibv_gid = self.memory.read(LegacyPointer(gid))?;
+    pub(super) fn attach_mcast(&self, call: AttachMcast) -> Result<(), Errno> {
+        let gid: ibv_gid = self.memory.read(LegacyPointer(call.gid))?;
         let mut objects = self.after_submitting();
-        let pair = objects.get_mut::<QueuePair>(qp)?;
+        let pair = objects.get_mut::<QueuePair>(call.qp)?;
         if !matches!(pair.init.qp_type, qp_type::UD | qp_type::RAW_PACKET) {
             return Err(Errno::EINVAL);
         }
-        if let Entry::Vacant(place) = pair.groups.entry((gid.raw, lid)) {
+        if let Entry::Vacant(place) = pair.groups.entry((gid.raw, call.lid)) {
             let charge = self.budget.charge(Limit::Attachments, 1)?;
-            pair.qp.join(gid, lid)?;
+            pair.qp.join(gid, call.lid)?;
             place.insert(charge);
         }
         Ok(())
     }
 
-    pub(super) fn detach_mcast(
-        &self,
-        DetachMcast { qp, gid, lid }: DetachMcast,
-    ) -> Result<(), Errno> {
-        let gid: ibv_gid = self.memory.read(LegacyPointer(gid))?;
+    pub(super) fn detach_mcast(&self, call: DetachMcast) -> Result<(), Errno> {
+        let gid: ibv_gid = self.memory.read(LegacyPointer(call.gid))?;
         let mut objects = self.after_submitting();
-        let pair = objects.get_mut::<QueuePair>(qp)?;
-        let Entry::Occupied(place) = pair.groups.entry((gid.raw, lid)) else {
+        let pair = objects.get_mut::<QueuePair>(call.qp)?;
+        let Entry::Occupied(place) = pair.groups.entry((gid.raw, call.lid)) else {
             return Err(Errno::EINVAL);
         };
-        pair.qp.leave(gid, lid).map(|()| drop(place.remove()))
+        pair.qp.leave(gid, call.lid).map(|()| drop(place.remove()))
     }
 }

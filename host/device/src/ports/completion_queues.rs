@@ -1,6 +1,5 @@
 //! The verbs that create, resize and destroy CQs.
 
-use std::mem::offset_of;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -16,7 +15,7 @@ use super::events::Channel;
 use crate::events::Subscription;
 use crate::hca::{Cq, CqSpec};
 use crate::limits::{Charge, Limit};
-use crate::memory::LegacyPointer;
+use crate::memory::{LegacyPointer, field};
 use crate::workers::Attachment;
 
 /// The size of `ibv_cq_ex` in 2017.
@@ -106,7 +105,7 @@ impl Handlers {
         bytes.change_to(old.max(new))?;
         let resized = cq.resize(entries);
         bytes.change_to(if resized.is_ok() { new } else { old }).and(resized)?;
-        self.memory.write(LegacyPointer(call.cq + offset_of!(ibv_cq, cqe) as u64), &cq.capacity())
+        self.memory.write(field!(call.cq, ibv_cq, cqe), &cq.capacity())
     }
 
     pub(super) fn req_notify_cq(&self, call: ReqNotifyCq) -> Result<(), Errno> {
@@ -128,12 +127,8 @@ impl Handlers {
 
     pub(super) fn destroy_cq(&self, call: DestroyCq) -> Result<(), Errno> {
         let mut objects = self.objects.write();
-        let queue = objects.get::<CompletionQueue>(call.cq)?;
-        queue
-            .channel
-            .iter()
-            .chain([&queue.events])
-            .try_for_each(Subscription::check_acknowledged)?;
+        let CompletionQueue { channel, events, .. } = objects.get(call.cq)?;
+        channel.iter().chain([events]).try_for_each(Subscription::check_acknowledged)?;
         objects.destroy::<CompletionQueue>(call.cq)
     }
 }

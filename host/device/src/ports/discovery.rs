@@ -35,12 +35,10 @@ pub(super) struct Context {
 fn through_device(attr: ibv_device_attr) -> ibv_device_attr {
     const NO_VENDOR: u32 = 0xff_ffff;
     const RESIZING: u32 = 1 | 1 << 13;
+    let device_cap_flags = attr.device_cap_flags & !RESIZING;
     // A program that recognises a vendor uses that vendor's own calls, which the device does not
     // support.
-    let vendor_id = NO_VENDOR;
-    let vendor_part_id = 0;
-    let device_cap_flags = attr.device_cap_flags & !RESIZING;
-    ibv_device_attr { vendor_id, vendor_part_id, device_cap_flags, ..attr }
+    ibv_device_attr { vendor_id: NO_VENDOR, vendor_part_id: 0, device_cap_flags, ..attr }
 }
 
 impl Handlers {
@@ -50,9 +48,8 @@ impl Handlers {
         }
         let mut shown = ibv_device { node_type: node_type::CA as i32, ..ibv_device::default() };
         shown.name[..63].iter_mut().zip(self.hca.name().bytes()).for_each(|(to, byte)| *to = byte);
-        let [for_device, for_list] = [(); 2].map(|()| self.budget.charge(Limit::DeviceLists, 1));
-        let for_device = for_device?;
-        let for_list = for_list?;
+        let for_device = self.budget.charge(Limit::DeviceLists, 1)?;
+        let for_list = self.budget.charge(Limit::DeviceLists, 1)?;
         let mut objects = self.objects.write();
         let device = objects.create(&self.memory, for_device, &[], |_| Ok((Adapter, shown)))?;
         let list =
@@ -85,25 +82,18 @@ impl Handlers {
         objects.get::<Adapter>(device)?;
         let events = Owner::of_context(&self.budget);
         self.workers.report_to(&events.0);
-        let cmd_fd = -1;
-        let async_fd = -1;
-        let num_comp_vectors = 1;
-        let abi_compat = u64::MAX;
         let shown = ibv_context {
             device,
-            cmd_fd,
-            async_fd,
-            num_comp_vectors,
-            abi_compat,
+            cmd_fd: -1,
+            async_fd: -1,
+            num_comp_vectors: 1,
+            abi_compat: u64::MAX,
             ..ibv_context::default()
         };
-        objects
-            .create_framed(&self.memory, charge, (EXTENSION_LEN, 0), &[device], |_| {
-                Ok((Context { device, events }, shown))
-            })
-            .and_then(|context| {
-                self.memory.write(LegacyPointer(context - 8), &EXTENDED_LEN).map(|()| context)
-            })
+        let make = |_| Ok((Context { device, events }, shown));
+        let context =
+            objects.create_framed(&self.memory, charge, (EXTENSION_LEN, 0), &[device], make)?;
+        self.memory.write(LegacyPointer(context - 8), &EXTENDED_LEN).map(|()| context)
     }
 
     pub(super) fn verbs_get_ctx(&self, call: VerbsGetCtx) -> Result<u64, Errno> {
@@ -126,10 +116,8 @@ impl Handlers {
 
     pub(super) fn query_device(&self, call: QueryDevice) -> Result<(), Errno> {
         self.check_context(call.context)?;
-        self.memory.write(
-            LegacyPointer(call.attr),
-            &through_device(self.within_limits(self.hca.query_device()?)),
-        )
+        let attr = through_device(self.within_limits(self.hca.query_device()?));
+        self.memory.write(LegacyPointer(call.attr), &attr)
     }
 
     pub(super) fn query_device_ex(&self, call: QueryDeviceEx) -> Result<(), Errno> {
@@ -141,7 +129,8 @@ impl Handlers {
         attr.orig_attr = through_device(self.within_limits(attr.orig_attr));
         attr.device_cap_flags_ex =
             attr.device_cap_flags_ex >> 32 << 32 | u64::from(attr.orig_attr.device_cap_flags);
-        (attr.odp_caps, attr.tso_caps) = Default::default();
+        attr.odp_caps = Default::default();
+        attr.tso_caps = Default::default();
         self.memory.write(LegacyPointer(call.attr), &attr)
     }
 
@@ -159,10 +148,8 @@ impl Handlers {
         }
     }
 
-    pub(super) fn query_port_inline(
-        &self,
-        QueryPortInline { context, port_num, attr }: QueryPortInline,
-    ) -> Result<(), Errno> {
+    pub(super) fn query_port_inline(&self, call: QueryPortInline) -> Result<(), Errno> {
+        let QueryPortInline { context, port_num, attr } = call;
         self.query_port(QueryPort { context, port_num, attr })
     }
 

@@ -1,6 +1,5 @@
 //! What only Ethernet ports have: work queues, indirection tables and flow rules.
 
-use std::mem::offset_of;
 use std::sync::Arc;
 
 use verbring_abi::Errno;
@@ -24,7 +23,7 @@ use super::queue_pairs::QueuePair;
 use crate::events::Subscription;
 use crate::hca::{Flow, FlowRule, IndirectionTable, Pd, Rss, Wq, WqSpec};
 use crate::limits::{Charge, Limit};
-use crate::memory::LegacyPointer;
+use crate::memory::{LegacyPointer, field};
 use crate::objects::Objects;
 use crate::workers::{Sink, Target};
 
@@ -60,11 +59,9 @@ fn spec_len(spec_type: u32) -> Result<usize, Errno> {
 }
 
 impl Handlers {
-    pub(super) fn create_wq(
-        &self,
-        CreateWq { context, init_attr }: CreateWq,
-    ) -> Result<u64, Errno> {
+    pub(super) fn create_wq(&self, call: CreateWq) -> Result<u64, Errno> {
         const WITH_FLAGS: u32 = 1;
+        let CreateWq { context, init_attr } = call;
         let init: ibv_wq_init_attr = self.memory.read(LegacyPointer(init_attr))?;
         let ibv_wq_init_attr { wq_context, pd, cq, .. } = init;
         if init.wq_type != 0 || init.comp_mask & !WITH_FLAGS != 0 {
@@ -86,10 +83,7 @@ impl Handlers {
             let events = Subscription::new(&queue, handle, 0);
             let wq = self.hca.create_wq(&WqSpec { events: events.events(), ..spec })?;
             let cap = [wq.cap().0, wq.cap().1.min(MAX_SGE)];
-            self.memory.write(
-                LegacyPointer(init_attr + offset_of!(ibv_wq_init_attr, max_wr) as u64),
-                &cap,
-            )?;
+            self.memory.write(field!(init_attr, ibv_wq_init_attr, max_wr), &cap)?;
             let sink = Sink::Work(wq.clone());
             let rules = Rules::for_receives(cap[1]);
             let receives = RequestQueue::new(Target { sink, rules, events: events.events() }, cq);
@@ -111,7 +105,7 @@ impl Handlers {
         let objects = self.after_submitting();
         objects.get::<WorkQueue>(call.wq)?.wq.modify(&attr)?;
         self.workers.submit_published();
-        let state = LegacyPointer(call.wq + offset_of!(ibv_wq, state) as u64);
+        let state = field!(call.wq, ibv_wq, state);
         if changes_state { self.memory.write(state, &attr.wq_state) } else { Ok(()) }
     }
 
@@ -187,9 +181,8 @@ impl Handlers {
             return Err(Errno::EINVAL);
         }
         let flow = pair.qp.create_flow(&rule)?;
-        objects.create(&self.memory, charge, &[context, qp], |_| {
-            Ok((flow, ibv_flow { context, ..ibv_flow::default() }))
-        })
+        let shown = ibv_flow { context, ..ibv_flow::default() };
+        objects.create(&self.memory, charge, &[context, qp], |_| Ok((flow, shown)))
     }
 
     pub(super) fn destroy_flow(&self, call: DestroyFlow) -> Result<(), Errno> {

@@ -24,10 +24,8 @@ use crate::memory::LegacyPointer;
 pub(super) struct Channel(pub Owner);
 
 impl Handlers {
-    pub(super) fn create_comp_channel(
-        &self,
-        CreateCompChannel { context }: CreateCompChannel,
-    ) -> Result<u64, Errno> {
+    pub(super) fn create_comp_channel(&self, call: CreateCompChannel) -> Result<u64, Errno> {
+        let context = call.context;
         let charge = self.budget.charge(Limit::Channels, 1)?;
         let mut objects = self.objects.write();
         objects.get::<Context>(context)?;
@@ -65,9 +63,8 @@ impl Handlers {
     }
 
     pub(super) fn get_cq_event(&self, call: GetCqEvent) -> Result<(), Errno> {
-        [call.cq, call.cq_context]
-            .into_iter()
-            .try_for_each(|place| self.memory.check(LegacyPointer(place), 8))?;
+        self.memory.check(LegacyPointer(call.cq), 8)?;
+        self.memory.check(LegacyPointer(call.cq_context), 8)?;
         let queue = self.objects.read().get::<Channel>(call.channel)?.0.0.clone();
         let source = self.next_event(queue)?.source.ok_or(Errno::EIO)?;
         self.memory.write(LegacyPointer(call.cq), &source.handle)?;

@@ -1,7 +1,5 @@
 //! Polling a CQ with one VM exit per call, for CQs that have no ring.
 
-use std::mem::offset_of;
-
 use verbring_abi::Errno;
 use verbring_abi::entry::Completion;
 use verbring_abi::ports::{CqExToCq, EndPoll, NextPoll, PollCq, PollCqExtended, StartPoll};
@@ -11,7 +9,7 @@ use zerocopy::{Immutable, IntoBytes};
 use super::Handlers;
 use super::completion_queues::CompletionQueue;
 use crate::hca::Batch;
-use crate::memory::LegacyPointer;
+use crate::memory::{LegacyPointer, field};
 
 fn count_or_negated(outcome: Result<usize, Errno>) -> i32 {
     outcome.map_or_else(|errno| -errno.0, |count| count as i32)
@@ -93,12 +91,8 @@ impl Handlers {
         let mut current = queue.current.as_ref().ok_or(Errno::EINVAL)?.lock();
         let count = self.poll(queue, 1, |_, entry| {
             *current = entry;
-            self.memory.write(
-                LegacyPointer(cq + offset_of!(ibv_cq_ex, status) as u64),
-                &entry.wc.status,
-            )?;
-            self.memory
-                .write(LegacyPointer(cq + offset_of!(ibv_cq_ex, wr_id) as u64), &entry.wc.wr_id)
+            self.memory.write(field!(cq, ibv_cq_ex, status), &entry.wc.status)?;
+            self.memory.write(field!(cq, ibv_cq_ex, wr_id), &entry.wc.wr_id)
         })?;
         if count == 0 { Err(Errno::ENOENT) } else { Ok(()) }
     }

@@ -1,7 +1,6 @@
 //! The verbs that create, open, modify, query and destroy queue pairs.
 
 use std::collections::HashMap;
-use std::mem::offset_of;
 use std::sync::Arc;
 
 use verbring_abi::Errno;
@@ -20,7 +19,7 @@ use crate::cm::{OwnQueuePairs, Ownership};
 use crate::events::Subscription;
 use crate::hca::{Pd, Qp, QpSpec, Xrcd};
 use crate::limits::{Charge, Limit};
-use crate::memory::LegacyPointer;
+use crate::memory::{LegacyPointer, field};
 use crate::objects::Objects;
 use crate::workers::{Sink, Target};
 
@@ -138,8 +137,7 @@ impl Handlers {
             let qp = self.hca.create_qp(&QpSpec { events: events.events(), ..spec })?;
             let own = &self.connections.queue_pairs;
             let (pair, shown) = QueuePair::new(context, qp, init, events, bytes, own);
-            let cap_field = LegacyPointer(origin + offset_of!(ibv_qp_init_attr_ex, cap) as u64);
-            self.memory.write(cap_field, &pair.init.cap)?;
+            self.memory.write(field!(origin, ibv_qp_init_attr_ex, cap), &pair.init.cap)?;
             Ok((pair, shown))
         })
     }
@@ -190,7 +188,7 @@ impl Handlers {
     }
 
     fn show_state(&self, qp: u64, state: u32) -> Result<(), Errno> {
-        self.memory.write(LegacyPointer(qp + offset_of!(ibv_qp, state) as u64), &state)
+        self.memory.write(field!(qp, ibv_qp, state), &state)
     }
 
     pub(super) fn destroy_qp(&self, call: DestroyQp) -> Result<(), Errno> {

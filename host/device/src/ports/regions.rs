@@ -50,8 +50,7 @@ impl Pinned {
 
 impl Region {
     fn shown(&self, context: u64) -> ibv_mr {
-        let addr = self.memory.placement.iova;
-        let length = self.memory.placement.length;
+        let Placement { iova: addr, length, .. } = self.memory.placement;
         let lkey = self.mr.lkey();
         let rkey = self.mr.rkey();
         ibv_mr { context, pd: self.pd, addr, length, lkey, rkey, ..ibv_mr::default() }
@@ -119,10 +118,8 @@ impl Handlers {
     }
 
     pub(super) fn reg_mr_extents(&self, call: RegMrExtents) -> Result<u64, Errno> {
-        self.register(
-            call.pd,
-            self.pin(self.scattered(call.iova, call.extents, call.count)?, call.access)?,
-        )
+        let placement = self.scattered(call.iova, call.extents, call.count)?;
+        self.register(call.pd, self.pin(placement, call.access)?)
     }
 
     fn register(&self, pd: u64, memory: Pinned) -> Result<u64, Errno> {
@@ -130,12 +127,9 @@ impl Handlers {
         // Submit earlier requests first. One that names this region's key before it exists must
         // still fail.
         let mut objects = self.after_submitting();
-        let mr = self.hca.reg_mr(
-            objects.get(pd)?,
-            memory.placement.iova,
-            &memory.extents(),
-            memory.access,
-        )?;
+        let domain = objects.get(pd)?;
+        let mr =
+            self.hca.reg_mr(domain, memory.placement.iova, &memory.extents(), memory.access)?;
         let grant = self.grant(&*mr, &memory);
         let context = objects.context_of(pd)?;
         let region = Region { grant, mr, pd, memory };
@@ -183,7 +177,9 @@ impl Handlers {
         let domain = objects.get_in::<Arc<dyn Pd>>(context, pd)?.clone();
         let region = objects.get_mut::<Region>(mr)?;
         region.mr.reregister(&domain, memory.placement.iova, &memory.extents(), memory.access)?;
-        (region.pd, region.memory, region.grant) = (pd, memory, None);
+        region.pd = pd;
+        region.memory = memory;
+        region.grant = None;
         region.grant = self.grant(&*region.mr, &region.memory);
         let shown = region.shown(context);
         objects.reparent(mr, old_pd, pd);

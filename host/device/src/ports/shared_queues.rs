@@ -1,6 +1,5 @@
 //! Shared receive queues, and the XRC domains that some belong to.
 
-use std::mem::offset_of;
 use std::sync::Arc;
 
 use verbring_abi::Errno;
@@ -21,7 +20,7 @@ use super::posting::RequestQueue;
 use crate::events::Subscription;
 use crate::hca::{Pd, Srq, SrqSpec, Xrcd};
 use crate::limits::{Charge, Limit};
-use crate::memory::LegacyPointer;
+use crate::memory::{LegacyPointer, field};
 use crate::workers::{Sink, Target};
 
 pub(super) struct SharedQueue {
@@ -42,10 +41,8 @@ fn query(srq: &dyn Srq) -> Result<ibv_srq_attr, Errno> {
 }
 
 impl Handlers {
-    pub(super) fn open_xrcd(
-        &self,
-        OpenXrcd { context, init_attr }: OpenXrcd,
-    ) -> Result<u64, Errno> {
+    pub(super) fn open_xrcd(&self, call: OpenXrcd) -> Result<u64, Errno> {
+        let OpenXrcd { context, init_attr } = call;
         let ibv_xrcd_init_attr { comp_mask, fd, oflags } =
             self.memory.read(LegacyPointer(init_attr))?;
         if comp_mask != xrcd_init_mask::FD | xrcd_init_mask::OFLAGS
@@ -68,13 +65,8 @@ impl Handlers {
     pub(super) fn create_srq(&self, CreateSrq { pd, init_attr }: CreateSrq) -> Result<u64, Errno> {
         let ibv_srq_init_attr { srq_context, attr, .. } =
             self.memory.read(LegacyPointer(init_attr))?;
-        let init = ibv_srq_init_attr_ex {
-            srq_context,
-            attr,
-            comp_mask: srq_init_mask::PD,
-            pd,
-            ..Default::default()
-        };
+        let comp_mask = srq_init_mask::PD;
+        let init = ibv_srq_init_attr_ex { srq_context, attr, comp_mask, pd, ..Default::default() };
         let context = self.objects.read().context_of(pd)?;
         self.create_any_srq(context, init, init_attr)
     }
@@ -107,15 +99,12 @@ impl Handlers {
             let srq =
                 self.hca.create_srq(&SrqSpec { pd: domain, attr, xrc, events: events.events() })?;
             let ibv_srq_attr { max_wr, max_sge, .. } = query(&*srq)?;
-            let attr_field = LegacyPointer(origin + offset_of!(ibv_srq_init_attr, attr) as u64);
-            self.memory.write(attr_field, &[max_wr, max_sge])?;
+            self.memory.write(field!(origin, ibv_srq_init_attr, attr), &[max_wr, max_sge])?;
             let sink = Sink::Shared(srq.clone());
             let rules = Rules::for_receives(max_sge);
             let receives = RequestQueue::new(Target { sink, rules, events: events.events() }, cq);
-            Ok((
-                SharedQueue { receives, srq, events, _bytes },
-                ibv_srq { context, srq_context, pd, ..ibv_srq::default() },
-            ))
+            let shown = ibv_srq { context, srq_context, pd, ..ibv_srq::default() };
+            Ok((SharedQueue { receives, srq, events, _bytes }, shown))
         })
     }
 

@@ -1,7 +1,5 @@
 //! Memory windows.
 
-use std::mem::offset_of;
-
 use verbring_abi::Errno;
 use verbring_abi::ports::{AllocMw, BindMw, DeallocMw};
 use verbring_abi::validate::Reference;
@@ -13,7 +11,7 @@ use super::queue_pairs::QueuePair;
 use super::regions::Region;
 use crate::hca::Mw;
 use crate::limits::Limit;
-use crate::memory::LegacyPointer;
+use crate::memory::{LegacyPointer, field};
 
 pub(super) struct MemoryWindow {
     _mw: Box<dyn Mw>,
@@ -69,6 +67,6 @@ impl Handlers {
             self.post_batch(target, batch).map_err(|(_, errno)| errno)
         })?;
         objects.get_mut::<MemoryWindow>(mw)?.rkey = rkey;
-        self.memory.write(LegacyPointer(mw + offset_of!(ibv_mw, rkey) as u64), &rkey)
+        self.memory.write(field!(mw, ibv_mw, rkey), &rkey)
     }
 }
