@@ -143,7 +143,9 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         let _ = rustix::io::write(&self.stop, &1_u64.to_ne_bytes());
-        self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
         *self.session.lock() = None;
     }
 }

@@ -88,21 +88,20 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        let ((worker_cpus, pool, pinner, limits), vmm) = (Default::default(), Arc::new(NoServices));
         Self {
             rings: true,
             strict_receives: true,
             direct: true,
             mapper: None,
             workers: 1,
-            worker_cpus,
+            worker_cpus: Vec::new(),
             ports: PortMap::default(),
             window_base: 0,
-            pool,
-            pinner,
+            pool: None,
+            pinner: None,
             address_space: None,
-            limits,
-            vmm,
+            limits: Limits::default(),
+            vmm: Arc::new(NoServices),
         }
     }
 }
@@ -138,25 +137,16 @@ impl Device {
         let mapper = config.mapper.filter(|_| config.direct && hca.direct_path().is_some());
         let direct = if mapper.is_some() { feature::DIRECT } else { 0 };
         let rings = if config.rings { feature::RINGS | fencing | receipts | direct } else { 0 };
-        let mut handlers = Handlers::new(
-            memory,
-            Budget::new(config.limits),
-            hca,
-            workers,
-            rings,
-            config.ports,
-            config.vmm,
-        );
+        let budget = Budget::new(config.limits);
+        let mut handlers =
+            Handlers::new(memory, budget, hca, workers, rings, config.ports, config.vmm);
         handlers.mapper = mapper;
         if let Some(pool) = config.pool {
             let taken = handlers.use_pool(pool.start, pool.end.saturating_sub(pool.start));
             taken.map_err(|errno| invalid(format!("the pool at {pool:#x?}: {errno}")))?;
         }
-        Ok(Self {
-            handlers: Some(handlers),
-            calls: [const { AtomicU64::new(0) }; _],
-            waits: AtomicU64::new(0),
-        })
+        let calls = [const { AtomicU64::new(0) }; _];
+        Ok(Self { handlers: Some(handlers), calls, waits: AtomicU64::new(0) })
     }
 
     pub(crate) fn handlers(&self) -> &Handlers {

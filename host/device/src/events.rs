@@ -79,8 +79,9 @@ pub(crate) struct Subscription(Arc<Source>);
 
 impl Subscription {
     pub fn new(queue: &Arc<EventQueue>, handle: u64, opaque: u64) -> Self {
-        let (unacknowledged, gone) = Default::default();
-        Self(Arc::new(Source { queue: queue.clone(), handle, opaque, unacknowledged, gone }))
+        let queue = queue.clone();
+        let gone = AtomicBool::new(false);
+        Self(Arc::new(Source { queue, handle, opaque, unacknowledged: AtomicU32::new(0), gone }))
     }
 
     pub fn events(&self) -> Events {
@@ -155,11 +156,15 @@ impl Notifier {
 
 impl State {
     fn count_up(&self) {
-        self.notifier.as_ref().inspect(|notifier| notifier.count_up());
+        if let Some(notifier) = &self.notifier {
+            notifier.count_up();
+        }
     }
 
     fn count_down(&self) {
-        self.notifier.as_ref().inspect(|notifier| notifier.count_down());
+        if let Some(notifier) = &self.notifier {
+            notifier.count_down();
+        }
     }
 
     fn use_notifier(&mut self, notifier: Notifier) {
@@ -209,7 +214,9 @@ impl EventQueue {
             }
             state.count_down();
             if let Some((event, _)) = state.waiting.pop_front() {
-                event.source.as_ref().map(|source| source.unacknowledged.fetch_add(1, Relaxed));
+                if let Some(source) = &event.source {
+                    source.unacknowledged.fetch_add(1, Relaxed);
+                }
                 return Ok(event);
             }
             let Some(notifier) = state.notifier.clone() else {
@@ -240,8 +247,8 @@ impl Owner {
     }
 
     fn new(budget: Budget, is_channel: bool) -> Self {
-        let (waiting, notifier, closed) = Default::default();
-        let state = State { waiting, budget, is_channel, notifier, closed };
+        let waiting = VecDeque::new();
+        let state = State { waiting, budget, is_channel, notifier: None, closed: false };
         Self(Arc::new(EventQueue(Mutex::new(state))))
     }
 }

@@ -97,8 +97,14 @@ impl Session {
         budget: Budget,
         queue_pairs: OwnQueuePairs,
     ) -> Self {
-        let (channels, ids, groups) = Default::default();
-        Self { manager, budget, queue_pairs, channels, ids, groups }
+        Self {
+            manager,
+            budget,
+            queue_pairs,
+            channels: Slab::new(),
+            ids: HashMap::new(),
+            groups: HashMap::new(),
+        }
     }
 
     pub fn open_channel(&mut self) -> Result<usize, Errno> {
@@ -172,8 +178,8 @@ impl Session {
     }
 
     fn add(&mut self, id: u32, channel: usize, uid: u64, is_datagram: bool, _charge: Charge) {
-        let (reported, groups) = Default::default();
-        self.ids.insert(id, Identifier { channel, uid, is_datagram, reported, groups, _charge });
+        let new = Identifier { channel, uid, is_datagram, reported: 0, groups: vec![], _charge };
+        self.ids.insert(id, new);
     }
 
     fn act(
@@ -327,7 +333,8 @@ impl Session {
             self.add(id, channel, 0, is_datagram, charge);
         }
         if let (CmSubject::Group(_), Some(group)) = (event.subject, self.groups.get_mut(&id)) {
-            (uid, group.reported) = (group.uid, group.reported.wrapping_add(1));
+            uid = group.uid;
+            group.reported = group.reported.wrapping_add(1);
         }
         let CmEvent { kind: event, status, param, .. } = event;
         let answer = rdma_ucm_event_resp { uid, id, event, status, param, ..Default::default() };
