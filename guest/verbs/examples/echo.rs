@@ -22,7 +22,8 @@ async fn server(device: &Device, qp: &QueuePair) -> Result<(), Error> {
 
 async fn client(device: &Device, qp: &QueuePair) -> Result<(), Error> {
     for word in WORDS {
-        let (reply, mut request) = (qp.receive(device.buffer(64)?, ..), device.buffer(word.len())?);
+        let reply = qp.receive(device.buffer(64)?, ..);
+        let mut request = device.buffer(word.len())?;
         request.copy_from_slice(word.as_bytes());
         qp.send(request, ..).await.0?;
         let (len, reply) = reply.await;
@@ -36,7 +37,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let adapter = Arc::new(verbring_soft_hca::SoftHca::new()?);
     let platform = verbring_inproc::Machine::new(adapter, Default::default())?;
     let device = Device::connect(platform, Options::default())?;
-    let (a, b) = (device.queue_pair(4)?, device.queue_pair(4)?);
+    let a = device.queue_pair(4)?;
+    let b = device.queue_pair(4)?;
     a.connect(b.endpoint())?;
     b.connect(a.endpoint())?;
     block_on(try_zip(server(&device, &a), client(&device, &b)))?;

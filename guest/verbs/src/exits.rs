@@ -28,17 +28,20 @@ pub(crate) fn post<W: WorkRequest>(
     let mut rest = Some(list);
     while let Some(start) = rest {
         mailbox.clear();
-        let [first, bad_wr] = [(); 2].map(|()| mailbox.put(&0_u64));
+        let first = mailbox.put(&0_u64);
+        let bad_wr = mailbox.put(&0_u64);
         let mut link = first;
         let mut outcome = Ok(());
         while let Some(list) = rest.filter(|_| outcome.is_ok() && mailbox.room() >= LARGEST) {
-            outcome = list.check(rules, Transport::Exit).map_err(|errno| list.refuse(errno)).map(
-                |checked| {
+            match list.check(rules, Transport::Exit) {
+                Ok(checked) => {
                     let place = copy(mailbox, &checked);
                     mailbox.set(link, &place);
-                    (link, rest) = (place + NEXT, list.rest());
-                },
-            );
+                    link = place + NEXT;
+                    rest = list.rest();
+                }
+                Err(errno) => outcome = Err(list.refuse(errno)),
+            }
         }
         let wr = mailbox.get(first);
         if let Err(errno) = Errno::check(if wr == 0 { 0 } else { call(mailbox, wr, bad_wr) }) {

@@ -124,9 +124,7 @@ impl Queue<OrderedSlots> {
         open: bool,
         reset: bool,
     ) {
-        let (Some(ring), Some(completions)) = (ring, self.completions()) else {
-            return;
-        };
+        let (Some(ring), Some(completions)) = (ring, self.completions()) else { return };
         ring.open = open;
         if reset {
             ring.slots.forget_requests(&mut link.lock(completions));

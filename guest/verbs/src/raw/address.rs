@@ -31,12 +31,9 @@ impl Context {
     pub fn resolve_ethernet(&self, address: &ibv_ah_attr) -> Result<([u8; 6], u16), Errno> {
         let mut mailbox = self.0.mailbox()?;
         let attr = mailbox.put(address);
-        let vlan = mailbox.query(|vid| ResolveEthL2FromGid {
-            context: self.0.get(),
-            attr,
-            eth_mac: [0; 6],
-            vid,
-        })?;
+        let context = self.0.get();
+        let vlan =
+            mailbox.query(|vid| ResolveEthL2FromGid { context, attr, eth_mac: [0; 6], vid })?;
         Ok((mailbox.block::<ResolveEthL2FromGid>().eth_mac, vlan))
     }
 }

@@ -118,10 +118,8 @@ impl CmId {
 
     /// `rdma_bind_addr`.
     pub fn bind(&self, address: SocketAddr) -> Result<(), Errno> {
-        self.tell(
-            command::BIND_IP,
-            rdma_ucm_bind_ip { response: 0, addr: address.into(), id: self.id },
-        )
+        let bind = rdma_ucm_bind_ip { response: 0, addr: address.into(), id: self.id };
+        self.tell(command::BIND_IP, bind)
     }
 
     /// `rdma_resolve_addr`, from the address that it is bound to, if any.
@@ -164,10 +162,8 @@ impl CmId {
     /// `rdma_accept`. From now on this identifier gets events, which carry `tag`.
     pub fn accept(&self, tag: u64, param: &rdma_ucm_conn_param) -> Result<(), Errno> {
         let conn_param = rdma_ucm_conn_param { valid: 1, ..*param };
-        self.tell(
-            command::ACCEPT,
-            rdma_ucm_accept { uid: tag, conn_param, id: self.id, reserved: 0 },
-        )
+        let accept = rdma_ucm_accept { uid: tag, conn_param, id: self.id, reserved: 0 };
+        self.tell(command::ACCEPT, accept)
     }
 
     /// `rdma_establish`, which confirms the peer's response.

@@ -70,13 +70,8 @@ impl Context {
         let channel = self.0.optional(init.channel.map(|channel| &*channel.0))?;
         let mut mailbox = self.0.mailbox()?;
         let cq = if init.fields == 0 && !init.ignore_overrun {
-            mailbox.create(CreateCq {
-                context,
-                cqe: init.entries as i32,
-                cq_context: 0,
-                channel,
-                comp_vector: 0,
-            })
+            let cqe = init.entries as i32;
+            mailbox.create(CreateCq { context, cqe, cq_context: 0, channel, comp_vector: 0 })
         } else {
             let init_attr = mailbox.put(&ibv_cq_init_attr_ex {
                 cqe: init.entries,

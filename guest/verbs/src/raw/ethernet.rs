@@ -54,12 +54,8 @@ impl Pd {
         let ibv_wq_init_attr { max_wr, max_sge, .. } = mailbox.get(init_attr);
         let handle = self.0.child(wq, |mailbox, wq| mailbox.call(DestroyWq { wq }));
         let queue = Queue::new(Rules::for_receives(max_sge), Some(cq.0.clone()));
-        let mut state = WqState {
-            number: handle.shown::<ibv_wq>().wq_num,
-            handle,
-            queue,
-            cap: (max_wr, max_sge),
-        };
+        let number = handle.shown::<ibv_wq>().wq_num;
+        let mut state = WqState { number, handle, queue, cap: (max_wr, max_sge) };
         state.queue.attach(&state.handle, ring_kind::RECEIVE, max_wr)?;
         Ok(Wq(Arc::new(state)))
     }
@@ -143,11 +139,8 @@ impl Context {
         list.write(0, &handles?[..]);
         let log_ind_tbl_size = queues.len().ilog2();
         let ind_tbl = list.physical + self.0.link.window_base;
-        let init_attr = mailbox.put(&ibv_rwq_ind_table_init_attr {
-            log_ind_tbl_size,
-            ind_tbl,
-            ..Default::default()
-        });
+        let attr = ibv_rwq_ind_table_init_attr { log_ind_tbl_size, ind_tbl, ..Default::default() };
+        let init_attr = mailbox.put(&attr);
         let table = mailbox.create(CreateRwqIndTable { context: self.0.get(), init_attr })?;
         let handle =
             self.0.child(table, |mailbox, table| mailbox.call(DestroyRwqIndTable { table }));
@@ -196,9 +189,8 @@ impl Qp {
         let qp = &self.0.handle;
         let mut mailbox = qp.mailbox()?;
         let call = CreateFlow { qp: qp.get(), attr: mailbox.put(rule) };
-        let handle = qp
-            .context()
-            .child(mailbox.create(call)?, |mailbox, flow| mailbox.call(DestroyFlow { flow }));
+        let flow = mailbox.create(call)?;
+        let handle = qp.context().child(flow, |mailbox, flow| mailbox.call(DestroyFlow { flow }));
         Ok(Flow { handle, _qp: self.0.clone() })
     }
 }

@@ -142,7 +142,8 @@ impl Mr {
     ///
     /// As for [`Pd::reg_mr`].
     pub unsafe fn reregister(&self, change: &Rereg) -> Result<(), Errno> {
-        let (link, (start, len)) = (&self.handle.link, change.memory.unwrap_or_default());
+        let link = &self.handle.link;
+        let (start, len) = change.memory.unwrap_or_default();
         let (list, count) =
             share(link, &extents(&*link.platform, start.expose_provenance(), len)?)?;
         let flag = |wanted: bool, flag: u32| if wanted { flag } else { 0 };
@@ -166,20 +167,15 @@ impl Mr {
         let ibv_mr { lkey, rkey, .. } = self.handle.shown();
         self.lkey.store(lkey, Relaxed);
         self.rkey.store(rkey, Relaxed);
-        change.pd.inspect(|new| *pd = new.0.clone());
-        remember(
-            link,
-            old.map(|old| {
-                let key = Key {
-                    lkey,
-                    access: change.access.unwrap_or(old.access),
-                    domain: pd.get(),
-                    ..old
-                };
-                let moved = Key { iova: start as u64, len: len as u64, start: start.addr(), ..key };
-                if change.memory.is_some() { moved } else { key }
-            }),
-        );
+        if let Some(new) = change.pd {
+            *pd = new.0.clone();
+        }
+        if let Some(old) = old {
+            let access = change.access.unwrap_or(old.access);
+            let key = Key { lkey, access, domain: pd.get(), ..old };
+            let moved = Key { iova: start as u64, len: len as u64, start: start.addr(), ..key };
+            remember(link, Some(if change.memory.is_some() { moved } else { key }));
+        }
         Ok(())
     }
 

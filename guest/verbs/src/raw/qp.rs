@@ -101,7 +101,8 @@ impl Qp {
     /// `ibv_bind_mw`, with `mr` in place of the pointer in `bind`. The window has its new key on
     /// return. Peers can reach the memory once the request has completed.
     pub fn bind_mw(&self, mw: &Mw, mr: Option<&Mr>, mut bind: ibv_mw_bind) -> Result<(), Errno> {
-        let (qp, (window, old)) = (&self.0.handle, mw.names(mw_type::TYPE_1)?);
+        let qp = &self.0.handle;
+        let (window, old) = mw.names(mw_type::TYPE_1)?;
         if mr.is_some_and(|mr| !mr.shares_domain(window)) {
             return Err(Errno::EPERM);
         }
@@ -231,8 +232,8 @@ impl QpState {
         verb: impl FnOnce() -> Result<(T, Option<u32>), Errno>,
     ) -> Result<T, Errno> {
         let link = &self.handle.link;
-        let [mut sends, mut receives] =
-            [&self.send, &self.receive].map(|queue| link.lock(&queue.ring));
+        let mut sends = link.lock(&self.send.ring);
+        let mut receives = link.lock(&self.receive.ring);
         let (result, state) = verb()?;
         if let Some(state) = state {
             let reset = state == qp_state::RESET;

@@ -65,9 +65,8 @@ impl<'a> QpInit<'a> {
 impl Context {
     /// The `IBV_WR_*` opcodes that a queue pair of this type accepts on this adapter, one bit each.
     pub fn send_opcodes(&self, kind: u32) -> u32 {
-        Rules::for_sends(kind, &ibv_qp_cap::default())
-            .without(self.0.link.missing_opcodes)
-            .opcodes()
+        let rules = Rules::for_sends(kind, &ibv_qp_cap::default());
+        rules.without(self.0.link.missing_opcodes).opcodes()
     }
 }
 
@@ -81,11 +80,8 @@ impl Pd {
 impl Xrcd {
     /// `ibv_create_qp_ex` for `IBV_QPT_XRC_RECV`.
     pub fn create_qp(&self) -> Result<Qp, Errno> {
-        let attr = ibv_qp_init_attr_ex {
-            comp_mask: qp_init_mask::XRCD,
-            xrcd: self.0.get(),
-            ..Default::default()
-        };
+        let comp_mask = qp_init_mask::XRCD;
+        let attr = ibv_qp_init_attr_ex { comp_mask, xrcd: self.0.get(), ..Default::default() };
         create(&self.0, &QpInit { kind: qp_type::XRC_RECV, ..QpInit::default() }, attr)
     }
 
@@ -113,17 +109,13 @@ fn create(domain: &Arc<Handle>, init: &QpInit, mut attr: ibv_qp_init_attr_ex) ->
         attr.create_flags = init.create_flags;
         attr.source_qpn = init.source_qpn;
     }
-    if let Some(Rss { table, function, key, fields }) = init.rss {
+    if let Some(Rss { table, function, key, fields: fields_mask }) = init.rss {
         let key_len = key.len().try_into().map_err(|_| Errno::EINVAL)?;
         attr.comp_mask |= qp_init_mask::IND_TABLE | qp_init_mask::RX_HASH;
         attr.rwq_ind_tbl = domain.optional(Some(&table.0.handle))?;
-        attr.rx_hash_conf = ibv_rx_hash_conf {
-            function,
-            key_len,
-            key: mailbox.put(key),
-            fields_mask: fields,
-            ..Default::default()
-        };
+        let key = mailbox.put(key);
+        attr.rx_hash_conf =
+            ibv_rx_hash_conf { function, key_len, key, fields_mask, ..Default::default() };
     }
     // `ibv_qp_init_attr_ex` begins with `ibv_qp_init_attr`, so one copy serves either verb.
     let init_attr = mailbox.put(&attr);

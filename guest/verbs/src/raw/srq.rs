@@ -28,15 +28,10 @@ impl Context {
     /// `ibv_open_xrcd`. The VMM says what file a `descriptor` other than -1 stands for.
     pub fn open_xrcd(&self, descriptor: i32, oflags: i32) -> Result<Xrcd, Errno> {
         let mut mailbox = self.0.mailbox()?;
-        let attr = ibv_xrcd_init_attr {
-            comp_mask: xrcd_init_mask::FD | xrcd_init_mask::OFLAGS,
-            fd: descriptor,
-            oflags,
-        };
-        let call = OpenXrcd { context: self.0.get(), init_attr: mailbox.put(&attr) };
-        Ok(Xrcd(Arc::new(
-            self.0.child(mailbox.create(call)?, |mailbox, xrcd| mailbox.call(CloseXrcd { xrcd })),
-        )))
+        let comp_mask = xrcd_init_mask::FD | xrcd_init_mask::OFLAGS;
+        let init_attr = mailbox.put(&ibv_xrcd_init_attr { comp_mask, fd: descriptor, oflags });
+        let xrcd = mailbox.create(OpenXrcd { context: self.0.get(), init_attr })?;
+        Ok(Xrcd(Arc::new(self.0.child(xrcd, |mailbox, xrcd| mailbox.call(CloseXrcd { xrcd })))))
     }
 }
 
