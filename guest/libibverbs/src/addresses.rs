@@ -15,10 +15,8 @@ use crate::qp::Qp;
 pub type Ah = Object<ibv_ah, raw::Ah>;
 
 fn create(pd: &Pd, attr: &ibv_ah_attr) -> Result<*mut Ah, Errno> {
-    Ok(Object::new(
-        ibv_ah { context: pd.context(), pd: pd.address(), ..ibv_ah::default() },
-        pd.create_ah(attr)?,
-    ))
+    let shown = ibv_ah { context: pd.context(), pd: pd.address(), ..ibv_ah::default() };
+    Ok(Object::new(shown, pd.create_ah(attr)?))
 }
 
 #[unsafe(no_mangle)]
@@ -81,7 +79,9 @@ extern "C" fn ibv_resolve_eth_l2_from_gid(
 ) -> c_int {
     code(context.raw.resolve_ethernet(attr).map(|found| {
         mac.write(found.0);
-        vlan.map(|vlan| vlan.write(found.1));
+        if let Some(vlan) = vlan {
+            vlan.write(found.1);
+        }
     }))
 }
 

@@ -98,10 +98,8 @@ pub unsafe extern "C" fn create_extended(context: &Context, init: &ibv_cq_init_a
             ..ibv_cq::default()
         };
         let shown = Shown { cq: ibv_cq_ex { cq, ..ibv_cq_ex::default() }, functions: functions() };
-        Ok(events::register(
-            raw.id(),
-            Object::new(shown, Queue { raw, current: Mutex::new(Completion::default()) }),
-        ))
+        let current = Mutex::new(Completion::default());
+        Ok(events::register(raw.id(), Object::new(shown, Queue { raw, current })))
     })
 }
 
@@ -117,23 +115,17 @@ unsafe extern "C" fn ibv_create_cq(
     let cq_context = cq_context as u64;
     let channel = channel as u64;
     let comp_vector = vector as u32;
+    let init = ibv_cq_init_attr_ex { cqe, cq_context, channel, comp_vector, ..Default::default() };
     // SAFETY: by the verb's contract, `channel` is null or a live completion channel.
-    unsafe {
-        create_extended(
-            context,
-            &ibv_cq_init_attr_ex { cqe, cq_context, channel, comp_vector, ..Default::default() },
-        )
-    }
+    unsafe { create_extended(context, &init) }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_resize_cq(cq: &Cq, entries: c_int) -> c_int {
-    // SAFETY: the field is in bounds, and the program only reads it.
-    code(
-        cq.raw
-            .resize(entries as u32)
-            .map(|()| unsafe { (*cq.shown.get()).cq.cq.cqe = cq.raw.capacity() as i32 }),
-    )
+    code(cq.raw.resize(entries as u32).map(|()| {
+        // SAFETY: the field is in bounds, and the program only reads it.
+        unsafe { (*cq.shown.get()).cq.cq.cqe = cq.raw.capacity() as i32 };
+    }))
 }
 
 #[unsafe(no_mangle)]
@@ -161,9 +153,9 @@ fn advance(cq: &Cq, current: &mut Completion) -> c_int {
             *current = next;
             // SAFETY: the program reads these fields only on the thread that holds the lock.
             unsafe {
-                ((*cq.shown.get()).cq.status, (*cq.shown.get()).cq.wr_id) =
-                    (next.wc.status, next.wc.wr_id)
-            };
+                (*cq.shown.get()).cq.status = next.wc.status;
+                (*cq.shown.get()).cq.wr_id = next.wc.wr_id;
+            }
             0
         }
         Ok(_) => libc::ENOENT,

@@ -36,15 +36,8 @@ pub unsafe extern "C" fn create_wq(context: &Context, init: &mut ibv_wq_init_att
         (init.max_wr, init.max_sge) = wq.cap();
         let context = context.address();
         let post_recv = (post_recv as *const ()).expose_provenance() as u64;
-        let shown = ibv_wq {
-            context,
-            wq_context,
-            pd,
-            cq,
-            wq_num: wq.number(),
-            post_recv,
-            ..ibv_wq::default()
-        };
+        let wq_num = wq.number();
+        let shown = ibv_wq { context, wq_context, pd, cq, wq_num, post_recv, ..ibv_wq::default() };
         Ok(events::register(wq.id(), Object::new(shown, wq)))
     })
 }
@@ -82,21 +75,15 @@ pub unsafe extern "C" fn create_table(
         }
         // SAFETY: by the verb's contract, `ind_tbl` points to that many live work queues.
         let queues: Result<Vec<&raw::Wq>, Errno> = unsafe {
-            let list: &[u64] = slice::from_raw_parts(
-                ptr::with_exposed_provenance(init.ind_tbl as usize),
-                1 << init.log_ind_tbl_size,
-            );
+            let first = ptr::with_exposed_provenance::<u64>(init.ind_tbl as usize);
+            let list = slice::from_raw_parts(first, 1 << init.log_ind_tbl_size);
             list.iter().map(|wq| Wq::at(*wq).map(|wq| &**wq)).collect()
         };
         let table = context.raw.create_indirection_table(&queues?)?;
-        Ok(Object::new(
-            ibv_rwq_ind_table {
-                context: context.address(),
-                ind_tbl_num: table.number(),
-                ..Default::default()
-            },
-            table,
-        ))
+        let context = context.address();
+        let shown =
+            ibv_rwq_ind_table { context, ind_tbl_num: table.number(), ..Default::default() };
+        Ok(Object::new(shown, table))
     })
 }
 
@@ -113,10 +100,8 @@ pub unsafe extern "C" fn create_flow(qp: &Qp, attr: *const ibv_flow_attr) -> *mu
         };
         let len = (0..attr.read_unaligned().num_of_specs).fold(size_of::<ibv_flow_attr>(), after);
         let flow = qp.raw.create_flow(slice::from_raw_parts(attr.cast(), len))?;
-        Ok(Object::new(
-            ibv_flow { context: (*qp.shown.get()).qp.context, ..ibv_flow::default() },
-            flow,
-        ))
+        let shown = ibv_flow { context: (*qp.shown.get()).qp.context, ..ibv_flow::default() };
+        Ok(Object::new(shown, flow))
     })
 }
 

@@ -83,10 +83,9 @@ extern "C" fn ibv_create_comp_channel(context: &Context) -> *mut Channel {
     pointer(|| {
         let channel = context.raw.create_channel()?;
         let notifier = Notifier::new(|descriptor| channel.attach_notifier(descriptor))?;
-        Ok(Object::new(
-            ibv_comp_channel { context: context.address(), fd: notifier.descriptor(), refcnt: 0 },
-            (channel, notifier),
-        ))
+        let fd = notifier.descriptor();
+        let shown = ibv_comp_channel { context: context.address(), fd, refcnt: 0 };
+        Ok(Object::new(shown, (channel, notifier)))
     })
 }
 
@@ -126,8 +125,7 @@ extern "C" fn ibv_get_async_event(
         context.notifier.next(|| Ok(context.raw.take_event()?.map(|event| (event.subject, event))));
     minus_one(event.map(|(subject, event)| {
         let element = event.port.map_or(subject, u64::from);
-        let event_type = event.kind;
-        _ = out.write(ibv_async_event { element, event_type, _padding: 0 })
+        out.write(ibv_async_event { element, event_type: event.kind, _padding: 0 });
     }))
 }
 

@@ -35,12 +35,16 @@ macro_rules! copy_path {
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_copy_path_rec_from_kern(to: &mut ibv_sa_path_rec, from: &ib_user_path_rec) {
-    (to.dgid.raw, to.sgid.raw, to.mtu) = (from.dgid, from.sgid, from.mtu as u8);
+    to.dgid.raw = from.dgid;
+    to.sgid.raw = from.sgid;
+    to.mtu = from.mtu as u8;
     copy_path!(to, from);
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_copy_path_rec_to_kern(to: &mut ib_user_path_rec, from: &ibv_sa_path_rec) {
-    (to.dgid, to.sgid, to.mtu) = (from.dgid.raw, from.sgid.raw, from.mtu.into());
+    to.dgid = from.dgid.raw;
+    to.sgid = from.sgid.raw;
+    to.mtu = from.mtu.into();
     copy_path!(to, from);
 }

@@ -98,9 +98,13 @@ unsafe extern "C" fn ibv_rereg_mr(
         change.pd = (flags & PD != 0).then(|| Pd::at(pd).map(|pd| &**pd)).transpose()?;
         change.access = (flags & ACCESS != 0).then_some(access);
         mr.reregister(&change)?;
-        (shown.lkey, shown.rkey, shown.pd) =
-            (mr.lkey(), mr.rkey(), change.pd.map_or(shown.pd, |_| pd));
-        change.memory.inspect(|_| (shown.addr, shown.length) = (start as u64, len as u64));
+        shown.lkey = mr.lkey();
+        shown.rkey = mr.rkey();
+        shown.pd = change.pd.map_or(shown.pd, |_| pd);
+        if change.memory.is_some() {
+            shown.addr = start as u64;
+            shown.length = len as u64;
+        }
         Ok(())
     };
     minus_one(change())

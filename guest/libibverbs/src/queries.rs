@@ -36,11 +36,8 @@ pub unsafe extern "C" fn query_device_ex(
 ) -> c_int {
     const { assert!(size_of::<DeviceAttributes>() == 400) };
     code(context.raw.query_device_ex().map(|old| {
-        let attr = DeviceAttributes {
-            old,
-            unsupported: [0; _],
-            ports: old.orig_attr.phys_port_cnt.into(),
-        };
+        let ports = old.orig_attr.phys_port_cnt.into();
+        let attr = DeviceAttributes { old, unsupported: [0; _], ports };
         // SAFETY: by the verb's contract, `out` has `size` writable bytes.
         unsafe {
             out.write_bytes(0, size);
@@ -145,10 +142,8 @@ extern "C" fn _ibv_query_gid_ex(
     flags: u32,
     size: usize,
 ) -> c_int {
-    code(
-        check_entry_format(flags, size)
-            .and_then(|()| store(entry, gid_entry(context, port, index))),
-    )
+    let found = check_entry_format(flags, size).and_then(|()| gid_entry(context, port, index));
+    code(store(entry, found))
 }
 
 #[unsafe(no_mangle)]

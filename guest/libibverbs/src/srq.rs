@@ -24,10 +24,8 @@ pub extern "C" fn open_xrcd(context: &Context, attr: &ibv_xrcd_init_attr) -> *mu
         if attr.comp_mask != xrcd_init_mask::FD | xrcd_init_mask::OFLAGS {
             return Err(Errno::EINVAL);
         }
-        Ok(Object::new(
-            ibv_xrcd { context: context.address() },
-            context.raw.open_xrcd(attr.fd, attr.oflags)?,
-        ))
+        let shown = ibv_xrcd { context: context.address() };
+        Ok(Object::new(shown, context.raw.open_xrcd(attr.fd, attr.oflags)?))
     })
 }
 

@@ -21,11 +21,11 @@ unsafe extern "C" fn ibv_read_sysfs_file(
     room: usize,
 ) -> c_int {
     // SAFETY: by the verb's contract, both are C strings.
-    let [folder, name] = [folder, name].map(|text| unsafe { CStr::from_ptr(text) }.to_bytes());
-    if folder.is_empty() {
+    let bytes = |pointer| unsafe { CStr::from_ptr(pointer) }.to_bytes();
+    if bytes(folder).is_empty() {
         return minus_one(Err(Errno::EINVAL));
     }
-    let path: Vec<u8> = [folder, b"/", name, b"\0"].concat();
+    let path: Vec<u8> = [bytes(folder), b"/", bytes(name), b"\0"].concat();
     // SAFETY: the path ends in a zero, and `out` has `room` bytes by the verb's contract.
     let text = unsafe {
         let file = libc::open(path.as_ptr().cast(), libc::O_RDONLY | libc::O_CLOEXEC);

@@ -71,7 +71,8 @@ impl Batch {
         let first = self.sges.len() as u64;
         self.sges.extend_from_slice(sges);
         self.change_last(|wr| {
-            (wr.sg_list, wr.num_sge) = (first, sges.len() as i32);
+            wr.sg_list = first;
+            wr.num_sge = sges.len() as i32;
             wr.send_flags = wr.send_flags & !send_flags::INLINE | flags;
         });
     }
@@ -83,7 +84,8 @@ impl Batch {
             if wr.send_flags & send_flags::INLINE != 0 {
                 list[0].addr += self.data.as_ptr().expose_provenance() as u64;
             }
-            (wr.sg_list, wr.next) = (list.as_ptr().expose_provenance() as u64, next as u64);
+            wr.sg_list = list.as_ptr().expose_provenance() as u64;
+            wr.next = next as u64;
             next = ptr::from_ref(wr);
         }
         next
