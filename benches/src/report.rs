@@ -13,9 +13,8 @@ use crate::targets::Verdict;
 pub fn write(out: &mut impl Write, results: &Results, verdicts: &[Verdict]) -> io::Result<()> {
     writeln!(out, "{}", results.machine)?;
     notes(results).iter().try_for_each(|note| writeln!(out, "{note}"))?;
-    let kvm = results.machine.kvm.is_some();
     let routes = Route::ALL.map(Route::name);
-    let routes = if kvm { &routes[..] } else { &routes[..2] };
+    let routes = if results.machine.kvm.is_some() { &routes[..] } else { &routes[..2] };
     let tables = [
         comparison(results, routes),
         costs(results, routes),

@@ -55,10 +55,11 @@ pub struct Sample {
 }
 
 impl From<Outcome> for Sample {
-    fn from(Outcome { operations, elapsed, latency: [p50, p99], fewest }: Outcome) -> Self {
-        let [p50_ns, p99_ns, fewest] = [p50, p99, fewest].map(|n| (n > 0).then_some(n));
+    fn from(Outcome { operations, elapsed, latency, fewest }: Outcome) -> Self {
+        let known = |n: u64| (n > 0).then_some(n);
+        let [p50_ns, p99_ns] = latency.map(known);
         let seconds = elapsed.as_secs_f64();
-        Self { operations, seconds, p50_ns, p99_ns, fewest, ..Self::default() }
+        Self { operations, seconds, p50_ns, p99_ns, fewest: known(fewest), ..Self::default() }
     }
 }
 

@@ -126,11 +126,10 @@ impl Session<'_> {
         let mut sample = Sample::from(outcomes[0]);
         for (before, after) in before.into_iter().zip(usage(self)?) {
             *sample.cpu_seconds.get_or_insert(0.0) += after.cpu_seconds - before.cpu_seconds;
-            if let Some((before, after)) = before.worker_cpu_seconds.zip(after.worker_cpu_seconds) {
-                *sample.worker_cpu_seconds.get_or_insert(0.0) += after - before;
-            }
-            if let Some((before, after)) = before.exits.zip(after.exits) {
-                sample.exits.get_or_insert_default().add_between(before, after);
+            if let Some((before, after)) = before.stats.zip(after.stats) {
+                *sample.worker_cpu_seconds.get_or_insert(0.0) +=
+                    after.cpu_seconds() - before.cpu_seconds();
+                sample.exits.get_or_insert_default().add_between(before.exits, after.exits);
             }
         }
         Ok(sample)
@@ -185,15 +184,14 @@ impl Session<'_> {
     }
 
     fn ensure_switched(&mut self) -> Result<()> {
-        let [sender, receiver] = [0, 1].map(Setting::Station);
-        if self.subjects.contains_key(&(Route::Ring, sender)) {
+        if self.subjects.contains_key(&(Route::Ring, Setting::Station(0))) {
             return Ok(());
         }
-        self.ensure_started(Route::Ring, receiver)?;
-        let reply = self.subject(Route::Ring, receiver).prepare(Task::Plug)?;
+        self.ensure_started(Route::Ring, Setting::Station(1))?;
+        let reply = self.subject(Route::Ring, Setting::Station(1)).prepare(Task::Plug)?;
         let [address] = reply.0[..] else { bail!("\"{reply}\" is no address") };
-        self.ensure_started(Route::Ring, sender)?;
-        self.subject(Route::Ring, sender).prepare(Task::Aim { address }).map(drop)
+        self.ensure_started(Route::Ring, Setting::Station(0))?;
+        self.subject(Route::Ring, Setting::Station(0)).prepare(Task::Aim { address }).map(drop)
     }
 
     fn ensure_joined(&mut self, route: Route) -> Result<()> {

@@ -121,8 +121,7 @@ impl Launcher {
         // Close the command's copies of the child's end of the socket. Otherwise a read would not
         // see the end of the stream when the child dies.
         drop(command);
-        let stats = stats.map(|(channel, _)| channel);
-        let mut subject = Subject { jobs, stats, child, route };
+        let mut subject = Subject { jobs, stats: stats.map(|(channel, _)| channel), child, route };
         subject.reply().map(|_| subject)
     }
 }
@@ -153,20 +152,26 @@ impl Channel {
     }
 }
 
-/// What a subject has used so far. Only a KVM guest has figures for exits and workers.
-#[derive(Clone, Copy)]
+/// What a subject has used so far.
 pub struct Usage {
     pub cpu_seconds: f64,
-    pub exits: Option<Exits>,
-    pub worker_cpu_seconds: Option<f64>,
+    /// Only a KVM guest has these.
+    pub stats: Option<RunStats>,
 }
 
 /// The statistics that `verbring run` reports. Unlike the device's own, their exits include system
 /// calls.
 #[derive(Deserialize)]
-struct RunStats {
-    exits: Exits,
+pub struct RunStats {
+    pub exits: Exits,
     workers: Vec<verbring_host::stats::Worker>,
+}
+
+impl RunStats {
+    /// The processor time of all workers.
+    pub fn cpu_seconds(&self) -> f64 {
+        self.workers.iter().map(|worker| worker.cpu_seconds).sum()
+    }
 }
 
 /// Fields drop in order. Closing `jobs` tells the child to exit, and dropping `child` then waits
@@ -199,12 +204,7 @@ impl Subject {
             Ok(serde_json::from_str(&channel.line()?)?)
         });
         let stats = stats.transpose().with_context(|| self.failure())?;
-        let workers = |stats: &RunStats| stats.workers.iter().map(|w| w.cpu_seconds).sum();
-        Ok(Usage {
-            cpu_seconds: self.child.cpu_seconds()?,
-            exits: stats.as_ref().map(|stats| stats.exits),
-            worker_cpu_seconds: stats.as_ref().map(workers),
-        })
+        Ok(Usage { cpu_seconds: self.child.cpu_seconds()?, stats })
     }
 
     /// Closes the subject's input, waits for it to exit, and checks its exit status.

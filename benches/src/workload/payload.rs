@@ -88,10 +88,11 @@ impl<V: Verbs> Payload<V> {
         self.assert_within(slot, size);
         // SAFETY: `assert_within` has shown that both ranges are in the memory. Nothing writes the
         // source, and the last request that writes the slot has completed.
-        let [sent, arrived] = [self.source(n), self.slot(slot, size)].map(|address| unsafe {
+        let bytes = |address: u64| unsafe {
             &slice::from_raw_parts(address as *const u8, size as usize)[skip as usize..]
-        });
-        ensure!(sent == arrived, "the {size} bytes of operation {n} did not arrive as sent");
+        };
+        let is_intact = bytes(self.source(n)) == bytes(self.slot(slot, size));
+        ensure!(is_intact, "the {size} bytes of operation {n} did not arrive as sent");
         Ok(())
     }
 }
