@@ -43,11 +43,10 @@ impl Adapter {
     /// Chooses the adapter. Call this before Landlock is applied, because it loads a real adapter's
     /// libraries or starts the software adapter's broker, and Landlock would forbid both.
     pub fn find(options: &Options) -> io::Result<Self> {
-        let first_real = || Some(RealHca::first_active()?.name().to_owned());
         let name = match options.adapter.as_str() {
-            "auto" => first_real().unwrap_or(SoftHca::NAME.into()),
+            "auto" => RealHca::first_active().map_or(SoftHca::NAME.into(), |hca| hca.name().into()),
             "soft" => SoftHca::NAME.into(),
-            name => name.into(),
+            name => name.to_owned(),
         };
         if SoftHca::is_named(&name) {
             verbring_soft_hca::start_broker()?;
@@ -55,8 +54,7 @@ impl Adapter {
         // Open the adapter only to learn its paths, and leave it to `start` to open it for good.
         // Linux refuses commands on an adapter that was opened under other credentials, and
         // applying Landlock changes the credentials.
-        let paths = open(&name)?.host_paths();
-        Ok(Self { name, paths, options: options.clone() })
+        Ok(Self { paths: open(&name)?.host_paths(), name, options: options.clone() })
     }
 
     /// The paths that Landlock must allow for the adapter. The flag is true if a path must be

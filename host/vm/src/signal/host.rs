@@ -173,7 +173,9 @@ impl Drop for Catching {
     fn drop(&mut self) {
         swap_mask(ALL);
         // The signal may be for the program that an `exec` is about to start.
-        take_parked().inspect(Info::pass_on);
+        if let Some(info) = take_parked() {
+            info.pass_on();
+        }
         PARKING.with(|parking| parking.interrupt_flag.set(ptr::null_mut()));
     }
 }
@@ -275,13 +277,12 @@ static STARTED_IGNORING_SIGPIPE: AtomicBool = AtomicBool::new(false);
 /// Runs before Rust's runtime, which ignores SIGPIPE and forgets what it was.
 #[used]
 #[unsafe(link_section = ".init_array")]
-static RECORD_SIGPIPE: extern "C" fn() = {
-    extern "C" fn record() {
-        let ignored = swap_action(libc::SIGPIPE, None).handler == libc::SIG_IGN;
-        STARTED_IGNORING_SIGPIPE.store(ignored, Ordering::Relaxed);
-    }
-    record
-};
+static RECORD_SIGPIPE: extern "C" fn() = record_sigpipe;
+
+extern "C" fn record_sigpipe() {
+    let ignored = swap_action(libc::SIGPIPE, None).handler == libc::SIG_IGN;
+    STARTED_IGNORING_SIGPIPE.store(ignored, Ordering::Relaxed);
+}
 
 impl Info {
     pub fn new(signal: i32, code: i32, address: u64) -> Self {
