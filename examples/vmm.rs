@@ -38,6 +38,8 @@ const TASK_SEGMENT_LEN: u16 = 104;
 const STACK_TOP: u64 = 0x10_0000;
 /// With IOPL 3. PVM heeds only the I/O bitmap, and QEMU's emulated AMD-V only the IOPL.
 const FLAGS: u64 = 0x3002;
+/// Present, writable, open to ring 3, and accessed.
+const PAGE_FLAGS: u64 = 0x27;
 
 fn main() -> Result<()> {
     let (ring, path) = match &Vec::from_iter(std::env::args())[1..] {
@@ -47,7 +49,9 @@ fn main() -> Result<()> {
     };
     let image = std::fs::read(&path).with_context(|| format!("cannot read {path}"))?;
     let mut config = Config::default();
-    (config.ports.early, config.ports.late, config.ports.extensions) = (None, None, 0x7a0);
+    config.ports.early = None;
+    config.ports.late = None;
+    config.ports.extensions = 0x7a0;
     let stats = run(&image, ring, RAM_BASE, config, &mut io::stdout())?;
     println!("{} requests and {} completions", stats.requests, stats.completions);
     Ok(())
@@ -86,9 +90,11 @@ pub fn run(
     // SAFETY: the mapping has that size, and outlives the VM.
     unsafe { vm.set_user_memory_region(slot) }?;
 
+    let mut regs = kvm_regs { rsp: STACK_TOP - 8, rdx: base, rflags: FLAGS, ..Default::default() };
+    regs.rdi = config.ports.extensions.into();
+    regs.rsi = if ring == 0 { INTERRUPT.into() } else { !0 };
+
     // These lines, and `Device::write` below, are all that the device asks of a VMM.
-    let (rdi, rsi) =
-        (config.ports.extensions.into(), if ring == 0 { INTERRUPT.into() } else { !0 });
     if ring == 0 {
         let interrupt = Interrupt(EventFd::new(EFD_NONBLOCK)?);
         vm.create_irq_chip()?;
@@ -103,16 +109,8 @@ pub fn run(
     vcpu.set_cpuid2(&kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?)?;
     map_pages(&memory);
     enter_long_mode(&vcpu, &memory, ring)?;
-    let (rip, rsp) = (load(image, &memory)?, STACK_TOP - 8);
-    vcpu.set_regs(&kvm_regs {
-        rip,
-        rsp,
-        rdi,
-        rsi,
-        rdx: base,
-        rflags: FLAGS,
-        ..Default::default()
-    })?;
+    regs.rip = load(image, &memory)?;
+    vcpu.set_regs(&regs)?;
     serve(&mut vcpu, &device, console)?;
     let stats = device.stats();
     device.shut_down()?;
@@ -162,10 +160,8 @@ fn load(image: &[u8], memory: &GuestMemoryMmap) -> Result<u64> {
 
 /// The tables lie one after the other, from the root to the leaves.
 fn map_pages(memory: &GuestMemoryMmap) {
-    const PRESENT_WRITABLE_USER_ACCESSED: u64 = 0x27;
     let table = |index: u64| PAGE_TABLES + index * PAGE;
-    let point =
-        |entry, to| write(memory, entry, place(memory, to).0 | PRESENT_WRITABLE_USER_ACCESSED);
+    let point = |entry, to| write(memory, entry, place(memory, to).0 | PAGE_FLAGS);
     point(table(0), table(1));
     point(table(1), table(2));
     (0..END.div_ceil(512 * PAGE)).for_each(|leaf| point(table(2) + 8 * leaf, table(3 + leaf)));

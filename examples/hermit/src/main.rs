@@ -48,8 +48,8 @@ async fn exchange(device: &Device, qp: &QueuePair, there: Remote, own: &str) -> 
     for round in 0..ROUNDS {
         let square = u64::from(round * round).to_le_bytes();
         outgoing.copy_from_slice(&square);
-        let (receive, sent, received);
-        receive = qp.receive_message(incoming, ..);
+        let receive = qp.receive_message(incoming, ..);
+        let (sent, received);
         (sent, outgoing) = qp.send_with_immediate(outgoing, .., round).await;
         (received, incoming) = receive.await;
         assert_eq!((sent?, received?.immediate, &*incoming), (8, Some(round), &square[..]));
@@ -65,7 +65,8 @@ fn run() -> Result<()> {
         swap(format!("{folder}/{own}.{topic}"), format!("{folder}/{peer}.{topic}"), bytes)
     };
     let device = verbring_app::connect()?;
-    let (qp, mut window) = (device.queue_pair(4)?, device.expose(device.buffer(8 + LEN)?)?);
+    let qp = device.queue_pair(4)?;
+    let mut window = device.expose(device.buffer(8 + LEN)?)?;
     qp.connect(meet("endpoint", &qp.endpoint().to_bytes())?[..].try_into()?)?;
     // This comes second, so it also says that the peer has connected.
     let there = meet("remote", &window.remote().to_bytes())?[..].try_into()?;

@@ -32,17 +32,17 @@ extern "C" fn handler() {
 /// Leads one line of the 8259 controller to [`handler`]. This takes ring 0.
 fn install_handler(line: u8) {
     const KERNEL_CODE_INTERRUPT_GATE: u64 = 0x8e00_0010_0000;
-    let (table, address) = (Box::leak(Box::new([[0_u64; 2]; 40])), handler as *const () as u64);
+    let table = Box::leak(Box::new([[0_u64; 2]; 40]));
+    let address = handler as *const () as u64;
     let gate = KERNEL_CODE_INTERRUPT_GATE | address & 0xffff | address >> 16 << 48;
     table[usize::from(FIRST_VECTOR + line)] = [gate, address >> 32];
     let limit_and_base = [(size_of_val(table) as u64 - 1) << 48, table.as_ptr() as u64];
+    // Initialise, with the first vector, a second controller and 8086 mode; then mask the rest.
+    let init = [(0x20_u16, 0x11), (0x21, FIRST_VECTOR), (0x21, 4), (0x21, 1), (0x21, !(1 << line))];
     // SAFETY: the table lasts, and interrupts stay off outside the halt.
     unsafe {
         asm!("lidt [{} + 6]", in(reg) &limit_and_base);
-        // Initialise, with the first vector, a second controller and 8086 mode; then mask the rest.
-        for (port, value) in
-            [(0x20_u16, 0x11), (0x21, FIRST_VECTOR), (0x21, 4), (0x21, 1), (0x21, !(1 << line))]
-        {
+        for (port, value) in init {
             asm!("out dx, al", in("dx") port, in("al") value);
         }
     }
@@ -58,7 +58,9 @@ pub fn run(
         install_handler(line);
         device.use_interrupt(line.into())?;
     }
-    let (mut task, woken, mut interrupts) = (pin!(task), Arc::new(Woken::default()), 0);
+    let mut task = pin!(task);
+    let mut interrupts = 0;
+    let woken = Arc::new(Woken::default());
     let waker = Waker::from(woken.clone());
     loop {
         if let Poll::Ready(outcome) = task.as_mut().poll(&mut Context::from_waker(&waker)) {

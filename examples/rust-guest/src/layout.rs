@@ -15,6 +15,6 @@ pub const EXIT_PORT: u16 = 0xf4;
 
 /// `ram_base` is the physical address of the first byte of memory.
 pub fn physical(ram_base: u64, address: u64) -> u64 {
-    let (page, offset) = (address / PAGE * PAGE, address % PAGE);
-    ram_base + offset + if page < SCATTERED { page } else { END - PAGE - (page - SCATTERED) }
+    let page = address / PAGE * PAGE;
+    ram_base + address % PAGE + if page < SCATTERED { page } else { SCATTERED + END - PAGE - page }
 }

@@ -28,21 +28,22 @@ fn message() -> impl Iterator<Item = u8> {
 }
 
 async fn exchange(device: &Device) -> Result<(), Error> {
-    let (a, b) = (device.queue_pair(2)?, device.queue_pair(2)?);
+    let a = device.queue_pair(2)?;
+    let b = device.queue_pair(2)?;
     a.connect(b.endpoint())?;
     b.connect(a.endpoint())?;
     // SAFETY: the scattered pages are mapped, and nothing else uses them.
-    let [source, target] = [99, 8 * PAGE + 1234].map(|offset| unsafe {
-        device.register(slice::from_raw_parts_mut((SCATTERED + offset) as *mut u8, LEN))
-    });
-    let (mut source, target) = (source?, device.expose(target?)?);
+    let at = |offset| unsafe { slice::from_raw_parts_mut((SCATTERED + offset) as *mut u8, LEN) };
+    let mut source = device.register(at(99))?;
+    let target = device.expose(device.register(at(8 * PAGE + 1234))?)?;
     source.iter_mut().zip(message()).for_each(|(to, byte)| *to = byte);
 
     let (written, source) = a.write(source, .., target.remote()).await;
     assert!(written? == LEN && target.iter().map(|byte| byte.load(Relaxed)).eq(message()));
 
     // The message leaves only once its receiver waits, so that there is somebody to wake.
-    let (mut incoming, mut source) = (pin!(b.receive(device.buffer(LEN)?, ..)), Some(source));
+    let mut incoming = pin!(b.receive(device.buffer(LEN)?, ..));
+    let mut source = Some(source);
     let (received, buffer) = poll_fn(|context| {
         let state = incoming.as_mut().poll(context);
         drop(source.take().map(|source| a.send(source, ..)));
