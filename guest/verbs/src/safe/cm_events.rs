@@ -7,7 +7,7 @@ use core::future::poll_fn;
 use core::sync::atomic::Ordering::Relaxed;
 use core::task::Poll;
 
-use event_listener::Event;
+use event_listener::{Event, EventListener};
 use verbring_abi::verbs::cm::event;
 use verbring_abi::verbs::{ibv_qp_attr, qp_attr_mask, qp_state};
 
@@ -114,10 +114,20 @@ impl Device {
     }
 }
 
+/// Drops a task's listener under the lock, as `listen` requires, even if the wait is cancelled.
+struct Waiter<'a>(&'a Device, Option<EventListener>);
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        let _events = self.0.cm_events();
+        self.1 = None;
+    }
+}
+
 impl Subscription {
     /// Waits until `look` finds something in the inbox.
     async fn wait_for<T>(&self, look: impl Fn(&mut Inbox) -> Option<T>) -> Result<T, Error> {
-        let mut listener = None;
+        let mut waiter = Waiter(&self.device, None);
         poll_fn(|context| {
             self.device.fetch_cm_events()?;
             let mut events = self.device.cm_events();
@@ -126,8 +136,9 @@ impl Subscription {
                 return Poll::Ready(Ok(found));
             }
             if self.device.0.has_interrupt.load(Relaxed) {
-                listen(&inbox.changed, &mut listener, context);
+                listen(&inbox.changed, &mut waiter.1, context);
             } else {
+                drop(events);
                 context.waker().wake_by_ref();
             }
             Poll::Pending

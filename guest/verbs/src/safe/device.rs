@@ -67,8 +67,8 @@ impl Device {
     /// Lets operations sleep until the interrupt that the VMM knows as `number`. Without this, a
     /// pending operation asks its executor to poll it again at once.
     ///
-    /// The kernel must then call [`Device::handle_interrupt`]. Wakers are called under a lock, so a
-    /// waker must only schedule its task, and not poll or drop it.
+    /// The kernel must then call [`Device::handle_interrupt`]. From then on wakers are cloned,
+    /// called and dropped under a lock, so they must only schedule their task, and not poll or drop it.
     pub fn use_interrupt(&self, number: i32) -> Result<(), Error> {
         self.0.channel.attach_notifier(number)?;
         self.use_interrupt_for_connections(number)?;

@@ -45,8 +45,8 @@ pub struct Message {
 
 enum Stage {
     Refused(Error, Buffer),
-    /// The queue pair, the request's `wr_id`, and a listener while the task sleeps.
-    Posted(Arc<Outstanding>, usize, Option<EventListener>),
+    /// The queue pair, and the request's `wr_id`.
+    Posted(Arc<Outstanding>, usize),
     Over,
 }
 
@@ -54,6 +54,8 @@ struct Request {
     buffer: Buffer,
     len: u32,
     outcome: Option<Result<Message, Error>>,
+    /// Present while its task sleeps.
+    listener: Option<EventListener>,
     /// Its future has been dropped.
     abandoned: bool,
 }
@@ -87,10 +89,11 @@ impl State {
     fn finish(&mut self, index: usize, outcome: Result<Message, Error>, discarded: &mut Discarded) {
         let request = &mut self.requests[index];
         request.outcome = Some(outcome);
+        if let Some(_listener) = request.listener.take() {
+            self.changed.notify(usize::MAX);
+        }
         if request.abandoned {
             discarded.push(self.requests.remove(index));
-        } else if self.armed {
-            self.changed.notify(usize::MAX);
         }
     }
 
@@ -141,8 +144,9 @@ impl Outstanding {
         let stage = match sge.and_then(|sge| post(id as u64, &sge).map(|()| sge)) {
             Err(error) => Stage::Refused(error, buffer),
             Ok(ibv_sge { length: len, .. }) => {
-                let request = Request { buffer, len, outcome: None, abandoned: false };
-                Stage::Posted(self.clone(), state.requests.insert(request), None)
+                let request =
+                    Request { buffer, len, outcome: None, listener: None, abandoned: false };
+                Stage::Posted(self.clone(), state.requests.insert(request))
             }
         };
         Operation(stage, show)
@@ -190,13 +194,8 @@ impl Outstanding {
     }
 
     /// Returns the request if it has finished. Otherwise the task will be woken: at once, or
-    /// through `listener` if it may sleep.
-    fn poll(
-        &self,
-        index: usize,
-        listener: &mut Option<EventListener>,
-        context: &mut Context,
-    ) -> Option<Request> {
+    /// through its listener if it may sleep.
+    fn poll(&self, index: usize, context: &mut Context) -> Option<Request> {
         let mut discarded = Discarded::new();
         let mut state = self.lock();
         if state.requests[index].outcome.is_none() {
@@ -210,14 +209,18 @@ impl Outstanding {
         if state.requests[index].outcome.is_some() {
             return Some(state.requests.remove(index));
         }
-        if state.armed {
-            listen(&state.changed, listener, context);
-        } else {
+        let State { requests, armed, changed, empty_polls, .. } = &mut *state;
+        if *armed {
+            listen(changed, &mut requests[index].listener, context);
+        }
+        *empty_polls = (*empty_polls + 1) % POLLS_PER_CHECK;
+        let is_awake = !*armed;
+        let is_check_due = *empty_polls == 0;
+        drop(state);
+        if is_awake {
             context.waker().wake_by_ref();
         }
-        state.empty_polls = (state.empty_polls + 1) % POLLS_PER_CHECK;
-        if state.empty_polls == 0 {
-            drop(state);
+        if is_check_due {
             // If this fails, the events stay with the host for the next check.
             let _ = self.device.fetch_cm_events();
         }
@@ -238,12 +241,12 @@ impl<T> Future for Operation<T> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         match mem::replace(&mut self.0, Stage::Over) {
             Stage::Refused(error, buffer) => Poll::Ready((Err(error), buffer)),
-            Stage::Posted(queue, index, mut listener) => {
-                let finished = queue.poll(index, &mut listener, context);
+            Stage::Posted(queue, index) => {
+                let finished = queue.poll(index, context);
                 if let Some(Request { outcome: Some(outcome), buffer, .. }) = finished {
                     return Poll::Ready((outcome.map(self.1), buffer));
                 }
-                self.0 = Stage::Posted(queue, index, listener);
+                self.0 = Stage::Posted(queue, index);
                 Poll::Pending
             }
             Stage::Over => panic!("an operation was polled after it had resolved"),
@@ -253,9 +256,10 @@ impl<T> Future for Operation<T> {
 
 impl<T> Drop for Operation<T> {
     fn drop(&mut self) {
-        if let Stage::Posted(queue, index, _) = &self.0 {
+        if let Stage::Posted(queue, index) = &self.0 {
             let mut discarded = Discarded::new();
             let mut state = queue.lock();
+            state.requests[*index].listener = None;
             state.requests[*index].abandoned = true;
             if let Some(outcome) = state.requests[*index].outcome {
                 state.finish(*index, outcome, &mut discarded);

@@ -11,6 +11,9 @@ use super::{Device, Error};
 
 /// Has the next notification of `event` wake the task. The caller must hold the lock under which
 /// `event` is notified, so that none is missed.
+///
+/// The listener must be dropped under that lock too. `event` has a spin lock of its own that never
+/// calls `Platform::relax`, so no thread may ever find it taken.
 pub(super) fn listen(event: &Event, listener: &mut Option<EventListener>, context: &mut Context) {
     // A listener serves for one notification. Take that before replacing the listener, which would
     // otherwise pass it on to another task.
