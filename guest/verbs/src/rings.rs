@@ -3,6 +3,7 @@
 mod completions;
 mod requests;
 mod slots;
+mod srq_slots;
 
 use alloc::sync::Arc;
 
@@ -13,7 +14,8 @@ use verbring_abi::{Errno, Held, Line};
 use crate::handle::Handle;
 pub(crate) use completions::Completions;
 pub(crate) use requests::Requests;
-pub(crate) use slots::{OrderedSlots, Slots, SrqEntry};
+pub(crate) use slots::{OrderedSlots, Slots};
+pub(crate) use srq_slots::{SrqSlots, SrqWrIds};
 
 /// How many slots to give a ring that must hold `needed` entries. A small ring gets up to eight
 /// times as many, which keeps producer and consumer on different cache lines. Beyond about a

@@ -15,14 +15,14 @@ use parking_lot::Mutex;
 use verbring_abi::Errno;
 use verbring_abi::entry::Completion;
 use verbring_abi::verbs::{event_type, ibv_cq, ibv_wc, wc_status};
-use verbring_abi::wr_ids::{SrqWrIds, tag_of};
+use verbring_abi::wr_ids::tag_of;
 use verbring_host::hca::{Batch, Cq, CqSpec, Events};
 
 use crate::context::Context;
 use crate::events::{Listed, Listener, Subject};
 use crate::library::Object;
 use crate::qp::Status;
-use crate::wr_ids::WrIdTable;
+use crate::wr_ids::{SrqWrIdTable, WrIdTable};
 use interrupts::Interrupts;
 use source::Source;
 
@@ -34,7 +34,7 @@ const MAX_ORPHANS: usize = 1 << 20;
 pub enum Member {
     Own(Arc<WrIdTable>, Option<Arc<Status>>),
     /// An SRQ, with the number of its queue pairs that complete receives on this CQ.
-    Shared(SrqWrIds, usize),
+    Shared(Arc<SrqWrIdTable>, usize),
 }
 
 /// The part of a CQ that the event listener and queue pairs use without taking the CQ's lock.

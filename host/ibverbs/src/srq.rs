@@ -4,13 +4,11 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use verbring_abi::Errno;
 use verbring_abi::verbs::{
     ibv_recv_wr, ibv_srq, ibv_srq_attr, ibv_srq_init_attr, ibv_srq_init_attr_ex, ibv_xrcd,
     ibv_xrcd_init_attr, srq_attr_mask, srq_init_mask, srq_type, xrcd_init_mask,
 };
-use verbring_abi::wr_ids::SrqWrIds;
 use verbring_host::hca::{Batch, Events, Refused, Srq, SrqSpec, Xrcd};
 
 use crate::context::{Context, Owned, own, provided};
@@ -20,7 +18,7 @@ use crate::library::{Grown, done, filled};
 use crate::memory::Domain;
 use crate::operations::Post;
 use crate::posting::post_receives;
-use crate::wr_ids::new_tag;
+use crate::wr_ids::SrqWrIdTable;
 
 pub struct XrcDomain(pub Owned<ibv_xrcd>);
 
@@ -47,9 +45,7 @@ impl Subject for Events {
 pub struct SharedQueue {
     _listed: Listed,
     pub queue: Owned<ibv_srq>,
-    pub wr_ids: SrqWrIds,
-    /// The clone of `wr_ids` through which slots are taken.
-    poster: Mutex<SrqWrIds>,
+    pub wr_ids: Arc<SrqWrIdTable>,
     post: Post<ibv_srq, ibv_recv_wr>,
     /// As granted at its creation.
     attr: ibv_srq_attr,
@@ -76,13 +72,12 @@ impl SharedQueue {
                 (queue, init.attr, 0)
             }
         };
-        let wr_ids = SrqWrIds::new(new_tag(), attr.max_wr);
+        let wr_ids = SrqWrIdTable::new(attr.max_wr);
         if let Some((_, cq)) = &xrc {
             cq.admit(Member::Shared(wr_ids.clone(), 0));
         }
         let _listed = Listed::new(context, queue.raw, Arc::new(spec.events.clone()));
-        let poster = Mutex::new(wr_ids.clone());
-        Ok(Self { _listed, queue, wr_ids, poster, post, attr, number, xrc, _pd: pd })
+        Ok(Self { _listed, queue, wr_ids, post, attr, number, xrc, _pd: pd })
     }
 }
 
@@ -141,7 +136,7 @@ impl Srq for SharedQueue {
         if self.queue.context.listener.is_gone() {
             return Err(Refused { index: 0, errno: Errno::EIO });
         }
-        let enter = |id| self.poster.lock().take(id).ok_or(Errno::ENOMEM);
+        let enter = |id| self.wr_ids.enter(id);
         let withdraw = |its| _ = self.wr_ids.retire(its);
         // SAFETY: `self.queue` owns the SRQ.
         unsafe { post_receives((self.post, self.queue.raw), batch, enter, withdraw) }

@@ -11,14 +11,14 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use parking_lot::Mutex;
+use slab::Slab;
 use verbring_abi::Errno;
 use verbring_abi::wr_ids::{WrIds, cookie};
 
 use crate::addresses::Address;
 use crate::memory::WindowKey;
 
-/// A tag that no other queue has.
-pub fn new_tag() -> u32 {
+fn new_tag() -> u32 {
     static TAGS: AtomicU32 = AtomicU32::new(0);
     TAGS.fetch_add(1, Relaxed)
 }
@@ -139,6 +139,32 @@ impl WrIdTable {
         let outstanding = end.wrapping_sub(self.ids.retired());
         let count = outstanding.min(end.wrapping_sub(self.given_up.swap(end, Relaxed)));
         (1..=count).rev().map(move |back| cookie(self.tag, end.wrapping_sub(back)))
+    }
+}
+
+/// The `wr_id` table of an SRQ, whose receives complete in any order and on any CQ. The guest
+/// library searches for a free slot, to avoid a lock. Here a guest could make that search long, so
+/// the slab's free list is worth one.
+pub struct SrqWrIdTable {
+    pub tag: u32,
+    depth: usize,
+    ids: Mutex<Slab<u64>>,
+}
+
+impl SrqWrIdTable {
+    pub fn new(depth: u32) -> Arc<Self> {
+        Arc::new(Self { tag: new_tag(), depth: depth as usize, ids: Mutex::default() })
+    }
+
+    pub fn enter(&self, wr_id: u64) -> Result<u64, Errno> {
+        let mut ids = self.ids.lock();
+        let slot = (ids.len() < self.depth).then(|| ids.insert(wr_id)).ok_or(Errno::ENOMEM)?;
+        Ok(cookie(self.tag, slot as u32))
+    }
+
+    /// Frees a slot, and returns its `wr_id` if it was taken.
+    pub fn retire(&self, cookie: u64) -> Option<u64> {
+        self.ids.lock().try_remove(cookie as u32 as usize)
     }
 }
 

@@ -13,13 +13,12 @@ use verbring_abi::verbs::{
     ibv_recv_wr, ibv_srq_attr, ibv_srq_init_attr_ex, ibv_xrcd_init_attr, srq_init_mask, srq_type,
     xrcd_init_mask,
 };
-use verbring_abi::wr_ids::SrqWrIds;
 
 use super::{Context, Cq, CqState, Id, Pd};
 use crate::handle::Handle;
 use crate::queue::Queue;
 use crate::request::{List, Pointers, Refused};
-use crate::rings::{Requests, SrqEntry};
+use crate::rings::{Requests, SrqSlots, SrqWrIds};
 
 /// An XRC domain.
 pub struct Xrcd(pub(super) Arc<Handle>);
@@ -47,9 +46,9 @@ pub struct Srq(pub(super) Arc<SrqState>);
 
 pub(super) struct SrqState {
     pub handle: Handle,
-    pub queue: Queue<SrqWrIds>,
+    pub queue: Queue<SrqSlots>,
     /// Absent on the exit transport.
-    entry: Option<Arc<SrqEntry>>,
+    wr_ids: Option<Arc<SrqWrIds>>,
     attr: ibv_srq_attr,
     _xrcd: Option<Arc<Handle>>,
 }
@@ -80,11 +79,11 @@ impl Pd {
         let mut state = SrqState {
             handle: self.0.child(srq, |mailbox, srq| mailbox.call(DestroySrq { srq })),
             queue: Queue::new(Rules::for_receives(attr.max_sge), xrc.map(|(_, cq)| cq.0.clone())),
-            entry: self.0.link.has_rings().then(|| SrqEntry::new(attr.max_wr)),
+            wr_ids: self.0.link.has_rings().then(|| SrqWrIds::new(attr.max_wr)),
             attr,
             _xrcd: xrc.map(|(xrcd, _)| xrcd.0.clone()),
         };
-        if let Some(slots) = state.entry.as_ref().map(|entry| entry.wr_ids.clone()) {
+        if let Some(slots) = state.wr_ids.clone().map(|wr_ids| SrqSlots { next: 0, wr_ids }) {
             let rules = &state.queue.rules;
             let ring =
                 Requests::attach(&state.handle, ring_kind::RECEIVE, attr.max_wr, rules, slots);
@@ -148,14 +147,14 @@ impl Srq {
 impl SrqState {
     /// Adds the SRQ to `cq`'s queue table, so that polling can match its CQEs with their receives.
     pub fn complete_to(&self, cq: &CqState) {
-        if let (Some(entry), Some(ring)) = (&self.entry, &cq.ring) {
-            self.handle.link.lock(ring).queues.add_srq(entry);
+        if let (Some(wr_ids), Some(ring)) = (&self.wr_ids, &cq.ring) {
+            self.handle.link.lock(ring).queues.add_srq(wr_ids);
         }
     }
 
     fn detach(&self) {
-        if let (Some(_), Some(entry)) = (self.queue.take_ring(&self.handle), &self.entry) {
-            entry.is_destroyed.store(true, Relaxed);
+        if let (Some(_), Some(wr_ids)) = (self.queue.take_ring(&self.handle), &self.wr_ids) {
+            wr_ids.is_destroyed.store(true, Relaxed);
             if let Some(completions) = self.queue.completions() {
                 self.handle.link.lock(completions).compact(None);
             }

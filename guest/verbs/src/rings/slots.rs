@@ -4,19 +4,17 @@
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU32};
 
 use verbring_abi::Errno;
 use verbring_abi::verbs::ibv_wc;
-use verbring_abi::wr_ids::{SrqWrIds, WrIds, cookie, tag_of};
+use verbring_abi::wr_ids::{WrIds, cookie, tag_of};
 
 use super::Completions;
+use super::srq_slots::{SRQ_TAG, SrqWrIds};
 
 /// The most queues in one `QueueTable`. A tag is the queue's index there, plus a generation number
 /// times this constant. The generation changes when the queue is reset or destroyed.
 const MAX_QUEUES: u32 = 1 << 18;
-/// Set in the tag of an SRQ. An SRQ may complete to several CQs, and has the same tag in each.
-const SHARED: u32 = 1 << 31;
 
 /// Tracks a queue's outstanding work requests, for the thread that posts.
 pub(crate) trait Slots {
@@ -56,7 +54,7 @@ impl OrderedSlots {
 
     /// Frees every slot, and moves to a new tag so that CQEs of the old work requests are dropped.
     pub fn forget_requests(&mut self, completions: &mut Completions) {
-        self.tag = self.tag.wrapping_add(MAX_QUEUES) & !SHARED;
+        self.tag = self.tag.wrapping_add(MAX_QUEUES) & !SRQ_TAG;
         completions.queues.entries[(self.tag % MAX_QUEUES) as usize].0 = self.tag;
         if self.outstanding() > 0 {
             self.wr_ids.retire(self.posted.wrapping_sub(1));
@@ -92,36 +90,6 @@ impl Slots for OrderedSlots {
     }
 }
 
-impl Slots for SrqWrIds {
-    #[inline(always)]
-    fn take(&mut self, wr_id: u64) -> Option<(u64, u32)> {
-        Some((SrqWrIds::take(self, wr_id)?, self.depth()))
-    }
-
-    fn has_room(&self, count: u32) -> bool {
-        self.room() >= count
-    }
-
-    fn holds(&self, count: u32) -> bool {
-        SrqWrIds::holds(self, count)
-    }
-}
-
-/// An SRQ as the `QueueTable`s of its CQs know it.
-pub(crate) struct SrqEntry {
-    pub wr_ids: SrqWrIds,
-    /// Once this is set, the SRQ's remaining CQEs are dropped.
-    pub is_destroyed: AtomicBool,
-}
-
-impl SrqEntry {
-    pub fn new(depth: u32) -> Arc<Self> {
-        static CREATED: AtomicU32 = AtomicU32::new(0);
-        let wr_ids = SrqWrIds::new(CREATED.fetch_add(1, Relaxed) | SHARED, depth);
-        Arc::new(Self { wr_ids, is_destroyed: AtomicBool::new(false) })
-    }
-}
-
 /// The table of the queues that complete to one CQ, looked up by tag.
 #[derive(Default)]
 pub(crate) struct QueueTable {
@@ -129,11 +97,11 @@ pub(crate) struct QueueTable {
     entries: Vec<(u32, Option<WrIds>)>,
     /// The indices that have no queue.
     free: Vec<u32>,
-    srqs: Vec<Arc<SrqEntry>>,
+    srqs: Vec<Arc<SrqWrIds>>,
 }
 
 impl QueueTable {
-    pub fn add_srq(&mut self, srq: &Arc<SrqEntry>) {
+    pub fn add_srq(&mut self, srq: &Arc<SrqWrIds>) {
         self.srqs.retain(|known| !Arc::ptr_eq(known, srq) && !known.is_destroyed.load(Relaxed));
         self.srqs.push(srq.clone());
     }
@@ -144,9 +112,8 @@ impl QueueTable {
         wr_ids.as_ref().filter(|_| *current == tag)
     }
 
-    fn srq(&self, tag: u32) -> Option<&SrqWrIds> {
-        let mut live = self.srqs.iter().filter(|srq| !srq.is_destroyed.load(Relaxed));
-        live.find(|srq| srq.wr_ids.tag == tag).map(|srq| &srq.wr_ids)
+    fn srq(&self, tag: u32) -> Option<&Arc<SrqWrIds>> {
+        self.srqs.iter().find(|srq| srq.tag == tag && !srq.is_destroyed.load(Relaxed))
     }
 
     /// Frees the slot of a CQE's work request and, except on an SRQ, those of all earlier ones.
@@ -169,7 +136,7 @@ impl QueueTable {
     /// receive's slot is freed here.
     pub fn keeps(&self, wc: &ibv_wc, gone: Option<u32>) -> bool {
         let tag = tag_of(wc.wr_id);
-        if tag & SHARED != 0 && (wc.qp_num == 0 || Some(wc.qp_num) == gone) {
+        if tag & SRQ_TAG != 0 && (wc.qp_num == 0 || Some(wc.qp_num) == gone) {
             self.retire_in_srq(wc.wr_id);
             return false;
         }
