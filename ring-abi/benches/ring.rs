@@ -116,7 +116,7 @@ fn handshake(criterion: &mut Criterion) {
         let watch = Watch::of(ring());
         watch.begin();
         group.bench_function(BenchmarkId::new("watched", name), |bencher| {
-            bencher.iter(|| watch.is_kept(black_box(fencing)));
+            bencher.iter(|| watch.fence_and_check(black_box(fencing)));
         });
     }
     let board = Board::new(lines(BOARD_LINES));

@@ -43,7 +43,7 @@ impl Fencing {
     /// Worker: call this after [`Watch::end`] and before polling the ring one last time.
     /// `fence_all` must make every vCPU, and the caller, execute a full fence.
     pub fn after_ending(self, fence_all: impl FnOnce()) {
-        // Pairs with the fence in `Watch::is_kept`. If the guest still saw the flag set, and so did
+        // Pairs with the fence in `Watch::fence_and_check`. If the guest still saw the flag set, and so did
         // not mark the ring, the worker's last poll is sure to see its WQE.
         match self {
             Self::Guest => fence(SeqCst),
@@ -74,7 +74,7 @@ impl Watch {
     /// Guest, after publishing a WQE: whether a worker is watching the ring. If not, the guest must
     /// mark it.
     #[inline(always)]
-    pub fn is_kept(&self, fencing: Fencing) -> bool {
+    pub fn fence_and_check(&self, fencing: Fencing) -> bool {
         // Pairs with `Fencing::after_ending`. Without it the guest could see the flag still set
         // while the worker misses the new WQE, which would then wait for ever. With host fencing
         // the host's `membarrier` supplies the processor's fence, so only the compiler must be kept

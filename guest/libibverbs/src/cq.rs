@@ -138,6 +138,8 @@ pub extern "C" fn notify(cq: &Cq, solicited_only: c_int) -> c_int {
     code(cq.raw.notify(solicited_only != 0))
 }
 
+/// `ibv_poll_cq`. That is an inline function in the program, which calls this through the table in
+/// `context`.
 pub unsafe extern "C" fn poll(cq: &Cq, room: c_int, out: *mut MaybeUninit<ibv_wc>) -> c_int {
     if room <= 0 {
         return 0;

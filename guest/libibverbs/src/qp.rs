@@ -21,7 +21,8 @@ pub type Qp = Object<work::Shown, QueuePair>;
 
 impl Qp {
     fn show_state(&self, state: u32) {
-        // SAFETY: the field is in bounds, and the program only reads it.
+        // SAFETY: the field is in bounds. The program may write other fields, such as `qp_context`,
+        // but only reads this one.
         unsafe { (&raw mut (*self.shown.get()).qp.state).write_volatile(state) }
     }
 }
@@ -73,6 +74,8 @@ extern "C" fn ibv_query_qp_data_in_order(_qp: &Qp, _opcode: c_int, _flags: u32) 
     0
 }
 
+/// `ibv_post_send`. That is an inline function in the program, which calls this through the table
+/// in `context`.
 pub unsafe extern "C" fn post_send(
     qp: &Qp,
     first: *const ibv_send_wr,
@@ -104,6 +107,7 @@ unsafe fn post_flush(qp: &Qp, request: &ibv_send_wr, bad_wr: BadRequest<ibv_send
     posted(outcome, bad_wr)
 }
 
+/// `ibv_post_recv`, which is reached in the same way as `post_send`.
 pub unsafe extern "C" fn post_recv(
     qp: &Qp,
     first: *const ibv_recv_wr,

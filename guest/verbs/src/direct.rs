@@ -18,7 +18,7 @@ use verbring_abi::handshake::BOARD_RINGS;
 use verbring_abi::ports::{EnableDirect, WakePeer};
 use verbring_abi::{Errno, Held, Line};
 
-use crate::link::Link;
+use crate::host::Host;
 use crate::lock::{Guard, Lock};
 pub(crate) use connections::Connection;
 use connections::Connections;
@@ -63,9 +63,9 @@ pub(crate) struct Turn<'a> {
 }
 
 impl Direct {
-    pub fn enable(link: &Link) -> Result<Self, Errno> {
-        let memory = link.allocate(CONTROL_LINES * size_of::<Line>())?;
-        Errno::check(link.call(EnableDirect { control: memory.physical })?)?;
+    pub fn enable(host: &Host) -> Result<Self, Errno> {
+        let memory = host.allocate(CONTROL_LINES * size_of::<Line>())?;
+        Errno::check(host.call(EnableDirect { control: memory.physical })?)?;
         memory.keep_for_good();
         Ok(Self { control: Arc::new(memory).lines().map(Control::new), tables: Lock::default() })
     }
@@ -78,11 +78,11 @@ impl Direct {
 
     /// Tries to lock the tables, and first maps or unmaps any peers that the host has announced.
     #[inline(always)]
-    fn try_tables<'a>(&'a self, link: &Link) -> Option<Guard<'a, Tables>> {
-        let mut tables = link.try_lock(&self.tables)?;
+    fn try_tables<'a>(&'a self, host: &Host) -> Option<Guard<'a, Tables>> {
+        let mut tables = host.try_lock(&self.tables)?;
         let Tables { connections, peers, .. } = &mut *tables;
         if peers.news != self.control.news().get() {
-            peers.follow_news(link, &self.control, connections);
+            peers.follow_news(host, &self.control, connections);
         }
         Some(tables)
     }
@@ -90,20 +90,20 @@ impl Direct {
     /// Takes both locks if they are free. Call this before publishing the WQE, or a worker that
     /// watches the ring would race with the guest to send it.
     #[inline(always)]
-    pub fn begin<'a>(&'a self, link: &Link) -> Option<Turn<'a>> {
-        let tables = self.try_tables(link)?;
+    pub fn begin<'a>(&'a self, host: &Host) -> Option<Turn<'a>> {
+        let tables = self.try_tables(host)?;
         self.control.try_lock(Holder::Guest).then(|| Turn { direct: self, tables })
     }
 
     /// Checks for messages and ACKs from the peers that were busy lately, and from one of the other
     /// peers, in rotation.
     #[inline(always)]
-    pub fn progress(&self, link: &Link, mut polled: Polled) -> Progress {
+    pub fn progress(&self, host: &Host, mut polled: Polled) -> Progress {
         let control = &*self.control;
         if !control.polling().is_set() {
             control.polling().set(true);
         }
-        let Some(mut tables) = self.try_tables(link) else { return Progress::default() };
+        let Some(mut tables) = self.try_tables(host) else { return Progress::default() };
         let mut served = false;
         let mut needs_host = false;
         let mut awaits = false;
@@ -114,7 +114,7 @@ impl Direct {
             let has_news = peer.has_news();
             if has_news {
                 served = true;
-                needs_host |= self.serve(link, &tables, peer, &mut polled) == Err(Stop::Host);
+                needs_host |= self.serve(host, &tables, peer, &mut polled) == Err(Stop::Host);
                 tables.peers.warm(index);
             }
             tables.peers.note_look(index, has_news);
@@ -124,13 +124,13 @@ impl Direct {
         let quiet = !tables.peers.is_empty() && control.is_quiet();
         let patience =
             quiet.then_some(if awaits { patience.min(AWAITING_POLLS) } else { patience });
-        Progress { served, needs_exit: needs_host && self.call_host(link), patience }
+        Progress { served, needs_exit: needs_host && self.call_host(host), patience }
     }
 
     #[inline(never)]
     fn serve(
         &self,
-        link: &Link,
+        host: &Host,
         tables: &Tables,
         peer: &Peer,
         polled: &mut Polled,
@@ -139,31 +139,31 @@ impl Direct {
         if !self.control.try_lock(Holder::Guest) {
             return Err(Stop::Host);
         }
-        let mut steps = Steps::new(link, &self.control, tables, peer);
+        let mut steps = Steps::new(host, &self.control, tables, peer);
         // Checking for a second message costs a cache miss. Skip that unless the peer is streaming,
         // so that a lone message is not delayed.
         let outcome = steps.serve(polled, if peer.is_streaming { TURN } else { 1 });
         self.control.unlock();
-        notify(link, peer, &steps);
+        notify(host, peer, &steps);
         outcome
     }
 
     /// Asks the host to handle what the guest has left for it. Returns true if cores are short, in
     /// which case the caller must make a wait exit.
     #[cold]
-    fn call_host(&self, link: &Link) -> bool {
+    fn call_host(&self, host: &Host) -> bool {
         self.control.call().set(true);
-        let crowded = link.boards[0].patience().crowded;
+        let crowded = host.boards[0].patience().crowded;
         // Any mark will do: it makes the first worker run its loop once more.
-        if !crowded && link.boards[0].mark(BOARD_RINGS - 1) {
-            link.ring_doorbell();
+        if !crowded && host.boards[0].mark(BOARD_RINGS - 1) {
+            host.ring_doorbell();
         }
         crowded
     }
 
     /// Puts a connection on the direct path.
-    pub fn add(&self, link: &Link, connection: Connection) {
-        let Tables { connections, peers, .. } = &mut *link.lock(&self.tables);
+    pub fn add(&self, host: &Host, connection: Connection) {
+        let Tables { connections, peers, .. } = &mut *host.lock(&self.tables);
         if let Some(old) = connections.remove(connection.number) {
             peers.forget(&old);
         }
@@ -171,8 +171,8 @@ impl Direct {
     }
 
     /// Takes a queue pair off the direct path. Call this before freeing its rings.
-    pub fn remove(&self, link: &Link, number: u32) {
-        let Tables { connections, peers, .. } = &mut *link.lock(&self.tables);
+    pub fn remove(&self, host: &Host, number: u32) {
+        let Tables { connections, peers, .. } = &mut *host.lock(&self.tables);
         if let Some(old) = connections.remove(number) {
             peers.forget(&old);
         }
@@ -183,7 +183,7 @@ impl Turn<'_> {
     /// Starts the sends that queue pair `number` has published, and releases both locks. Returns
     /// false if the caller must notify the worker, as after an ordinary post.
     #[inline]
-    pub fn send(self, link: &Link, number: u32) -> bool {
+    pub fn send(self, host: &Host, number: u32) -> bool {
         let Self { direct: Direct { control, .. }, mut tables } = self;
         let connection = tables.connections.get(number);
         let Some((connection, peer)) =
@@ -192,10 +192,10 @@ impl Turn<'_> {
             control.unlock();
             return false;
         };
-        let mut steps = Steps::new(link, control, &tables, peer);
+        let mut steps = Steps::new(host, control, &tables, peer);
         let started = steps.start(connection);
         control.unlock();
-        notify(link, peer, &steps);
+        notify(host, peer, &steps);
         let index = peer.index;
         tables.peers.warm(index);
         started
@@ -210,22 +210,22 @@ impl Turn<'_> {
 /// Wakes the peer's host, unless the peer's guest polls for every queue pair that has just been
 /// sent a message or an ACK.
 #[inline(always)]
-fn notify(link: &Link, peer: &Peer, steps: &Steps) {
+fn notify(host: &Host, peer: &Peer, steps: &Steps) {
     // After a send, fence before reading the hint. After only ACKs, skip the fence, which would
     // stall every delivery until the ACK's cache line is ours. A host that is waiting for ACKs
     // checks again on a timer, so reading a stale hint only delays it.
     let hint = if steps.sent_to == 0 { peer.outbox.hint() } else { peer.outbox.hint_after_news() };
     if (steps.sent_to | steps.acknowledged) & !hint != 0 {
-        wake(link, peer);
+        wake(host, peer);
     }
 }
 
 #[cold]
-fn wake(link: &Link, peer: &Peer) {
+fn wake(host: &Host, peer: &Peer) {
     // Without this call the peer might never wake, so retry. It fails only if there is no mailbox,
     // and one will come free.
-    while link.call(WakePeer { peer: peer.number }).is_err() {
-        link.platform.relax();
+    while host.call(WakePeer { peer: peer.number }).is_err() {
+        host.platform.relax();
     }
-    link.progressed.store(true, Relaxed);
+    host.progressed.store(true, Relaxed);
 }

@@ -9,7 +9,7 @@ use verbring_abi::verbs::{ibv_recv_wr, ibv_send_wr, ibv_sge};
 use zerocopy::FromBytes;
 
 use crate::Transport;
-use crate::link::Mailbox;
+use crate::host::Mailbox;
 use crate::request::{Checked, List, Refused, WorkRequest};
 
 /// The most bytes that one work request takes in a mailbox. Inline data is gathered into one SGE.
@@ -30,14 +30,14 @@ pub(crate) fn post<W: WorkRequest>(
         mailbox.clear();
         let first = mailbox.put(&0_u64);
         let bad_wr = mailbox.put(&0_u64);
-        let mut link = first;
+        let mut next_field = first;
         let mut outcome = Ok(());
         while let Some(list) = rest.filter(|_| outcome.is_ok() && mailbox.room() >= LARGEST) {
             match list.check(rules, Transport::Exit) {
                 Ok(checked) => {
                     let place = copy(mailbox, &checked);
-                    mailbox.set(link, &place);
-                    link = place + NEXT;
+                    mailbox.set(next_field, &place);
+                    next_field = place + NEXT;
                     rest = list.rest();
                 }
                 Err(errno) => outcome = Err(list.refuse(errno)),

@@ -7,7 +7,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use verbring_abi::Errno;
 use zerocopy::FromBytes;
 
-use crate::link::{Link, Mailbox};
+use crate::host::{Host, Mailbox};
 
 /// Calls the verb that destroys the object behind a handle.
 type Destroy = fn(&mut Mailbox, u64) -> i32;
@@ -16,18 +16,18 @@ type Destroy = fn(&mut Mailbox, u64) -> i32;
 pub(crate) struct Handle {
     value: AtomicU64,
     destroy: Destroy,
-    pub link: Arc<Link>,
+    pub host: Arc<Host>,
     /// What the object was created in. Closing a context destroys all that is in it.
     parent: Option<Arc<Handle>>,
 }
 
 impl Handle {
-    pub fn root(link: Arc<Link>, value: u64, destroy: Destroy) -> Arc<Self> {
-        Arc::new(Self { value: value.into(), destroy, link, parent: None })
+    pub fn root(host: Arc<Host>, value: u64, destroy: Destroy) -> Arc<Self> {
+        Arc::new(Self { value: value.into(), destroy, host, parent: None })
     }
 
     pub fn child(self: &Arc<Self>, value: u64, destroy: Destroy) -> Self {
-        Self { value: value.into(), destroy, link: self.link.clone(), parent: Some(self.clone()) }
+        Self { value: value.into(), destroy, host: self.host.clone(), parent: Some(self.clone()) }
     }
 
     /// The value to pass to the host. Once the object or its parent is destroyed this is zero,
@@ -50,18 +50,18 @@ impl Handle {
     /// belongs to another connection to the device.
     pub fn optional(&self, other: Option<&Self>) -> Result<u64, Errno> {
         let living = |other: &Self| {
-            Some(other.get()).filter(|value| *value != 0 && Arc::ptr_eq(&self.link, &other.link))
+            Some(other.get()).filter(|value| *value != 0 && Arc::ptr_eq(&self.host, &other.host))
         };
         other.map_or(Ok(0), |other| living(other).ok_or(Errno::EINVAL))
     }
 
     pub fn mailbox(&self) -> Result<Mailbox<'_>, Errno> {
-        Mailbox::take(&self.link)
+        Mailbox::take(&self.host)
     }
 
     /// The host's copy of an object that was just created.
     pub fn shown<T: FromBytes>(&self) -> T {
-        self.link.shown(self.value.load(Relaxed))
+        self.host.shown(self.value.load(Relaxed))
     }
 
     pub fn destroy(&self) -> Result<(), Errno> {
@@ -76,7 +76,7 @@ impl Handle {
         // Retry only if no mailbox was free, since one will be in time. Giving up then would be
         // unsafe: the caller frees the object's rings next, and the host would still be using them.
         while self.get() != 0 && self.destroy() == Err(Errno::ENOMEM) {
-            self.link.lend_thread();
+            self.host.lend_thread();
         }
     }
 }

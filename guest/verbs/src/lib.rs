@@ -41,7 +41,7 @@ extern crate alloc;
 mod direct;
 mod exits;
 mod handle;
-mod link;
+mod host;
 #[allow(unsafe_code)]
 mod lock;
 #[allow(unsafe_code)]
@@ -53,7 +53,7 @@ mod request;
 mod rings;
 mod safe;
 
-pub use link::{Options, Transport};
+pub use host::{Options, Transport};
 pub use platform::{Placement, Platform};
 pub use safe::{
     Buffer, Connection, Device, Endpoint, Error, Exposed, Listener, Message, Operation, QueuePair,

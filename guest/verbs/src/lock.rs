@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicBool, compiler_fence};
 
 use lock_api::{Mutex, MutexGuard, RawMutex};
 
-/// Lock it with [`Link::lock`](crate::link::Link::lock), which knows whether the guest has only one
+/// Lock it with [`Host::lock`](crate::host::Host::lock), which knows whether the guest has only one
 /// thread, and lets others run while it waits.
 pub(crate) type Lock<T> = Mutex<IsHeld, T>;
 pub(crate) type Guard<'a, T> = MutexGuard<'a, IsHeld, T>;

@@ -6,7 +6,7 @@ use verbring_abi::Errno;
 use verbring_abi::validate::Rules;
 
 use crate::handle::Handle;
-use crate::link::{Link, Mailbox};
+use crate::host::{Host, Mailbox};
 use crate::lock::Lock;
 use crate::raw::CqState;
 use crate::request::{List, Refused, WorkRequest};
@@ -44,8 +44,8 @@ impl<B: Slots> Queue<B> {
         by_exit: impl FnMut(&mut Mailbox, u64, u64, u64) -> i32,
     ) -> Result<(), Refused<W>> {
         let Some(list) = list else { return Ok(()) };
-        match &mut *owner.link.lock(&self.ring) {
-            Some(ring) => ring.post(&owner.link, &self.rules, list),
+        match &mut *owner.host.lock(&self.ring) {
+            Some(ring) => ring.post(&owner.host, &self.rules, list),
             None => self.post_by_exit(owner, list, by_exit),
         }
     }
@@ -64,9 +64,11 @@ impl<B: Slots> Queue<B> {
             None => list.check(&self.rules, Transport::Exit).map(|_| count + 1),
         };
         let mut count = list.iter().try_fold(0, check)?;
-        let outcome = match &mut *owner.link.lock(&self.ring) {
-            Some(ring) if ring.open && !ring.slots.has_room(count) => return Err(Errno::ENOMEM),
-            Some(ring) => ring.post(&owner.link, &self.rules, list),
+        let outcome = match &mut *owner.host.lock(&self.ring) {
+            Some(ring) if ring.open && !ring.outstanding.has_room(count) => {
+                return Err(Errno::ENOMEM);
+            }
+            Some(ring) => ring.post(&owner.host, &self.rules, list),
             None => self.post_by_exit(owner, list, |mailbox, queue, wr, bad_wr| {
                 by_exit(mailbox, queue, wr, bad_wr, core::mem::take(&mut count))
             }),
@@ -87,14 +89,14 @@ impl<B: Slots> Queue<B> {
         })
     }
 
-    pub fn beware_of_late_receives(&self, link: &Link) {
-        link.lock(&self.ring).iter_mut().for_each(|ring| ring.beware_of_late_receives(link));
+    pub fn beware_of_late_receives(&self, host: &Host) {
+        host.lock(&self.ring).iter_mut().for_each(|ring| ring.beware_of_late_receives(host));
     }
 
     /// Removes the ring after the owner's destruction. If the owner still exists, the host may
     /// still use the ring, so its memory is leaked and this returns `None`.
     pub fn take_ring(&self, owner: &Handle) -> Option<Requests<B>> {
-        let ring = owner.link.lock(&self.ring).take();
+        let ring = owner.host.lock(&self.ring).take();
         if owner.get() == 0 { ring } else { ring.map(core::mem::forget).and(None) }
     }
 }
@@ -103,10 +105,10 @@ impl Queue<OrderedSlots> {
     /// Gives the queue a ring of this kind, if it accepts work requests and its CQ has a ring.
     pub fn attach(&mut self, owner: &Handle, kind: u32, depth: u32) -> Result<(), Errno> {
         if let Some(completions) = self.completions().filter(|_| self.rules.opcodes() != 0) {
-            let slots = OrderedSlots::open(depth, &mut owner.link.lock(completions))?;
+            let slots = OrderedSlots::open(depth, &mut owner.host.lock(completions))?;
             let attached = Requests::attach(owner, kind, depth, &self.rules, slots);
             let ring = attached.map_err(|(slots, errno)| {
-                slots.close(&mut owner.link.lock(completions));
+                slots.close(&mut owner.host.lock(completions));
                 errno
             })?;
             *self.ring.get_mut() = Some(ring);
@@ -119,7 +121,7 @@ impl Queue<OrderedSlots> {
     /// completion ring.
     pub fn follow(
         &self,
-        link: &Link,
+        host: &Host,
         ring: &mut Option<Requests<OrderedSlots>>,
         open: bool,
         reset: bool,
@@ -127,14 +129,14 @@ impl Queue<OrderedSlots> {
         let (Some(ring), Some(completions)) = (ring, self.completions()) else { return };
         ring.open = open;
         if reset {
-            ring.slots.forget_requests(&mut link.lock(completions));
+            ring.outstanding.forget_requests(&mut host.lock(completions));
         }
     }
 
     /// Frees the ring and the queue's entry in its CQ's queue table, once the owner is destroyed.
     pub fn detach(&self, owner: &Handle) {
         if let (Some(ring), Some(completions)) = (self.take_ring(owner), self.completions()) {
-            ring.slots.close(&mut owner.link.lock(completions));
+            ring.outstanding.close(&mut owner.host.lock(completions));
         }
     }
 }

@@ -47,7 +47,7 @@ pub(crate) struct Pointers {
 }
 
 impl Pointers {
-    pub const DIRECT: Self = Self::posted(Offsets { ah: 0, mw: 0, mr: 0 });
+    pub const NO_OFFSETS: Self = Self::posted(Offsets { ah: 0, mw: 0, mr: 0 });
 
     pub const fn posted(offsets: Offsets) -> Self {
         Self { offsets, windows: mw_type::TYPE_2 }

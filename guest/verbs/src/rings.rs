@@ -28,9 +28,9 @@ fn slots_to_hold(needed: u32) -> Result<u32, Errno> {
 /// Gives `queue` a new ring, which the caller must keep until the host has let go of it.
 fn attach(queue: &Handle, kind: u32, slots: u32) -> Result<(Held<Ring>, Attached), Errno> {
     let lines = Ring::lines(slots).ok_or(Errno::ENOMEM)?;
-    let memory = queue.link.allocate(lines * size_of::<Line>())?;
+    let memory = queue.host.allocate(lines * size_of::<Line>())?;
     let call = AttachRing { queue: queue.get(), address: memory.physical, slots, kind };
-    let attached = queue.link.call(call)?;
+    let attached = queue.host.call(call)?;
     Errno::check(attached.errno)?;
     Ok((Arc::new(memory).lines().map(Ring::new), attached))
 }

@@ -305,6 +305,10 @@ impl Workers {
             shared.helped.store(true, Relaxed);
         }
         let mut submits = marked;
+        // This thread may start watching a ring whose worker is asleep. That leaves no request
+        // waiting, because the guest's mark for the ring has also woken the worker, or found it in
+        // a nap, and a worker stops watching every ring before it sleeps again. Only a receive ring
+        // can be marked without a doorbell, and the completion of a receive wakes the worker too.
         let mut watching = !shared.contention.review(start);
         loop {
             let mut delivered = false;

@@ -68,6 +68,8 @@ impl Alert {
     /// Has the worker that armed the queue poll it again.
     #[inline]
     pub fn wake(&self) {
+        // Pairs with the store in `wake_for_next`, after which the worker polls the CQ again. So
+        // either we see its waker, or it sees what our caller has just changed.
         if self.has_waker.load(SeqCst) && self.has_waker.swap(false, SeqCst) {
             let Some(waker) = self.waker.lock().take() else { return };
             waker.wake();

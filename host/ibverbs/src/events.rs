@@ -40,7 +40,7 @@ const POLLING_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 const POLLED_IN_PASSING: usize = 16;
 /// How long the adapter gets to report a failed queue pair's own error and flushes, before the back
 /// end flushes what is left.
-const SETTLING: Duration = Duration::from_millis(100);
+const RECHECK_DELAY: Duration = Duration::from_millis(100);
 /// The most events to take from one descriptor at a time, because they may never stop coming.
 const TURN: usize = 1 << 10;
 
@@ -48,8 +48,8 @@ const TURN: usize = 1 << 10;
 /// CQ is polled, because a poll may deliver events.
 pub trait Subject: Send + Sync {
     fn report(&self, event_type: u32);
-    /// Called `SETTLING` after a failure, when the adapter has had time to report its effects.
-    fn settle(&self) {}
+    /// Called `RECHECK_DELAY` after a failure, when the adapter has had time to report its effects.
+    fn recheck(&self) {}
     /// Stops the object from accessing memory, because the device has failed or is being removed.
     fn stop(&self) {}
 }
@@ -149,16 +149,16 @@ impl Listener {
         [channel, events, self.timer.as_fd()]
     }
 
-    pub fn settle_later(&self, subject: u64) {
-        self.settling.lock().push_back((Instant::now() + SETTLING, subject));
+    pub fn recheck_later(&self, subject: u64) {
+        self.settling.lock().push_back((Instant::now() + RECHECK_DELAY, subject));
     }
 
-    fn settle_due(&self, now: Instant) {
+    fn recheck_due(&self, now: Instant) {
         loop {
             let due = self.settling.lock().pop_front_if(|(time, _)| *time <= now);
             let Some((_, subject)) = due else { return };
             if let Some(subject) = self.subjects.lock().get(&subject) {
-                subject.settle();
+                subject.recheck();
             }
         }
     }
@@ -226,7 +226,7 @@ impl Listener {
         let expired = timer && rustix::io::read(&self.timer, &mut [0; 8]).is_ok();
         self.poll_queues(if expired { usize::MAX } else { POLLED_IN_PASSING });
         let now = Instant::now();
-        self.settle_due(now);
+        self.recheck_due(now);
         schedule.events = now + BUSY_PERIOD;
         if now >= schedule.presence {
             schedule.presence = now + PRESENCE_PERIOD;

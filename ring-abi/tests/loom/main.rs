@@ -61,7 +61,7 @@ fn take(consumer: &mut Consumer<&Ring>) -> Option<u64> {
 /// Posts as the guest library does, and returns whether it would ring the doorbell.
 fn post(ring: &Ring, board: &Board, number: u32, fencing: Fencing) -> bool {
     Producer::new(ring).push(entry(7), &[]);
-    !Watch::of(ring).is_kept(fencing) && board.mark(number)
+    !Watch::of(ring).fence_and_check(fencing) && board.mark(number)
 }
 
 #[test]

@@ -66,7 +66,8 @@ unsafe impl GlobalAlloc for Allocator {
 // memory that is not contiguous or is too high.
 unsafe impl Platform for Allocator {
     unsafe fn write_port(&self, port: u16, value: u32) {
-        // SAFETY: a unikernel may use its ports.
+        // SAFETY: a unikernel may use its ports. There is no `nomem`, because the host reads and
+        // writes the mailbox during this instruction.
         unsafe {
             asm!("out dx, eax", in("dx") port, in("eax") value, options(nostack, preserves_flags))
         }

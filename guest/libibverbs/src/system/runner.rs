@@ -11,7 +11,8 @@ pub struct Runner;
 // SAFETY: anonymous mappings are zeroed and aligned, and the runner maps them one to one.
 unsafe impl Platform for Runner {
     unsafe fn write_port(&self, port: u16, value: u32) {
-        // SAFETY: the runner opens its devices' ports to the program.
+        // SAFETY: the runner opens its devices' ports to the program. There is no `nomem`, because
+        // the host reads and writes the mailbox during this instruction.
         unsafe {
             core::arch::asm!("out dx, eax", in("dx") port, in("eax") value, options(nostack, preserves_flags));
         }

@@ -13,7 +13,7 @@ use verbring_abi::ports::{MapPeer, Mapped, UnmapPeer};
 use verbring_abi::{Held, Line};
 
 use super::connections::{Connection, Connections};
-use crate::link::Link;
+use crate::host::Host;
 use crate::platform::Shared;
 
 /// A poll looks at up to this many peers that were busy lately, and at one of the others.
@@ -166,22 +166,22 @@ impl Peers {
     #[cold]
     pub fn follow_news(
         &mut self,
-        link: &Link,
+        host: &Host,
         control: &Held<Control>,
         connections: &mut Connections,
     ) {
         self.news = control.news().get();
         for closed in self.all.extract_if(.., |peer| !peer.is_open()) {
-            if link.call(UnmapPeer { peer: closed.number }) != Ok(0) {
+            if host.call(UnmapPeer { peer: closed.number }) != Ok(0) {
                 closed.memory.keep_for_good();
             }
         }
         // If there is no memory, the host goes on serving the peer. The next change of `news`
         // brings another try.
-        while let Some(memory) = self.spare.take().or_else(|| link.allocate(MEMORY).ok()) {
+        while let Some(memory) = self.spare.take().or_else(|| host.allocate(MEMORY).ok()) {
             let skipped = memory.physical.next_multiple_of(PAGE as u64) - memory.physical;
             let Ok(Mapped { errno: 0, peer: number, link: index, lid }) =
-                link.call(MapPeer { address: memory.physical + skipped })
+                host.call(MapPeer { address: memory.physical + skipped })
             else {
                 self.spare = Some(memory);
                 break;

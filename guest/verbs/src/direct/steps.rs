@@ -17,7 +17,7 @@ use verbring_abi::ring::{Consumer, Ring};
 use verbring_abi::verbs::{ibv_sge, ibv_wc, send_flags, wc_flags, wc_opcode, wr_opcode};
 
 use super::{Connection, Peer, Tables};
-use crate::link::Link;
+use crate::host::Host;
 use crate::raw::CqState;
 use crate::rings::Completions;
 
@@ -44,7 +44,7 @@ enum Hindrance {
 pub(crate) struct Polled<'a>(pub Option<(&'a CqState, &'a mut Completions)>);
 
 pub(super) struct Steps<'a> {
-    link: &'a Link,
+    host: &'a Host,
     control: &'a Control,
     tables: &'a Tables,
     peer: &'a Peer,
@@ -73,8 +73,8 @@ fn request_at(ring: &Ring, position: u32) -> Option<(Head, [u64; 8 - HEAD_WORDS]
 
 impl<'a> Steps<'a> {
     #[inline(always)]
-    pub fn new(link: &'a Link, control: &'a Control, tables: &'a Tables, peer: &'a Peer) -> Self {
-        Self { link, control, tables, peer, sent_to: 0, acknowledged: 0 }
+    pub fn new(host: &'a Host, control: &'a Control, tables: &'a Tables, peer: &'a Peer) -> Self {
+        Self { host, control, tables, peer, sent_to: 0, acknowledged: 0 }
     }
 
     /// Whether the host lets the guest serve one direction of `connection`. `permit` is that
@@ -100,7 +100,7 @@ impl<'a> Steps<'a> {
             Some((own, completions)) if core::ptr::eq(*own, cq) => &mut **completions,
             _ => {
                 guard =
-                    self.link.try_lock(cq.ring.as_ref().ok_or(Stop::Host)?).ok_or(Stop::Later)?;
+                    self.host.try_lock(cq.ring.as_ref().ok_or(Stop::Host)?).ok_or(Stop::Later)?;
                 &mut *guard
             }
         };
@@ -259,9 +259,9 @@ impl<'a> Steps<'a> {
                 Ok(()) => {}
                 Err(Hindrance::Room | Hindrance::Order) => record.blocked().set(true),
                 Err(Hindrance::Host) => {
-                    self.link.sends_waiting.store(true, Relaxed);
+                    self.host.sends_waiting.store(true, Relaxed);
                     if connection.board.mark(connection.ring_number) {
-                        self.link.ring_doorbell();
+                        self.host.ring_doorbell();
                     }
                 }
             }

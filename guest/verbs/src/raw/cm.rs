@@ -84,7 +84,7 @@ impl Context {
 impl CmChannel {
     /// Has the host signal pending events on the notifier that `descriptor` names to the VMM.
     pub fn attach_notifier(&self, descriptor: i32) -> Result<(), Errno> {
-        Errno::check(self.0.link.call(AttachNotifier { object: self.0.get(), descriptor })?)
+        Errno::check(self.0.host.call(AttachNotifier { object: self.0.get(), descriptor })?)
     }
 
     /// `rdma_create_id`, in the TCP or the UDP port space. Its events carry `tag`, which must not
@@ -190,7 +190,7 @@ impl Drop for CmId {
         // Retry if no mailbox was free, since one will be in time. Nothing else can fail for an
         // identifier that exists.
         while self.query::<u32>(command::DESTROY_ID, 0) == Err(Errno::ENOMEM) {
-            self.channel.link.lend_thread();
+            self.channel.host.lend_thread();
         }
     }
 }

@@ -18,7 +18,7 @@ use super::{Context, Id};
 use crate::direct::{Direct, Polled};
 use crate::exits;
 use crate::handle::Handle;
-use crate::link::Mailbox;
+use crate::host::Mailbox;
 use crate::lock::Lock;
 use crate::rings::Completions;
 
@@ -86,7 +86,7 @@ impl Context {
         drop(mailbox);
         let handle = self.0.child(cq, |mailbox, cq| mailbox.call(DestroyCq { cq }));
         let capacity = handle.shown::<ibv_cq>().cqe as u32;
-        let ring = handle.link.has_rings().then(|| Completions::attach(&handle, capacity));
+        let ring = handle.host.has_rings().then(|| Completions::attach(&handle, capacity));
         let ring = ring.transpose()?.map(Lock::new);
         let _channel = init.channel.map(|channel| channel.0.clone());
         Ok(Cq(Arc::new(CqState { handle, ring, capacity: capacity.into(), _channel })))
@@ -97,7 +97,7 @@ impl Channel {
     /// Has the host count pending events in the notifier that `descriptor` names to the VMM: an
     /// eventfd, in the runner. From then on, take one from that count before taking each event.
     pub fn attach_notifier(&self, descriptor: i32) -> Result<(), Errno> {
-        Errno::check(self.0.link.call(AttachNotifier { object: self.0.get(), descriptor })?)
+        Errno::check(self.0.host.call(AttachNotifier { object: self.0.get(), descriptor })?)
     }
 
     /// `ibv_get_cq_event`, except that it never blocks. Returns the CQ of the oldest event, if any.
@@ -147,15 +147,15 @@ impl Cq {
         out: &'a mut [MaybeUninit<T>],
         by_exit: fn(&mut Mailbox, u64, i32, u64) -> i32,
     ) -> Result<&'a mut [T], Errno> {
-        let link = &self.0.handle.link;
+        let host = &self.0.handle.host;
         let found = self.0.ring.as_ref().and_then(
             #[inline(always)]
             |ring| {
-                let mut completions = link.lock(ring);
-                let found = completions.poll(link, out);
-                match link.direct.as_ref().filter(|direct| found == Ok(0) && direct.is_in_use()) {
+                let mut completions = host.lock(ring);
+                let found = completions.poll(host, out);
+                match host.direct.as_ref().filter(|direct| found == Ok(0) && direct.is_in_use()) {
                     Some(direct) => self.poll_directly(direct, &mut completions, out),
-                    None => (found != Ok(0) || !completions.has_lost_patience(link, None))
+                    None => (found != Ok(0) || !completions.has_lost_patience(host, None))
                         .then_some(found),
                 }
             },
@@ -175,11 +175,11 @@ impl Cq {
         completions: &mut Completions,
         out: &mut [MaybeUninit<T>],
     ) -> Option<Result<usize, Errno>> {
-        let link = &self.0.handle.link;
-        let progress = direct.progress(link, Polled(Some((&self.0, completions))));
-        let found = if progress.served { completions.poll(link, out) } else { Ok(0) };
+        let host = &self.0.handle.host;
+        let progress = direct.progress(host, Polled(Some((&self.0, completions))));
+        let found = if progress.served { completions.poll(host, out) } else { Ok(0) };
         let exits = found == Ok(0)
-            && (progress.needs_exit || completions.has_lost_patience(link, progress.patience));
+            && (progress.needs_exit || completions.has_lost_patience(host, progress.patience));
         (!exits).then_some(found)
     }
 
@@ -197,15 +197,15 @@ impl Cq {
                 by_exit(mailbox, cq, count, place)
             }),
             (Some(ring), _) => {
-                handle.link.lend_thread();
-                let link = &handle.link;
-                let mut completions = handle.link.lock(ring);
+                handle.host.lend_thread();
+                let host = &handle.host;
+                let mut completions = handle.host.lock(ring);
                 // Run the direct path now. Otherwise this poll could come back empty, and a program
                 // that yields after an empty poll would pay for another exit.
-                if let Some(direct) = link.direct.as_ref().filter(|direct| direct.is_in_use()) {
-                    direct.progress(link, Polled(Some((&self.0, &mut completions))));
+                if let Some(direct) = host.direct.as_ref().filter(|direct| direct.is_in_use()) {
+                    direct.progress(host, Polled(Some((&self.0, &mut completions))));
                 }
-                completions.poll(link, out)
+                completions.poll(host, out)
             }
         }
     }
@@ -213,23 +213,23 @@ impl Cq {
     /// `ibv_req_notify_cq`.
     pub fn notify(&self, solicited_only: bool) -> Result<(), Errno> {
         let CqState { handle, ring, .. } = &*self.0;
-        let mut completions = ring.as_ref().map(|ring| handle.link.lock(ring));
+        let mut completions = ring.as_ref().map(|ring| handle.host.lock(ring));
         let flags = completions
             .as_mut()
             .map_or(solicited_only.into(), |ring| ring.arming_flags(solicited_only));
-        Errno::check(handle.link.call(ReqNotifyCq { cq: handle.get(), solicited_only: flags })?)
+        Errno::check(handle.host.call(ReqNotifyCq { cq: handle.get(), solicited_only: flags })?)
     }
 
     /// `ibv_resize_cq`.
     pub fn resize(&self, entries: u32) -> Result<(), Errno> {
         let CqState { handle, ring, capacity, .. } = &*self.0;
         let resize = |entries: u32| {
-            Errno::check(handle.link.call(ResizeCq { cq: handle.get(), cqe: entries as i32 })?)
+            Errno::check(handle.host.call(ResizeCq { cq: handle.get(), cqe: entries as i32 })?)
         };
-        let mut completions = ring.as_ref().map(|ring| handle.link.lock(ring));
+        let mut completions = ring.as_ref().map(|ring| handle.host.lock(ring));
         if let Some(completions) = completions.as_mut().filter(|_| entries < self.capacity()) {
-            // Resizing to the same size changes nothing. But like every control verb it makes the
-            // host bring the ring up to date, so that the CQEs can be counted.
+            // Resizing to the same size changes nothing. But it makes the host
+            // bring the ring up to date, so that the CQEs can be counted.
             resize(self.capacity())?;
             if completions.compact(None) > entries as usize {
                 return Err(Errno::EINVAL);

@@ -14,12 +14,12 @@ use verbring_abi::verbs::{
 };
 
 use crate::handle::Handle;
-use crate::link::{Link, Mailbox};
+use crate::host::{Host, Mailbox};
 use crate::{Options, Platform, Transport};
 
 /// The guest's one verbs device.
 pub struct Device {
-    link: Arc<Link>,
+    host: Arc<Host>,
     handle: u64,
     name: String,
 }
@@ -27,12 +27,12 @@ pub struct Device {
 impl Device {
     /// Connects to the host. That can be done once; another try gives `EBUSY`.
     pub fn connect(platform: Arc<dyn Platform>, options: Options) -> Result<Self, Errno> {
-        let link = Arc::new(Link::connect(platform, options)?);
-        let list = Mailbox::take(&link)?.create(GetDeviceList { num_devices: 0 })?;
-        let handle = Some(link.shown(list)).filter(|first| *first != 0).ok_or(Errno::ENODEV)?;
-        let name = link.shown::<ibv_device>(handle).name;
+        let host = Arc::new(Host::connect(platform, options)?);
+        let list = Mailbox::take(&host)?.create(GetDeviceList { num_devices: 0 })?;
+        let handle = Some(host.shown(list)).filter(|first| *first != 0).ok_or(Errno::ENODEV)?;
+        let name = host.shown::<ibv_device>(handle).name;
         let name = name.into_iter().take_while(|byte| *byte != 0).map(char::from).collect();
-        Ok(Self { link, handle, name })
+        Ok(Self { host, handle, name })
     }
 
     /// The adapter's name.
@@ -42,19 +42,19 @@ impl Device {
 
     /// The transport that was agreed on.
     pub fn transport(&self) -> Transport {
-        if self.link.has_rings() { Transport::Ring } else { Transport::Exit }
+        if self.host.has_rings() { Transport::Ring } else { Transport::Exit }
     }
 
     /// `ibv_get_device_guid`, in network byte order.
     pub fn guid(&self) -> Result<u64, Errno> {
-        self.link.call(GetDeviceGuid { device: self.handle })
+        self.host.call(GetDeviceGuid { device: self.handle })
     }
 
     /// `ibv_open_device`.
     pub fn open(&self) -> Result<Context, Errno> {
-        let context = Mailbox::take(&self.link)?.create(OpenDevice { device: self.handle })?;
+        let context = Mailbox::take(&self.host)?.create(OpenDevice { device: self.handle })?;
         let close = |mailbox: &mut Mailbox, context| mailbox.call(CloseDevice { context });
-        Ok(Context(Handle::root(self.link.clone(), context, close)))
+        Ok(Context(Handle::root(self.host.clone(), context, close)))
     }
 }
 
@@ -99,7 +99,7 @@ impl Context {
 
     /// As [`Channel::attach_notifier`](super::Channel::attach_notifier), for asynchronous events.
     pub fn attach_notifier(&self, descriptor: i32) -> Result<(), Errno> {
-        Errno::check(self.0.link.call(AttachNotifier { object: self.0.get(), descriptor })?)
+        Errno::check(self.0.host.call(AttachNotifier { object: self.0.get(), descriptor })?)
     }
 
     /// `ibv_get_async_event`, but it never waits.

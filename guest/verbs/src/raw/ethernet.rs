@@ -84,7 +84,7 @@ impl Wq {
     /// As for [`Qp::post_send`].
     pub unsafe fn post_recv(&self, first: *const ibv_recv_wr) -> Result<(), Refused<ibv_recv_wr>> {
         // SAFETY: the caller promises that the list and its SGEs are readable.
-        let list = unsafe { List::new(first, &Pointers::DIRECT) };
+        let list = unsafe { List::new(first, &Pointers::NO_OFFSETS) };
         self.0.queue.post(&self.0.handle, list, |mailbox, wq, wr, bad_wr| {
             mailbox.call(PostWqRecv { wq, wr, bad_wr })
         })
@@ -93,13 +93,13 @@ impl Wq {
     /// `ibv_modify_wq`.
     pub fn modify(&self, attr: &ibv_wq_attr) -> Result<(), Errno> {
         let WqState { handle, queue, .. } = &*self.0;
-        let mut ring = handle.link.lock(&queue.ring);
+        let mut ring = handle.host.lock(&queue.ring);
         let mut mailbox = handle.mailbox()?;
         let call = ModifyWq { wq: handle.get(), attr: mailbox.put(attr) };
         Errno::check(mailbox.call(call))?;
         if attr.attr_mask & wq_attr_mask::STATE != 0 {
             let reset = attr.wq_state == wq_state::RESET;
-            queue.follow(&handle.link, &mut ring, !reset, reset);
+            queue.follow(&handle.host, &mut ring, !reset, reset);
         }
         Ok(())
     }
@@ -134,11 +134,11 @@ impl Context {
         }
         let handles: Result<Vec<u64>, Errno> =
             queues.iter().map(|wq| self.0.optional(Some(&wq.0.handle))).collect();
-        let mut list = self.0.link.allocate(8 * queues.len())?;
+        let mut list = self.0.host.allocate(8 * queues.len())?;
         let mut mailbox = self.0.mailbox()?;
         list.write(0, &handles?[..]);
         let log_ind_tbl_size = queues.len().ilog2();
-        let ind_tbl = list.physical + self.0.link.window_base;
+        let ind_tbl = list.physical + self.0.host.window_base;
         let attr = ibv_rwq_ind_table_init_attr { log_ind_tbl_size, ind_tbl, ..Default::default() };
         let init_attr = mailbox.put(&attr);
         let table = mailbox.create(CreateRwqIndTable { context: self.0.get(), init_attr })?;

@@ -13,7 +13,7 @@ use verbring_abi::verbs::{ibv_mr, ibv_mw, rereg_flags};
 use super::Context;
 use crate::direct::Key;
 use crate::handle::Handle;
-use crate::link::Link;
+use crate::host::Host;
 use crate::lock::Lock;
 use crate::platform::{Shared, extents};
 
@@ -43,16 +43,16 @@ impl Pd {
         iova: u64,
         access: u32,
     ) -> Result<Mr, Errno> {
-        let link = &self.0.link;
+        let host = &self.0.host;
         let pd = self.0.get();
-        let extents = extents(&*link.platform, start.expose_provenance(), len)?;
+        let extents = extents(&*host.platform, start.expose_provenance(), len)?;
         let mut mailbox = self.0.mailbox()?;
         let mr = match (&extents[..], i32::try_from(len)) {
-            ([only], Ok(length)) if only.address + link.window_base == iova => {
+            ([only], Ok(length)) if only.address + host.window_base == iova => {
                 mailbox.create(RegMr { pd, addr: iova, length, access })
             }
             _ => {
-                let (list, count) = share(link, &extents)?;
+                let (list, count) = share(host, &extents)?;
                 mailbox.create(RegMrExtents { pd, iova, extents: list.physical, count, access })
             }
         }?;
@@ -61,12 +61,12 @@ impl Pd {
         let ibv_mr { lkey, rkey, .. } = handle.shown();
         let len = len as u64;
         let start = start.expose_provenance();
-        remember(link, Some(Key { lkey, access, domain: pd, iova, len, start }));
+        remember(host, Some(Key { lkey, access, domain: pd, iova, len, start }));
         Ok(Mr { handle, lkey: lkey.into(), rkey: rkey.into(), pd: Lock::new(self.0.clone()) })
     }
 
-    pub(crate) fn link(&self) -> &Link {
-        &self.0.link
+    pub(crate) fn host(&self) -> &Host {
+        &self.0.host
     }
 
     /// `ibv_alloc_mw`.
@@ -83,15 +83,15 @@ impl Pd {
 }
 
 /// Lets the direct path use a key.
-fn remember(link: &Link, key: Option<Key>) {
-    if let (Some(direct), Some(key)) = (&link.direct, key) {
-        link.lock(&direct.tables).keys.insert(key);
+fn remember(host: &Host, key: Option<Key>) {
+    if let (Some(direct), Some(key)) = (&host.direct, key) {
+        host.lock(&direct.tables).keys.insert(key);
     }
 }
 
 /// A copy of `extents` that the host can read, and their number.
-fn share(link: &Link, extents: &[Extent]) -> Result<(Shared, u32), Errno> {
-    let mut list = link.allocate(size_of_val(extents).max(1))?;
+fn share(host: &Host, extents: &[Extent]) -> Result<(Shared, u32), Errno> {
+    let mut list = host.allocate(size_of_val(extents).max(1))?;
     list.write(0, extents);
     Ok((list, extents.len().try_into().map_err(|_| Errno::ENOMEM)?))
 }
@@ -133,7 +133,7 @@ impl Mr {
     }
 
     pub(super) fn shares_domain(&self, window: &Handle) -> bool {
-        window.parent().is_some_and(|pd| Arc::ptr_eq(pd, &self.handle.link.lock(&self.pd)))
+        window.parent().is_some_and(|pd| Arc::ptr_eq(pd, &self.handle.host.lock(&self.pd)))
     }
 
     /// `ibv_rereg_mr`. The keys may change. A failure changes nothing.
@@ -142,16 +142,16 @@ impl Mr {
     ///
     /// As for [`Pd::reg_mr`].
     pub unsafe fn reregister(&self, change: &Rereg) -> Result<(), Errno> {
-        let link = &self.handle.link;
+        let host = &self.handle.host;
         let (start, len) = change.memory.unwrap_or_default();
         let (list, count) =
-            share(link, &extents(&*link.platform, start.expose_provenance(), len)?)?;
+            share(host, &extents(&*host.platform, start.expose_provenance(), len)?)?;
         let flag = |wanted: bool, flag: u32| if wanted { flag } else { 0 };
-        let mut pd = link.lock(&self.pd);
+        let mut pd = host.lock(&self.pd);
         // The key may stay the same while the memory changes, so take it off the direct path first.
         let old = self.forget();
         let outcome = self.handle.optional(change.pd.map(|pd| &*pd.0)).and_then(|domain| {
-            link.call(ReregMrExtents {
+            host.call(ReregMrExtents {
                 mr: self.handle.get(),
                 flags: flag(change.memory.is_some(), rereg_flags::TRANSLATION)
                     | flag(change.pd.is_some(), rereg_flags::PD)
@@ -163,7 +163,7 @@ impl Mr {
                 access: change.access.unwrap_or(0),
             })
         });
-        outcome.and_then(Errno::check).inspect_err(|_| remember(link, old))?;
+        outcome.and_then(Errno::check).inspect_err(|_| remember(host, old))?;
         let ibv_mr { lkey, rkey, .. } = self.handle.shown();
         self.lkey.store(lkey, Relaxed);
         self.rkey.store(rkey, Relaxed);
@@ -174,14 +174,14 @@ impl Mr {
             let access = change.access.unwrap_or(old.access);
             let key = Key { lkey, access, domain: pd.get(), ..old };
             let moved = Key { iova: start as u64, len: len as u64, start: start.addr(), ..key };
-            remember(link, Some(if change.memory.is_some() { moved } else { key }));
+            remember(host, Some(if change.memory.is_some() { moved } else { key }));
         }
         Ok(())
     }
 
     fn forget(&self) -> Option<Key> {
-        let link = &self.handle.link;
-        link.lock(&link.direct.as_ref()?.tables).keys.remove(self.lkey())
+        let host = &self.handle.host;
+        host.lock(&host.direct.as_ref()?.tables).keys.remove(self.lkey())
     }
 
     /// `ibv_dereg_mr`. This fails while a memory window is bound to the region, and dropping the

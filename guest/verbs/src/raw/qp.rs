@@ -17,7 +17,7 @@ use super::srq::SrqState;
 use super::{Id, Mr, Mw};
 use crate::direct::Connection;
 use crate::handle::Handle;
-use crate::link::Mailbox;
+use crate::host::Mailbox;
 use crate::lock::Lock;
 use crate::queue::Queue;
 use crate::request::{List, Pointers, Refused};
@@ -92,7 +92,7 @@ impl Qp {
     #[inline(always)]
     pub unsafe fn post_recv(&self, first: *const ibv_recv_wr) -> Result<(), Refused<ibv_recv_wr>> {
         // SAFETY: the caller promises that the list and all that it points to are readable.
-        let list = unsafe { List::new(first, &Pointers::DIRECT) };
+        let list = unsafe { List::new(first, &Pointers::NO_OFFSETS) };
         self.0.receive.post(&self.0.handle, list, |mailbox, qp, wr, bad_wr| {
             mailbox.call(PostRecv { qp, wr, bad_wr })
         })
@@ -106,12 +106,12 @@ impl Qp {
         if mr.is_some_and(|mr| !mr.shares_domain(window)) {
             return Err(Errno::EPERM);
         }
-        if qp.link.has_rings() {
+        if qp.host.has_rings() {
             bind.bind_info.mr =
                 mr.map_or(0, |mr| core::ptr::from_ref(mr).expose_provenance() as u64);
             let request =
                 bind.to_request(core::ptr::from_ref(mw).expose_provenance() as u64, next_rkey(old));
-            let pointers = Pointers { windows: mw_type::TYPE_1, ..Pointers::DIRECT };
+            let pointers = Pointers { windows: mw_type::TYPE_1, ..Pointers::NO_OFFSETS };
             // SAFETY: the work request has no SGEs and no successor, and its pointers come from
             // references that outlive the post.
             let list = unsafe { List::new(&raw const request, &pointers) };
@@ -120,7 +120,7 @@ impl Qp {
             bind.bind_info.mr = qp.optional(mr.map(|mr| mr.names().0))?;
             // Hold the send queue's lock as any post does, so that the bind cannot land in the
             // middle of another thread's list.
-            let _posting = qp.link.lock(&self.0.send.ring);
+            let _posting = qp.host.lock(&self.0.send.ring);
             let mut mailbox = qp.mailbox()?;
             let call = BindMw { qp: qp.get(), mw: window.get(), bind: mailbox.put(&bind) };
             Errno::check(mailbox.call(call))?;
@@ -164,7 +164,7 @@ impl Qp {
     /// `ibv_attach_mcast`.
     pub fn attach_mcast(&self, group: ibv_gid, lid: u16) -> Result<(), Errno> {
         let QpState { handle, groups, .. } = &*self.0;
-        let mut groups = handle.link.lock(groups);
+        let mut groups = handle.host.lock(groups);
         let mut mailbox = handle.mailbox()?;
         let call = AttachMcast { qp: handle.get(), gid: mailbox.put(&group), lid };
         Errno::check(mailbox.call(call)).map(|()| groups.push((group, lid)))
@@ -192,13 +192,13 @@ impl QpState {
 
     /// Puts a new connection on the direct path, if the host lets it.
     fn share(&self, mailbox: &mut Mailbox) -> Option<()> {
-        let link = &self.handle.link;
-        let direct = link.direct.as_ref().filter(|_| self.kind == qp_type::RC)?;
-        let mut sends = link.lock(&self.send.ring);
+        let host = &self.handle.host;
+        let direct = host.direct.as_ref().filter(|_| self.kind == qp_type::RC)?;
+        let mut sends = host.lock(&self.send.ring);
         let sends = sends.as_mut()?;
         let (receives, receiver) = match &self.srq {
-            Some(srq) => (link.lock(&srq.queue.ring).as_ref()?.ring(), &srq.handle),
-            None => (link.lock(&self.receive.ring).as_ref()?.ring(), &self.handle),
+            Some(srq) => (host.lock(&srq.queue.ring).as_ref()?.ring(), &srq.handle),
+            None => (host.lock(&self.receive.ring).as_ref()?.ring(), &self.handle),
         };
         let connection = Connection {
             number: self.number,
@@ -213,15 +213,15 @@ impl QpState {
             recv_cq: self.receive.cq.clone()?,
             permit: mailbox.create(ShareQp { qp: self.handle.get() }).ok()?,
         };
-        direct.add(link, connection);
+        direct.add(host, connection);
         sends.direct = Some(self.number);
         Some(())
     }
 
     pub fn beware_of_late_receives(&self) {
         match &self.srq {
-            Some(srq) => srq.queue.beware_of_late_receives(&self.handle.link),
-            None => self.receive.beware_of_late_receives(&self.handle.link),
+            Some(srq) => srq.queue.beware_of_late_receives(&self.handle.host),
+            None => self.receive.beware_of_late_receives(&self.handle.host),
         }
     }
 
@@ -231,14 +231,14 @@ impl QpState {
         &self,
         verb: impl FnOnce() -> Result<(T, Option<u32>), Errno>,
     ) -> Result<T, Errno> {
-        let link = &self.handle.link;
-        let mut sends = link.lock(&self.send.ring);
-        let mut receives = link.lock(&self.receive.ring);
+        let host = &self.handle.host;
+        let mut sends = host.lock(&self.send.ring);
+        let mut receives = host.lock(&self.receive.ring);
         let (result, state) = verb()?;
         if let Some(state) = state {
             let reset = state == qp_state::RESET;
-            self.send.follow(link, &mut sends, state >= qp_state::RTS, reset);
-            self.receive.follow(link, &mut receives, !reset, reset);
+            self.send.follow(host, &mut sends, state >= qp_state::RTS, reset);
+            self.receive.follow(host, &mut receives, !reset, reset);
             if reset {
                 self.disown_shared_receives();
             }
@@ -258,22 +258,22 @@ impl QpState {
 
     fn compact_shared_receives(&self, gone: Option<u32>) {
         if let Some(ring) = self.receive.completions().filter(|_| self.srq.is_some()) {
-            self.handle.link.lock(ring).compact(gone);
+            self.handle.host.lock(ring).compact(gone);
         }
     }
 
     fn leave(&self, group: ibv_gid, lid: u16) -> Result<(), Errno> {
-        let mut groups = self.handle.link.lock(&self.groups);
+        let mut groups = self.handle.host.lock(&self.groups);
         let mut mailbox = self.handle.mailbox()?;
         let call = DetachMcast { qp: self.handle.get(), gid: mailbox.put(&group), lid };
         Errno::check(mailbox.call(call)).map(|()| groups.retain(|known| *known != (group, lid)))
     }
 
     fn leave_direct_path(&self) {
-        let link = &self.handle.link;
-        let number = link.lock(&self.send.ring).as_mut().and_then(|ring| ring.direct.take());
-        if let (Some(direct), Some(number)) = (&link.direct, number) {
-            direct.remove(link, number);
+        let host = &self.handle.host;
+        let number = host.lock(&self.send.ring).as_mut().and_then(|ring| ring.direct.take());
+        if let (Some(direct), Some(number)) = (&host.direct, number) {
+            direct.remove(host, number);
         }
     }
 

@@ -66,7 +66,7 @@ impl Context {
     /// The `IBV_WR_*` opcodes that a queue pair of this type accepts on this adapter, one bit each.
     pub fn send_opcodes(&self, kind: u32) -> u32 {
         let rules = Rules::for_sends(kind, &ibv_qp_cap::default());
-        rules.without(self.0.link.missing_opcodes).opcodes()
+        rules.without(self.0.host.missing_opcodes).opcodes()
     }
 }
 
@@ -144,7 +144,7 @@ fn adopt(domain: &Arc<Handle>, qp: u64, init: &QpInit, cap: ibv_qp_cap) -> Resul
 
     let send_rules = send_cq
         .as_ref()
-        .map(|_| Rules::for_sends(init.kind, &cap).without(domain.link.missing_opcodes));
+        .map(|_| Rules::for_sends(init.kind, &cap).without(domain.host.missing_opcodes));
     let receive_rules =
         (recv_cq.is_some() && srq.is_none()).then(|| Rules::for_receives(cap.max_recv_sge));
     let mut state = QpState {

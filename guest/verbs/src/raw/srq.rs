@@ -79,7 +79,7 @@ impl Pd {
         let mut state = SrqState {
             handle: self.0.child(srq, |mailbox, srq| mailbox.call(DestroySrq { srq })),
             queue: Queue::new(Rules::for_receives(attr.max_sge), xrc.map(|(_, cq)| cq.0.clone())),
-            wr_ids: self.0.link.has_rings().then(|| SrqWrIds::new(attr.max_wr)),
+            wr_ids: self.0.host.has_rings().then(|| SrqWrIds::new(attr.max_wr)),
             attr,
             _xrcd: xrc.map(|(xrcd, _)| xrcd.0.clone()),
         };
@@ -120,7 +120,7 @@ impl Srq {
     #[inline(always)]
     pub unsafe fn post_recv(&self, first: *const ibv_recv_wr) -> Result<(), Refused<ibv_recv_wr>> {
         // SAFETY: the caller promises that the list and its SGEs are readable.
-        let list = unsafe { List::new(first, &Pointers::DIRECT) };
+        let list = unsafe { List::new(first, &Pointers::NO_OFFSETS) };
         self.0.queue.post(&self.0.handle, list, |mailbox, srq, wr, bad_wr| {
             mailbox.call(PostSrqRecv { srq, wr, bad_wr })
         })
@@ -148,7 +148,7 @@ impl SrqState {
     /// Adds the SRQ to `cq`'s queue table, so that polling can match its CQEs with their receives.
     pub fn complete_to(&self, cq: &CqState) {
         if let (Some(wr_ids), Some(ring)) = (&self.wr_ids, &cq.ring) {
-            self.handle.link.lock(ring).queues.add_srq(wr_ids);
+            self.handle.host.lock(ring).queues.add_srq(wr_ids);
         }
     }
 
@@ -156,7 +156,7 @@ impl SrqState {
         if let (Some(_), Some(wr_ids)) = (self.queue.take_ring(&self.handle), &self.wr_ids) {
             wr_ids.is_destroyed.store(true, Relaxed);
             if let Some(completions) = self.queue.completions() {
-                self.handle.link.lock(completions).compact(None);
+                self.handle.host.lock(completions).compact(None);
             }
         }
     }

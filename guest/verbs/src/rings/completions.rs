@@ -13,7 +13,7 @@ use verbring_abi::verbs::ibv_wc;
 use super::slots::QueueTable;
 use crate::direct::Direct;
 use crate::handle::Handle;
-use crate::link::Link;
+use crate::host::Host;
 
 /// After this many empty polls, each further one executes `pause`, since the worker may be on a
 /// sibling hyperthread.
@@ -89,10 +89,10 @@ impl Completions {
     #[inline(always)]
     pub fn poll<T: From<Completion>>(
         &mut self,
-        link: &Link,
+        host: &Host,
         out: &mut [MaybeUninit<T>],
     ) -> Result<usize, Errno> {
-        let mut count = if self.set_aside.is_empty() { 0 } else { self.poll_set_aside(link, out) };
+        let mut count = if self.set_aside.is_empty() { 0 } else { self.poll_set_aside(host, out) };
         let mut read = false;
         while let Some(place) = out.get_mut(count) {
             let Some(completion) = self.take_from_ring() else { break };
@@ -104,7 +104,7 @@ impl Completions {
         }
         if read {
             self.ring.release();
-            self.note_progress(link);
+            self.note_progress(host);
         } else if count == 0 && self.ring.has_ended() && self.set_aside.is_empty() {
             return Err(Errno::EIO);
         }
@@ -112,17 +112,17 @@ impl Completions {
     }
 
     #[inline(always)]
-    fn note_progress(&mut self, link: &Link) {
+    fn note_progress(&mut self, host: &Host) {
         self.empty_polls = 0;
-        if !link.progressed.load(Relaxed) {
-            link.progressed.store(true, Relaxed);
+        if !host.progressed.load(Relaxed) {
+            host.progressed.store(true, Relaxed);
         }
     }
 
     #[inline(never)]
     fn poll_set_aside<T: From<Completion>>(
         &mut self,
-        link: &Link,
+        host: &Host,
         out: &mut [MaybeUninit<T>],
     ) -> usize {
         let mut count = 0;
@@ -135,7 +135,7 @@ impl Completions {
         }
         self.stirred = true;
         self.polled = true;
-        self.note_progress(link);
+        self.note_progress(host);
         count
     }
 
@@ -191,12 +191,12 @@ impl Completions {
     /// Counts an empty poll, and returns whether it is time for a wait exit. `polls` overrides the
     /// board's advice.
     #[inline(always)]
-    pub fn has_lost_patience(&mut self, link: &Link, polls: Option<u32>) -> bool {
-        let patience = link.boards[0].patience();
+    pub fn has_lost_patience(&mut self, host: &Host, polls: Option<u32>) -> bool {
+        let patience = host.boards[0].patience();
         // Fresh receives alone are not worth an exit: MPI posts them while it still has work.
         if patience.crowded
-            && link.sends_waiting.load(Relaxed)
-            && link.boards.iter().any(|board| board.has_marks())
+            && host.sends_waiting.load(Relaxed)
+            && host.boards.iter().any(|board| board.has_marks())
         {
             return true;
         }
@@ -209,9 +209,9 @@ impl Completions {
         }
         self.empty_polls = 0;
         // On the software adapter, a guest with no peer and no sends has nothing to wait for.
-        let is_alone = |direct: &Direct| !direct.is_in_use() && !link.has_sent.load(Relaxed);
+        let is_alone = |direct: &Direct| !direct.is_in_use() && !host.has_sent.load(Relaxed);
         // A program that polls an idle queue beside a busy one is not waiting either.
-        !link.progressed.swap(false, Relaxed) && !link.direct.as_ref().is_some_and(is_alone)
+        !host.progressed.swap(false, Relaxed) && !host.direct.as_ref().is_some_and(is_alone)
     }
 
     /// Drains the ring into `set_aside`, and drops the CQEs of queues that were reset or destroyed,

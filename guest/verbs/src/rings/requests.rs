@@ -13,7 +13,7 @@ use super::Slots;
 use crate::Transport;
 use crate::direct::Turn;
 use crate::handle::Handle;
-use crate::link::Link;
+use crate::host::Host;
 use crate::request::{Checked, List, Refused, WorkRequest};
 
 /// From this many outstanding requests on, rate matters more than latency.
@@ -38,7 +38,8 @@ pub(crate) struct Requests<B> {
     fencing: Fencing,
     /// Whether the queue's state allows posting.
     pub open: bool,
-    pub slots: B,
+    /// The queue's slots that are in use. The ring itself has more slots, and is never full.
+    pub outstanding: B,
     /// The board of the worker that serves the ring.
     pub board: Held<Board>,
     /// The ring's number on that board.
@@ -63,16 +64,16 @@ impl<B: Slots> Requests<B> {
             Err(errno) => return Err((slots, errno)),
         };
         let is_strict =
-            kind == ring_kind::RECEIVE && owner.link.features & feature::STRICT_RECEIVES != 0;
+            kind == ring_kind::RECEIVE && owner.host.features & feature::STRICT_RECEIVES != 0;
         Ok(Self {
             watch: ring.map(if is_strict { Watch::never } else { Watch::of }),
             awaited: if is_strict { u32::MAX } else { 0 },
             producer: Producer::new(ring),
             direct: None,
-            fencing: owner.link.fencing,
+            fencing: owner.host.fencing,
             open: false,
-            slots,
-            board: owner.link.boards[attached.worker as usize].clone(),
+            outstanding: slots,
+            board: owner.host.boards[attached.worker as usize].clone(),
             number: attached.ring,
         })
     }
@@ -83,8 +84,8 @@ impl<B: Slots> Requests<B> {
 
     /// Makes posts wait for receipts while few receives are outstanding. This is for queues where a
     /// message that finds no receive is dropped or breaks the connection.
-    pub fn beware_of_late_receives(&mut self, link: &Link) {
-        if link.features & feature::RECEIPTS != 0 {
+    pub fn beware_of_late_receives(&mut self, host: &Host) {
+        if host.features & feature::RECEIPTS != 0 {
             self.watch = self.ring().map(Watch::never);
             self.awaited = self.awaited.max(ENOUGH_RECEIVES);
         }
@@ -93,7 +94,7 @@ impl<B: Slots> Requests<B> {
     #[inline(always)]
     pub fn post<W: WorkRequest>(
         &mut self,
-        link: &Link,
+        host: &Host,
         rules: &Rules,
         list: List<W>,
     ) -> Result<(), Refused<W>> {
@@ -101,14 +102,14 @@ impl<B: Slots> Requests<B> {
             && let Some(number) = self.direct
             && list.is_message()
         {
-            return self.post_directly(link, rules, list, number);
+            return self.post_directly(host, rules, list, number);
         }
         let first = self.stage(rules, list).map_err(|errno| list.refuse(errno))?;
         // The worker reads in order, so nothing shows until the first entry is published.
         let outcome = list.rest().map_or(Ok(()), |rest| self.post_rest(rules, rest));
         self.producer.publish(first);
-        if !self.watch.is_kept(self.fencing) {
-            self.call_worker::<W>(link).map_err(|errno| list.refuse(errno))?;
+        if !self.watch.fence_and_check(self.fencing) {
+            self.call_worker::<W>(host).map_err(|errno| list.refuse(errno))?;
         }
         outcome
     }
@@ -116,12 +117,12 @@ impl<B: Slots> Requests<B> {
     #[inline(never)]
     fn post_directly<W: WorkRequest>(
         &mut self,
-        link: &Link,
+        host: &Host,
         rules: &Rules,
         list: List<W>,
         number: u32,
     ) -> Result<(), Refused<W>> {
-        let turn = link.direct.as_ref().and_then(|direct| direct.begin(link));
+        let turn = host.direct.as_ref().and_then(|direct| direct.begin(host));
         let first = match self.stage(rules, list) {
             Ok(first) => first,
             Err(errno) => {
@@ -131,8 +132,10 @@ impl<B: Slots> Requests<B> {
         };
         let outcome = list.rest().map_or(Ok(()), |rest| self.post_rest(rules, rest));
         self.producer.publish(first);
-        if !turn.is_some_and(|turn| turn.send(link, number)) && !self.watch.is_kept(self.fencing) {
-            self.call_worker::<W>(link).map_err(|errno| list.refuse(errno))?;
+        if !turn.is_some_and(|turn| turn.send(host, number))
+            && !self.watch.fence_and_check(self.fencing)
+        {
+            self.call_worker::<W>(host).map_err(|errno| list.refuse(errno))?;
         }
         outcome
     }
@@ -153,14 +156,14 @@ impl<B: Slots> Requests<B> {
     /// The slow path of a post: marks the ring and rings the doorbell as needed, or waits for a
     /// receipt if one is due. Fails if the host has closed the ring.
     #[cold]
-    fn call_worker<W: WorkRequest>(&self, link: &Link) -> Result<(), Errno> {
+    fn call_worker<W: WorkRequest>(&self, host: &Host) -> Result<(), Errno> {
         if self.producer.is_closed() {
             return Err(Errno::EIO);
         }
         if self.awaited > 0 {
-            let watched = Watch::of(self.producer.ring()).is_kept(self.fencing);
-            if !self.slots.holds(self.awaited) {
-                self.await_receipt(link, watched);
+            let watched = Watch::of(self.producer.ring()).fence_and_check(self.fencing);
+            if !self.outstanding.holds(self.awaited) {
+                self.await_receipt(host, watched);
                 return Ok(());
             }
             if watched {
@@ -168,11 +171,11 @@ impl<B: Slots> Requests<B> {
             }
         }
         if W::IS_SEND {
-            link.sends_waiting.store(true, Relaxed);
-            link.has_sent.store(true, Relaxed);
+            host.sends_waiting.store(true, Relaxed);
+            host.has_sent.store(true, Relaxed);
         }
         if self.board.mark(self.number) {
-            link.ring_doorbell();
+            host.ring_doorbell();
         }
         Ok(())
     }
@@ -180,14 +183,14 @@ impl<B: Slots> Requests<B> {
     /// Returns once the host has posted every receive WQE to the adapter. If the worker is awake
     /// and has a core of its own, spinning for its receipt is quickest. Otherwise, or if the spin
     /// runs out, a `Submit` exit posts them on this thread.
-    fn await_receipt(&self, link: &Link, watched: bool) {
+    fn await_receipt(&self, host: &Host, watched: bool) {
         let mut spins = RECEIPT_SPINS;
-        if link.boards[0].patience().crowded {
+        if host.boards[0].patience().crowded {
             self.board.mark_quietly(self.number);
             spins = 0;
         } else if !watched && self.board.mark(self.number) {
             // Wake the worker for later posts. This one does not wait for it.
-            link.ring_doorbell();
+            host.ring_doorbell();
             spins = 0;
         }
         for _ in 0..spins {
@@ -198,8 +201,8 @@ impl<B: Slots> Requests<B> {
         }
         // The WQE is already published, so the post cannot fail now. The call fails only if there
         // is no mailbox, and one will come free.
-        while link.call(Submit {}).is_err() && !self.producer.has_receipt() {
-            link.platform.relax();
+        while host.call(Submit {}).is_err() && !self.producer.has_receipt() {
+            host.platform.relax();
         }
     }
 
@@ -216,7 +219,8 @@ impl<B: Slots> Requests<B> {
         if !self.open {
             return Err(Errno::EINVAL);
         }
-        let (cookie, outstanding) = self.slots.take(head.wr_id).ok_or_else(|| self.why_full())?;
+        let (cookie, outstanding) =
+            self.outstanding.take(head.wr_id).ok_or_else(|| self.why_full())?;
         head.wr_id = cookie;
         if outstanding >= STREAM {
             self.producer.prefetch(PREFETCH);

@@ -11,7 +11,7 @@ const BATCH: usize = 512;
 impl Device {
     /// A buffer in which the adapter can leave the old value of a word.
     fn take_word(&self) -> Result<Buffer, Error> {
-        let lock = || self.0.pd.link().lock(&self.0.spare_words);
+        let lock = || self.0.pd.host().lock(&self.0.spare_words);
         if let Some(word) = lock().pop() {
             return Ok(word);
         }
@@ -61,7 +61,7 @@ impl QueuePair {
         async move {
             let (outcome, word) = operation?.await;
             let old = u64::from_ne_bytes(*word.first_chunk().expect("a whole word"));
-            device.0.pd.link().lock(&device.0.spare_words).push(word);
+            device.0.pd.host().lock(&device.0.spare_words).push(word);
             outcome.map(|_| old)
         }
     }

@@ -54,7 +54,7 @@ impl Device {
     /// physically contiguous.
     pub fn buffer(&self, len: usize) -> Result<Buffer, Error> {
         let placement = Placement { scattered: true, ..Placement::default() };
-        let memory = Shared::new(&self.0.pd.link().platform, len.max(1), placement)?;
+        let memory = Shared::new(&self.0.pd.host().platform, len.max(1), placement)?;
         self.adopt(NonNull::slice_from_raw_parts(memory.start(), len), Box::new(memory))
     }
 

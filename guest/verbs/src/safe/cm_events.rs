@@ -50,7 +50,7 @@ pub(super) struct Subscription {
 
 impl Device {
     fn cm_events(&self) -> Guard<'_, CmEvents> {
-        self.0.pd.link().lock(&self.0.cm_events)
+        self.0.pd.host().lock(&self.0.cm_events)
     }
 
     pub(super) fn subscribe(&self, queue: Weak<Outstanding>) -> Result<Subscription, Error> {

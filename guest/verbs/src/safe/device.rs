@@ -80,7 +80,7 @@ impl Device {
     /// since it takes locks. After an error, call it again.
     pub fn handle_interrupt(&self) -> Result<(), Error> {
         while let Some(id) = self.0.channel.take_event()? {
-            let queue = self.0.pd.link().lock(&self.0.queues).get(&id).and_then(Weak::upgrade);
+            let queue = self.0.pd.host().lock(&self.0.queues).get(&id).and_then(Weak::upgrade);
             if let Some(queue) = queue {
                 queue.wake_all();
             }

@@ -115,12 +115,12 @@ impl Outstanding {
     pub fn new(device: Device, qp: Qp, cq: Cq) -> Arc<Self> {
         let new = Arc::new(Self { qp, cq, device, state: Lock::default() });
         let open = &new.device.0;
-        open.pd.link().lock(&open.queues).insert(new.cq.id(), Arc::downgrade(&new));
+        open.pd.host().lock(&open.queues).insert(new.cq.id(), Arc::downgrade(&new));
         new
     }
 
     fn lock(&self) -> Guard<'_, State> {
-        self.device.0.pd.link().lock(&self.state)
+        self.device.0.pd.host().lock(&self.state)
     }
 
     /// Calls `post` with a new `wr_id` and with `sge`, which lies in `buffer`. When the request has
@@ -231,7 +231,7 @@ impl Outstanding {
 impl Drop for Outstanding {
     fn drop(&mut self) {
         let open = &self.device.0;
-        open.pd.link().lock(&open.queues).remove(&self.cq.id());
+        open.pd.host().lock(&open.queues).remove(&self.cq.id());
     }
 }
 

@@ -31,7 +31,7 @@ impl Device {
             if let Poll::Ready(output) = future.as_mut().poll(&mut context) {
                 return output;
             }
-            self.0.pd.link().platform.relax();
+            self.0.pd.host().platform.relax();
         }
     }
 
@@ -41,7 +41,7 @@ impl Device {
     /// Verbs cannot cancel one operation, so it stays posted. Pass `&mut operation` to await it
     /// again later, or drop its queue pair to get its buffer back at once.
     pub async fn timeout<F: Future>(&self, limit: Duration, future: F) -> Result<F::Output, Error> {
-        let now = || self.0.pd.link().platform.now().ok_or(Error::NoClock);
+        let now = || self.0.pd.host().platform.now().ok_or(Error::NoClock);
         let deadline = now()?.saturating_add(limit);
         let mut future = pin!(future);
         poll_fn(|context| {

@@ -131,7 +131,7 @@ impl Handlers {
         }
 
         let (queue, sibling) = queues(&objects, call.queue, call.kind)?;
-        if queue.by_exit().map_err(|_| Errno::EBUSY)?.rules.opcodes() == 0 {
+        if queue.target_if_no_ring().map_err(|_| Errno::EBUSY)?.rules.opcodes() == 0 {
             return Err(Errno::EINVAL);
         }
         let completions = (queue.cq != 0)

@@ -37,7 +37,7 @@ impl RequestQueue {
     }
 
     /// The adapter's queue, for a post by exit. Fails with `EINVAL` if the queue has a ring.
-    pub fn by_exit(&self) -> Result<&Target, Errno> {
+    pub fn target_if_no_ring(&self) -> Result<&Target, Errno> {
         self.ring.is_none().then_some(&self.target).ok_or(Errno::EINVAL)
     }
 }
@@ -85,7 +85,7 @@ impl Handlers {
         find: impl FnOnce(&Objects) -> Result<&RequestQueue, Errno>,
     ) -> Result<(), Errno> {
         let objects = self.objects.read();
-        let outcome = match find(&objects).and_then(RequestQueue::by_exit) {
+        let outcome = match find(&objects).and_then(RequestQueue::target_if_no_ring) {
             Ok(target) => self.with_batch(|batch| self.post_list(&objects, target, first, batch)),
             Err(errno) => Err((first, errno)),
         };

@@ -100,7 +100,7 @@ impl Handlers {
                 self.hca.create_srq(&SrqSpec { pd: domain, attr, xrc, events: events.events() })?;
             let ibv_srq_attr { max_wr, max_sge, .. } = query(&*srq)?;
             self.memory.write(field!(origin, ibv_srq_init_attr, attr), &[max_wr, max_sge])?;
-            let sink = Sink::Shared(srq.clone());
+            let sink = Sink::Srq(srq.clone());
             let rules = Rules::for_receives(max_sge);
             let receives = RequestQueue::new(Target { sink, rules, events: events.events() }, cq);
             let shown = ibv_srq { context, srq_context, pd, ..ibv_srq::default() };

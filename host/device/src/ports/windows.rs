@@ -57,7 +57,7 @@ impl Handlers {
         if objects.get::<Region>(bind.bind_info.mr).is_ok_and(|region| region.pd != window.pd) {
             return Err(Errno::EPERM);
         }
-        let target = objects.get::<QueuePair>(qp)?.sends.by_exit()?;
+        let target = objects.get::<QueuePair>(qp)?.sends.target_if_no_ring()?;
         let wr = target.rules.resolve(&bind.to_request(mw, rkey), |kind, handle| match kind {
             Reference::Window => Ok(rkey.into()),
             _ => resolve(&objects, kind, handle),

@@ -68,7 +68,7 @@ impl Shard {
 
 /// Which idle rings to stop polling.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Release {
+pub(super) enum Idle {
     /// Those unused since the last sweep.
     Unused,
     /// Every request ring.
@@ -293,11 +293,11 @@ impl Queues {
     }
 
     /// Stops polling idle rings. A ring that turns out to have work stays active.
-    pub fn release(&mut self, which: Release) {
+    pub fn stop_polling(&mut self, which: Idle) {
         let mut withdrawn = false;
         for &index in self.active.iter().flatten() {
             let submitter = &mut self.submitters[index];
-            let keep = std::mem::take(&mut submitter.used) && which == Release::Unused;
+            let keep = std::mem::take(&mut submitter.used) && which == Idle::Unused;
             if !keep && std::mem::take(&mut submitter.watched) {
                 submitter.watch().end();
                 withdrawn = true;
@@ -316,10 +316,10 @@ impl Queues {
                 submitter.active
             });
         }
-        if which != Release::Requests {
+        if which != Idle::Requests {
             self.active_forwarders.retain(|&index| {
                 let forwarder = &mut self.forwarders[index];
-                if !std::mem::take(&mut forwarder.used) || which == Release::All {
+                if !std::mem::take(&mut forwarder.used) || which == Idle::All {
                     forwarder.arm();
                     forwarder.active = forwarder.forward(&mut self.buffer, &mut self.tally)
                         || forwarder.is_stalled();
@@ -330,7 +330,7 @@ impl Queues {
     }
 
     /// Asks to be woken for any new work, and returns whether there is none, so that the worker may
-    /// sleep. Call it after releasing with [`Release::All`].
+    /// sleep. Call it after `stop_polling` with [`Idle::All`].
     pub fn announce_sleep(&mut self) -> bool {
         self.alarm.arm();
         let stalled = |index: &usize| self.forwarders[*index].is_stalled();

@@ -33,7 +33,7 @@ impl Direction {
 pub(crate) enum Sink {
     Sends(Arc<dyn Qp>),
     Receives(Arc<dyn Qp>),
-    Shared(Arc<dyn Srq>),
+    Srq(Arc<dyn Srq>),
     Work(Arc<dyn Wq>),
 }
 
@@ -54,7 +54,7 @@ impl Target {
         match &self.sink {
             Sink::Sends(qp) => qp.post_send(batch),
             Sink::Receives(qp) => qp.post_recv(batch),
-            Sink::Shared(srq) => srq.post_recv(batch),
+            Sink::Srq(srq) => srq.post_recv(batch),
             Sink::Work(wq) => wq.post_recv(batch),
         }
     }
@@ -63,7 +63,7 @@ impl Target {
         match &self.sink {
             Sink::Sends(qp) => qp.share_sends(ring),
             Sink::Receives(qp) => qp.share_receives(ring),
-            Sink::Shared(srq) => srq.share_receives(ring),
+            Sink::Srq(srq) => srq.share_receives(ring),
             Sink::Work(_) => Err(Errno::EOPNOTSUPP),
         }
     }
@@ -79,7 +79,7 @@ impl Target {
     pub fn number(&self) -> Option<u32> {
         match &self.sink {
             Sink::Sends(qp) | Sink::Receives(qp) => Some(qp.number()),
-            Sink::Shared(_) => None,
+            Sink::Srq(_) => None,
             Sink::Work(wq) => Some(wq.number()),
         }
     }
@@ -91,7 +91,7 @@ impl Target {
                 let attr = ibv_qp_attr { qp_state: qp_state::ERR, ..ibv_qp_attr::default() };
                 qp.modify(&attr, qp_attr_mask::STATE)
             }
-            Sink::Shared(_) => Ok(()),
+            Sink::Srq(_) => Ok(()),
             Sink::Work(wq) => {
                 let attr_mask = wq_attr_mask::STATE;
                 let wq_state = wq_state::ERR;
@@ -111,7 +111,7 @@ impl Target {
     pub fn fatal_event(&self) -> u32 {
         match self.sink {
             Sink::Sends(_) | Sink::Receives(_) => event_type::QP_FATAL,
-            Sink::Shared(_) => event_type::SRQ_ERR,
+            Sink::Srq(_) => event_type::SRQ_ERR,
             Sink::Work(_) => event_type::WQ_FATAL,
         }
     }

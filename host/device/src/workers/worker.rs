@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
 
-use super::shard::{Queues, Release, Shard};
+use super::shard::{Idle, Queues, Shard};
 use super::sleep::Sleeper;
 use super::submission::Found;
 use super::{Shared, scheduler};
@@ -132,7 +132,7 @@ impl Worker<'_> {
                 contention.report(Instant::now());
             }
             if now > next_sweep {
-                self.queues.release(Release::Unused);
+                self.queues.stop_polling(Idle::Unused);
                 contention.review(now);
                 next_sweep = now + SWEEP;
             }
@@ -143,7 +143,7 @@ impl Worker<'_> {
     /// Sleeps for a set time without asking for the doorbell. When cores are short, a doorbell
     /// would hand the guest's core to this thread for every single request.
     fn nap(&mut self, helped: bool) -> std::io::Result<()> {
-        self.queues.release(Release::Requests);
+        self.queues.stop_polling(Idle::Requests);
         self.nap = if helped { LONGEST_NAP.min(self.nap * 2) } else { SHORTEST_NAP };
         // A vCPU that makes exits drives the adapter too, so incoming traffic need not wake this
         // worker. A guest on the direct path may make no exits, so the worker must listen to the
@@ -158,7 +158,7 @@ impl Worker<'_> {
     /// Stops watching every ring, asks for the doorbell, and sleeps unless work has arrived in the
     /// meantime.
     fn sleep(&mut self) -> std::io::Result<()> {
-        self.queues.release(Release::All);
+        self.queues.stop_polling(Idle::All);
         self.nap = SHORTEST_NAP;
         if self.first {
             self.shared.deaf.store(false, Relaxed);

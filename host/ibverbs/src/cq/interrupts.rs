@@ -71,6 +71,7 @@ impl CompletionQueue {
     pub(super) fn wake_for_next(&self, waker: &Waker) {
         let interrupts = &mut self.state.lock().interrupts;
         *self.alert.waker.lock() = Some(waker.clone());
+        // Pairs with the load in `Alert::wake`. The worker polls the CQ again after this.
         self.alert.has_waker.store(true, SeqCst);
         self.request_interrupt(interrupts);
         if interrupts.armed == Arming::Solicited {

@@ -114,7 +114,7 @@ impl QueuePair {
                 }
             }
         };
-        let mut pair = Self::around(qp, spec, cap, parts);
+        let mut pair = Self::wrap(qp, spec, cap, parts);
         if !context.provider.copies_inline_data {
             pair.cap.max_inline_data = most_inline;
             let pd = pair.parts.pd.clone().filter(|_| most_inline > 0);
@@ -136,12 +136,12 @@ impl QueuePair {
         let mut spec = QpSpec::default();
         let parts = Parts { xrcd: Some(xrcd), ..Parts::default() };
         spec.kind = qp_type::XRC_RECV;
-        Ok(Self::around(qp, &spec, ibv_qp_cap::default(), parts))
+        Ok(Self::wrap(qp, &spec, ibv_qp_cap::default(), parts))
     }
 
     /// Wraps the provider's queue pair, and registers it with its CQs and the event listener. `cap`
     /// is what the adapter granted, which may be more than `spec` asked for.
-    fn around(qp: Owned<ibv_qp>, spec: &QpSpec, mut cap: ibv_qp_cap, parts: Parts) -> Self {
+    fn wrap(qp: Owned<ibv_qp>, spec: &QpSpec, mut cap: ibv_qp_cap, parts: Parts) -> Self {
         // SAFETY: `qp` owns the queue pair, and `qp_num` does not change after creation.
         let number = unsafe { (*qp.raw.as_ptr()).qp_num };
         let queues = parts.send_cq.iter().chain(&parts.recv_cq);

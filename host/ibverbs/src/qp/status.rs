@@ -112,7 +112,7 @@ impl Status {
         self.follow(attr.qp_state);
         drop(changing);
         if attr.qp_state == qp_state::ERR {
-            self.settle_later();
+            self.recheck_later();
         }
         if attr.qp_state == qp_state::RESET {
             // Events from before the reset must not count for after it.
@@ -144,7 +144,7 @@ impl Status {
         if !self.failure_noted.swap(true, SeqCst) {
             self.failed.store(true, SeqCst);
             self.flush_and_poll();
-            self.settle_later();
+            self.recheck_later();
         }
     }
 
@@ -157,9 +157,9 @@ impl Status {
 
     /// For a provider that may have missed a receive posted around the failure: has the listener
     /// call `settle` later, after which the back end flushes receives itself.
-    fn settle_later(&self) {
+    fn recheck_later(&self) {
         if self.context.provider.late_flush == LateFlush::OnceQueried {
-            self.context.listener.settle_later(self.raw.address());
+            self.context.listener.recheck_later(self.raw.address());
         }
     }
 
@@ -265,7 +265,7 @@ impl Subject for Status {
         self.events.raise(event_type);
     }
 
-    fn settle(&self) {
+    fn recheck(&self) {
         if self.may_have_failed() {
             self.strands_receives.store(true, SeqCst);
             self.flush_and_poll();

@@ -5,7 +5,7 @@ use verbring_abi::Errno;
 use verbring_abi::ports::{ANY_VERB, ANY_VERB_BY_PAGE, Call, PAGE, Verb, WANT_ERRNO};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::Link;
+use super::Host;
 use crate::platform::{Placement, Shared};
 
 const LEN: usize = 64 << 10;
@@ -17,7 +17,7 @@ const BLOCK_LEN: usize = 128;
 /// A mailbox that one thread has to itself until it drops it. What is put into it is named by a
 /// legacy pointer, which can go straight into an argument block.
 pub(crate) struct Mailbox<'a> {
-    link: &'a Link,
+    host: &'a Host,
     /// Absent only while it is being given back.
     memory: Option<Shared>,
     /// The legacy pointer to its first byte.
@@ -33,14 +33,14 @@ fn is_high(memory: &Shared) -> bool {
 }
 
 impl<'a> Mailbox<'a> {
-    pub fn take(link: &'a Link) -> Result<Self, Errno> {
-        let spare = link.lock(&link.spare_mailboxes).pop();
+    pub fn take(host: &'a Host) -> Result<Self, Errno> {
+        let spare = host.lock(&host.spare_mailboxes).pop();
         let low = Placement { low: true, ..Placement::default() };
-        let memory = spare.map_or_else(|| Shared::new(&link.platform, LEN, low), Ok)?;
-        let base = memory.physical + link.window_base;
+        let memory = spare.map_or_else(|| Shared::new(&host.platform, LEN, low), Ok)?;
+        let base = memory.physical + host.window_base;
         let lead = memory.physical.next_multiple_of(PAGE) - memory.physical;
         let first = if is_high(&memory) { lead as usize } else { 0 };
-        Ok(Self { link, memory: Some(memory), base, first, used: first + BLOCK_LEN })
+        Ok(Self { host, memory: Some(memory), base, first, used: first + BLOCK_LEN })
     }
 
     fn memory(&mut self) -> &mut Shared {
@@ -114,7 +114,7 @@ impl<'a> Mailbox<'a> {
 
     fn call_with<C: Call>(&mut self, call: C, preset: C::Result) -> C::Result {
         const { assert!(BLOCK + size_of::<C>() + size_of::<C::Result>() <= BLOCK_LEN) };
-        let link = self.link;
+        let host = self.host;
         let first = self.first;
         let usual = C::VERB.ports()[0];
         let block = first + BLOCK;
@@ -123,28 +123,28 @@ impl<'a> Mailbox<'a> {
         // the direct path's tables. The direct path calls these three verbs itself, and already
         // holds them.
         let own = matches!(C::VERB, Verb::MapPeer | Verb::UnmapPeer | Verb::WakePeer);
-        let _tables = link.direct.as_ref().filter(|_| !own).map(|direct| link.lock(&direct.tables));
+        let _tables = host.direct.as_ref().filter(|_| !own).map(|direct| host.lock(&direct.tables));
         memory.write(first, &u64::from(usual));
         memory.write(block, &call);
         memory.write(block + size_of::<C>(), &preset);
         let word = memory.physical + first as u64;
         let (usual, value) = if is_high(memory) {
             (ANY_VERB_BY_PAGE, word / PAGE)
-        } else if link.ports.actual(usual).is_some() {
+        } else if host.ports.actual(usual).is_some() {
             (usual, word + BLOCK as u64)
         } else {
             (ANY_VERB, word)
         };
-        let port = link.ports.actual(usual).expect("the extensions are always on");
+        let port = host.ports.actual(usual).expect("the extensions are always on");
         // SAFETY: the block lies in this mailbox. It points only there, to memory that the library
         // keeps for the host, or to memory that the caller of an unsafe verb has vouched for.
-        unsafe { link.platform.write_port(port, value as u32) };
+        unsafe { host.platform.write_port(port, value as u32) };
         memory.read(block + size_of::<C>())
     }
 }
 
 impl Drop for Mailbox<'_> {
     fn drop(&mut self) {
-        self.link.lock(&self.link.spare_mailboxes).extend(self.memory.take());
+        self.host.lock(&self.host.spare_mailboxes).extend(self.memory.take());
     }
 }

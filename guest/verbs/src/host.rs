@@ -1,4 +1,4 @@
-//! The connection to the device: what was negotiated, and how a verb is called.
+//! The connection to the host's device: what was negotiated, and how a verb is called.
 
 #[allow(unsafe_code)]
 mod mailbox;
@@ -59,7 +59,8 @@ impl Default for Options {
     }
 }
 
-pub(crate) struct Link {
+/// The guest's connection to its host. Every object holds a reference to it.
+pub(crate) struct Host {
     pub platform: Arc<dyn Platform>,
     alone: &'static AtomicBool,
     ports: PortMap,
@@ -85,7 +86,7 @@ pub(crate) struct Link {
     spare_mailboxes: Lock<Vec<Shared>>,
 }
 
-impl Link {
+impl Host {
     pub fn connect(platform: Arc<dyn Platform>, options: Options) -> Result<Self, Errno> {
         let sparse = Placement { sparse: true, ..Placement::default() };
         let mut ports = PortMap::default();
@@ -95,7 +96,7 @@ impl Link {
         if !ports.is_sound() {
             return Err(Errno::EINVAL);
         }
-        let mut link = Self {
+        let mut host = Self {
             ports,
             pool: Shared::new(&platform, options.pool_len, sparse)?,
             alone: platform.alone(),
@@ -111,13 +112,13 @@ impl Link {
             has_sent: AtomicBool::new(false),
             spare_mailboxes: Lock::default(),
         };
-        link.negotiate(options)?;
-        link.pool.keep_for_good();
-        if link.features & feature::DIRECT != 0 {
+        host.negotiate(options)?;
+        host.pool.keep_for_good();
+        if host.features & feature::DIRECT != 0 {
             // If this fails, for lack of memory say, the host carries every message.
-            link.direct = Direct::enable(&link).ok();
+            host.direct = Direct::enable(&host).ok();
         }
-        Ok(link)
+        Ok(host)
     }
 
     fn negotiate(&mut self, options: Options) -> Result<(), Errno> {
