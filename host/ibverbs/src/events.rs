@@ -91,8 +91,8 @@ pub struct Listener {
     schedule: Mutex<Schedule>,
     /// Held while asynchronous events are taken, which keeps them in order.
     subjects: Mutex<HashMap<u64, Arc<dyn Subject>>>,
-    /// The subjects that have failed, each with the time at which to call its `settle`.
-    settling: Mutex<VecDeque<(Instant, u64)>>,
+    /// The subjects that have failed, each with the time at which to call its `recheck`.
+    rechecks: Mutex<VecDeque<(Instant, u64)>>,
     pub queues: Mutex<HashMap<u64, Weak<CompletionQueue>>>,
     pub devices: Mutex<Vec<DeviceEvents>>,
     /// A file in the device's sysfs directory. Removing a Soft-RoCE device raises no event, and
@@ -123,7 +123,7 @@ impl Listener {
             channel: created(|| unsafe { (device.verbs.ibv_create_comp_channel)(device.raw) })?,
             schedule: Mutex::new(Schedule { events: now, presence: now }),
             subjects: Mutex::default(),
-            settling: Mutex::default(),
+            rechecks: Mutex::default(),
             queues: Mutex::default(),
             devices: Mutex::default(),
             presence: File::open(Path::new(folder).join("ibdev")).ok(),
@@ -150,12 +150,12 @@ impl Listener {
     }
 
     pub fn recheck_later(&self, subject: u64) {
-        self.settling.lock().push_back((Instant::now() + RECHECK_DELAY, subject));
+        self.rechecks.lock().push_back((Instant::now() + RECHECK_DELAY, subject));
     }
 
     fn recheck_due(&self, now: Instant) {
         loop {
-            let due = self.settling.lock().pop_front_if(|(time, _)| *time <= now);
+            let due = self.rechecks.lock().pop_front_if(|(time, _)| *time <= now);
             let Some((_, subject)) = due else { return };
             if let Some(subject) = self.subjects.lock().get(&subject) {
                 subject.recheck();

@@ -156,7 +156,7 @@ impl Status {
     }
 
     /// For a provider that may have missed a receive posted around the failure: has the listener
-    /// call `settle` later, after which the back end flushes receives itself.
+    /// call `recheck` later, after which the back end flushes receives itself.
     fn recheck_later(&self) {
         if self.context.provider.late_flush == LateFlush::OnceQueried {
             self.context.listener.recheck_later(self.raw.address());
