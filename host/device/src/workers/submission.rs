@@ -239,7 +239,7 @@ impl Submitter {
             batch.push(head, [0; 2], &[], |_, _| Ok(()))
         });
         if filled.is_err() || self.target.post(batch).is_err() {
-            self.abandon("it holds more requests than its queue");
+            self.abandon("the adapter will not even flush its requests");
         }
     }
 
