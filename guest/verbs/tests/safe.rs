@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::pin::pin;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,7 +14,10 @@ use std::{slice, thread};
 
 use futures_lite::future::block_on;
 use rustix::event::{EventfdFlags, eventfd};
-use verbring_guest::{Device, Endpoint, Errno, Error, Options, QueuePair, Remote, Transport};
+use verbring_abi::ports::Verb;
+use verbring_guest::{
+    Device, Endpoint, Errno, Error, Options, Placement, Platform, QueuePair, Remote, Transport,
+};
 use verbring_host::hca::Extent;
 use verbring_host::{Config, Limit, Pin, Pinner, Vmm};
 use verbring_inproc::Machine;
@@ -342,5 +346,38 @@ fn sleeping_operations_are_woken_by_a_flush_and_not_by_each_other() {
         drop(b);
         assert_eq!(wakes.0.load(Relaxed), 5);
         assert_eq!(poll(&mut receives[1..]), [true; 2]);
+    });
+}
+
+/// A host that does not answer one verb.
+struct Lacking(Arc<Machine>, Verb);
+
+// SAFETY: the machine answers for everything.
+unsafe impl Platform for Lacking {
+    unsafe fn write_port(&self, port: u16, value: u32) {
+        if !self.1.ports().contains(&port) {
+            // SAFETY: the caller promises the same as the machine requires.
+            unsafe { self.0.write_port(port, value) };
+        }
+    }
+
+    fn allocate(&self, len: usize, placement: Placement) -> Option<NonNull<u8>> {
+        self.0.allocate(len, placement)
+    }
+
+    unsafe fn free(&self, _: NonNull<u8>, _: usize) {}
+
+    fn translate(&self, address: usize, len: usize) -> Option<verbring_guest::Extent> {
+        self.0.translate(address, len)
+    }
+}
+
+#[test]
+fn a_verb_that_the_host_lacks_is_refused() {
+    with_time_limit(|| {
+        let machine = Machine::new(Arc::new(SoftHca::new().unwrap()), Config::default()).unwrap();
+        let platform = Arc::new(Lacking(machine, Verb::CreateQp));
+        let device = Device::connect(platform, Options::default()).unwrap();
+        assert_eq!(device.queue_pair(1).err(), Some(Error::Refused(Errno::EOPNOTSUPP)));
     });
 }

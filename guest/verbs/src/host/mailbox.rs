@@ -96,6 +96,8 @@ impl<'a> Mailbox<'a> {
     pub fn create<C: Call<Result = u64>>(&mut self, call: C) -> Result<u64, Errno> {
         match self.call_with(call, WANT_ERRNO) as i64 {
             negated @ -4095..0 => Err(Errno(-negated as i32)),
+            // A host that lacks the verb's port leaves the result untouched.
+            handle if handle as u64 == WANT_ERRNO => Err(Errno::EOPNOTSUPP),
             handle => Ok(handle as u64),
         }
     }

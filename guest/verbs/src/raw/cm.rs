@@ -71,10 +71,6 @@ impl Context {
     /// `rdma_create_event_channel`.
     pub fn create_cm_channel(&self) -> Result<CmChannel, Errno> {
         let channel = self.0.mailbox()?.create(OpenCmChannel { context: self.0.get() })?;
-        // A host that lacks these ports leaves `WANT_ERRNO` in the result untouched.
-        if channel == verbring_abi::ports::WANT_ERRNO {
-            return Err(Errno::EOPNOTSUPP);
-        }
         let handle =
             self.0.child(channel, |mailbox, channel| mailbox.call(CloseCmChannel { channel }));
         Ok(CmChannel(Arc::new(handle)))
