@@ -85,5 +85,6 @@ impl Hca for Gate {
         wake_fd() -> BorrowedFd<'_>;
         prepare_sleep() -> Option<Duration>;
         end_sleep();
+        asks_for_receives() -> bool;
     }
 }

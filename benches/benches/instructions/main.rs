@@ -54,8 +54,13 @@ fn main() -> Result<()> {
     if let Some((operation, part)) = options.operation.zip(options.part) {
         return traffic::run(operation, part);
     }
+    // Only `cargo bench` builds the code that the baseline is for. `cargo test` counts nothing, and
+    // checks that the traffic passes the gate.
+    if !options.bench {
+        traffic::run(Operation::Write, Part::Worker)?;
+        return traffic::run(Operation::Message, Part::Worker);
+    }
     let obstacles = [
-        (!options.bench, "only `cargo bench` builds the code that the baseline is for"),
         (!callgrind::is_installed(), "valgrind is not installed"),
         (cores::allowed()?.len() < 2, "the device takes other paths when it has only one core"),
     ];

@@ -35,6 +35,8 @@ pub enum Part {
 }
 
 pub fn run(operation: Operation, part: Part) -> Result<()> {
+    // A control verb behind the closed gate would wait for ever. SIGALRM then ends the process.
+    nix::unistd::alarm::set(120);
     if matches!(part, Part::NativePost | Part::NativePoll) {
         return Traffic::new(Native::open()?, operation)?.run(part, |_| ());
     }
