@@ -254,7 +254,7 @@ impl QpRecord {
     /// The record in the header of `sends`.
     #[inline(always)]
     pub fn of(sends: &Ring) -> &Self {
-        Self::ref_cast(sends.header())
+        Self::ref_cast(&sends.header)
     }
 }
 
@@ -282,6 +282,6 @@ impl ReceiveRecord {
     /// The record in the header of `receives`.
     #[inline(always)]
     pub fn of(receives: &Ring) -> &Self {
-        Self::ref_cast(receives.header())
+        Self::ref_cast(&receives.header)
     }
 }

@@ -68,7 +68,7 @@ impl Watch {
     /// path.
     pub fn never(ring: &Ring) -> &Self {
         // Nobody writes line 1 of a receive ring's header.
-        Self::ref_cast(&ring.header()[1].0[0])
+        Self::ref_cast(&ring.header[1].0[0])
     }
 
     /// Guest, after publishing a WQE: whether a worker is watching the ring. If not, the guest must

@@ -9,8 +9,6 @@
 use core::ops::Deref;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use ref_cast::{RefCastCustom, ref_cast_custom};
-
 use crate::memory::{Held, Line};
 use crate::sync::AtomicU64;
 
@@ -29,9 +27,12 @@ pub const fn slots_for(extra: usize) -> u32 {
 }
 
 /// A ring in shared memory, which starts out zeroed.
-#[derive(RefCastCustom)]
-#[repr(transparent)]
-pub struct Ring([Line]);
+#[repr(C)]
+pub struct Ring {
+    pub(crate) header: [Line; HEADER_LINES],
+    /// Their number is a power of two.
+    slots: [Line],
+}
 
 impl Ring {
     /// The lines that a ring of `slots` slots covers, if that is a power of two within the limit.
@@ -40,34 +41,25 @@ impl Ring {
     }
 
     /// Lays a ring over `lines`. Panics unless their number came from [`Ring::lines`].
-    pub fn new(lines: &[Line]) -> &Self {
-        assert!(lines[HEADER_LINES..].len().is_power_of_two());
-        Self::cast(lines)
-    }
-
-    #[ref_cast_custom]
-    fn cast(lines: &[Line]) -> &Self;
-
-    #[inline(always)]
     #[allow(unsafe_code)]
-    pub(crate) fn header(&self) -> &[Line; HEADER_LINES] {
-        // SAFETY: `new` has checked that the lines include the header.
-        unsafe { self.0.first_chunk().unwrap_unchecked() }
+    pub fn new(lines: &[Line]) -> &Self {
+        let slots = lines[HEADER_LINES..].len();
+        assert!(slots.is_power_of_two());
+        // SAFETY: a `Ring` with this many slots has the layout of `lines`, which it borrows.
+        unsafe { &*(core::ptr::slice_from_raw_parts(lines.as_ptr(), slots) as *const Self) }
     }
 
     #[inline(always)]
     #[allow(unsafe_code)]
     fn slot(&self, position: u32) -> &Line {
-        let index = position as usize & (self.0.len() - HEADER_LINES - 1);
-        // SAFETY: `new` has checked that there is at least one slot, so the masked index is below
-        // their number.
-        unsafe { self.0.get_unchecked(HEADER_LINES + index) }
+        // SAFETY: there is at least one slot, so the masked index is below their number.
+        unsafe { self.slots.get_unchecked(position as usize & (self.slots.len() - 1)) }
     }
 
     /// The number of slots.
     #[inline(always)]
     pub fn slot_count(&self) -> u32 {
-        (self.0.len() - HEADER_LINES) as u32
+        self.slots.len() as u32
     }
 
     /// Whether the slot at `position` is published. The load is relaxed, so the caller must not go
@@ -81,18 +73,18 @@ impl Ring {
     /// consumer index.
     #[inline(always)]
     pub(crate) fn consumer_word(&self) -> &AtomicU64 {
-        &self.header()[0].0[0]
+        &self.header[0].0[0]
     }
 
     /// The word that the host sets when it stops serving the ring for good.
     #[inline(always)]
     fn closed_word(&self) -> &AtomicU64 {
-        &self.header()[2].0[0]
+        &self.header[2].0[0]
     }
 
     /// In a receive ring, the position up to which the host has posted WQEs to the adapter.
     fn receipt_word(&self) -> &AtomicU64 {
-        &self.header()[2].0[1]
+        &self.header[2].0[1]
     }
 
     /// Tells the other end that no more entries will be written, or that no more will be read.

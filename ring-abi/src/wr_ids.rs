@@ -38,8 +38,11 @@ impl WrIds {
     }
 
     #[inline(always)]
+    #[allow(unsafe_code)]
     fn slot(&self, sequence: u32) -> &AtomicU64 {
-        &self.0[1 + (sequence as usize & (self.0.len() - 2))]
+        // SAFETY: `new` makes at least two words, so the masked index is at most their number
+        // minus two.
+        unsafe { self.0.get_unchecked(1 + (sequence as usize & (self.0.len() - 2))) }
     }
 
     /// The sequence number of the oldest request whose slot has not been freed.
