@@ -5,7 +5,7 @@
 //! finds nothing.
 
 use std::any::Any;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use verbring_abi::Errno;
 use zerocopy::{Immutable, IntoBytes};
@@ -28,7 +28,7 @@ struct Entry {
 #[derive(Default)]
 pub(crate) struct Objects {
     pub pool: Pool,
-    entries: HashMap<u64, Entry>,
+    entries: BTreeMap<u64, Entry>,
     created: u64,
 }
 

@@ -1,7 +1,7 @@
 //! The state that all of an adapter's objects share.
 
 use std::any::Any;
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::{Arc, Weak};
 
@@ -62,7 +62,7 @@ pub struct Adapter {
     pub progress: Progress,
     pub guest: Guest,
     /// The queue pairs that have looked up a key since the last `Adapter::wait_out_copies`.
-    pub copiers: Mutex<HashSet<u32>>,
+    pub copiers: Mutex<BTreeSet<u32>>,
     /// Serialises `Adapter::wait_out_copies`. Without it, a second caller would find `copiers`
     /// empty and return while the first was still waiting.
     waiting: Mutex<()>,

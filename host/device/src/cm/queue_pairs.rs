@@ -1,13 +1,13 @@
 //! The numbers of the guest's queue pairs, which are the only ones that it may offer to a peer.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 /// How many handles the guest has for each number. An XRC queue pair can have several.
 #[derive(Clone, Default)]
-pub(crate) struct OwnQueuePairs(Arc<Mutex<HashMap<u32, usize>>>);
+pub(crate) struct OwnQueuePairs(Arc<Mutex<BTreeMap<u32, usize>>>);
 
 /// Records a queue pair number as the guest's, until this is dropped.
 pub(crate) struct Ownership(OwnQueuePairs, u32);

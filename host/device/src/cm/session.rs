@@ -1,7 +1,7 @@
 //! One guest's RDMA-CM channels, identifiers and waiting events. A number from the guest is used
 //! only as a key into these tables.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
 use slab::Slab;
 use verbring_abi::Errno;
@@ -22,8 +22,8 @@ pub struct Session {
     budget: Budget,
     queue_pairs: OwnQueuePairs,
     channels: Slab<Channel>,
-    ids: HashMap<u32, Identifier>,
-    groups: HashMap<u32, Group>,
+    ids: BTreeMap<u32, Identifier>,
+    groups: BTreeMap<u32, Group>,
 }
 
 /// How a channel shows that events wait.
@@ -102,8 +102,8 @@ impl Session {
             budget,
             queue_pairs,
             channels: Slab::new(),
-            ids: HashMap::new(),
-            groups: HashMap::new(),
+            ids: BTreeMap::new(),
+            groups: BTreeMap::new(),
         }
     }
 

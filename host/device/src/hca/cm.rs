@@ -1,6 +1,6 @@
 //! What the device needs from an adapter's connection manager (RDMA-CM).
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::BorrowedFd;
@@ -123,13 +123,13 @@ impl CmEvent {
 /// A manager's table of identifiers or groups. A number is never zero, and is reused only after the
 /// 32-bit counter wraps, so a late event for a removed entry finds nothing.
 pub struct Numbered<T> {
-    entries: HashMap<u32, T>,
+    entries: BTreeMap<u32, T>,
     last: u32,
 }
 
 impl<T> Default for Numbered<T> {
     fn default() -> Self {
-        Self { entries: HashMap::new(), last: 0 }
+        Self { entries: BTreeMap::new(), last: 0 }
     }
 }
 
@@ -146,7 +146,7 @@ impl<T> Numbered<T> {
 }
 
 impl<T> Deref for Numbered<T> {
-    type Target = HashMap<u32, T>;
+    type Target = BTreeMap<u32, T>;
 
     fn deref(&self) -> &Self::Target {
         &self.entries

@@ -5,7 +5,7 @@
 //! memory. A message whose payload stays in the sender's memory therefore goes as a *ticket*: its
 //! SGEs lie in a separate ring that only the hosts map, and so does its ACK or NAK.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -44,7 +44,7 @@ pub struct Peer {
     /// Whether our guest has mapped the inboxes of both directions, for the direct path.
     linked: AtomicBool,
     /// The queue pairs on which our guest may send to this peer directly.
-    pub sharers: Mutex<HashSet<u32>>,
+    pub sharers: Mutex<BTreeSet<u32>>,
 }
 
 /// The acknowledgement of one message.
