@@ -8,11 +8,12 @@ use verbring_guest::Errno;
 use verbring_guest::verbs::qp_state::ERR;
 use verbring_guest::verbs::qp_type::RC;
 use verbring_guest::verbs::send_flags::SOLICITED;
-use verbring_guest::verbs::wc_status::{SUCCESS, WR_FLUSH_ERR};
+use verbring_guest::verbs::wc_status::{RETRY_EXC_ERR, SUCCESS, WR_FLUSH_ERR};
 
 cases![
     an_arming_yields_one_event_after_its_entry,
     solicited_only_wakes_for_solicited_receives_and_errors,
+    solicited_only_wakes_for_a_send_that_fails_later,
     solicited_only_sleeps_through_plain_receives,
     the_wider_of_two_armings_holds,
     an_entry_between_the_poll_and_the_arming_fires,
@@ -70,6 +71,15 @@ fn solicited_only_wakes_for_solicited_receives_and_errors(rig: &Rig) {
     b.expect_notice(&b.receives);
     b.receives.expect(0, SUCCESS);
     b.receives.expect(1, WR_FLUSH_ERR);
+}
+
+fn solicited_only_wakes_for_a_send_that_fails_later(rig: &Rig) {
+    let (a, b) = pair(rig);
+    b.enter(ERR);
+    a.sends.cq.notify(true).unwrap();
+    a.post([Wr::send(1, [])]);
+    a.expect_notice(&a.sends);
+    a.sends.expect(1, RETRY_EXC_ERR);
 }
 
 fn solicited_only_sleeps_through_plain_receives(rig: &Rig) {

@@ -3,7 +3,8 @@
 //! A work completion does not say whether it was solicited. The only sign is an interrupt from a CQ
 //! that is armed for solicited completions alone. So while a guest may want solicited events, the
 //! CQ stays armed that way. Other completions then raise no interrupt, so the listener polls for
-//! them on a timer while the CQ's worker sleeps.
+//! them on a timer while the CQ's worker sleeps. It also does so while a guest that polls by exit
+//! has the CQ armed: a failed completion must raise its event, and Soft-RoCE's raise no interrupt.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -44,7 +45,7 @@ impl CompletionQueue {
         }
     }
 
-    /// Raises the guest's event if it is due, or else makes sure of an interrupt.
+    /// Raises the guest's event if it is due, or else makes sure of an interrupt or a later poll.
     pub(super) fn watch(&self, state: &mut State) {
         state.collect();
         if state.notice.is_some() || state.interrupts.selective {
@@ -52,6 +53,9 @@ impl CompletionQueue {
             state.collect();
         }
         state.source.interrupt_tells = state.interrupts.armed == Arming::Solicited;
+        if state.notice.is_some() && state.interrupts.armed == Arming::Solicited {
+            self.alert.poll_soon(&self.context.listener);
+        }
     }
 
     /// Records whether the guest's latest arming was for solicited completions only. If that has
@@ -80,8 +84,8 @@ impl CompletionQueue {
     }
 
     /// Polls the CQ for the listener, and wakes the CQ's worker if there are completions. Returns
-    /// whether the listener must keep polling, because the worker waits and no interrupt would wake
-    /// it.
+    /// whether the listener must keep polling, because the worker or the guest waits and no
+    /// interrupt would wake it.
     pub fn poll_for_sleeper(self: Arc<Self>) -> bool {
         let state = &mut *self.state.lock();
         self.alert.listed.store(false, SeqCst);
@@ -89,8 +93,8 @@ impl CompletionQueue {
         if !state.held.is_empty() {
             self.alert.wake();
         }
-        let is_uncovered =
-            self.alert.has_waker.load(SeqCst) && state.interrupts.armed != Arming::Any;
+        let is_awaited = self.alert.has_waker.load(SeqCst) || state.notice.is_some();
+        let is_uncovered = is_awaited && state.interrupts.armed != Arming::Any;
         is_uncovered && !self.alert.listed.swap(true, SeqCst)
     }
 
