@@ -101,7 +101,8 @@ fn more_than_the_mtu_fails_the_sender(rig: &Rig) {
     a.sends.expect(1, LOC_LEN_ERR);
     a.sends.expect(2, WR_FLUSH_ERR);
     b.expect_no_completion();
-    assert_eq!((a.state(), b.state()), (a.send_error_state(), RTS));
+    a.expect_failed(a.send_error_state());
+    assert_eq!(b.state(), RTS);
 }
 
 fn a_datagram_that_outgrows_its_receive_is_dropped(rig: &Rig) {
@@ -127,7 +128,7 @@ fn a_local_error_halts_only_the_send_queue(rig: &Rig) {
     a.sends.expect(4, WR_FLUSH_ERR);
     b.post([Wr::send(5, []).along(&back)]);
     a.receives.expect(1, SUCCESS);
-    assert_eq!(a.state(), SQE);
+    a.expect_failed(SQE);
     a.enter(RTS);
     a.post([Wr::send(6, []).with_immediate(6).along(&there)]);
     a.sends.expect(6, SUCCESS);

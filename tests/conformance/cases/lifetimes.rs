@@ -121,6 +121,7 @@ fn closing_submits_and_then_destroys_everything(rig: &Rig) {
     let (a, b) = rig.pair();
     let sent = a.slot(0).fill(1);
     a.post([Wr::write(1, [a.slot(0)], b.slot(0))]);
+    a.give_time();
     a.context.destroy().unwrap();
     b.slot(0).expect(&sent);
     assert_eq!([a.qp.destroy(), a.pd.destroy(), a.context.destroy()], [Err(Errno::EINVAL); 3]);

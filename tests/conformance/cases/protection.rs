@@ -41,7 +41,8 @@ fn fails_locally(a: &End, b: &End, wr: Wr, status: u32) {
     a.post([wr]);
     assert_eq!(a.sends.expect(1, status).qp_num, a.qp.number());
     b.expect_no_completion();
-    assert_eq!((a.state(), b.state()), (ERR, RTS));
+    a.expect_failed(ERR);
+    assert_eq!(b.state(), RTS);
     b.at(0..1024).expect_untouched();
 }
 
@@ -59,7 +60,8 @@ fn fails_remotely(a: &End, b: &End, wr: Wr, status: u32) {
         wc.wr_id == 2 && (wc.status == WR_FLUSH_ERR || takes_it && wc.status == status),
         "{wc:?}"
     );
-    assert_eq!((a.state(), b.state()), (ERR, ERR));
+    a.expect_failed(ERR);
+    b.expect_failed(ERR);
     a.at(0..1024).expect(&own);
     b.at(0..1024).expect_untouched();
 }
@@ -172,7 +174,8 @@ fn a_receive_that_is_too_short_fails_both_ends(rig: &Rig) {
         a.sends.expect(3, REM_INV_REQ_ERR);
         b.receives.expect(1, LOC_LEN_ERR);
         b.receives.expect(2, WR_FLUSH_ERR);
-        assert_eq!((a.state(), b.state()), (ERR, ERR));
+        a.expect_failed(ERR);
+        b.expect_failed(ERR);
         b.at(len - 1..len).expect_untouched();
     }
 }
@@ -186,7 +189,8 @@ fn a_receive_with_a_bad_buffer_fails_both_ends(rig: &Rig) {
         a.post([Wr::send(2, [a.slot(0)])]);
         a.sends.expect(2, REM_OP_ERR);
         b.receives.expect(1, LOC_PROT_ERR);
-        assert_eq!((a.state(), b.state()), (ERR, ERR));
+        a.expect_failed(ERR);
+        b.expect_failed(ERR);
         b.slot(0).expect_untouched();
     }
 }

@@ -36,7 +36,8 @@ fn a_send_with_no_receive_fails_once_its_retries_are_spent(rig: &Rig) {
         a.post([Wr::send(1, [a.slot(0)]), Wr::send(2, [])]);
         a.sends.expect(1, RNR_RETRY_EXC_ERR);
         a.sends.expect(2, WR_FLUSH_ERR);
-        assert_eq!((a.state(), b.state()), (ERR, RTS));
+        a.expect_failed(ERR);
+        assert_eq!(b.state(), RTS);
     }
 }
 

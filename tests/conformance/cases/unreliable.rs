@@ -81,7 +81,8 @@ fn a_short_receive_fails_the_receiver_only(rig: &Rig) {
     a.post([Wr::send(2, [a.slot(0)])]);
     b.receives.expect(1, LOC_LEN_ERR);
     a.sends.expect(2, SUCCESS);
-    assert_eq!((a.state(), b.state()), (RTS, ERR));
+    b.expect_failed(ERR);
+    assert_eq!(a.state(), RTS);
 }
 
 fn a_bad_local_key_fails_the_sender_only(rig: &Rig) {
@@ -90,7 +91,8 @@ fn a_bad_local_key_fails_the_sender_only(rig: &Rig) {
     a.sends.expect(1, SUCCESS);
     a.sends.expect(2, LOC_PROT_ERR);
     a.sends.expect(3, WR_FLUSH_ERR);
-    assert_eq!((a.state(), b.state()), (a.send_error_state(), RTS));
+    a.expect_failed(a.send_error_state());
+    assert_eq!(b.state(), RTS);
 }
 
 fn a_peer_that_is_gone_or_of_another_type_goes_unnoticed(rig: &Rig) {

@@ -113,7 +113,8 @@ fn a_number_that_names_no_queue_of_the_domain_fails_both_ends(rig: &Rig) {
         a.post([request.for_queue(if exists { foreign.number().unwrap() } else { 0 })]);
         a.sends.expect(2, REM_INV_REQ_ERR);
         b.expect_event(QP_REQ_ERR, b.qp.id());
-        assert_eq!((a.state(), b.state()), (ERR, ERR));
+        a.expect_failed(ERR);
+        b.expect_failed(ERR);
     }
 }
 
