@@ -118,7 +118,7 @@ fn a_waiting_receive_fails_when_its_region_goes(rig: &Rig) {
 }
 
 fn closing_submits_and_then_destroys_everything(rig: &Rig) {
-    let (a, b) = rig.pair();
+    let (a, b) = rig.pair_with(Setup::with_silent_peer());
     let sent = a.slot(0).fill(1);
     a.post([Wr::write(1, [a.slot(0)], b.slot(0))]);
     a.give_time();

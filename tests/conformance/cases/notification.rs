@@ -74,7 +74,7 @@ fn solicited_only_wakes_for_solicited_receives_and_errors(rig: &Rig) {
 }
 
 fn solicited_only_wakes_for_a_send_that_fails_later(rig: &Rig) {
-    let (a, b) = pair(rig);
+    let (a, b) = rig.pair_with(Setup { channel: true, ..Setup::with_silent_peer() });
     b.enter(ERR);
     a.sends.cq.notify(true).unwrap();
     a.post([Wr::send(1, [])]);

@@ -99,7 +99,7 @@ fn a_peer_that_is_not_receiving_exhausts_the_retries(rig: &Rig) {
     let silence: [fn(&End); 3] =
         [|b| b.enter(ERR), |b| b.enter(RESET), |b| b.qp.destroy().unwrap()];
     for (silence, by_send) in silence.into_iter().flat_map(|way| [(way, false), (way, true)]) {
-        let (a, b) = rig.pair();
+        let (a, b) = rig.pair_with(Setup::with_silent_peer());
         a.slot(0).fill(1);
         b.receive(0, [b.slot(0)]);
         silence(&b);

@@ -84,6 +84,7 @@ fn threads_share_the_slots_of_a_short_queue(rig: &Rig) {
                 }
             }
             if let Some(wc) = a.sends.poll().unwrap() {
+                assert_eq!(wc.status, SUCCESS);
                 seen.push(wc.wr_id);
                 polled.fetch_add(1, Relaxed);
             }
