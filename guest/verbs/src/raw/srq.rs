@@ -83,7 +83,7 @@ impl Pd {
             attr,
             _xrcd: xrc.map(|(xrcd, _)| xrcd.0.clone()),
         };
-        if let Some(slots) = state.wr_ids.clone().map(|wr_ids| SrqSlots { next: 0, wr_ids }) {
+        if let Some(slots) = state.wr_ids.clone().map(SrqSlots::new) {
             let rules = &state.queue.rules;
             let ring =
                 Requests::attach(&state.handle, ring_kind::RECEIVE, attr.max_wr, rules, slots);

@@ -46,37 +46,94 @@ impl SrqWrIds {
 
 /// The poster's side.
 pub(crate) struct SrqSlots {
-    /// Where to start looking for a free slot. Receives are usually consumed in order, so the slot
-    /// after the last one taken is usually free.
-    pub next: usize,
-    pub wr_ids: Arc<SrqWrIds>,
+    /// The index of every slot. From `next` on, and around the end, they are in the order in which
+    /// they were last taken. An SRQ's receives are consumed in that order too. So the search for a
+    /// free slot passes only the receives that a later one has overtaken, however deep the SRQ is.
+    order: Box<[u32]>,
+    next: usize,
+    wr_ids: Arc<SrqWrIds>,
+}
+
+impl SrqSlots {
+    pub fn new(wr_ids: Arc<SrqWrIds>) -> Self {
+        Self { order: (0..wr_ids.slots.len() as u32).collect(), next: 0, wr_ids }
+    }
+
+    #[inline(always)]
+    fn is_taken(&self, index: u32) -> bool {
+        // Pairs with the release in `retire`: the poller has read a slot's `wr_id` before we see the
+        // slot as free and overwrite it.
+        self.wr_ids.slots[index as usize].is_taken.load(Acquire)
+    }
+
+    /// The position in `order` of the free slot that was taken longest ago.
+    fn find_free(&self) -> Option<usize> {
+        let mut positions = (self.next..self.order.len()).chain(0..self.next);
+        positions.find(|position| !self.is_taken(self.order[*position]))
+    }
+
+    /// Moves a free slot to `next`, and returns its index. The overtaken receive that was there
+    /// takes its place, so that the next search looks at that one again.
+    #[cold]
+    fn bring_free_forward(&mut self) -> Option<u32> {
+        let position = self.find_free()?;
+        self.order.swap(self.next, position);
+        Some(self.order[self.next])
+    }
 }
 
 impl Slots for SrqSlots {
     #[inline(always)]
     fn take(&mut self, wr_id: u64) -> Option<(u64, u32)> {
-        let SrqWrIds { tag, slots, .. } = &*self.wr_ids;
-        let mut indices = (self.next..slots.len()).chain(0..self.next);
-        // Pairs with the release in `retire`: the poller has read a slot's `wr_id` before we see the
-        // slot as free and overwrite it.
-        let index = indices.find(|index| !slots[*index].is_taken.load(Acquire))?;
+        let mut index = *self.order.get(self.next)?;
+        if self.is_taken(index) {
+            index = self.bring_free_forward()?;
+        }
+        let slot = &self.wr_ids.slots[index as usize];
         // The stamps of the WQE and of its CQE order these stores before `retire`.
-        slots[index].wr_id.store(wr_id, Relaxed);
-        slots[index].is_taken.store(true, Relaxed);
-        self.next = index + 1;
-        Some((cookie(*tag, index as u32), slots.len() as u32))
+        slot.wr_id.store(wr_id, Relaxed);
+        slot.is_taken.store(true, Relaxed);
+        self.next = if self.next + 1 < self.order.len() { self.next + 1 } else { 0 };
+        Some((cookie(self.wr_ids.tag, index), self.order.len() as u32))
     }
 
     fn has_room(&self, count: u32) -> bool {
-        let free = self.wr_ids.slots.iter().filter(|slot| !slot.is_taken.load(Acquire));
-        free.count() >= count as usize
+        self.order.iter().filter(|index| !self.is_taken(**index)).count() >= count as usize
     }
 
-    /// Checks only the `count` slots before `next`, so it may return false although enough other
-    /// slots are taken.
+    /// Checks only the `count` slots that were taken last, so it may return false although enough
+    /// other slots are taken.
     fn holds(&self, count: u32) -> bool {
-        let (newer, older) = self.wr_ids.slots.split_at(self.next);
+        let (newer, older) = self.order.split_at(self.next);
         let mut latest = older.iter().chain(newer).rev().take(count as usize);
-        self.wr_ids.slots.len() >= count as usize && latest.all(|slot| slot.is_taken.load(Relaxed))
+        self.order.len() >= count as usize && latest.all(|index| self.is_taken(*index))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use alloc::collections::VecDeque;
+
+    use super::*;
+
+    #[test]
+    fn the_search_stays_short_in_a_full_queue_whose_receives_complete_out_of_order() {
+        const DEPTH: usize = 1000;
+        let wr_ids = SrqWrIds::new(DEPTH as u32);
+        let mut slots = SrqSlots::new(wr_ids.clone());
+        let mut posted = VecDeque::new();
+        for id in 0..DEPTH as u64 {
+            posted.push_back((slots.take(id).unwrap().0, id));
+        }
+        // Each completion overtakes this many earlier receives.
+        let overtaken = [0, 2, 1, 3, 0, 0, 1].into_iter().cycle();
+        for (id, overtaken) in (DEPTH as u64..50 * DEPTH as u64).zip(overtaken) {
+            assert_eq!(slots.take(id), None);
+            let (cookie, posted_id) = posted.remove(overtaken).unwrap();
+            assert_eq!(wr_ids.retire(cookie), Some(posted_id));
+            let passed = (slots.find_free().unwrap() + DEPTH - slots.next) % DEPTH;
+            assert!(passed <= 3, "{passed} slots passed for receive {id}");
+            posted.push_back((slots.take(id).unwrap().0, id));
+        }
     }
 }
