@@ -27,6 +27,12 @@ const ONLY_VERBS: Series = ("`--only-verbs`", "", Some("--only-verbs"));
 const BY_EXIT: Series = ("`--only-verbs`, exit", "", Some("--only-verbs --transport exit"));
 const OPENIB_ON_RINGS: Series = ("openib", OPENIB, Some(""));
 const OPENIB_BY_EXIT: Series = ("openib, exit", OPENIB, Some("--transport exit"));
+const OPENIB_EAGER: Series = (
+    "openib, eager RDMA",
+    "--mca pml ob1 --mca btl self,openib --mca btl_openib_allow_ib 1 \
+     --mca btl_openib_use_eager_rdma 1",
+    Some(""),
+);
 const TCP: Series = ("TCP on loopback, no VM", "--mca pml ob1 --mca btl self,tcp", None);
 
 struct Table {
@@ -40,7 +46,7 @@ struct Table {
 const PLAIN_TO_NATIVE: (&str, Series, Series) = ("Shared memory, guests / no VM", PLAIN, NATIVE);
 const VERBS_TO_NATIVE: (&str, Series, Series) = ("`--only-verbs` / no VM", ONLY_VERBS, NATIVE);
 
-const TABLES: [Table; 3] = [
+const TABLES: [Table; 4] = [
     Table {
         title: "Open MPI 5",
         mpi: Mpi::OpenMpi5,
@@ -58,6 +64,12 @@ const TABLES: [Table; 3] = [
         mpi: Mpi::OpenMpi4,
         series: &[NATIVE, PLAIN, ONLY_VERBS, BY_EXIT, OPENIB_ON_RINGS, OPENIB_BY_EXIT, TCP],
         ratios: &[PLAIN_TO_NATIVE, VERBS_TO_NATIVE, ("openib / no VM", OPENIB_ON_RINGS, NATIVE)],
+    },
+    Table {
+        title: "Eager RDMA",
+        mpi: Mpi::OpenMpi4,
+        series: &[OPENIB_ON_RINGS, OPENIB_EAGER],
+        ratios: &[("With / without", OPENIB_EAGER, OPENIB_ON_RINGS)],
     },
 ];
 

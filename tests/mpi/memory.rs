@@ -43,13 +43,18 @@ fn guest_ram(process: u32) -> u64 {
 fn thirty_two_ranks_need_under_64_mib_each_for_an_all_to_all() {
     let Some(job) = Job::new(32) else { return };
     let mut running = Running::start(job.command(OPENIB, &program("crowd")).stdin(Stdio::piped()));
+    let mut totals = [0; 2];
     for process in processes(&mut running) {
         // This counts the program's own memory and Open MPI's buffers too.
         let shared = guest_ram(process).max(sum_of(process, "smaps_rollup", &["Pss_Shmem:"]));
         let rest = sum_of(process, "smaps_rollup", &["Pss_Anon:", "Pss_File:"])
             + sum_of(process, "status", &["VmPTE:"]);
         assert!(shared + rest + KVM_ALLOWANCE < 64 * MIB, "{shared} and {rest} bytes");
+        totals[0] += shared;
+        totals[1] += rest;
     }
+    let [shared, rest] = totals.map(|total| total as f64 / (32 * MIB) as f64);
+    println!("MiB per rank: {shared:.1} of shared memory, and {rest:.1} of other memory");
     running.say("measured");
     job.assert_passed(running.finish());
     job.assert_carried(31);
