@@ -3,6 +3,7 @@
 //! a completion event for the guest.
 
 mod interrupts;
+mod overrun;
 mod source;
 
 use std::collections::{BTreeMap, VecDeque};

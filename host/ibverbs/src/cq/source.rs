@@ -13,6 +13,7 @@ use verbring_abi::verbs::{
 use verbring_host::hca::{Batch, CqSpec};
 
 use super::Alert;
+use super::overrun::GapGuard;
 use crate::context::{Context, Owned, provided};
 use crate::library::{Object, done};
 use crate::operations::Polling;
@@ -25,8 +26,7 @@ pub struct Source {
     /// others would otherwise leak old contents to the guest.
     buffer: Vec<ibv_wc>,
     pub alert: Arc<Alert>,
-    /// How many entries have been polled since the CQ was last known not to have overrun.
-    streak: usize,
+    gap_guard: GapGuard,
     /// No more entries will come, because the CQ or the device has failed.
     pub has_ended: bool,
     /// Whether an interrupt will show that a receive was solicited. If not, every receive counts as
@@ -73,11 +73,11 @@ impl Source {
             }
         };
         Ok(Self {
+            gap_guard: GapGuard::new(capacity_of(&queue) as usize),
             queue,
             extended,
             buffer: vec![ibv_wc::default(); Batch::CAPACITY],
             alert,
-            streak: 0,
             has_ended: false,
             interrupt_tells: false,
             has_unmarked_receives: false,
@@ -86,13 +86,14 @@ impl Source {
 
     #[inline]
     pub fn capacity(&self) -> u32 {
-        // SAFETY: `self.queue` owns the CQ. Only `resize` changes `cqe`, and it takes `&mut self`.
-        unsafe { (*self.queue.raw.as_ptr()).cqe as u32 }
+        capacity_of(&self.queue)
     }
 
     pub fn resize(&mut self, entries: u32) -> Result<(), Errno> {
         // SAFETY: the queue exists.
-        done(|| unsafe { (self.queue.context.verbs.ibv_resize_cq)(self.queue.raw, entries) })
+        done(|| unsafe { (self.queue.context.verbs.ibv_resize_cq)(self.queue.raw, entries) })?;
+        self.gap_guard.resize(self.capacity() as usize);
+        Ok(())
     }
 
     #[inline]
@@ -115,10 +116,7 @@ impl Source {
         };
         let emptied = count < out.len();
         self.has_ended |= failed && emptied;
-        let count = self.stop_at_gap(count);
-        if emptied {
-            self.streak = 0;
-        }
+        let count = self.stop_at_gap(count, emptied);
         for entry in &mut out[..count] {
             let ibv_wc { wr_id, status, vendor_err, qp_num, opcode, .. } = entry.wc;
             if status == wc_status::SUCCESS {
@@ -133,23 +131,16 @@ impl Source {
     }
 
     /// Returns how many of the `count` entries just polled are certain to come before any overrun.
-    ///
-    /// When its CQ is full, Soft-RoCE drops completions, raises `IBV_EVENT_CQ_ERR` and carries on.
-    /// The gap can only come after a full CQ's worth of entries, so this checks for the event each
-    /// time that many have been polled without emptying the CQ.
     #[inline]
-    fn stop_at_gap(&mut self, count: usize) -> usize {
-        let certain = (self.capacity() as usize).saturating_sub(self.streak);
-        self.streak += count;
-        if count > certain {
+    fn stop_at_gap(&mut self, count: usize, emptied: bool) -> usize {
+        let capacity = self.capacity() as usize;
+        let has_overrun = || {
             self.queue.context.listener.take_asynchronous_events();
-            self.streak = 0;
-            if self.alert.overrun.load(SeqCst) {
-                self.has_ended = true;
-                return certain;
-            }
-        }
-        count
+            self.alert.overrun.load(SeqCst)
+        };
+        let admitted = self.gap_guard.admit(count, emptied, capacity, has_overrun);
+        self.has_ended |= admitted < count;
+        admitted
     }
 
     #[inline]
@@ -201,6 +192,12 @@ impl Source {
         self.has_ended = !matches!(code, 0 | libc::ENOENT);
         count
     }
+}
+
+#[inline]
+fn capacity_of(queue: &Owned<ibv_cq>) -> u32 {
+    // SAFETY: `queue` owns the CQ. Only `Source::resize` changes `cqe`, and it takes `&mut self`.
+    unsafe { (*queue.raw.as_ptr()).cqe as u32 }
 }
 
 /// Reads the current completion of an extended CQ.
