@@ -24,7 +24,8 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Starts a device on `hca`.
+    /// Starts a device on `hca`. As in a VM, the guest trusts the adapter: it must stop using a
+    /// buffer when the request has completed, and a region when its `Mr` is dropped.
     pub fn new(hca: Arc<dyn Hca>, mut config: Config) -> io::Result<Arc<Self>> {
         let ram = Ram::new()?;
         config.mapper.get_or_insert_with(|| Arc::new(Overlay(ram.memory.clone())));
