@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 use std::{env, fs};
 
 use verbring_testing::{
@@ -99,14 +100,32 @@ fn has_overtaken_its_server(client: &Finished) -> bool {
     client.stderr.contains("Event: RDMA_CM_EVENT_REJECTED; error: 8")
 }
 
+/// The rping of release 65 polls its blocking channel on one thread, and destroys its identifier on
+/// another. That discards a waiting event, as on Linux. If the server's answer to the disconnect has
+/// just ended the poll, the client then waits for the event for ever, after its server has ended.
+fn has_lost_its_last_event(client: &mut Running, server: &mut Running) -> bool {
+    !client.ends_within(Duration::from_secs(10))
+        && server.ends_within(Duration::ZERO)
+        && server.stderr().contains("server DISCONNECT EVENT")
+        && client.stderr().is_empty()
+}
+
 fn passes(pair @ (server, client, report): Pair, sides: [Side; 2], release: Option<&PathBuf>) {
-    let attempts = if pair == WRITE_BW && !sides[0].is_soft() { 4 } else { 1 };
+    let may_overtake = pair == WRITE_BW && !sides[0].is_soft();
+    let may_lose_an_event = pair == RPING && release.is_some();
+    let attempts = if may_overtake || may_lose_an_event { 4 } else { 1 };
     for attempt in 1..=attempts {
         let port = if pair == UDADDY { UDADDY_PORT } else { new_port() };
         let mut serving = Running::start(&mut command(sides[0], server, port, release));
         serving.wait_until("a listener", |_| is_listening(sides[0], server, port).then_some(()));
-        let end = run(&mut command(sides[1], client, port, release));
-        if attempt < attempts && has_overtaken_its_server(&end) {
+        let mut calling = Running::start(&mut command(sides[1], client, port, release));
+        let may_retry = attempt < attempts;
+        if may_retry && may_lose_an_event && has_lost_its_last_event(&mut calling, &mut serving) {
+            serving.finish().success();
+            continue;
+        }
+        let end = calling.finish();
+        if may_retry && may_overtake && has_overtaken_its_server(&end) {
             continue;
         }
         let printed = Vec::from_iter(end.success().split_whitespace()).join(" ");

@@ -89,6 +89,11 @@ impl Running {
         }
     }
 
+    /// Waits for the end for at most `limit`, and returns whether it has come.
+    pub fn ends_within(&mut self, limit: Duration) -> bool {
+        self.child.wait_timeout(limit).expect("the child's status").is_some()
+    }
+
     /// Waits for the end, and fails after [`TIME_LIMIT`].
     pub fn finish(self) -> Finished {
         self.finish_within(TIME_LIMIT)
